@@ -1,0 +1,1 @@
+"""The Restride engine and its gRPC server."""
