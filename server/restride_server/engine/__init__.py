@@ -1,0 +1,21 @@
+"""The executor: the only code that moves tensor bytes. docs/executor.md explains how."""
+
+from restride_server.engine._native import CancelFlag, Program, kernel_path, thread_count
+from restride_server.engine.memory import allocate
+from restride_server.engine.plan import Buffer, Constant, Copy, Input, Output, Plan, Scratch, View
+
+__all__ = [
+    "Buffer",
+    "CancelFlag",
+    "Constant",
+    "Copy",
+    "Input",
+    "Output",
+    "Plan",
+    "Program",
+    "Scratch",
+    "View",
+    "allocate",
+    "kernel_path",
+    "thread_count",
+]

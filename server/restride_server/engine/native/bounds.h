@@ -1,0 +1,19 @@
+// How far a copy reaches into its buffers, in arithmetic that cannot overflow unnoticed.
+#pragma once
+
+#include "plan.h"
+
+namespace restride {
+
+struct Reach {
+  Index moved_bytes;
+  // The least size of each buffer.
+  Index source_bytes;
+  Index destination_bytes;
+};
+
+// All zero for a copy with no elements. Throws std::invalid_argument for a copy that is malformed, starts before a
+// buffer, or is larger than any address space. Arithmetic on a copy that passes has room to spare in an Index.
+Reach reach_of(const Copy& copy);
+
+}  // namespace restride
