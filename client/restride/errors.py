@@ -1,0 +1,66 @@
+"""The one family of exceptions that Restride raises, embedded and remote."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import grpc
+
+_SHOWN_CHARACTERS = 200
+
+
+class Error(Exception):
+    """A failure, with a stable `reason` for programs and a message for people.
+
+    `status` is the name of a gRPC status code.
+    """
+
+    def __init__(self, reason: str, message: str, status: str = "FAILED_PRECONDITION") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+        self.status = status
+
+    @property
+    def code(self) -> "grpc.StatusCode":
+        import grpc  # Slow to import, and an embedded client never needs it otherwise.
+
+        return grpc.StatusCode[self.status]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.reason, self.message, self.status)
+
+
+class InputError(Error, ValueError):
+    """A refused input. The same call will be refused again."""
+
+    def __init__(self, reason: str, message: str, status: str = "INVALID_ARGUMENT") -> None:
+        super().__init__(reason, message, status)
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters escaped, so that it stays text in a terminal or a log."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shown(value: object) -> str:
+    """A user's name, path or value, made printable and short enough for a message."""
+    text = str(value)
+    return printable(text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")
+
+
+def prefixed(subject: object, error: Error) -> Error:
+    """The same error, with a message that begins with the name of the tensor or file at fault."""
+    return type(error)(error.reason, f"{shown(subject)}: {error.message}", error.status)
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Names `subject` in any refusal that comes from inside."""
+    try:
+        yield
+    except InputError as error:
+        raise prefixed(subject, error) from None

@@ -1,0 +1,31 @@
+"""The stated limits. All lie well above real use."""
+
+from typing import NamedTuple
+
+from restride.errors import InputError
+
+
+class Limit(NamedTuple):
+    name: str
+    most: int
+    counts: str
+
+    def check(self, found: int) -> None:
+        if found > self.most:
+            raise InputError("LIMIT_EXCEEDED", f"found {found} {self.counts}, but the limit is {self.most}.")
+
+
+RANK = Limit("rank", 32, "axes")
+TENSORS = Limit("tensors", 1_000_000, "tensors")
+NAME_LENGTH = Limit("name_length", 4096, "characters in a name")
+LAYOUT_LENGTH = Limit("layout_length", 128, "characters in a layout")
+DEVICE_LENGTH = Limit("device_length", 512, "characters in a device")
+RAGGED_PIECES = Limit("ragged_pieces", 1024, "pieces at the ragged edges of one layout change")
+BUFFER_BYTES = Limit("buffer_bytes", 1 << 48, "bytes in one buffer")
+ALIGNMENT_BYTES = Limit("alignment_bytes", 1 << 30, "bytes of alignment")
+HEADER_BYTES = Limit("header_bytes", 100_000_000, "bytes in a header")
+RULES = Limit("rules", 10_000, "rules in a recipe")
+GRAPH_NODES = Limit("graph_nodes", 1_000_000, "nodes in a graph")
+GRAPH_DEPTH = Limit("graph_depth", 16, "levels of nested subgraphs")
+
+ALL = tuple(value for value in list(globals().values()) if isinstance(value, Limit))

@@ -1,0 +1,188 @@
+from restride.v1 import device_pb2 as _device_pb2
+from restride.v1 import graph_pb2 as _graph_pb2
+from restride.v1 import recipe_pb2 as _recipe_pb2
+from restride.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class PartShape(_message.Message):
+    __slots__ = ("shape",)
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PlanOffsetsRequest(_message.Message):
+    __slots__ = ("parts", "itemsize_bytes", "alignment_bytes")
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    ITEMSIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALIGNMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[PartShape]
+    itemsize_bytes: int
+    alignment_bytes: int
+    def __init__(self, parts: _Optional[_Iterable[_Union[PartShape, _Mapping]]] = ..., itemsize_bytes: _Optional[int] = ..., alignment_bytes: _Optional[int] = ...) -> None: ...
+
+class PlanOffsetsResponse(_message.Message):
+    __slots__ = ("offsets_elements",)
+    OFFSETS_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    offsets_elements: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, offsets_elements: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PackFlatRequest(_message.Message):
+    __slots__ = ("parts", "offsets_elements")
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    offsets_elements: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, parts: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., offsets_elements: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PackFlatResponse(_message.Message):
+    __slots__ = ("flat",)
+    FLAT_FIELD_NUMBER: _ClassVar[int]
+    flat: _tensor_pb2.Tensor
+    def __init__(self, flat: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class SplitFlatRequest(_message.Message):
+    __slots__ = ("flat", "offsets_elements", "parts")
+    FLAT_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    flat: _tensor_pb2.Tensor
+    offsets_elements: _containers.RepeatedScalarFieldContainer[int]
+    parts: _containers.RepeatedCompositeFieldContainer[PartShape]
+    def __init__(self, flat: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., offsets_elements: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[_Union[PartShape, _Mapping]]] = ...) -> None: ...
+
+class SplitFlatResponse(_message.Message):
+    __slots__ = ("parts",)
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    def __init__(self, parts: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ...) -> None: ...
+
+class PackOptions(_message.Message):
+    __slots__ = ("alignment_bytes", "device", "recipe", "max_bucket_bytes", "graph", "config_json")
+    ALIGNMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    MAX_BUCKET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    alignment_bytes: int
+    device: _device_pb2.DeviceOption
+    recipe: _recipe_pb2.Recipe
+    max_bucket_bytes: int
+    graph: _graph_pb2.Graph
+    config_json: str
+    def __init__(self, alignment_bytes: _Optional[int] = ..., device: _Optional[_Union[_device_pb2.DeviceOption, _Mapping]] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., max_bucket_bytes: _Optional[int] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., config_json: _Optional[str] = ...) -> None: ...
+
+class Bucket(_message.Message):
+    __slots__ = ("dtype", "size_bytes")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    dtype: _tensor_pb2.DataType
+    size_bytes: int
+    def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class ManifestEntry(_message.Message):
+    __slots__ = ("name", "source_name", "source", "shape", "transform", "quantization", "role", "reason", "bucket", "offset_bytes", "size_bytes", "tied_to", "digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TRANSFORM_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIED_TO_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source_name: str
+    source: _tensor_pb2.Tensor
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    transform: _recipe_pb2.Transform
+    quantization: _tensor_pb2.Quantization
+    role: str
+    reason: str
+    bucket: int
+    offset_bytes: int
+    size_bytes: int
+    tied_to: str
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., source_name: _Optional[str] = ..., source: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., transform: _Optional[_Union[_recipe_pb2.Transform, _Mapping]] = ..., quantization: _Optional[_Union[_tensor_pb2.Quantization, _Mapping]] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., bucket: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tied_to: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class Manifest(_message.Message):
+    __slots__ = ("format_version", "device_option", "alignment_bytes", "preset", "buckets", "tensors", "file")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_OPTION_FIELD_NUMBER: _ClassVar[int]
+    ALIGNMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PRESET_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    device_option: bytes
+    alignment_bytes: int
+    preset: str
+    buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
+    tensors: _containers.RepeatedCompositeFieldContainer[ManifestEntry]
+    file: PreparedFile
+    def __init__(self, format_version: _Optional[int] = ..., device_option: _Optional[bytes] = ..., alignment_bytes: _Optional[int] = ..., preset: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[ManifestEntry, _Mapping]]] = ..., file: _Optional[_Union[PreparedFile, _Mapping]] = ...) -> None: ...
+
+class PreparedFile(_message.Message):
+    __slots__ = ("format", "source_header")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_HEADER_FIELD_NUMBER: _ClassVar[int]
+    format: str
+    source_header: str
+    def __init__(self, format: _Optional[str] = ..., source_header: _Optional[str] = ...) -> None: ...
+
+class PlanPackRequest(_message.Message):
+    __slots__ = ("tensors", "options")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    options: PackOptions
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., options: _Optional[_Union[PackOptions, _Mapping]] = ...) -> None: ...
+
+class PlanPackResponse(_message.Message):
+    __slots__ = ("manifest",)
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    manifest: Manifest
+    def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ...) -> None: ...
+
+class PackRequest(_message.Message):
+    __slots__ = ("tensors", "options", "manifest")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    options: PackOptions
+    manifest: Manifest
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., options: _Optional[_Union[PackOptions, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ...) -> None: ...
+
+class PackResponse(_message.Message):
+    __slots__ = ("manifest", "buckets")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    manifest: Manifest
+    buckets: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., buckets: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ...) -> None: ...
+
+class SplitRequest(_message.Message):
+    __slots__ = ("manifest", "buckets")
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    manifest: Manifest
+    buckets: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., buckets: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ...) -> None: ...
+
+class SplitResponse(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.NamedTensor]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ...) -> None: ...

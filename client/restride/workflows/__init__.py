@@ -1,0 +1,1 @@
+"""Jobs of many calls: preparing a model and restoring it."""

@@ -1,0 +1,12 @@
+version: v2
+lint:
+  use:
+    - STANDARD
+    - COMMENTS
+  ignore_only:
+    # DeviceType keeps Caffe2's numbers, where CPU is 0 and an empty DeviceOption means the CPU.
+    ENUM_ZERO_VALUE_SUFFIX:
+      - restride/v1/device.proto
+breaking:
+  use:
+    - FILE

@@ -1,0 +1,1 @@
+"""Makes parameters and inputs that a model runs on."""

@@ -1,0 +1,1 @@
+"""Decides each tensor's layout, from rules, presets and evidence."""

@@ -1,0 +1,37 @@
+"""What a handler gives: a checked request, with its cost known before any data is read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from restride.dtypes import Array
+from restride.operations import Response
+from restride_server.engine import CancelFlag, Plan, Program
+
+Run = Callable[[Sequence[Array], Sequence[Array], CancelFlag | None], None]
+
+
+def _nothing(inputs: Sequence[Array], outputs: Sequence[Array], cancel: CancelFlag | None) -> None:
+    """The run of a job whose response says everything."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job(Generic[Response]):
+    """Immutable, so that it can be cached and run many times at once."""
+
+    response: Response
+    """Complete but for its tensors' data."""
+    output_sizes_bytes: Sequence[int] = ()
+    run: Run = _nothing
+    """Fills the output buffers, which may hold anything before."""
+    scratch_bytes: int = 0
+    """The most that `run` allocates besides."""
+    plan: Plan | None = None
+    """The copies that `run` makes, if it does nothing else: such a job can be cut into slabs."""
+    leaves_gaps: bool = False
+    """Set if `run` skips output bytes, between the elements of a strided destination. Zero them before sending."""
+
+
+def copy_job(response: Response, output_sizes_bytes: Sequence[int], plan: Plan, *, gaps: bool = False) -> Job[Response]:
+    program = Program(plan)
+    return Job(response, output_sizes_bytes, program.run, program.scratch_bytes, plan, gaps)
