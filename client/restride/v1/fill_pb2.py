@@ -12,22 +12,53 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from restride.v1 import graph_pb2 as restride_dot_v1_dot_graph__pb2
 from restride.v1 import tensor_pb2 as restride_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16restride/v1/fill.proto\x12\x0brestride.v1\x1a\x18restride/v1/tensor.proto\"\x13\n\x11\x46illInputsRequest\"?\n\x12\x46illInputsResponse\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.restride.v1.NamedTensor\"\x17\n\x15\x46illParametersRequest\"C\n\x16\x46illParametersResponse\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.restride.v1.NamedTensorb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16restride/v1/fill.proto\x12\x0brestride.v1\x1a\x17restride/v1/graph.proto\x1a\x18restride/v1/tensor.proto\"B\n\x03Net\x12#\n\x05graph\x18\x01 \x01(\x0b\x32\x12.restride.v1.GraphH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04\x66orm\"\x16\n\x05Sizes\x12\r\n\x05sizes\x18\x01 \x03(\x03\"\"\n\x05Range\x12\x0b\n\x03low\x18\x01 \x01(\x01\x12\x0c\n\x04high\x18\x02 \x01(\x01\"2\n\x0cOperatorDims\x12\"\n\x06inputs\x18\x01 \x03(\x0b\x32\x12.restride.v1.Sizes\"\x1f\n\rOperatorTypes\x12\x0e\n\x06inputs\x18\x01 \x03(\t\"\xb1\x04\n\x0b\x46illOptions\x12\x34\n\x06shapes\x18\x01 \x03(\x0b\x32$.restride.v1.FillOptions.ShapesEntry\x12\x30\n\x04\x64ims\x18\x02 \x03(\x0b\x32\".restride.v1.FillOptions.DimsEntry\x12\x34\n\x06\x64types\x18\x03 \x03(\x0b\x32$.restride.v1.FillOptions.DtypesEntry\x12\x34\n\x06ranges\x18\x04 \x03(\x0b\x32$.restride.v1.FillOptions.RangesEntry\x12-\n\ninput_dims\x18\x05 \x03(\x0b\x32\x19.restride.v1.OperatorDims\x12/\n\x0binput_types\x18\x06 \x03(\x0b\x32\x1a.restride.v1.OperatorTypes\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x1a\x41\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.restride.v1.Sizes:\x02\x38\x01\x1a+\n\tDimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a-\n\x0b\x44typesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x41\n\x0bRangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.restride.v1.Range:\x02\x38\x01\"\x83\x01\n\x08\x45vidence\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05range\x18\x02 \x01(\x0b\x32\x12.restride.v1.Range\x12\x0e\n\x06proven\x18\x03 \x01(\x08\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x14\n\x0cshape_reason\x18\x05 \x01(\t\x12\x10\n\x08withheld\x18\x06 \x01(\x08\"\xc3\x01\n\x11\x46illInputsRequest\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.restride.v1.Net\x12\"\n\x08init_net\x18\x02 \x01(\x0b\x32\x10.restride.v1.Net\x12)\n\x07options\x18\x03 \x01(\x0b\x32\x18.restride.v1.FillOptions\x12\"\n\x08\x64\x61ta_net\x18\x04 \x01(\x0b\x32\x10.restride.v1.Net\x12\x1a\n\x12include_parameters\x18\x05 \x01(\x08\"h\n\x12\x46illInputsResponse\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.restride.v1.NamedTensor\x12\'\n\x08\x65vidence\x18\x02 \x03(\x0b\x32\x15.restride.v1.Evidence\"\x87\x01\n\x15\x46illParametersRequest\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.restride.v1.Net\x12\"\n\x08init_net\x18\x02 \x01(\x0b\x32\x10.restride.v1.Net\x12)\n\x07options\x18\x03 \x01(\x0b\x32\x18.restride.v1.FillOptions\"l\n\x16\x46illParametersResponse\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.restride.v1.NamedTensor\x12\'\n\x08\x65vidence\x18\x02 \x03(\x0b\x32\x15.restride.v1.Evidenceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'restride.v1.fill_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_FILLINPUTSREQUEST']._serialized_start=65
-  _globals['_FILLINPUTSREQUEST']._serialized_end=84
-  _globals['_FILLINPUTSRESPONSE']._serialized_start=86
-  _globals['_FILLINPUTSRESPONSE']._serialized_end=149
-  _globals['_FILLPARAMETERSREQUEST']._serialized_start=151
-  _globals['_FILLPARAMETERSREQUEST']._serialized_end=174
-  _globals['_FILLPARAMETERSRESPONSE']._serialized_start=176
-  _globals['_FILLPARAMETERSRESPONSE']._serialized_end=243
+  _globals['_FILLOPTIONS_SHAPESENTRY']._options = None
+  _globals['_FILLOPTIONS_SHAPESENTRY']._serialized_options = b'8\001'
+  _globals['_FILLOPTIONS_DIMSENTRY']._options = None
+  _globals['_FILLOPTIONS_DIMSENTRY']._serialized_options = b'8\001'
+  _globals['_FILLOPTIONS_DTYPESENTRY']._options = None
+  _globals['_FILLOPTIONS_DTYPESENTRY']._serialized_options = b'8\001'
+  _globals['_FILLOPTIONS_RANGESENTRY']._options = None
+  _globals['_FILLOPTIONS_RANGESENTRY']._serialized_options = b'8\001'
+  _globals['_NET']._serialized_start=90
+  _globals['_NET']._serialized_end=156
+  _globals['_SIZES']._serialized_start=158
+  _globals['_SIZES']._serialized_end=180
+  _globals['_RANGE']._serialized_start=182
+  _globals['_RANGE']._serialized_end=216
+  _globals['_OPERATORDIMS']._serialized_start=218
+  _globals['_OPERATORDIMS']._serialized_end=268
+  _globals['_OPERATORTYPES']._serialized_start=270
+  _globals['_OPERATORTYPES']._serialized_end=301
+  _globals['_FILLOPTIONS']._serialized_start=304
+  _globals['_FILLOPTIONS']._serialized_end=865
+  _globals['_FILLOPTIONS_SHAPESENTRY']._serialized_start=641
+  _globals['_FILLOPTIONS_SHAPESENTRY']._serialized_end=706
+  _globals['_FILLOPTIONS_DIMSENTRY']._serialized_start=708
+  _globals['_FILLOPTIONS_DIMSENTRY']._serialized_end=751
+  _globals['_FILLOPTIONS_DTYPESENTRY']._serialized_start=753
+  _globals['_FILLOPTIONS_DTYPESENTRY']._serialized_end=798
+  _globals['_FILLOPTIONS_RANGESENTRY']._serialized_start=800
+  _globals['_FILLOPTIONS_RANGESENTRY']._serialized_end=865
+  _globals['_EVIDENCE']._serialized_start=868
+  _globals['_EVIDENCE']._serialized_end=999
+  _globals['_FILLINPUTSREQUEST']._serialized_start=1002
+  _globals['_FILLINPUTSREQUEST']._serialized_end=1197
+  _globals['_FILLINPUTSRESPONSE']._serialized_start=1199
+  _globals['_FILLINPUTSRESPONSE']._serialized_end=1303
+  _globals['_FILLPARAMETERSREQUEST']._serialized_start=1306
+  _globals['_FILLPARAMETERSREQUEST']._serialized_end=1441
+  _globals['_FILLPARAMETERSRESPONSE']._serialized_start=1443
+  _globals['_FILLPARAMETERSRESPONSE']._serialized_end=1551
 # @@protoc_insertion_point(module_scope)
