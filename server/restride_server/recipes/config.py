@@ -1,0 +1,60 @@
+"""What config.json says of a model."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from restride.errors import InputError, about, shown
+from restride.recipe import RECIPE_BYTES
+from restride_server.recipes import data
+from restride_server.recipes.patterns import compile_pattern
+from restride_server.recipes.roles import Role
+
+_FAMILIES: dict[str, list[tuple[re.Pattern[str], Role]]] = {
+    family: [(compile_pattern(pattern), Role(role)) for pattern, role in layers.items()]
+    for family, layers in data.read("families").items()
+}
+
+
+@dataclass(slots=True)
+class Config:
+    given: bool = False
+    families: list[str] = field(default_factory=list)
+    """The known ones among the model types of the model and its parts."""
+    numbers: dict[str, set[int]] = field(default_factory=dict)
+    """The whole numbers under each key, at any depth."""
+
+    def family_role(self, layer: str) -> tuple[Role, str] | None:
+        """The role that a family gives to the layer of this name, and that family."""
+        for family in self.families:
+            for pattern, role in _FAMILIES[family]:
+                if pattern.match(f".{layer}"):
+                    return role, family
+        return None
+
+
+def parse_config(text: str) -> Config:
+    if not text:
+        return Config()
+    with about("config.json"):
+        RECIPE_BYTES.check(len(text))
+        try:
+            root = json.loads(text.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            raise InputError("INVALID_CONFIG", f"it is not valid JSON: {shown(error)}. Repair or remove it.") from None
+        if not isinstance(root, dict):
+            raise InputError("INVALID_CONFIG", "it holds no JSON object. Repair or remove it.")
+    config = Config(given=True)
+    pending: list[tuple[str, Any]] = [("", root)]
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict):
+            pending.extend(value.items())
+        elif isinstance(value, list):
+            pending.extend((key, item) for item in value)
+        elif type(value) is int:
+            config.numbers.setdefault(key, set()).add(value)
+        elif key == "model_type" and value in _FAMILIES and value not in config.families:
+            config.families.append(value)
+    return config

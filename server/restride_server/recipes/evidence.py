@@ -1,0 +1,122 @@
+"""Weighs what a rule, a stated layout, a graph and the names say of a tensor, in that order."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from restride import layout as grammar
+from restride.errors import InputError, shown
+from restride.v1.pack_pb2 import PackOptions
+from restride_server.recipes.config import parse_config
+from restride_server.recipes.consumers import GraphEvidence
+from restride_server.recipes.naming import NameEvidence
+from restride_server.recipes.roles import (
+    CONVOLUTIONS,
+    RANKS,
+    WINDOW_LETTERS,
+    Finding,
+    Reading,
+    Role,
+    Shape,
+    found,
+    pytorch_order,
+)
+
+_RANK_BY_LETTERS = {frozenset(pytorch_order(Role.CONV, rank)): rank for rank in WINDOW_LETTERS}
+
+
+def weight_rank(layout: str) -> int | None:
+    """The number of logical axes, if the layout has the letters of a layer's weight."""
+    return _RANK_BY_LETTERS.get(frozenset(grammar.parse(layout).letters))
+
+
+class Evidence:
+    def __init__(self, shapes: Mapping[str, Shape], layouts: Mapping[str, str], options: PackOptions) -> None:
+        self._shapes = shapes
+        self._layouts = layouts
+        self._config = parse_config(options.config_json)
+        self._graph = GraphEvidence(options.graph, shapes) if options.graph.nodes else None
+
+    @cached_property
+    def _names(self) -> NameEvidence:
+        return NameEvidence({name: self._in_pytorch_order(name) for name in self._shapes}, self._config)
+
+    def find(self, name: str) -> Finding:
+        if name in self._layouts:
+            return self._from_layout(name, grammar.parse(self._layouts[name]).text)
+        return self._from_model(name)
+
+    def with_role(self, name: str, role: Role, groups: int | None, reason: str) -> Finding:
+        """A rule gives the role. The order of the axes and the groups may still come from the evidence."""
+        if role not in RANKS:
+            return found(role, reason)
+        shape, layout = self._in_pytorch_order(name), self._layouts.get(name, "")
+        if layout and not weight_rank(layout):
+            raise _foreign(layout)
+        rank = (layout and weight_rank(layout)) or len(shape)
+        if rank not in RANKS[role]:
+            raise InputError(
+                "RANK_MISMATCH",
+                f"{reason} gives it the role {role}, which has {' or '.join(map(str, RANKS[role]))} axes, but its "
+                f"shape is {shape}. Narrow the rule's pattern.",
+            )
+        readings = self.find(name).readings
+        alike = [each for each in readings if each.role == role]
+        if self._graph and role in CONVOLUTIONS:
+            alike = alike or [each for each in readings if each.role in CONVOLUTIONS]
+        known = alike[0] if alike else Reading(role)
+        if groups is None and role == Role.DEPTHWISE:
+            groups = known.groups if known.groups > 1 else shape[0]
+        elif groups is None:
+            groups = min((each.groups for each in alike), default=1)
+        layout = grammar.parse(layout).text if layout else known.layout
+        if role == Role.DEPTHWISE and not layout and shape[1] != 1:
+            raise InputError(
+                "SHAPE_MISMATCH",
+                f"{reason} calls it depthwise, so its second axis must be 1, but its shape is {shape}. "
+                'For a grouped convolution, use role = "conv" with sizes = { G = groups }.',
+            )
+        return Finding((Reading(role, groups, layout),), reason)
+
+    def _from_model(self, name: str) -> Finding:
+        shape = self._in_pytorch_order(name)
+        if len(shape) not in WINDOW_LETTERS:
+            return found(Role.OTHER, "fewer than two axes" if len(shape) < 2 else "more axes than any layer's weight")
+        if self._graph:
+            return self._graph.find(name, shape) or found(Role.OTHER, "no operator reads it")
+        return self._names.find(name, shape)
+
+    def _from_layout(self, name: str, layout: str) -> Finding:
+        reason, rank = f"its layout is {layout}", weight_rank(layout)
+        is_plain = grammar.parse(layout).is_plain
+        readings = self._from_model(name).readings if is_plain or rank is None else ()
+        if rank is None:
+            if is_plain and all(each.role in RANKS for each in readings):
+                raise _foreign(layout)
+            return found(Role.OTHER, f"{reason}, which has other letters than a layer's weight")
+        inputs_first = layout.index("I") < layout.index("O")
+        if rank == 2:
+            if [each.role for each in readings] == [Role.EMBEDDING]:
+                return self._from_model(name)
+            return Finding((Reading(Role.DENSE_IO if inputs_first else Role.DENSE, layout=layout),), reason)
+        kernels = [each for each in readings if each.role in CONVOLUTIONS] or [Reading(Role.CONV)]
+        if layout.startswith("I") or all(each.role == Role.CONV_TRANSPOSE for each in kernels):
+            kernels = [each for each in kernels if each.role == Role.CONV_TRANSPOSE] or [Reading(Role.CONV_TRANSPOSE)]
+        else:
+            kernels = [each for each in kernels if each.role != Role.CONV_TRANSPOSE]
+        return Finding(tuple(each._replace(layout=layout) for each in kernels), reason)
+
+    def _in_pytorch_order(self, name: str) -> Shape:
+        """The shape that the names are read with: a convolution's, if a stated layout allows one."""
+        shape, layout = self._shapes[name], self._layouts.get(name, "").upper()
+        if len(shape) not in WINDOW_LETTERS or layout.startswith("I"):
+            return shape
+        order = pytorch_order(Role.CONV, len(shape))
+        return tuple(shape[layout.index(letter)] for letter in order) if sorted(layout) == sorted(order) else shape
+
+
+def _foreign(layout: str) -> InputError:
+    return InputError(
+        "LAYOUT_MISMATCH",
+        f"it is a layer's weight, but its layout {shown(layout)} lacks the letters that presets use: O, I and W, HW or "
+        "DHW. Spell it with those, or give it a rule with from and to.",
+    )

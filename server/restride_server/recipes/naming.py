@@ -1,0 +1,55 @@
+"""Finds roles from names, sibling tensors and config.json, for a model that has no graph."""
+
+import re
+from collections.abc import Mapping
+
+from restride_server.recipes import vocabulary
+from restride_server.recipes.checkpoint import MAGNITUDES, WEIGHTS, Layer, gather_layers, split_name
+from restride_server.recipes.config import Config
+from restride_server.recipes.groups import Groups
+from restride_server.recipes.kernels import find_kernel
+from restride_server.recipes.matrices import Matrices
+from restride_server.recipes.roles import Finding, Role, Shape, either, found, unknown
+
+_TORCH_MATRICES = re.compile(r"(in|q|k|v)_proj_weight|weight_(ih|hh|hr)(_l\d+)?(_reverse)?")
+"""The matrices of MultiheadAttention and of the recurrent layers, which PyTorch applies as Linear does."""
+
+
+class NameEvidence:
+    def __init__(self, shapes: Mapping[str, Shape], config: Config) -> None:
+        self._layers = gather_layers(shapes)
+        self._config = config
+        self._matrices = Matrices(self._layers.values(), config)
+        self._groups = Groups(self._layers.values(), config)
+        self._is_pytorch = any(layer.weight for layer in self._layers.values())
+
+    def find(self, name: str, shape: Shape) -> Finding:
+        """For a tensor of 2 to 5 axes."""
+        layer_name, parameter = split_name(name)
+        layer = self._layers[layer_name]
+        if parameter in (*WEIGHTS, *MAGNITUDES, "weight_mask") and len(shape) == len(layer.weight):
+            return self._weight(layer)
+        if len(shape) == 2 and _TORCH_MATRICES.fullmatch(parameter):
+            return found(Role.DENSE, "a matrix of PyTorch's attention or recurrent layers")
+        words = vocabulary.kinds("parameter", parameter)
+        if "other" in words and list(words)[-1] == "other":
+            return found(Role.OTHER, f"its name says {words['other']}")
+        if "suspect" not in words and self._is_pytorch and (layer_name or self._config.given):
+            return found(Role.OTHER, "PyTorch's layers name their weights 'weight', and this has another name")
+        return unknown(shape, "its name is not that of a PyTorch layer's weight")
+
+    def _weight(self, layer: Layer) -> Finding:
+        if 0 in layer.weight:
+            return self._empty(layer)
+        if layer.parameters.get("bias") == layer.weight:
+            return found(Role.OTHER, "its bias has the same shape, as in a layer norm")
+        if len(layer.weight) == 2:
+            return self._matrices.find(layer)
+        return self._groups.refine(layer, find_kernel(layer, self._config))
+
+    def _empty(self, layer: Layer) -> Finding:
+        if len(layer.weight) == 2:
+            return self._matrices.find(layer)
+        if "convolution" in vocabulary.kinds("module", layer.own_name):
+            return found(Role.CONV, "its name says that it is a convolution")
+        return either((Role.OTHER, Role.CONV), "it is empty, and its name is not a known one")

@@ -1,0 +1,116 @@
+"""Turns a role into a layout change.
+
+A preset's file has one entry for each role that it changes:
+
+    from, to   the layouts, with * for the letters of the window. `from` is in PyTorch's order
+    flip       the letters of the axes to reverse
+    groups     the letter whose size is the number of groups
+    ranks      the ranks that the target has a layer for, if not all
+    grouped    the entry to use instead where there is more than one group
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from restride import layout
+from restride.errors import InputError, shown
+from restride.recipe import did_you_mean
+from restride.v1.recipe_pb2 import Transform
+from restride_server.recipes import data
+from restride_server.recipes.roles import RANKS, WINDOW_LETTERS, Reading, Role, pytorch_order
+
+NAMES = tuple(sorted(path.stem for path in (data.FOLDER / "presets").glob("*.toml")))
+
+_AXIS = re.compile(r"\(\w+\)|\w")
+
+
+class Change(NamedTuple):
+    source: str
+    target: str
+    sizes: tuple[tuple[str, int], ...] = ()
+    flip: str = ""
+
+    def message(self) -> Transform:
+        return Transform(
+            source_layout=self.source, target_layout=self.target, sizes=dict(self.sizes), flip=list(self.flip)
+        )
+
+    def effect(self) -> "Change":
+        """The same change with its letters renamed by position. Changes with one effect move the bytes alike."""
+        letters = [letter for letter in self.source if letter.isalpha()]
+        names = {ord(letter): ord("A") + position for position, letter in enumerate(letters)}
+        sizes = tuple((letter.translate(names), size) for letter, size in self.sizes)
+        return Change(
+            self.source.translate(names), self.target.upper().translate(names), sizes, self.flip.translate(names)
+        )
+
+
+class Lacking(NamedTuple):
+    """The target has no such layer."""
+
+    layer: str
+
+
+@dataclass(frozen=True, eq=False)
+class Preset:
+    name: str
+    entries: dict[str, Any]
+
+
+@cache
+def load_preset(name: str) -> Preset:
+    if name not in NAMES:
+        raise InputError(
+            "UNKNOWN_PRESET",
+            f"there is no preset {shown(name)}.{did_you_mean(name, NAMES)} The presets are {', '.join(NAMES)}.",
+        )
+    return Preset(name, data.read(f"presets/{name}"))
+
+
+@lru_cache(maxsize=4096)
+def change_for(preset: Preset, reading: Reading, rank: int) -> Change | Lacking | None:
+    """What the preset does to a tensor that is read this way. None leaves it alone."""
+    role = reading.role
+    if role not in RANKS:
+        return None
+    if reading.layout:
+        rank = len(layout.parse(reading.layout).letters)
+    entry = preset.entries.get(role)
+    if entry is None:
+        return None
+    grouped = reading.groups > 1 and "grouped" in entry
+    if grouped:
+        entry = entry["grouped"]
+    if rank not in entry.get("ranks", RANKS[role]):
+        return Lacking(f"{'grouped ' if grouped else ''}{rank - 2}-D {_LAYERS[role]}")
+    source, target, flip = (entry.get(key, "").replace("*", WINDOW_LETTERS[rank]) for key in ("from", "to", "flip"))
+    if reading.layout.upper() == target.upper():
+        return None
+    if reading.layout:
+        source = _reordered(source, pytorch_order(role, rank), reading.layout)
+    return Change(source, target, ((entry["groups"], reading.groups),) if "groups" in entry else (), flip)
+
+
+_LAYERS = {
+    Role.DENSE: "dense layer",
+    Role.DENSE_IO: "dense layer",
+    Role.CONV: "convolution",
+    Role.DEPTHWISE: "depthwise convolution",
+    Role.CONV_TRANSPOSE: "transposed convolution",
+}
+
+
+def _reordered(source: str, order: str, stored: str) -> str:
+    """An entry's `from`, which may split an axis, for a tensor that lies in `stored` and not in `order`."""
+    if source == order:
+        return stored
+    if sorted(stored) != sorted(order):
+        raise InputError(
+            "LAYOUT_MISMATCH",
+            f"its layout {stored} is blocked or merged, so the preset cannot split it into groups as {source}. "
+            "Give it a rule with from and to.",
+        )
+    axes = dict(zip(order, _AXIS.findall(source), strict=True))
+    return "".join(axes[letter] for letter in stored)

@@ -1,0 +1,61 @@
+"""What a tensor can be to its model, and what the evidence leaves open."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Role(StrEnum):
+    CONV = "conv"
+    DEPTHWISE = "depthwise"
+    CONV_TRANSPOSE = "conv_transpose"
+    DENSE = "dense"
+    DENSE_IO = "dense_io"
+    EMBEDDING = "embedding"
+    OTHER = "other"
+
+
+WINDOW_LETTERS = {2: "", 3: "W", 4: "HW", 5: "DHW"}
+"""By the rank of a weight."""
+
+CONVOLUTIONS = (Role.CONV, Role.DEPTHWISE, Role.CONV_TRANSPOSE)
+RANKS = dict.fromkeys(CONVOLUTIONS, (3, 4, 5)) | dict.fromkeys((Role.DENSE, Role.DENSE_IO), (2,))
+"""The ranks of the roles that a preset can change."""
+
+
+def pytorch_order(role: Role, rank: int) -> str:
+    return ("IO" if role in (Role.CONV_TRANSPOSE, Role.DENSE_IO) else "OI") + WINDOW_LETTERS[rank]
+
+
+class Reading(NamedTuple):
+    """One thing that a tensor may be."""
+
+    role: Role
+    groups: int = 1
+    layout: str = ""
+    """The order of its axes, if that is not PyTorch's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    readings: tuple[Reading, ...]
+    """All that the evidence allows, the likeliest first."""
+    reason: str
+
+
+def found(role: Role, reason: str) -> Finding:
+    return Finding((Reading(role),), reason)
+
+
+def either(roles: tuple[Role, ...], reason: str) -> Finding:
+    return Finding(tuple(map(Reading, roles)), reason)
+
+
+def unknown(shape: Shape, reason: str) -> Finding:
+    """The finding for a tensor that may be anything of its rank."""
+    if len(shape) == 2:
+        return either((Role.DENSE, Role.DENSE_IO, Role.EMBEDDING, Role.OTHER), reason)
+    depthwise = (Reading(Role.DEPTHWISE, shape[0]),) if shape[1] == 1 else ()
+    return Finding((Reading(Role.CONV), *depthwise, Reading(Role.CONV_TRANSPOSE), Reading(Role.OTHER)), reason)
