@@ -1,0 +1,116 @@
+"""Reads Caffe2 models: a folder with init_net.* and predict_net.*, or either net."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from restride import dtypes
+from restride.dtypes import Array
+from restride.errors import InputError, about, shown
+from restride.files import caffe2_graph
+from restride.files.model import Model
+from restride.files.model_file import ModelFile, opened
+from restride.files.source import Source, StoredTensor
+from restride.operations import FILL_PARAMETERS
+from restride.transport.interface import Session
+from restride.v1.fill_pb2 import FillParametersRequest, Net
+from restride.v1.graph_pb2 import GRAPH_FORMAT_CAFFE2, Graph
+
+_INIT, _PREDICT = "init_net", "predict_net"
+# In order of preference: a model zoo ships a net both ways, and binary is the exact one.
+_SUFFIXES = (".pb", ".pbtxt", ".prototxt", ".txt")
+
+
+def read_net(net: ModelFile) -> Model:
+    """One net, which may have no operators."""
+    with opened(net) as content:
+        if content.is_onnx:
+            raise InputError("NOT_A_MODEL", "found an ONNX model, but expected a Caffe2 net.")
+        return caffe2_graph.parse(content)
+
+
+def holds_model(folder: Path) -> bool:
+    return bool(_find(folder, _INIT) or _find(folder, _PREDICT))
+
+
+def read_folder(folder: Path) -> Model:
+    """The predict net with its init net. A missing predict net reads as an empty one."""
+    init, predict = _find(folder, _INIT), _find(folder, _PREDICT)
+    if init is None and predict is None:
+        raise InputError(
+            "NOT_A_MODEL", f"{shown(folder)}: found no model in the folder. Name the model's file instead."
+        )
+    init_net = None if init is None else read_net(init)
+    model = Model(Graph(format=GRAPH_FORMAT_CAFFE2), {}) if predict is None else read_net(predict)
+    return dataclasses.replace(model, init_net=init_net)
+
+
+def read_source(session: Session, path: str | os.PathLike[str]) -> Source:
+    """The blobs that the init net leaves, with the predict net as the graph. Random fills take the seed 0."""
+    init, predict = _pair(Path(path))
+    net, graph = read_net(init), None if predict is None else read_net(predict).graph
+    with about(init):
+        names = dict.fromkeys(name for node in net.graph.nodes for name in node.outputs)
+        filled = {} if names.keys() <= net.stored.keys() else _run(session, net.graph)
+    tensors = {**filled, **net.stored}
+    return Source([tensors[name] for name in names if name in tensors], graph)
+
+
+def _find(folder: Path, stem: str) -> Path | None:
+    found = sorted(path for path in folder.glob(f"{stem}.*") if not path.is_dir())
+    for suffix in _SUFFIXES:
+        if folder / (stem + suffix) in found:
+            return folder / (stem + suffix)
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found)
+        raise InputError("AMBIGUOUS_SOURCE", f"{shown(folder)}: found {shown(names)}. Name one.")
+    return found[0] if found else None
+
+
+def _beside(path: Path, this: str, other: str) -> Path | None:
+    """The other net of a pair, such as model_predict.pb for model_init.pb."""
+    twin = path.with_name(path.name.replace(this, other))
+    if twin != path and os.path.isfile(twin):
+        return twin
+    return _find(path.parent, f"{other}_net") if path.name.startswith(f"{this}_net.") else None
+
+
+def _pair(path: Path) -> tuple[Path, Path | None]:
+    """The init net and the predict net that a folder or either file stands for."""
+    if path.is_dir():
+        init, predict = _find(path, _INIT), _find(path, _PREDICT)
+    elif _is_init_net(read_net(path).graph, path):
+        return path, _beside(path, "init", "predict")
+    else:
+        init, predict = _beside(path, "predict", "init"), path
+    if init is None:
+        raise InputError(
+            "FILE_NOT_FOUND",
+            f"{shown(path)}: found no init_net.pb or init_net.pbtxt, in which a Caffe2 model keeps its weights.",
+            "NOT_FOUND",
+        )
+    return init, predict
+
+
+def _is_init_net(graph: Graph, path: Path) -> bool:
+    if ("init" in path.name) != ("predict" in path.name):
+        return "init" in path.name
+    return all("Fill" in node.op_type for node in graph.nodes)
+
+
+def _run(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
+    """The blobs of the operators that compute their values. The large stored ones are not sent, and don't come back."""
+    response, buffers = session.invoke(FILL_PARAMETERS, FillParametersRequest(init_net=Net(graph=init_net)))
+    blobs = {}
+    for named, buffer in zip(response.tensors, buffers, strict=True):
+        tensor = named.tensor
+        dtype, shape = dtypes.from_code(tensor.dtype), tuple(tensor.shape)
+        quantization = tensor.quantization if tensor.HasField("quantization") else None
+        read = _holding(buffer.view(dtype.numpy).reshape(shape))
+        blobs[named.name] = StoredTensor(named.name, dtype, shape, read, quantization=quantization)
+    return blobs
+
+
+def _holding(array: Array) -> Callable[[], Array]:
+    return lambda: array

@@ -1,0 +1,73 @@
+"""Parses a Caffe2 net in protobuf's text format."""
+
+import re
+import warnings
+
+import numpy as np
+from google.protobuf import text_format
+
+from restride import limits
+from restride.dtypes import Array
+from restride.errors import InputError, shown
+from restride.files.model_file import not_a_model
+from restride.files.schemas.caffe2_pb2 import Caffe2Net
+from restride.files.wire import Parsed, Run
+
+# The library takes microseconds a number, so NumPy converts the lists that fill an argument as Caffe2 prints them.
+# Strings and comments are matched only to be passed over.
+_LONG_LIST = re.compile(
+    r"""(?P<head>\{\s*name:\s*"values"\s+)(?P<list>(?P<field>floats|ints):[\w\s:.+-]{2048,}+)(?=\})"""
+    r"""|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|#[^\n]*""",
+    re.ASCII,
+)
+_OCTAL = re.compile(r":\s*[+-]?0\d")
+_LIST_DTYPES = {"floats": (np.float64, np.float32), "ints": (np.int64, np.int64)}
+_LOOKS_LIKE_A_NET = re.compile(r"^\s*(op|external_input|external_output)\s*[:{<]|\bop\s*\{", re.MULTILINE)
+
+
+def parse(data: Array) -> Parsed:
+    try:
+        text = str(data.data, "utf-8-sig")
+    except UnicodeDecodeError:
+        raise not_a_model("the content is text, but not UTF-8") from None
+    lifted: dict[int, dict[str, list[Run]]] = {}
+
+    def lift(match: re.Match[str]) -> str:
+        numbers = _numbers(match["list"], match["field"]) if match["list"] else None
+        if numbers is None:
+            return match[0]
+        lifted[len(lifted) + 1] = {match["field"]: [Run(data[:0], len(numbers), numbers)]}
+        return f"{match['head']}lifted: {len(lifted)}" + "\n" * match["list"].count("\n")
+
+    net = Caffe2Net()
+    try:
+        # Text with no operator is an empty net only if it holds nothing else.
+        lenient = _LOOKS_LIKE_A_NET.search(text) is not None
+        text_format.Parse(_LONG_LIST.sub(lift, text), net, allow_unknown_field=lenient)
+    except RecursionError:
+        raise InputError("LIMIT_EXCEEDED", f"found more than {limits.GRAPH_DEPTH.most} levels of nesting.") from None
+    except (text_format.ParseError, ValueError) as error:
+        raise not_a_model(f"the text does not parse ({_cause(error)})") from None
+    return Parsed(net, lifted)
+
+
+def _cause(error: Exception) -> str:
+    # The library quotes the whole line before the cause, and a line may hold megabytes.
+    where, _, rest = str(error).partition(" : ")
+    return shown(f"line {where.split(':')[0]}: {rest.rpartition(chr(39) + ': ')[2]}" if rest else error).rstrip(".")
+
+
+def _numbers(listed: str, field: str) -> Array | None:
+    """None unless the list is plain decimal numbers, which NumPy and protobuf read alike."""
+    parsed_as, dtype = _LIST_DTYPES[field]
+    if _OCTAL.search(listed):
+        return None
+    try:
+        with warnings.catch_warnings(), np.errstate(over="ignore"):
+            warnings.simplefilter("ignore")
+            numbers = np.fromstring(listed.replace(f"{field}:", " "), parsed_as, sep=" ")
+            narrowed: Array = numbers.astype(dtype, copy=False)
+    except ValueError:
+        return None
+    is_clamped = field == "ints" and len(numbers) and max(numbers.max(), ~numbers.min()) == np.iinfo(np.int64).max
+    return narrowed if len(numbers) == listed.count(":") and not is_clamped else None

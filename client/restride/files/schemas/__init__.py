@@ -1,0 +1,1 @@
+"""Generated from protos/restride/files/schemas: the fields that Restride reads of other formats."""
