@@ -11,7 +11,7 @@ from typing import Any
 from restride.errors import Error, InputError, shown
 
 _HUB_NAME = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.*))?")
-_INDEX_SUFFIX = ".index.json"
+INDEX_SUFFIX = ".index.json"
 _CAFFE2_NETS = ("init_net.*", "predict_net.*")
 
 # In order of preference. A folder's model is whatever the first pattern with a match finds.
@@ -65,7 +65,9 @@ def shard_names(index: Path) -> dict[str, str]:
         ) from None
     for file in files:
         if file.is_absolute() or ".." in file.parts:
-            raise InputError("INVALID_FILE", f"{shown(index)}: the shard {shown(file)} lies outside the index's folder.")
+            raise InputError(
+                "INVALID_FILE", f"{shown(index)}: the shard {shown(file)} lies outside the index's folder."
+            )
     return dict(shards)
 
 
@@ -122,12 +124,14 @@ def _download_model(hub: Any, text: str, match: re.Match[str], prefer_graph: boo
         inside = [file.removeprefix(prefix) for file in listed if file.startswith(prefix)]
         chosen = _choose(text, inside, prefer_graph)
         if chosen is None:
-            raise InputError("FILE_NOT_FOUND", f"{shown(text)}: found no such model file in the repository.", "NOT_FOUND")
+            raise InputError(
+                "FILE_NOT_FOUND", f"{shown(text)}: found no such model file in the repository.", "NOT_FOUND"
+            )
         name = prefix + chosen
 
     path = Path(hub.hf_hub_download(filename=name, **where))
     beside = {"config.json"}
-    if name.endswith(_INDEX_SUFFIX):
+    if name.endswith(INDEX_SUFFIX):
         beside.update(shard_names(path).values())
     elif name.endswith(".onnx"):
         from restride.files.onnx import external_locations

@@ -1,7 +1,7 @@
 """What every reader gives: the tensors of a model, unread until they are asked for."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from restride.dtypes import Array, DType
 from restride.v1.graph_pb2 import Graph
@@ -28,3 +28,12 @@ class Source:
     config_json: str = ""
     safetensors_header: str | None = None
     """Verbatim, if the source is one safetensors file."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """What a safetensors file of these tensors should say under `__metadata__`."""
+    left_out: Sequence[str] = ()
+    """The names of entries that are no part of the model, such as a checkpoint's epoch."""
+    read_together: Callable[[Sequence[StoredTensor]], Sequence[Array]] | None = None
+    """Set where reading several tensors at once costs less than reading each."""
+
+    def read(self, tensors: Sequence[StoredTensor]) -> Sequence[Array]:
+        return self.read_together(tensors) if self.read_together else [tensor.read() for tensor in tensors]

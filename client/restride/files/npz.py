@@ -1,0 +1,82 @@
+"""NumPy's files: one array in .npy, several in .npz. Nothing is ever unpickled."""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from restride import dtypes, limits
+from restride.dtypes import Array
+from restride.errors import InputError, about, shown
+from restride.files.mapping import reading
+from restride.files.source import Source, StoredTensor
+
+SUFFIX = ".npy"
+
+
+def read_npy(path: Path) -> Source:
+    """The array, named after its file."""
+    with reading(path), _parsing(), path.open("rb") as file:
+        shape, dtype = _read_header(file, path.stat().st_size)
+        array = np.load(path, mmap_mode="r")
+    return Source([StoredTensor(path.stem, dtype, shape, partial(_native, array))])
+
+
+def read_npz(path: Path) -> Source:
+    tensors = []
+    with reading(path), _parsing():
+        archive = zipfile.ZipFile(path)
+        limits.TENSORS.check(len(archive.infolist()))
+        for member in archive.infolist():
+            name = member.filename.removesuffix(SUFFIX)
+            with about(name), _parsing(), archive.open(member) as file:
+                shape, dtype = _read_header(file, member.file_size)
+            tensors.append(StoredTensor(name, dtype, shape, partial(_read_member, path, archive, member)))
+    return Source(tensors)
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (
+        ValueError,
+        EOFError,
+        RuntimeError,
+        SyntaxError,
+        tokenize.TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise InputError("INVALID_FILE", f"the NumPy file is damaged: {shown(error)}") from None
+
+
+def _read_header(file: IO[bytes], file_bytes: int) -> tuple[tuple[int, ...], dtypes.DType]:
+    read: Any = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, numpy_dtype = read(file)
+    dtype = dtypes.from_numpy(numpy_dtype)
+    expected_bytes = file.tell() + dtypes.size_bytes(dtype, math.prod(shape))
+    if file_bytes < expected_bytes:
+        raise InputError(
+            "TRUNCATED_FILE", f"the array is truncated: it has {file_bytes} bytes, but needs {expected_bytes}."
+        )
+    return shape, dtype
+
+
+def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    with reading(path), about(member.filename), _parsing(), archive.open(member) as file:
+        return _native(npy.read_array(file))
+
+
+def _native(array: Array) -> Array:
+    return np.asarray(array, array.dtype.newbyteorder("="))
