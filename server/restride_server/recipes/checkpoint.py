@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from restride_server.recipes.roles import Shape
-from restride_server.recipes.vocabulary import kinds
 
 WEIGHTS = (
     "weight",
@@ -20,24 +19,21 @@ WEIGHTS = (
 MAGNITUDES = ("weight_g", "parametrizations.weight.original0")
 """Weight norm's other half, which must keep its axes in step with the weight."""
 
-_LAST_NUMBER = re.compile(r"(?<!\d)\d{1,9}(?=\D*$)")
+_LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,9})(\D*)$")
 
 
 @dataclass(eq=False, slots=True)
 class Layer:
     name: str
+    own_name: str
+    """The last part of its name that is no number."""
     parameters: dict[str, Shape] = field(default_factory=dict)
     weight: Shape = ()
-    before: "Layer | None" = None
-    """The nearest layer whose name differs only by a smaller last number, as conv1 from conv2."""
-    after: "Layer | None" = None
-    siblings: list["Layer"] = field(default_factory=list)
-    """The layers of the same parent, this one included."""
-
-    @property
-    def own_name(self) -> str:
-        """The last part of its name that is no number."""
-        return next((part for part in reversed(self.name.split(".")) if not part.isdigit()), "")
+    earlier: "Layer | None" = None
+    """The nearest layer with a matrix or a kernel whose name differs only by a smaller last number: conv1 for conv2."""
+    later: "Layer | None" = None
+    norm_length: int = 0
+    """The length of the batch norm that comes next in an nn.Sequential."""
 
     @property
     def is_numbered(self) -> bool:
@@ -45,20 +41,18 @@ class Layer:
         return self.name.rpartition(".")[2].isdigit()
 
     @property
+    def is_pointwise(self) -> bool:
+        return all(size == 1 for size in self.weight[2:])
+
+    @property
     def bias_length(self) -> int | None:
         bias = self.parameters.get("bias", ())
         return bias[0] if len(bias) == 1 else None
 
     @property
-    def is_norm(self) -> bool:
-        return len(self.weight) == 1 and ("bias" in self.parameters or "norm" in kinds("module", self.own_name))
-
-    def neighbour(self, *, later: bool) -> "Layer | None":
-        """The nearest numbered neighbour whose weight has two axes or more."""
-        layer = self.after if later else self.before
-        while layer and len(layer.weight) < 2:
-            layer = layer.after if later else layer.before
-        return layer
+    def outputs(self) -> tuple[int, str]:
+        """The number of output channels and what shows it, or 0."""
+        return (self.bias_length, "its bias") if self.bias_length else (self.norm_length, "the batch norm after it")
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -74,21 +68,23 @@ def gather_layers(shapes: Mapping[str, Shape]) -> dict[str, Layer]:
     for name, shape in shapes.items():
         layer_name, parameter = split_name(name)
         if layer_name not in layers:
-            layers[layer_name] = Layer(layer_name)
+            own_name = next((part for part in reversed(layer_name.split(".")) if not part.isdigit()), "")
+            layers[layer_name] = Layer(layer_name, own_name)
         layers[layer_name].parameters[parameter] = shape
     # Files sort their names as text, so only the numbers in the names tell the order of the layers.
     series: dict[tuple[str, str], list[tuple[int, Layer]]] = defaultdict(list)
-    children: dict[str, list[Layer]] = defaultdict(list)
     for layer in layers.values():
         layer.weight = next((layer.parameters[name] for name in WEIGHTS if name in layer.parameters), ())
-        if not layer.weight:
-            continue
-        layer.siblings = children[layer.name.rpartition(".")[0]]
-        layer.siblings.append(layer)
-        if number := _LAST_NUMBER.search(layer.name):
-            series[layer.name[: number.start()], layer.name[number.end() :]].append((int(number[0]), layer))
+        if layer.weight and (number := _LAST_NUMBER.search(layer.name)):
+            series[layer.name[: number.start()], number[2]].append((int(number[1]), layer))
     for members in series.values():
-        members.sort(key=lambda member: member[0])
-        for (_, earlier), (_, later) in pairwise(members):
-            earlier.after, later.before = later, earlier
+        _link([layer for _, layer in sorted(members, key=lambda member: member[0])])
     return layers
+
+
+def _link(series: list[Layer]) -> None:
+    for layer, following in pairwise(series):
+        if layer.is_numbered and "running_mean" in following.parameters:
+            layer.norm_length = following.weight[0]
+    for earlier, later in pairwise(layer for layer in series if len(layer.weight) > 1):
+        earlier.later, later.earlier = later, earlier

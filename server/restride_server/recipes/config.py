@@ -1,7 +1,6 @@
 """What config.json says of a model."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +8,10 @@ from restride.errors import InputError, about, shown
 from restride.recipe import RECIPE_BYTES
 from restride_server.recipes import data
 from restride_server.recipes.patterns import compile_pattern
-from restride_server.recipes.roles import Role
+from restride_server.recipes.roles import Finding, Role, found
 
-_FAMILIES: dict[str, list[tuple[re.Pattern[str], Role]]] = {
-    family: [(compile_pattern(pattern), Role(role)) for pattern, role in layers.items()]
+_FAMILIES = {
+    family: [(compile_pattern(pattern), fact) for pattern, fact in layers.items()]
     for family, layers in data.read("families").items()
 }
 
@@ -25,13 +24,21 @@ class Config:
     numbers: dict[str, set[int]] = field(default_factory=dict)
     """The whole numbers under each key, at any depth."""
 
-    def family_role(self, layer: str) -> tuple[Role, str] | None:
-        """The role that a family gives to the layer of this name, and that family."""
+    def family_role(self, layer: str) -> Finding | None:
+        family, fact = self._fact(layer)
+        return found(Role(fact), f"config.json names the family {family}") if isinstance(fact, str) else None
+
+    def family_groups(self, layer: str) -> int | None:
+        _, fact = self._fact(layer)
+        stated = self.numbers.get(fact["groups"], ()) if isinstance(fact, dict) else ()
+        return next((groups for groups in stated if 0 < groups < 2**31), None)
+
+    def _fact(self, layer: str) -> tuple[str, object]:
         for family in self.families:
-            for pattern, role in _FAMILIES[family]:
+            for pattern, fact in _FAMILIES[family]:
                 if pattern.match(f".{layer}"):
-                    return role, family
-        return None
+                    return family, fact
+        return "", None
 
 
 def parse_config(text: str) -> Config:

@@ -1,5 +1,6 @@
 """Tells dense layers of either order from embedding tables, without a graph."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from restride_server.recipes import vocabulary
@@ -15,7 +16,10 @@ class Matrices:
         self._config = config
         # For GPT-2's names and for all others: the orders that this model shows, each with a layer that shows it.
         self._orders: dict[bool, dict[Role, str]] = {True: {}, False: {}}
+        self._inputs: Counter[int] = Counter()
+        """How many layers read each number of channels."""
         for layer in layers:
+            self._inputs.update(layer.weight[1:2] or layer.weight)
             if len(layer.weight) == 2 and (shown := _order_by_shape(layer)):
                 self._orders[layer.own_name in vocabulary.EITHER_ORDER].setdefault(shown.readings[0].role, layer.name)
 
@@ -23,15 +27,43 @@ class Matrices:
         if shown := _order_by_shape(layer):
             return shown
         if known := self._config.family_role(layer.name):
-            return found(known[0], f"config.json names the family {known[1]}")
+            return known
         if layer.own_name in vocabulary.EITHER_ORDER:
             return self._like_its_namesakes(layer)
-        finding = _by_name(layer)
+        finding = self._by_name(layer)
         example = self._orders[False].get(Role.DENSE_IO)
         if example is not None and finding.readings[0].role == Role.DENSE:
             roles = (Role.DENSE_IO, *(reading.role for reading in finding.readings))
             return either(roles, f"no bias tells its order, and {example} is stored (in, out)")
         return finding
+
+    def _by_name(self, layer: Layer) -> Finding:
+        if layer.bias_length == layer.weight[0]:
+            return found(Role.DENSE, "a square matrix with a bias, in PyTorch's order")
+        if "bias" in layer.parameters:
+            return either((Role.OTHER, Role.DENSE, Role.DENSE_IO), "its bias fits neither of its axes")
+        if layer.own_name in vocabulary.EXACT:
+            return either(vocabulary.EXACT[layer.own_name], f"its name is {layer.own_name}")
+        own, path = vocabulary.kinds("module", layer.own_name), vocabulary.kinds("path", layer.name)
+        kind = next((kind for kind in reversed(own) if kind in _BY_KIND or kind == "unclear"), None)
+        if kind == "unclear":
+            return either((Role.EMBEDDING, Role.DENSE), f"both tables and dense layers are named {own[kind]}")
+        if kind == "embedding" and "subject" not in own and self._may_project(layer):
+            return either((Role.DENSE, Role.EMBEDDING), f"its name says {own[kind]}, but it is shaped as a projection")
+        if kind:
+            return found(_BY_KIND[kind], f"its name says {own[kind]}")
+        if "positional" not in path and (word := own.get("attending") or path.get("block")):
+            return found(Role.DENSE, f"its name says {word}")
+        if _is_chained(layer):
+            return found(Role.DENSE, "its axes chain with those of the layer beside it")
+        return either((Role.DENSE, Role.EMBEDDING, Role.DENSE_IO), "it has no bias, and its name is not a known one")
+
+    def _may_project(self, layer: Layer) -> bool:
+        """A table's rows are as long as what other layers read. A projection has that many rows instead."""
+        rows, columns = layer.weight
+        if len(vocabulary.words(layer.own_name)) == 1:
+            return False
+        return _is_chained(layer) or self._inputs[rows] > self._inputs[columns]
 
     def _like_its_namesakes(self, layer: Layer) -> Finding:
         orders = self._orders[True]
@@ -56,26 +88,12 @@ def _order_by_shape(layer: Layer) -> Finding | None:
     return None
 
 
-def _by_name(layer: Layer) -> Finding:
-    if layer.bias_length == layer.weight[0]:
-        return found(Role.DENSE, "a square matrix with a bias, in PyTorch's order")
-    if "bias" in layer.parameters:
-        return either((Role.OTHER, Role.DENSE, Role.DENSE_IO), "its bias fits neither of its axes")
-    words = vocabulary.kinds("module", layer.own_name)
-    for kind in reversed(words):
-        if kind in _BY_KIND:
-            return found(_BY_KIND[kind], f"its name says {words[kind]}")
-    if _is_chained(layer):
-        return found(Role.DENSE, "its axes chain with those of the layer beside it")
-    return either((Role.DENSE, Role.EMBEDDING, Role.DENSE_IO), "it has no bias, and its name is not a known one")
-
-
 def _is_chained(layer: Layer) -> bool:
     """Whether it feeds the next numbered layer, or is fed by the last, as only a dense layer would."""
     rows, columns = layer.weight
     if not layer.is_numbered:
         return False
-    earlier, later = layer.neighbour(later=False), layer.neighbour(later=True)
+    earlier, later = layer.earlier, layer.later
     if later and later.weight[1:] == (rows,) and rows != columns:
         return True
     return earlier is not None and earlier.weight != layer.weight and earlier.weight[0] == columns

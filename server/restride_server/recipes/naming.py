@@ -32,13 +32,17 @@ class NameEvidence:
         if len(shape) == 2 and _TORCH_MATRICES.fullmatch(parameter):
             return found(Role.DENSE, "a matrix of PyTorch's attention or recurrent layers")
         words = vocabulary.kinds("parameter", parameter)
-        if "other" in words and list(words)[-1] == "other":
+        if ("quantized" in words and "other" not in words) or (layer.weight and parameter.startswith("weight_scale")):
+            return unknown(shape, "it is part of a quantized layer")
+        if vocabulary.EXACT.get(parameter) == (Role.OTHER,) or list(words)[-1:] == ["other"]:
             return found(Role.OTHER, f"its name says {words['other']}")
-        if "suspect" not in words and self._is_pytorch and (layer_name or self._config.given):
-            return found(Role.OTHER, "PyTorch's layers name their weights 'weight', and this has another name")
+        if self._is_pytorch and (self._config.given or (layer_name and "suspect" not in words)):
+            return found(Role.OTHER, "PyTorch's layers call their weights 'weight', and this has another name")
         return unknown(shape, "its name is not that of a PyTorch layer's weight")
 
     def _weight(self, layer: Layer) -> Finding:
+        if f"{layer.name}.weight" in self._layers:
+            return unknown(layer.weight, "its weight has parts of its own, as a quantized one has")
         if 0 in layer.weight:
             return self._empty(layer)
         if layer.parameters.get("bias") == layer.weight:
