@@ -1,12 +1,64 @@
 cmake_minimum_required(VERSION 3.18...4.0)
 project(restride LANGUAGES CXX)
 
+option(RESTRIDE_CHECK "Build tests/engine/native/check.cpp instead of the Python module" OFF)
+option(RESTRIDE_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, on a CPU that has only AVX2" OFF)
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(NATIVE server/restride_server/engine/native)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(NATIVE ${PROJECT_SOURCE_DIR}/server/restride_server/engine/native)
+set(WARNINGS -Wall -Wextra)
+find_package(Threads REQUIRED)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
+add_library(executor STATIC
+  ${NATIVE}/axes.cpp
+  ${NATIVE}/bounds.cpp
+  ${NATIVE}/machine.cpp
+  ${NATIVE}/pool.cpp
+  ${NATIVE}/program.cpp
+  ${NATIVE}/schedule.cpp
+  ${NATIVE}/strip.cpp
+  ${NATIVE}/tiling.cpp
+)
+target_include_directories(executor PUBLIC ${NATIVE})
+target_compile_options(executor PRIVATE ${WARNINGS})
+target_link_libraries(executor PUBLIC Threads::Threads)
 
-nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/program.cpp ${NATIVE}/bounds.cpp)
-install(TARGETS _native LIBRARY DESTINATION restride_server/engine)
+# The kernels are compiled once for each instruction set, and machine.cpp picks one at run time.
+function(add_kernels path lanes)
+  add_library(kernels_${path} OBJECT ${NATIVE}/simd/kernels.cpp)
+  target_compile_definitions(kernels_${path} PRIVATE RESTRIDE_PATH=${path} RESTRIDE_LANES=${lanes})
+  target_compile_options(kernels_${path} PRIVATE ${WARNINGS} ${ARGN})
+  target_sources(executor PRIVATE $<TARGET_OBJECTS:kernels_${path}>)
+endfunction()
+
+add_kernels(portable 1)
+
+# The compiler is asked, because CMake's idea of the processor is wrong when macOS builds for its other one.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)
+if(TARGETS_X86_64)
+  target_compile_definitions(executor PRIVATE RESTRIDE_X86_PATHS)
+  add_kernels(avx2 2 -mavx2)
+  if(RESTRIDE_EMULATE_AVX512)
+    add_compile_definitions(RESTRIDE_AVX512_EMULATION="${PROJECT_SOURCE_DIR}/tests/engine/native/avx512_emulation.h")
+    add_kernels(avx512 4 -mavx2 -Wno-psabi)
+  else()
+    # GCC 12 warns of its own intrinsics' undefined vectors.
+    add_kernels(avx512 4 -mavx512f -mavx512bw "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+  endif()
+endif()
+
+if(RESTRIDE_CHECK)
+  add_executable(check tests/engine/native/check.cpp)
+  target_compile_options(check PRIVATE ${WARNINGS})
+  target_link_libraries(check PRIVATE executor)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native ${NATIVE}/module.cpp)
+  target_link_libraries(_native PRIVATE executor)
+  install(TARGETS _native LIBRARY DESTINATION restride_server/engine)
+endif()

@@ -4,6 +4,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "machine.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -44,7 +45,7 @@ Index to_index(nb::handle number) {
 class PlanReader {
  public:
   // The result is valid until the next call.
-  Copy& read(nb::handle copy) {
+  const Copy& read(nb::handle copy) {
     const Items fields(copy, 4, "a plan holds only Copy tuples"), shape(fields[1]);
     copy_.width_bytes = to_index(fields[0]);
     copy_.axes.resize(shape.size());
@@ -134,10 +135,10 @@ struct PythonProgram {
     HeldBuffers held(input_items.size() + output_items.size());
     const std::vector<Span> inputs = held.hold_all(input_items, 0);
     const std::vector<Span> outputs = held.hold_all(output_items, PyBUF_WRITABLE);
-    program.check(inputs, outputs);
+    static const CancelFlag never_set{false};
     std::optional<nb::gil_scoped_release> released;
-    if (program.moved_bytes() > kKeepsGilBytes) released.emplace();
-    program.run(inputs, outputs, cancel);
+    if (program.work_bytes() > kKeepsGilBytes) released.emplace();
+    program.run(inputs, outputs, cancel ? *cancel : never_set);
   }
 
   nb::object plan;
@@ -168,7 +169,8 @@ NB_MODULE(_native, module) {
       .def_prop_ro("scratch_bytes", [](const PythonProgram& self) { return self.program.scratch_bytes(); })
       .def("run", &PythonProgram::run, "inputs"_a, "outputs"_a, "cancel"_a = nb::none());
 
-  module.def("kernel_path", [] { return "portable"; });
-  module.def("thread_count", [] { return 1; });
+  module.def("kernel_path", [] { return chosen_kernels().name; });
+  module.def("thread_count", &thread_count);
+  module.def("cgroup_cpus", &cgroup_cpus);
   module.def("bytes_to_boundary", &bytes_to_boundary);
 }

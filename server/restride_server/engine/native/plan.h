@@ -1,15 +1,12 @@
 // The native form of plan.py.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <string_view>
 #include <vector>
 
-namespace restride {
+#include "types.h"
 
-using Byte = unsigned char;
-using Index = std::int64_t;
+namespace restride {
 
 // The memory that a buffer stands for.
 struct Span {
@@ -17,20 +14,13 @@ struct Span {
   Index size_bytes;
 };
 
-enum class BufferKind : std::uint8_t { kInput, kOutput, kScratch, kConstant };
+enum class BufferKind { kInput, kOutput, kScratch, kConstant };
 
 // Where element (0, ..., 0) of one side of a copy lies.
 struct Origin {
   BufferKind kind;
   Index index;  // Among the inputs or the outputs.
   Index offset_bytes;
-};
-
-// One axis of a copy. Strides are in bytes.
-struct Axis {
-  Index size;
-  Index source_stride;
-  Index destination_stride;
 };
 
 struct Copy {

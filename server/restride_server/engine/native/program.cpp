@@ -1,74 +1,191 @@
 #include "program.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
-#include <memory>
+#include <new>
 #include <stdexcept>
 
 #include "bounds.h"
+#include "machine.h"
+#include "pool.h"
+#include "tune.h"
 
 namespace restride {
 namespace {
 
-void require(std::vector<Index>& needs, Index index, Index size_bytes) {
-  if (index < 0 || index > (1 << 24)) throw std::invalid_argument("a buffer's index is out of range");
-  if (Index(needs.size()) <= index) needs.resize(index + 1);
-  needs[index] = std::max(needs[index], size_bytes);
+constexpr Index kMostBuffers = 1 << 24;
+constexpr Index kMostWorkBytes = Index{1} << 61;
+constexpr Index kShortCopyBytes = 256 << 10;  // Contiguous, it needs no schedule.
+constexpr Index kBytesPerThread = 256 << 10;  // Less is not worth a helper's time.
+constexpr Index kLeastPieceBytes = 64 << 10;
+constexpr Index kMostPieceBytes = 16 << 20;  // Between pieces, a helper can make way for a new caller.
+
+void require(std::vector<Index>& least_bytes, Index index, Index size_bytes) {
+  if (index < 0 || index >= kMostBuffers) throw std::invalid_argument("a buffer's index is out of range");
+  if (Index(least_bytes.size()) <= index) least_bytes.resize(index + 1);
+  least_bytes[index] = std::max(least_bytes[index], size_bytes);
 }
 
-void check_sizes(const std::vector<Index>& needs, const std::vector<Span>& given, const std::string& kind) {
-  if (given.size() < needs.size()) throw std::invalid_argument("the plan needs more " + kind + "s than were given");
-  for (std::size_t i = 0; i < needs.size(); ++i) {
-    if (given[i].size_bytes < needs[i]) throw std::invalid_argument("a copy leaves " + kind + " " + std::to_string(i));
+void check_sizes(const std::vector<Index>& least_bytes, const std::vector<Span>& given, const char* kind) {
+  using std::to_string;
+  if (given.size() < least_bytes.size()) {
+    throw std::invalid_argument("the plan uses " + to_string(least_bytes.size()) + " " + kind + " buffers, but " +
+                                to_string(given.size()) + " were given");
+  }
+  for (std::size_t i = 0; i < least_bytes.size(); ++i) {
+    if (given[i].size_bytes >= least_bytes[i]) continue;
+    throw std::invalid_argument(std::string(kind) + " " + to_string(i) + " has " + to_string(given[i].size_bytes) +
+                                " bytes, but the plan reaches " + to_string(least_bytes[i]));
   }
 }
 
-void walk(const Axis* axis, const Axis* end, Index width, const Byte* source, Byte* destination) {
-  if (axis == end) return void(std::memcpy(destination, source, width));
-  for (Index i = 0; i < axis->size; ++i) {
-    walk(axis + 1, end, width, source + i * axis->source_stride, destination + i * axis->destination_stride);
+struct Free {
+  void operator()(Byte* memory) const { std::free(memory); }
+};
+
+std::unique_ptr<Byte, Free> allocate_scratch(Index size_bytes) {
+  constexpr Index kHugePageBytes = 2 << 20;
+  const bool is_huge = size_bytes >= kHugePageBytes;
+  void* memory = nullptr;
+  if (size_bytes && posix_memalign(&memory, is_huge ? kHugePageBytes : kLineBytes, size_bytes)) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  if (is_huge) madvise(memory, size_bytes, MADV_HUGEPAGE);
+#endif
+  return std::unique_ptr<Byte, Free>(static_cast<Byte*>(memory));
+}
+
+// Null if there is no memory for it.
+Workspace* find_workspace() {
+  try {
+    return &Workspace::of_this_thread();
+  } catch (const std::bad_alloc&) {
+    return nullptr;
   }
 }
 
 }  // namespace
 
-void Program::add(Copy& copy) {
+struct Program::Buffers {
+  const std::vector<Span>& inputs;
+  const std::vector<Span>& outputs;
+  Byte* scratch;
+  const std::string& constants;
+
+  Byte* destination(const Origin& origin) const {
+    return (origin.kind == BufferKind::kScratch ? scratch : outputs[origin.index].data) + origin.offset_bytes;
+  }
+  const Byte* source(const Origin& origin) const {
+    if (origin.kind == BufferKind::kInput) return inputs[origin.index].data + origin.offset_bytes;
+    if (origin.kind != BufferKind::kConstant) return destination(origin);
+    return reinterpret_cast<const Byte*>(constants.data()) + origin.offset_bytes;
+  }
+};
+
+void Program::add(const Copy& copy) {
   const Reach reach = reach_of(copy);
   if (reach.moved_bytes == 0) return;
-  moved_bytes_ = std::max(moved_bytes_, reach.moved_bytes);
-  if (copy.source.kind == BufferKind::kInput) require(input_bytes_, copy.source.index, reach.source_bytes);
-  if (copy.source.kind == BufferKind::kScratch) scratch_bytes_ = std::max(scratch_bytes_, reach.source_bytes);
-  if (copy.source.kind == BufferKind::kConstant) {
-    if (reach.source_bytes > Index(copy.constant.size())) throw std::invalid_argument("a copy leaves its constant");
-    copy.source.offset_bytes += constants_.size();
-    constants_ += copy.constant;
+  Step step{reserve(copy.source, reach.source_bytes, copy.constant),
+            reserve(copy.destination, reach.destination_bytes, {}), nullptr, reach.moved_bytes, 0};
+
+  Axes axes(1 + copy.axes.size(), {copy.width_bytes, 1, 1});
+  std::copy(copy.axes.begin(), copy.axes.end(), axes.begin() + 1);
+  const Offsets shift = simplify(axes);
+  step.source.offset_bytes += shift.source;
+  step.destination.offset_bytes += shift.destination;
+
+  Index tile_count = 1;
+  if (axes.size() > 1 || reach.moved_bytes > kShortCopyBytes) {
+    step.schedule = &schedule_for(axes);
+    step.tile_bytes = step.schedule->tile_bytes();
+    tile_count = step.schedule->tile_count();
   }
-  if (copy.destination.kind == BufferKind::kOutput) require(output_bytes_, copy.destination.index, reach.destination_bytes);
-  else scratch_bytes_ = std::max(scratch_bytes_, reach.destination_bytes);
-  auto& axes = copy.axes;
-  while (!axes.empty() && axes.back().source_stride == copy.width_bytes && axes.back().destination_stride == copy.width_bytes) {
-    copy.width_bytes *= axes.back().size;
-    axes.pop_back();
-  }
-  copies_.push_back(copy);
+  work_bytes_ += tile_count * step.tile_bytes;
+  if (work_bytes_ > kMostWorkBytes) throw std::invalid_argument("the plan is larger than any buffers can be");
+
+  const bool is_ordered = step.source.kind == BufferKind::kScratch || step.destination.kind == BufferKind::kScratch;
+  Stage& stage = is_ordered ? stages_.emplace_back() : stages_.front();
+  step.begin = stage.end;
+  stage.end += tile_count * step.tile_bytes;
+  stage.steps.push_back(step);
 }
 
-void Program::check(const std::vector<Span>& inputs, const std::vector<Span>& outputs) const {
+// Notes that the buffer of `origin` must have `size_bytes`. Returns the origin to run with.
+Origin Program::reserve(Origin origin, Index size_bytes, std::string_view constant) {
+  switch (origin.kind) {
+    case BufferKind::kInput:
+      require(input_bytes_, origin.index, size_bytes);
+      break;
+    case BufferKind::kOutput:
+      require(output_bytes_, origin.index, size_bytes);
+      break;
+    case BufferKind::kScratch:
+      scratch_bytes_ = std::max(scratch_bytes_, size_bytes);
+      break;
+    case BufferKind::kConstant:
+      if (size_bytes > Index(constant.size())) throw std::invalid_argument("a copy reads past the end of its constant");
+      // Neighbouring copies tend to share their constant, which may be long.
+      if (constants_.size() < constant.size() ||
+          constants_.compare(constants_.size() - constant.size(), constant.size(), constant) != 0) {
+        constants_ += constant;
+      }
+      origin.offset_bytes += Index(constants_.size() - constant.size());
+  }
+  return origin;
+}
+
+const Schedule& Program::schedule_for(const Axes& axes) {
+  auto& schedule = schedules_[{reinterpret_cast<const char*>(axes.data()), axes.size() * sizeof(Axis)}];
+  if (!schedule) schedule = std::make_unique<Schedule>(axes, chosen_kernels());
+  return *schedule;
+}
+
+void Program::run(const std::vector<Span>& inputs, const std::vector<Span>& outputs, const CancelFlag& cancel) const {
   check_sizes(input_bytes_, inputs, "input");
   check_sizes(output_bytes_, outputs, "output");
+  const auto scratch = allocate_scratch(scratch_bytes_);
+  const Buffers buffers{inputs, outputs, scratch.get(), constants_};
+  for (const Stage& stage : stages_) run_stage(stage, buffers, cancel);
 }
 
-void Program::run(const std::vector<Span>& inputs, const std::vector<Span>& outputs, const CancelFlag* cancel) const {
-  std::unique_ptr<Byte[]> scratch(scratch_bytes_ ? new Byte[scratch_bytes_] : nullptr);
-  auto address = [&](const Origin& origin) {
-    return origin.offset_bytes + (origin.kind == BufferKind::kInput     ? inputs[origin.index].data
-                                  : origin.kind == BufferKind::kOutput  ? outputs[origin.index].data
-                                  : origin.kind == BufferKind::kScratch ? scratch.get()
-                                                                        : (Byte*)constants_.data());
-  };
-  for (const Copy& copy : copies_) {
-    if (cancel && *cancel) return;
-    walk(copy.axes.data(), copy.axes.data() + copy.axes.size(), copy.width_bytes, address(copy.source), address(copy.destination));
+void Program::run_stage(const Stage& stage, const Buffers& buffers, const CancelFlag& cancel) {
+  Workspace& own_workspace = Workspace::of_this_thread();
+  const int thread_limit = stage.end < 2 * kBytesPerThread ? 1 : thread_count();
+  if (thread_limit == 1) return run_range(stage, 0, stage.end, buffers, own_workspace, cancel);
+
+  // Pieces start large, because each one ends its streams, and shrink, so that the threads finish together.
+  const Index threads = std::min<Index>(thread_limit, stage.end / kBytesPerThread);
+  std::atomic<Index> taken{0};
+  share_work(thread_limit, int(threads) - 1, [&] {
+    Workspace* workspace = find_workspace();
+    Index begin = taken, end;
+    do {
+      if (begin >= stage.end || cancel || !workspace) return false;
+      end = begin + std::clamp((stage.end - begin) / (2 * threads), kLeastPieceBytes, kMostPieceBytes);
+    } while (!taken.compare_exchange_weak(begin, end));
+    run_range(stage, begin, end, buffers, *workspace, cancel);
+    return true;
+  });
+}
+
+// Runs the tiles that start at the positions from `begin` up to `end`.
+void Program::run_range(const Stage& stage, Index begin, Index end, const Buffers& buffers, Workspace& workspace,
+                        const CancelFlag& cancel) {
+  auto step = std::upper_bound(stage.steps.begin(), stage.steps.end(), begin,
+                               [](Index position, const Step& step) { return position < step.begin; });
+  if (step != stage.steps.begin()) --step;
+  for (; step != stage.steps.end() && step->begin < end && !cancel.load(std::memory_order_relaxed); ++step) {
+    const Byte* source = buffers.source(step->source);
+    Byte* destination = buffers.destination(step->destination);
+    if (step->schedule) {
+      const Index first = divide_up(std::max<Index>(begin - step->begin, 0), step->tile_bytes);
+      const Index last = std::min(divide_up(end - step->begin, step->tile_bytes), step->schedule->tile_count());
+      if (first < last) step->schedule->run(source, destination, first, last, workspace, cancel);
+    } else if (step->begin >= begin) {
+      std::memcpy(destination, source, step->tile_bytes);
+    }
   }
 }
 

@@ -1,32 +1,62 @@
-// A compiled plan. Building one can fail; once the buffers are checked, running it cannot.
+// A compiled plan. Building one can fail; once its memory is found, running it cannot.
 #pragma once
 
-#include <atomic>
+#include <memory>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "plan.h"
+#include "schedule.h"
 
 namespace restride {
 
-using CancelFlag = std::atomic<bool>;
-
 class Program {
  public:
+  Program() = default;
+  Program(const Program&) = delete;
+
   // Throws std::invalid_argument for a copy that no buffers could hold.
-  void add(Copy& copy);
-  // Throws std::invalid_argument unless every copy stays inside these buffers.
-  void check(const std::vector<Span>& inputs, const std::vector<Span>& outputs) const;
-  void run(const std::vector<Span>& inputs, const std::vector<Span>& outputs, const CancelFlag* cancel) const;
+  void add(const Copy& copy);
+
+  // Throws std::invalid_argument unless every copy stays inside these buffers, or std::bad_alloc, and either before
+  // any byte moves. Returns early once `cancel` is set.
+  void run(const std::vector<Span>& inputs, const std::vector<Span>& outputs, const CancelFlag& cancel) const;
 
   Index scratch_bytes() const { return scratch_bytes_; }
-  Index moved_bytes() const { return moved_bytes_; }
+  Index work_bytes() const { return work_bytes_; }
 
  private:
-  std::vector<Copy> copies_;
-  std::vector<Index> input_bytes_, output_bytes_;
+  // One copy. Its tiles take up the positions from `begin` in its stage.
+  struct Step {
+    Origin source;
+    Origin destination;
+    const Schedule* schedule;  // Null for a short contiguous copy, which is one tile.
+    Index tile_bytes;
+    Index begin;
+  };
+
+  // Steps that may run at once. A position counts the bytes of the tiles before it, so threads can cut anywhere.
+  struct Stage {
+    std::vector<Step> steps;
+    Index end = 0;
+  };
+
+  struct Buffers;
+
+  Origin reserve(Origin origin, Index size_bytes, std::string_view constant);
+  const Schedule& schedule_for(const Axes& axes);
+  static void run_stage(const Stage& stage, const Buffers& buffers, const CancelFlag& cancel);
+  static void run_range(const Stage& stage, Index begin, Index end, const Buffers& buffers, Workspace& workspace,
+                        const CancelFlag& cancel);
+
+  // The first stage has all the copies that leave the scratch alone, and each other copy has its own.
+  std::vector<Stage> stages_{1};
+  // By the bytes of their axes: a model repeats few shapes many times.
+  std::unordered_map<std::string, std::unique_ptr<Schedule>> schedules_;
+  std::vector<Index> input_bytes_, output_bytes_;  // The least size of each.
   std::string constants_;
-  Index scratch_bytes_ = 0, moved_bytes_ = 0;
+  Index scratch_bytes_ = 0, work_bytes_ = 0;
 };
 
 }  // namespace restride

@@ -1,0 +1,53 @@
+// Compiled once for each instruction set, with RESTRIDE_PATH and RESTRIDE_LANES set by CMakeLists.txt.
+//
+// The linker keeps one copy of an inline function that several files share, and might keep one that this CPU cannot
+// run. So all code here is in an unnamed namespace, and calls no inline function of the standard library.
+#include "kernels.h"
+
+#include "move.h"
+#include "stream.h"
+#include "transpose.h"
+
+#define RESTRIDE_JOIN(a, b) a##b
+#define RESTRIDE_QUOTE(a) #a
+#define RESTRIDE_TABLE(path) RESTRIDE_JOIN(path, _kernels)
+#define RESTRIDE_NAME(path) RESTRIDE_QUOTE(path)
+
+namespace restride {
+namespace {
+
+template <int kLanes>
+constexpr VectorKernels kVectorKernels = {
+    kLanes,
+    {transpose_tall<2, kLanes>, transpose_tall<4, kLanes>, transpose_tall<8, kLanes>, transpose_tall<16, kLanes>},
+    {transpose_wide<2, kLanes>, transpose_wide<4, kLanes>, transpose_wide<8, kLanes>, transpose_wide<16, kLanes>},
+    {split_pixels<2, kLanes>, split_pixels<4, kLanes>, split_pixels<8, kLanes>, split_pixels<16, kLanes>},
+    {weave_planes<2, kLanes>, weave_planes<4, kLanes>, weave_planes<8, kLanes>, weave_planes<16, kLanes>},
+};
+
+constexpr VectorKernels kVectors[] = {
+    kVectorKernels<1>,
+#if RESTRIDE_LANES >= 2
+    kVectorKernels<2>,
+#endif
+#if RESTRIDE_LANES >= 4
+    kVectorKernels<4>,
+#endif
+};
+
+}  // namespace
+
+const Kernels RESTRIDE_TABLE(RESTRIDE_PATH) = {
+    RESTRIDE_NAME(RESTRIDE_PATH),
+    kVectors,
+    sizeof kVectors / sizeof *kVectors,
+    {move_exactly<1>, move_short<2>, move_short<4>, move_short<8>, move_short<16>, move_short<32>, move_long},
+    {fill<1>, fill<2>, fill<4>, fill<8>, fill<16>, fill<32>, fill<64>},
+    {move_exactly<1>, move_exactly<2>, move_exactly<4>, move_exactly<8>, move_exactly<16>},
+    stream_long,
+    copy_runs,
+    stream_runs,
+    finish_stream,
+};
+
+}  // namespace restride

@@ -1,0 +1,147 @@
+// Transposes in registers. A block is kSide vectors, and each lane of them holds one square of kSide x kSide units.
+#pragma once
+
+#include "kernels.h"
+#include "vector.h"
+
+namespace restride {
+namespace {
+
+// A perfect shuffle rotates the bits of an element's index by one, so log2(kSide) of them swap row and column.
+template <int kSide, int kLanes>
+RESTRIDE_INLINE void transpose_squares(typename Vector<kLanes>::Type (&v)[kSide]) {
+  using V = Vector<kLanes>;
+  RESTRIDE_UNROLL
+  for (int done = 1; done < kSide; done *= 2) {
+    typename V::Type zipped[kSide];
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kSide / 2; ++i) {
+      zipped[2 * i] = V::template zip_low<kLaneBytes / kSide>(v[i], v[i + kSide / 2]);
+      zipped[2 * i + 1] = V::template zip_high<kLaneBytes / kSide>(v[i], v[i + kSide / 2]);
+    }
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kSide; ++i) v[i] = zipped[i];
+  }
+}
+
+// Loads lanes and stores whole vectors. Needs kSide * kLanes rows and kSide columns.
+template <int kSide, int kLanes>
+void transpose_tall(const Strip& given, const Byte* source, Byte* destination) {
+  using V = Vector<kLanes>;
+  constexpr Index kWidth = kLaneBytes / kSide;
+  const Strip strip = given;  // A copy, which stores to tensors cannot alias.
+  for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
+    const Offsets origin = strip.repeats[repeat];
+    for_each_step(strip.columns, kSide, [&](Index column) {
+      const Byte* from = source + origin.source + column * kWidth;
+      Byte* to[kSide];
+      RESTRIDE_UNROLL
+      for (int i = 0; i < kSide; ++i) to[i] = destination + origin.destination + strip.column_offsets[column + i];
+      for_each_step(strip.rows, kSide * kLanes, [&](Index row) {
+        typename V::Type v[kSide];
+        RESTRIDE_UNROLL
+        for (int i = 0; i < kSide; ++i) {
+          v[i] = V::load_lanes([&](int lane) { return from + strip.row_offsets[row + lane * kSide + i]; });
+        }
+        transpose_squares<kSide, kLanes>(v);
+        RESTRIDE_UNROLL
+        for (int i = 0; i < kSide; ++i) V::store(to[i] + row * kWidth, v[i]);
+      });
+    });
+  }
+}
+
+// Loads whole vectors and stores lanes. Needs kSide rows and kSide * kLanes columns.
+template <int kSide, int kLanes>
+void transpose_wide(const Strip& given, const Byte* source, Byte* destination) {
+  using V = Vector<kLanes>;
+  constexpr Index kWidth = kLaneBytes / kSide;
+  const Strip strip = given;
+  for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
+    const Offsets origin = strip.repeats[repeat];
+    for_each_step(strip.rows, kSide, [&](Index row) {
+      Byte* to = destination + origin.destination + row * kWidth;
+      const Byte* from[kSide];
+      RESTRIDE_UNROLL
+      for (int i = 0; i < kSide; ++i) from[i] = source + origin.source + strip.row_offsets[row + i];
+      for_each_step(strip.columns, kSide * kLanes, [&](Index column) {
+        typename V::Type v[kSide];
+        RESTRIDE_UNROLL
+        for (int i = 0; i < kSide; ++i) v[i] = V::load(from[i] + column * kWidth);
+        transpose_squares<kSide, kLanes>(v);
+        RESTRIDE_UNROLL
+        for (int i = 0; i < kSide; ++i) {
+          V::store_lanes([&](int lane) { return to + strip.column_offsets[column + lane * kSide + i]; }, v[i]);
+        }
+      });
+    });
+  }
+}
+
+// The next two kernels serve pixels of k channels, with kSide / 2 < k <= kSide, that are narrower than a lane.
+// For each lane, a block is 16 * k bytes of pixels, cut into kSide pieces. A byte shuffle sorts a piece by channel into
+// kSide units, of which those past k are junk, and the square transpose does the rest. A piece is shorter than a lane,
+// so the last one is loaded or stored with the lane that ends where the block does: nothing past it is touched.
+
+template <int kSide, int kLanes>
+void split_pixels(const Strip& given, const Byte* source, Byte* destination) {
+  using V = Vector<kLanes>;
+  const Strip strip = given;
+  const Index channels = strip.columns, block_bytes = channels * kLaneBytes, piece_bytes = block_bytes / kSide;
+  const auto sort = V::repeat(given.shuffles[0]), sort_last = V::repeat(given.shuffles[1]);
+  for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
+    const Offsets origin = strip.repeats[repeat];
+    Byte* planes[kSide];
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kSide; ++i) {
+      planes[i] = destination + origin.destination + strip.column_offsets[i < channels ? i : 0];
+    }
+    for_each_step(strip.rows * strip.width_bytes, kLanes * kLaneBytes, [&](Index plane_offset) {
+      const Byte* from = source + origin.source + plane_offset * channels;
+      typename V::Type v[kSide];
+      RESTRIDE_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        const Byte* piece = from + (i < kSide - 1 ? i * piece_bytes : block_bytes - kLaneBytes);
+        v[i] = V::load_lanes([&](int lane) { return piece + lane * block_bytes; });
+        v[i] = V::shuffle(v[i], i < kSide - 1 ? sort : sort_last);
+      }
+      transpose_squares<kSide, kLanes>(v);
+      RESTRIDE_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        if (i <= kSide / 2 || i < channels) V::store(planes[i] + plane_offset, v[i]);
+      }
+    });
+  }
+}
+
+template <int kSide, int kLanes>
+void weave_planes(const Strip& given, const Byte* source, Byte* destination) {
+  using V = Vector<kLanes>;
+  const Strip strip = given;
+  const Index channels = strip.rows, block_bytes = channels * kLaneBytes, piece_bytes = block_bytes / kSide;
+  const auto mix = V::repeat(given.shuffles[0]), mix_last = V::repeat(given.shuffles[1]);
+  const auto mix_before_last = V::repeat(given.shuffles[2]);
+  for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
+    const Offsets origin = strip.repeats[repeat];
+    const Byte* planes[kSide];
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kSide; ++i) planes[i] = source + origin.source + strip.row_offsets[i < channels ? i : 0];
+    for_each_step(strip.columns * strip.width_bytes, kLanes * kLaneBytes, [&](Index plane_offset) {
+      Byte* to = destination + origin.destination + plane_offset * channels;
+      typename V::Type v[kSide];
+      RESTRIDE_UNROLL
+      for (int i = 0; i < kSide; ++i) v[i] = V::load(planes[i] + plane_offset);
+      transpose_squares<kSide, kLanes>(v);
+      // Each store overwrites the junk at the end of the one before.
+      RESTRIDE_UNROLL
+      for (int i = 0; i < kSide - 1; ++i) {
+        V::store_lanes([&](int lane) { return to + lane * block_bytes + i * piece_bytes; }, V::shuffle(v[i], mix));
+      }
+      V::store_lanes([&](int lane) { return to + (lane + 1) * block_bytes - kLaneBytes; },
+                     V::shuffle(v[kSide - 1], mix_last) | V::shuffle(v[kSide - 2], mix_before_last));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace restride

@@ -1,0 +1,178 @@
+#include "strip.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+
+namespace restride {
+namespace {
+
+bool is_power_of_two(Index value) { return (value & (value - 1)) == 0; }
+int floor_log2(Index value) { return 63 - __builtin_clzll(value); }
+
+template <std::size_t kCount>
+Kernel for_run(const Kernel (&kernels)[kCount], Index run_bytes) {
+  return kernels[std::min<std::size_t>(floor_log2(run_bytes), kCount - 1)];
+}
+
+// Moves the axis that continues `group` contiguously on one side from `rest` to it, if there is one.
+bool extend(Axes& group, Axes& rest, Index Axis::*stride, Index width_bytes, Offsets& origin) {
+  const Index group_bytes = width_bytes * volume(group);
+  const auto next =
+      std::find_if(rest.begin(), rest.end(), [&](const Axis& axis) { return std::abs(axis.*stride) == group_bytes; });
+  if (next == rest.end()) return false;
+  if ((*next).*stride < 0) reverse(*next, origin);
+  group.push_back(*next);
+  rest.erase(next);
+  return true;
+}
+
+std::vector<Index> offsets_of(const Axes& group, Index Offsets::*side) {
+  std::vector<Index> offsets;
+  offsets.reserve(volume(group));
+  for (const Offsets& both : enumerate(group)) offsets.push_back(both.*side);
+  return offsets;
+}
+
+// The transpose that does the least work, where a block that overlaps its neighbour costs as much as a whole one.
+Kernel cheapest_transpose(const Kernels& kernels, Index side, Index rows, Index columns) {
+  Kernel best = nullptr;
+  Index best_cost = std::numeric_limits<Index>::max();
+  const auto consider = [&](Kernel kernel, Index block_rows, Index block_columns, Index block_cost) {
+    const Index cost = divide_up(rows, block_rows) * divide_up(columns, block_columns) * block_cost;
+    if (rows >= block_rows && columns >= block_columns && cost < best_cost) best = kernel, best_cost = cost;
+  };
+  for (Index i = 0; i < kernels.vector_count; ++i) {
+    const VectorKernels& vectors = kernels.vectors[i];
+    // The shuffles cost the same at every size. Each lane adds a load, or a store, which is dearer.
+    consider(vectors.tall[floor_log2(side) - 1], side * vectors.lanes, side, 6 + 2 * vectors.lanes);
+    consider(vectors.wide[floor_log2(side) - 1], side, side * vectors.lanes, 6 + 3 * vectors.lanes);
+  }
+  return best;
+}
+
+// The kernels with the widest vectors that a plane of this size fills, if any.
+const VectorKernels* widest_for(const Kernels& kernels, Index plane_bytes) {
+  for (Index i = kernels.vector_count; i-- > 0;) {
+    if (plane_bytes >= kernels.vectors[i].lanes * kLaneBytes) return &kernels.vectors[i];
+  }
+  return nullptr;
+}
+
+// The byte shuffles between a piece of whole pixels and the same bytes sorted by channel (see simd/transpose.h).
+void make_shuffles(Strip& strip, Index channels, Index side, bool splits) {
+  const Index width = strip.width_bytes, unit_bytes = kLaneBytes / side;
+  const Index piece_bytes = channels * unit_bytes, slack = kLaneBytes - piece_bytes;
+  std::memset(strip.shuffles, 0x80, sizeof strip.shuffles);
+  for (Index mixed = 0; mixed < piece_bytes; ++mixed) {
+    const Index pixel = mixed / width / channels, channel = mixed / width % channels;
+    const Index sorted = channel * unit_bytes + pixel * width + mixed % width;
+    if (splits) {
+      strip.shuffles[0][sorted] = Byte(mixed);
+      strip.shuffles[1][sorted] = Byte(mixed + slack);
+    } else {
+      strip.shuffles[0][mixed] = strip.shuffles[1][mixed + slack] = Byte(sorted);
+      if (mixed + slack >= piece_bytes) strip.shuffles[2][mixed + slack - piece_bytes] = Byte(sorted);
+    }
+  }
+}
+
+// Takes the axis that a move or a fill walks out of `axes`: the first that is long enough to pay for the loop.
+Axis take_walk(Axes& axes) {
+  constexpr Index kLongEnough = 16;
+  if (axes.empty()) return {1, 0, 0};
+  const auto best = std::max_element(axes.begin(), axes.end(), [&](const Axis& a, const Axis& b) {
+    return std::min(a.size, kLongEnough) < std::min(b.size, kLongEnough);
+  });
+  const Axis walk = *best;
+  axes.erase(best);
+  return walk;
+}
+
+}  // namespace
+
+StripKernel::StripKernel(Axes axes, const Kernels& kernels, bool streams) {
+  const Offsets origin = simplify(axes);
+  strip_.width_bytes = axes[0].size;
+  axes.erase(axes.begin());
+  if (!choose_transpose(axes, origin, kernels) && !choose_fill(axes, origin, kernels)) {
+    choose_move(axes, origin, kernels);
+  }
+  if (streams) kernel_ = kernels.stream_long;
+  strip_.repeats = repeats_.data();
+  strip_.repeat_count = Index(repeats_.size());
+  strip_.row_offsets = row_offsets_.data();
+  strip_.column_offsets = column_offsets_.data();
+}
+
+bool StripKernel::choose_transpose(Axes axes, Offsets origin, const Kernels& kernels) {
+  const Index width = strip_.width_bytes;
+  if (width >= kLaneBytes || !is_power_of_two(width)) return false;
+
+  // Rows are counted by the axes that are contiguous in the destination, and columns by those that are so in the
+  // source. An axis that could serve both goes to the side that is shorter.
+  Axes row_axes, column_axes;
+  const auto add_rows = [&] { return extend(row_axes, axes, &Axis::destination_stride, width, origin); };
+  const auto add_columns = [&] { return extend(column_axes, axes, &Axis::source_stride, width, origin); };
+  if (!add_rows() || !add_columns()) return false;
+  while (volume(row_axes) < volume(column_axes) ? add_rows() || add_columns() : add_columns() || add_rows()) {
+  }
+  const Index rows = strip_.rows = volume(row_axes), columns = strip_.columns = volume(column_axes);
+
+  if ((kernel_ = cheapest_transpose(kernels, kLaneBytes / width, rows, columns))) {
+    row_offsets_ = offsets_of(row_axes, &Offsets::source);
+    column_offsets_ = offsets_of(column_axes, &Offsets::destination);
+    repeats_ = enumerate(axes, origin);
+    return true;
+  }
+
+  // One side is shorter than a lane. That leaves pixels and planes, if the other side's first axis steps by pixels.
+  const bool splits = columns < rows;
+  const Axes& pixel_axes = splits ? row_axes : column_axes;
+  const Index channels = splits ? columns : rows;
+  const Axis pixels = pixel_axes[0];
+  const VectorKernels* vectors = widest_for(kernels, pixels.size * width);
+  if (!vectors || (splits ? pixels.source_stride : pixels.destination_stride) != channels * width) return false;
+
+  const int side_log2 = floor_log2(channels - 1) + 1;
+  make_shuffles(strip_, channels, Index{1} << side_log2, splits);
+  if (splits) {
+    kernel_ = vectors->split[side_log2 - 1];
+    strip_.rows = pixels.size;
+    column_offsets_ = offsets_of(column_axes, &Offsets::destination);
+  } else {
+    kernel_ = vectors->weave[side_log2 - 1];
+    strip_.columns = pixels.size;
+    row_offsets_ = offsets_of(row_axes, &Offsets::source);
+  }
+  axes.insert(axes.begin(), pixel_axes.begin() + 1, pixel_axes.end());
+  repeats_ = enumerate(axes, origin);
+  return true;
+}
+
+bool StripKernel::choose_fill(Axes axes, Offsets origin, const Kernels& kernels) {
+  const Index width = strip_.width_bytes;
+  const bool is_fill = std::all_of(axes.begin(), axes.end(), [](const Axis& axis) { return axis.source_stride == 0; });
+  if (width > kLaneBytes || !is_power_of_two(width) || axes.empty()) return false;
+  if (axes[0].source_stride != 0 || axes[0].destination_stride != width) return false;
+  strip_.run_bytes = axes[0].size * width;
+  // A broadcast needs a new pattern for each run, which only a long run pays for.
+  if (!is_fill && strip_.run_bytes < kLineBytes) return false;
+
+  axes.erase(axes.begin());
+  strip_.walk = is_fill ? take_walk(axes) : Axis{1, 0, 0};
+  repeats_ = enumerate(axes, origin);
+  kernel_ = for_run(kernels.fill, strip_.run_bytes);
+  return true;
+}
+
+void StripKernel::choose_move(Axes axes, Offsets origin, const Kernels& kernels) {
+  const Index width = strip_.run_bytes = strip_.width_bytes;
+  strip_.walk = take_walk(axes);
+  repeats_ = enumerate(axes, origin);
+  kernel_ = width <= kLaneBytes && is_power_of_two(width) ? for_run(kernels.move_exactly, width)
+                                                          : for_run(kernels.move, width);
+}
+
+}  // namespace restride

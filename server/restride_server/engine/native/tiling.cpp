@@ -1,0 +1,170 @@
+#include "tiling.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <limits>
+
+#include "tune.h"
+
+namespace restride {
+namespace {
+
+constexpr auto kSource = &Axis::source_stride;
+constexpr auto kDestination = &Axis::destination_stride;
+
+// A size near `wanted` to cut an axis into. It wastes the least on the overlap of the last piece, and on the overlap
+// inside each piece, which is worked through in steps of `step`.
+Index piece_size(Index size, Index wanted, Index step) {
+  if (2 * size <= 3 * wanted) return size;
+  const Index fewest = std::max<Index>(1, divide_up(2 * size, 3 * wanted));
+  Index best = size;
+  double best_cost = std::numeric_limits<double>::max();
+  const auto consider = [&](Index piece) {
+    if (piece < step || piece > size) return;
+    const double distance = double(std::abs(piece - wanted)) / double(wanted);
+    const double cost = double(divide_up(size, piece) * (piece + round_up(piece, step))) * (1 + distance / 16);
+    if (cost < best_cost) best = piece, best_cost = cost;
+  };
+  consider(round_up(wanted, step));
+  for (const Index count : {fewest, size / wanted, size / wanted + 1}) {
+    if (count < fewest) continue;
+    consider(divide_up(size, count));
+    consider(round_up(divide_up(size, count), step));
+  }
+  return best;
+}
+
+// Grows a box inside a copy, along the axes that are nearest together on one side.
+class Box {
+ public:
+  explicit Box(const Axes& whole) : whole_(whole), box_(whole) {
+    for (Axis& axis : box_) axis.size = 1;
+  }
+
+  // Until the box holds about `run_bytes` that are neighbours on that side.
+  void grow_run(Index Axis::*stride, Index run_bytes) {
+    Index inner_bytes = 1;
+    for (const int i : order_by(whole_, stride)) {
+      if (inner_bytes >= run_bytes) return;
+      widen(i, divide_up(run_bytes, inner_bytes), inner_bytes);
+      if (box_[i].size < whole_[i].size) return;
+      inner_bytes *= box_[i].size;
+    }
+  }
+
+  // Until the box holds about `bytes` in all.
+  void grow_volume(Index Axis::*stride, Index bytes) {
+    Index inner_bytes = 1;
+    for (const int i : order_by(whole_, stride)) {
+      if (3 * volume(box_) >= 2 * bytes) return;
+      widen(i, divide_up(bytes, volume(box_) / box_[i].size), inner_bytes);
+      if (box_[i].size < whole_[i].size) return;
+      inner_bytes *= box_[i].size;
+    }
+  }
+
+  // From now on, the box grows by whole copies of what it is now, where it can.
+  void keep_as_step() { step_ = box_; }
+
+  const Axes& axes() const { return box_; }
+
+ private:
+  void widen(int i, Index wanted, Index inner_bytes) {
+    if (wanted <= box_[i].size) return;
+    Index step = step_.empty() ? 1 : step_[i].size;
+    if (step_.empty()) {
+      // Kernels like whole vectors, both across this axis and with the axes inside it.
+      const Index width = whole_[0].size;
+      const bool is_innermost = std::abs(whole_[i].source_stride) == width || whole_[i].destination_stride == width;
+      const Index unit_bytes = i > 0 && is_innermost ? width : inner_bytes;
+      while (step * unit_bytes % kLineBytes != 0 && 2 * step <= wanted) step *= 2;
+    }
+    box_[i].size = std::max(box_[i].size, piece_size(whole_[i].size, wanted, step));
+  }
+
+  Axes whole_, box_, step_;
+};
+
+// Whether more of a box's lines on one side fall into one set of the first-level cache than the set can hold.
+bool crowds_a_set(const Axes& box, Index Axis::*stride, Index most_runs) {
+  constexpr Index kSets = 64, kWays = 8;
+  Axes outer;
+  for (const Axis& axis : box) {
+    if (std::abs(axis.*stride) >= kLineBytes) outer.push_back({axis.size, std::abs(axis.*stride), 0});
+  }
+  std::sort(outer.begin(), outer.end(), [](const Axis& a, const Axis& b) { return a.source_stride < b.source_stride; });
+  Index lines[kSets] = {}, runs = 0;
+  for (const Offsets& run : enumerate(outer)) {
+    if (++runs > most_runs) break;
+    if (++lines[run.source / kLineBytes % kSets] > kWays) return true;
+  }
+  return false;
+}
+
+// The box with its destination made one run, by filling in the axes between its runs.
+Axes closed(const Axes& whole, Axes box) {
+  std::size_t last = box.size() - 1;
+  while (last > 0 && box[last].size == 1) --last;
+  std::copy(whole.begin(), whole.begin() + last, box.begin());
+  return box;
+}
+
+}  // namespace
+
+Index run_bytes_of(const Axes& box, Index Axis::*stride) {
+  Index run_bytes = 1;
+  for (const int i : order_by(box, stride)) {
+    if (box[i].size > 1 && std::abs(box[i].*stride) != run_bytes) break;
+    run_bytes *= box[i].size;
+  }
+  return run_bytes;
+}
+
+Tiling choose_tiling(const Axes& axes) {
+  const Index bytes = volume(axes), width = axes[0].size;
+  if (bytes <= TUNE(one, 16 << 10)) return {axes, axes};
+
+  const bool is_large = bytes >= TUNE(large, 6 << 20);
+  const bool streams = is_large && run_bytes_of(axes, kDestination) >= 256;
+  Box box(axes);
+  if (width >= (streams ? TUNE(longrun, 16 << 10) : 1024)) {
+    box.grow_volume(kDestination, streams ? 256 << 10 : 64 << 10);
+    return {box.axes(), box.axes(), false, false, streams ? Writing::kLongStream : Writing::kDirect};
+  }
+
+  Tiling tiling;
+  box.grow_run(kSource, streams ? kLaneBytes : TUNE(drs, 64));
+  box.grow_run(kDestination, streams ? TUNE(rd, width == 1 ? 256 : 512) : TUNE(drd, 256));
+  if (const Axes whole_runs = closed(axes, box.axes()); streams && volume(whole_runs) <= TUNE(close, 12 << 10)) {
+    box.grow_run(kDestination, volume(whole_runs));
+  }
+  box.grow_volume(kSource, streams ? TUNE(strip, 2 << 10) : TUNE(dstrip, 8 << 10));
+  tiling.strip = box.axes();
+
+  box.keep_as_step();
+  box.grow_volume(kSource, TUNE(tile, 16 << 10));
+  Box large = box;
+  large.grow_volume(kSource, streams ? TUNE(gtile, 128 << 10) : TUNE(dgtile, 32 << 10));
+  const Index run_bytes = run_bytes_of(large.axes(), kSource);
+  const bool reads_lines = run_bytes >= kLineBytes;
+  const bool is_scattered = volume(large.axes()) / run_bytes > TUNE(few, 24);
+  tiling.gathers = reads_lines && width < 32 && ((is_large && is_scattered) || crowds_a_set(tiling.strip, kSource, 512));
+  tiling.gathers = TUNE(gather, tiling.gathers) && reads_lines;
+  if (is_scattered) {
+    box.grow_volume(kSource, volume(large.axes()));
+  } else {
+    box.grow_run(kSource, TUNE(rs, 2048));
+  }
+  tiling.tile = box.axes();
+  tiling.prefetches = TUNE(pf, is_large) && reads_lines;
+
+  const Index written_run_bytes = run_bytes_of(tiling.strip, kDestination);
+  if (streams && written_run_bytes >= 2 * kLineBytes) {
+    tiling.writing = Writing::kStreamed;
+  } else if (written_run_bytes >= kLineBytes && TUNE(stage, width < kLaneBytes && crowds_a_set(tiling.strip, kDestination, 64))) {
+    tiling.writing = Writing::kStaged;
+  }
+  return tiling;
+}
+
+}  // namespace restride
