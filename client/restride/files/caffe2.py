@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from restride.v1.fill_pb2 import FillParametersRequest, Net
 from restride.v1.graph_pb2 import GRAPH_FORMAT_CAFFE2, Graph
 
 _INIT, _PREDICT = "init_net", "predict_net"
+_INIT_NAME = re.compile(r"(?<![a-z])init(?![a-z])")
 # In order of preference: a model zoo ships a net both ways, and binary is the exact one.
 _SUFFIXES = (".pb", ".pbtxt", ".prototxt", ".txt")
 
@@ -68,22 +70,22 @@ def _find(folder: Path, stem: str) -> Path | None:
     return found[0] if found else None
 
 
-def _beside(path: Path, this: str, other: str) -> Path | None:
-    """The other net of a pair, such as model_predict.pb for model_init.pb."""
-    twin = path.with_name(path.name.replace(this, other))
-    if twin != path and os.path.isfile(twin):
-        return twin
-    return _find(path.parent, f"{other}_net") if path.name.startswith(f"{this}_net.") else None
+def _beside(path: Path, stem: str, *names: str) -> Path | None:
+    """The other net of a pair: the folder's own for a standard name, else the first of `names` that exists."""
+    twins = (path.with_name(name) for name in names if name not in (path.name, ""))
+    standard = path.name.startswith((f"{_INIT}.", f"{_PREDICT}."))
+    return _find(path.parent, stem) if standard else next(filter(os.path.isfile, twins), None)
 
 
 def _pair(path: Path) -> tuple[Path, Path | None]:
     """The init net and the predict net that a folder or either file stands for."""
+    name = path.name
     if path.is_dir():
         init, predict = _find(path, _INIT), _find(path, _PREDICT)
-    elif _is_init_net(read_net(path).graph, path):
-        return path, _beside(path, "init", "predict")
+    elif _INIT_NAME.search(name) or all("Fill" in node.op_type for node in read_net(path).graph.nodes):
+        return path, _beside(path, _PREDICT, name.replace("init", "predict"), name.replace("_init", ""))
     else:
-        init, predict = _beside(path, "predict", "init"), path
+        init, predict = _beside(path, _INIT, name.replace("predict", "init"), f"{path.stem}_init{path.suffix}"), path
     if init is None:
         raise InputError(
             "FILE_NOT_FOUND",
@@ -91,12 +93,6 @@ def _pair(path: Path) -> tuple[Path, Path | None]:
             "NOT_FOUND",
         )
     return init, predict
-
-
-def _is_init_net(graph: Graph, path: Path) -> bool:
-    if ("init" in path.name) != ("predict" in path.name):
-        return "init" in path.name
-    return all("Fill" in node.op_type for node in graph.nodes)
 
 
 def _run(session: Session, init_net: Graph) -> dict[str, StoredTensor]:

@@ -1,7 +1,6 @@
 """Parses a Caffe2 net in protobuf's text format."""
 
 import re
-import warnings
 
 import numpy as np
 from google.protobuf import text_format
@@ -22,14 +21,19 @@ _LONG_LIST = re.compile(
 )
 _OCTAL = re.compile(r":\s*[+-]?0\d")
 _LIST_DTYPES = {"floats": (np.float64, np.float32), "ints": (np.int64, np.int64)}
-_LOOKS_LIKE_A_NET = re.compile(r"^\s*(op|external_input|external_output)\s*[:{<]|\bop\s*\{", re.MULTILINE)
+_FIRST_FIELD = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:#[^\n]*+\s*+)*\w++\s*+[:{<]")
+_OPERATOR = re.compile(r"op(?<!\wop)[\s:]*+[{<]")
 
 
 def parse(data: Array) -> Parsed:
+    if not _FIRST_FIELD.match(data.data):
+        raise not_a_model("the content is text of another format")
     try:
         text = str(data.data, "utf-8-sig")
     except UnicodeDecodeError:
         raise not_a_model("the content is text, but not UTF-8") from None
+    operators = len(_OPERATOR.findall(text))
+    limits.GRAPH_NODES.check(operators)
     lifted: dict[int, dict[str, list[Run]]] = {}
 
     def lift(match: re.Match[str]) -> str:
@@ -42,8 +46,7 @@ def parse(data: Array) -> Parsed:
     net = Caffe2Net()
     try:
         # Text with no operator is an empty net only if it holds nothing else.
-        lenient = _LOOKS_LIKE_A_NET.search(text) is not None
-        text_format.Parse(_LONG_LIST.sub(lift, text), net, allow_unknown_field=lenient)
+        text_format.Parse(_LONG_LIST.sub(lift, text), net, allow_unknown_field=operators > 0)
     except RecursionError:
         raise InputError("LIMIT_EXCEEDED", f"found more than {limits.GRAPH_DEPTH.most} levels of nesting.") from None
     except (text_format.ParseError, ValueError) as error:
@@ -63,11 +66,10 @@ def _numbers(listed: str, field: str) -> Array | None:
     if _OCTAL.search(listed):
         return None
     try:
-        with warnings.catch_warnings(), np.errstate(over="ignore"):
-            warnings.simplefilter("ignore")
-            numbers = np.fromstring(listed.replace(f"{field}:", " "), parsed_as, sep=" ")
-            narrowed: Array = numbers.astype(dtype, copy=False)
-    except ValueError:
+        numbers = np.fromstring(listed.replace(f"{field}:", " "), parsed_as, sep=" ")
+    except (ValueError, DeprecationWarning):  # An older NumPy only warns, and stops short.
         return None
+    with np.errstate(over="ignore"):
+        narrowed: Array = numbers.astype(dtype, copy=False)
     is_clamped = field == "ints" and len(numbers) and max(numbers.max(), ~numbers.min()) == np.iinfo(np.int64).max
     return narrowed if len(numbers) == listed.count(":") and not is_clamped else None

@@ -154,7 +154,9 @@ def given_tensor(node: Node, shape: Collection[int], values: Values) -> StoredTe
 
 
 def _check_fit(name: str, least: int, most: int, dtype: DType) -> None:
-    low, high = (0, 1) if dtype.name == "bool" else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+    if dtype.name == "bool":  # Any number but 0 is true.
+        return
+    low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
     if least < low or most > high:
         found = least if least < low else most
         raise invalid(f"its argument {name} holds {found}, but {dtype.name} goes from {low} to {high}.")

@@ -86,7 +86,7 @@ def copying(values: Array) -> Write:
 
 def _given(operator: Operator) -> Blob:
     node = operator.node
-    operator.expect_inputs(0, 1)
+    operator.expect_inputs(*((0,) if arguments.GIVEN_FILLS[node.op_type].quantized else (0, 1)))
     dtype = arguments.given_dtype(node)
     shape, held = operator.shape(dtype), argument(node, "values")
     if held is None or not held.HasField("tensor"):
