@@ -93,15 +93,11 @@ class GraphEvidence:
         for position, operand in enumerate(operands):
             if isinstance(operand, _View):
                 self._note(node, position, operand)
-            elif operand and not is_constant and self._is_layer(node, position):
+            elif operand and self._operators.expects_weight(node, position):
                 self._note_indirect(node, operand)
-        is_lookup = self._operators.weights.get(node.op_type, {}).get("role") == "embedding"
-        return _Computed(node.op_type, constants) if is_constant and not is_lookup else None
-
-    def _is_layer(self, node: Node, position: int) -> bool:
-        role = self._operators.weights.get(node.op_type, {}).get("role")
-        is_left = position == self._operators.weights.get(node.op_type, {}).get("left")
-        return role != "embedding" and not is_left and self._operators.takes_weight(node, position)
+        # A layer's output is an activation, even where its input is a constant.
+        is_layer = node.op_type in self._operators.weights
+        return _Computed(node.op_type, constants) if is_constant and not is_layer else None
 
     def _moved(self, node: Node, view: _View) -> _View | None:
         if node.op_type in self._operators.keep_axes:

@@ -6,6 +6,7 @@ from functools import cached_property
 from restride import layout as grammar
 from restride.errors import InputError, shown
 from restride.v1.pack_pb2 import PackOptions
+from restride_server.recipes import vocabulary
 from restride_server.recipes.config import parse_config
 from restride_server.recipes.consumers import GraphEvidence
 from restride_server.recipes.naming import NameEvidence
@@ -99,7 +100,8 @@ class Evidence:
                 return self._from_model(name)
             return Finding((Reading(Role.DENSE_IO if inputs_first else Role.DENSE, layout=layout),), reason)
         kernels = [each for each in readings if each.role in CONVOLUTIONS] or [Reading(Role.CONV)]
-        if layout.startswith("I") or all(each.role == Role.CONV_TRANSPOSE for each in kernels):
+        is_named = "transposed" in vocabulary.kinds("module", name)
+        if is_named or layout.startswith("I") or all(each.role == Role.CONV_TRANSPOSE for each in kernels):
             kernels = [each for each in kernels if each.role == Role.CONV_TRANSPOSE] or [Reading(Role.CONV_TRANSPOSE)]
         else:
             kernels = [each for each in kernels if each.role != Role.CONV_TRANSPOSE]

@@ -70,6 +70,8 @@ def _by_name(layer: Layer, own: dict[str, str], path: dict[str, str], is_even: b
         return either(_BOTH, "both kinds of convolution are used to upsample, and no bias tells which this is")
     if word := own.get("convolution") or own.get("depthwise") or own.get("grouped") or path.get("reducing"):
         return found(Role.CONV, f"its name says {word}")
+    if "encoding" in path and not is_even and not trend:
+        return found(Role.CONV, f"an odd window under {path['encoding']}")
     if layer.outputs[0]:
         return either(_BOTH, f"{layer.outputs[1]} fits both of its first two axes, and its name is not a known one")
     return either((*_BOTH, Role.OTHER), "it has no bias, and its name is not a known one")

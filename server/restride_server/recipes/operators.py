@@ -24,6 +24,11 @@ class OperatorSet:
             return position > 0 and any(word in node.op_type.lower() for word in _WEIGHT_WORDS)
         return position in entry["inputs"] or position == entry.get("left")
 
+    def expects_weight(self, node: Node, position: int) -> bool:
+        """Whether a constant in this position can hardly be anything but a convolution's or a dense layer's weight."""
+        entry = self.weights.get(node.op_type, {})
+        return self.takes_weight(node, position) and entry.get("role") != "embedding" and position != entry.get("left")
+
     def read(self, node: Node, position: int, shape: Shape) -> Finding:
         """The finding for an input, with its shape as the operator sees it."""
         reason = f"input {position} of {shown(node.op_type)}"
@@ -63,7 +68,7 @@ def _matrix(node: Node, entry: dict[str, Any], position: int, shape: Shape, reas
     if len(shape) == 2:
         return found(role, reason)
     if entry.get("flattens"):
-        return Finding((Reading(role), Reading(Role.OTHER)), f"{reason}, which flattens it. Give from and to")
+        return Finding((Reading(Role.OTHER), Reading(role)), f"{reason}, which flattens it. Give from and to")
     return found(Role.OTHER, f"{reason}, as a stack of matrices")
 
 
