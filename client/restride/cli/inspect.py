@@ -1,0 +1,31 @@
+"""`restride inspect`."""
+
+from typing import Annotated
+
+import typer
+
+from restride.cli.options import Json, Server, open_client
+
+
+def command(
+    file: Annotated[str, typer.Argument(help="A prepared file, or anything that `restride prepare` reads.")],
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Show what was done to each tensor of a prepared file, and why. For any other model, list its tensors."""
+    from restride.cli import plan
+    from restride.files.locate import locate
+    from restride.workflows.sources import manifest_of
+
+    path = locate(file)
+    manifest = manifest_of(path)
+    if manifest is None:
+        with open_client(server) as client:
+            manifest = client.prepare(path, "", dry_run=True)
+        manifest.file.format = ""
+    if json:
+        plan.print_as_json(manifest)
+    elif manifest.file.format:
+        plan.print_plan(manifest)
+    else:
+        plan.print_tensors(manifest)

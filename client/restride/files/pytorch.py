@@ -1,0 +1,131 @@
+"""PyTorch checkpoints, read by torch's own loader in the mode that runs no code."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from restride import dtypes, limits
+from restride.dtypes import Array
+from restride.errors import Error, InputError, about, shown
+from restride.files.mapping import reading
+from restride.files.source import Source, StoredTensor
+from restride.tensor import from_torch
+from restride.v1.tensor_pb2 import Quantization
+
+_WRAPPERS = ("state_dict", "model", "model_state_dict")
+_DEEPEST_NESTING = 32
+_QUANTIZED_DTYPES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
+
+
+def read_source(path: Path) -> Source:
+    try:
+        import torch
+    except ImportError:
+        raise Error(
+            "MISSING_DEPENDENCY", f"{shown(path)}: a PyTorch checkpoint needs torch. Run: pip install 'torch>=2.6'"
+        ) from None
+
+    with reading(path):
+        checkpoint = _load(torch, path)
+        weights, left_out = _unwrap({path.stem: checkpoint} if torch.is_tensor(checkpoint) else checkpoint)
+        tensors = []
+        owners: dict[object, str] = {}
+        for name, value in _leaves(weights):
+            if not torch.is_tensor(value):
+                left_out.append(name)
+                continue
+            with about(name):
+                tensors.append(_stored(torch, name, value, owners))
+        if not tensors:
+            raise InputError("INVALID_FILE", "the checkpoint holds no tensors.")
+    return Source(tensors, metadata={"format": "pt"}, left_out=left_out)
+
+
+def _load(torch: Any, path: Path) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Only the zip format, torch's default since 1.6, can be mapped.
+            return torch.load(str(path), map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged pickle fails in whatever way the unpickler happens to.
+        needed = re.search(r"GLOBAL (\S+)|(TorchScript)", str(error))
+        if needed and isinstance(error, pickle.UnpicklingError | RuntimeError):
+            raise InputError(
+                "PICKLE_NEEDS_CODE",
+                f"loading it would run code ({shown(needed[1] or needed[2])}), which Restride never does. "
+                "Save the weights alone: torch.save(model.state_dict(), path)",
+            ) from None
+        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
+        raise InputError("INVALID_FILE", f"the checkpoint is damaged or truncated: {shown(cause)}") from None
+
+
+def _unwrap(checkpoint: Any) -> tuple[Any, list[str]]:
+    """The model's own entries, and the names of those that a training loop saved beside them."""
+    left_out: list[str] = []
+    for _ in range(_DEEPEST_NESTING):
+        if not isinstance(checkpoint, Mapping):
+            break
+        wrapper = next((key for key in _WRAPPERS if isinstance(checkpoint.get(key), Mapping)), None)
+        if wrapper is None:
+            break
+        left_out += [str(key) for key in checkpoint if key != wrapper]
+        checkpoint = checkpoint[wrapper]
+    return checkpoint, left_out
+
+
+def _leaves(root: Any) -> Iterator[tuple[str, Any]]:
+    """Everything inside nested mappings and sequences, with its keys joined by dots."""
+    stack: list[tuple[tuple[str, ...], Any]] = [((), root)]
+    visited = 0
+    while stack:
+        keys, value = stack.pop()
+        # A pickle can hold a container many times over, or inside itself.
+        limits.TENSORS.check(visited)
+        if len(keys) > _DEEPEST_NESTING:
+            raise InputError("LIMIT_EXCEEDED", f"the checkpoint nests more than {_DEEPEST_NESTING} levels deep.")
+        items = value.items() if isinstance(value, Mapping) else enumerate(value) if _holds_more(value) else None
+        if items is None:
+            yield ".".join(keys), value
+        else:
+            children = [((*keys, str(key)), child) for key, child in items]
+            visited += len(children)
+            stack += reversed(children)
+
+
+def _holds_more(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not all(isinstance(item, int | float | str) for item in value)
+
+
+def _stored(torch: Any, name: str, tensor: Any, owners: dict[object, str]) -> StoredTensor:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise InputError("UNSUPPORTED_TENSOR", "it is sparse, nested or has no data. Expected a dense tensor.")
+    dtype_name = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtypes.from_name(_QUANTIZED_DTYPES.get(dtype_name, dtype_name))
+    quantization = _quantization(torch, tensor) if tensor.is_quantized else None
+    identity = (tensor.data_ptr(), dtype_name, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    owner = owners.setdefault((identity, str(quantization)), name) if tensor.numel() else name
+    tied_to = None if owner == name else owner
+    return StoredTensor(name, dtype, tuple(tensor.shape), partial(_read, tensor), 0, quantization, tied_to)
+
+
+def _quantization(torch: Any, tensor: Any) -> Quantization:
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return Quantization(scale=[tensor.q_scale()], zero_point=[tensor.q_zero_point()])
+    zero_points = tensor.q_per_channel_zero_points()
+    if zero_points.is_floating_point():
+        raise InputError("UNSUPPORTED_TENSOR", "its zero points are floats. Expected integers.")
+    return Quantization(
+        scale=tensor.q_per_channel_scales().tolist(),
+        zero_point=zero_points.tolist(),
+        axis_index=tensor.q_per_channel_axis(),
+    )
+
+
+def _read(tensor: Any) -> Array:
+    array, _ = from_torch(tensor.int_repr() if tensor.is_quantized else tensor)
+    return array

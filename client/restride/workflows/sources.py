@@ -1,0 +1,175 @@
+"""Opens a model of any format. A prepared file opens as the source that it was made from."""
+
+import zipfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from restride import dtypes, limits
+from restride.dtypes import Array
+from restride.errors import InputError, shown
+from restride.files import bundle, npz, safetensors
+from restride.files.locate import INDEX_SUFFIX, shard_names
+from restride.files.manifest import source_name
+from restride.files.mapping import map_read_only, open_weights, reading
+from restride.files.source import Source, StoredTensor
+from restride.transport.interface import Session
+from restride.v1.graph_pb2 import Graph
+from restride.v1.pack_pb2 import Manifest, ManifestEntry
+from restride.workflows.changes import Changes
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+
+
+def open_source(session: Session, path: Path) -> Source:
+    """The model at a path that `locate` gave, with the config.json beside it."""
+    source = _open_shards(session, path) if path.name.endswith(INDEX_SUFFIX) else _open_file(session, path)
+    for name, count in Counter(tensor.name for tensor in source.tensors).most_common(1):
+        if count > 1:
+            raise InputError("DUPLICATE_NAME", f"{shown(path)}: {count} tensors are named {shown(name)}.")
+    config = path.parent / "config.json"
+    if source.config_json or source.graph is not None or not config.is_file():
+        return source
+    with reading(config):
+        limits.HEADER_BYTES.check(config.stat().st_size)
+        return replace(source, config_json=config.read_text("utf-8-sig", errors="replace"))
+
+
+def file_format(path: Path) -> str:
+    """One of safetensors, npy, npz, pytorch and graph: by the content, and by the name where that is damaged."""
+    if path.is_dir():
+        return "graph"
+    with open_weights(path) as file:
+        start = file.read(safetensors.LENGTH_BYTES + 1)
+    if start[4:] == b"\0\0\0\0{":
+        return "safetensors"
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if start.startswith(b"PK"):
+        return "npz" if _is_npz(path) else "pytorch"
+    if start.startswith(b"\x80") or path.suffix in _TORCH_SUFFIXES:
+        return "pytorch"
+    return path.suffix[1:] if path.suffix in (".safetensors", ".npy", ".npz") else "graph"
+
+
+def manifest_of(path: Path) -> Manifest | None:
+    """The manifest of a prepared file, or None for any other model."""
+    if file_format(path) != "safetensors":
+        return None
+    with open_weights(path) as file:
+        header = safetensors.read_header(file)
+        return bundle.read_manifest(header)[0] if bundle.MANIFEST_KEY in header.metadata else None
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that the model at `path` is read from."""
+    if path.is_dir():
+        return list(path.glob("*_net.*"))
+    beside = {"config.json"}
+    if path.name.endswith(INDEX_SUFFIX):
+        beside.update(shard_names(path).values())
+    elif path.suffix == ".onnx":
+        from restride.files.onnx import external_locations
+
+        beside.update(external_locations(path))
+    return [path, *(path.parent / name for name in beside), *path.parent.glob("*_net.pb*")]
+
+
+def restored_source(session: Session, prepared: bundle.Prepared) -> Source:
+    """The tensors as they were before they were prepared. Reading one checks its digest and undoes its change."""
+    prepared.check_padding()
+    entries, file = prepared.manifest.tensors, prepared.manifest.file
+    source_names = {entry.name: source_name(entry) for entry in entries}
+    indices = {name: index for index, name in enumerate(source_names.values())}
+    changes = Changes(session)
+
+    def read_together(names: Sequence[str]) -> Sequence[Array]:
+        batch = [indices[name] for name in names]
+        return changes.undo([entries[index] for index in batch], [prepared.checked_bytes(index) for index in batch])
+
+    def read(name: str) -> Array:
+        return read_together([name])[0]
+
+    def stored(name: str, entry: ManifestEntry) -> StoredTensor:
+        source = entry.source
+        return StoredTensor(
+            name,
+            dtypes.from_code(source.dtype),
+            tuple(source.shape),
+            partial(read, name),
+            source.packed_bits,
+            source.quantization if source.HasField("quantization") else None,
+            source_names[entry.tied_to] if entry.HasField("tied_to") else None,
+        )
+
+    return Source(
+        [stored(source_names[entry.name], entry) for entry in entries],
+        graph=Graph.FromString(file.graph) if file.graph else None,
+        config_json=file.config_json,
+        safetensors_header=file.source_header if file.HasField("source_header") else None,
+        metadata=dict(file.metadata),
+        left_out=list(file.left_out),
+        read_together=lambda tensors: read_together([tensor.name for tensor in tensors]),
+    )
+
+
+def _is_npz(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(npz.SUFFIX) for name in archive.namelist())
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        raise InputError(
+            "TRUNCATED_FILE", f"{shown(path)}: the zip archive is truncated or damaged: it has no valid directory."
+        ) from None
+
+
+def _open_file(session: Session, path: Path) -> Source:
+    match file_format(path):
+        case "safetensors":
+            return _open_safetensors(session, path)
+        case "npy":
+            return npz.read_npy(path)
+        case "npz":
+            return npz.read_npz(path)
+        case "pytorch":
+            from restride.files import pytorch
+
+            return pytorch.read_source(path)
+        case _:
+            from restride.files import graphs
+
+            return graphs.read_source(session, path)
+
+
+def _open_safetensors(session: Session, path: Path) -> Source:
+    with open_weights(path) as file:
+        header = safetensors.read_header(file)
+        mapped = map_read_only(file)
+        if bundle.MANIFEST_KEY not in header.metadata:
+            return safetensors.as_source(header, mapped)
+        prepared = bundle.as_prepared(path, header, mapped)
+    return restored_source(session, prepared)
+
+
+def _open_shards(session: Session, index: Path) -> Source:
+    with reading(index):
+        homes = shard_names(index)
+    files = sorted(set(homes.values()))
+    for file in files:
+        if not (index.parent / file).is_file():
+            raise InputError("MISSING_SHARD", f"{shown(index)}: the shard {shown(file)} is missing.", "NOT_FOUND")
+    shards = {file: _open_file(session, index.parent / file) for file in files}
+    # Some writers repeat a tensor in several shards. The index says which copy counts.
+    tensors = [tensor for file in files for tensor in shards[file].tensors if homes.get(tensor.name, file) == file]
+    names = {tensor.name for tensor in tensors}
+    for name in sorted(homes.keys() - names):
+        raise InputError(
+            "MISSING_SHARD", f"{shown(index)}: the index puts {shown(name)} in {shown(homes[name])}, which lacks it."
+        )
+    return Source(
+        tensors,
+        metadata={key: value for shard in shards.values() for key, value in shard.metadata.items()},
+        left_out=[name for shard in shards.values() for name in shard.left_out],
+    )
