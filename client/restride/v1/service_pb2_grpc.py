@@ -3,6 +3,7 @@
 import grpc
 
 from restride.v1 import device_pb2 as restride_dot_v1_dot_device__pb2
+from restride.v1 import exchange_pb2 as restride_dot_v1_dot_exchange__pb2
 from restride.v1 import fill_pb2 as restride_dot_v1_dot_fill__pb2
 from restride.v1 import layout_pb2 as restride_dot_v1_dot_layout__pb2
 from restride.v1 import pack_pb2 as restride_dot_v1_dot_pack__pb2
@@ -89,6 +90,11 @@ class RestrideServiceStub(object):
                 '/restride.v1.RestrideService/GetServerInfo',
                 request_serializer=restride_dot_v1_dot_service__pb2.GetServerInfoRequest.SerializeToString,
                 response_deserializer=restride_dot_v1_dot_service__pb2.GetServerInfoResponse.FromString,
+                )
+        self.Exchange = channel.stream_stream(
+                '/restride.v1.RestrideService/Exchange',
+                request_serializer=restride_dot_v1_dot_exchange__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=restride_dot_v1_dot_exchange__pb2.ExchangeResponse.FromString,
                 )
 
 
@@ -195,6 +201,13 @@ class RestrideServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Exchange(self, request_iterator, context):
+        """Carries one of the operations above at any size: a header, chunks and an end frame, in each direction.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RestrideServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -267,6 +280,11 @@ def add_RestrideServiceServicer_to_server(servicer, server):
                     servicer.GetServerInfo,
                     request_deserializer=restride_dot_v1_dot_service__pb2.GetServerInfoRequest.FromString,
                     response_serializer=restride_dot_v1_dot_service__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'Exchange': grpc.stream_stream_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=restride_dot_v1_dot_exchange__pb2.ExchangeRequest.FromString,
+                    response_serializer=restride_dot_v1_dot_exchange__pb2.ExchangeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -515,5 +533,22 @@ class RestrideService(object):
         return grpc.experimental.unary_unary(request, target, '/restride.v1.RestrideService/GetServerInfo',
             restride_dot_v1_dot_service__pb2.GetServerInfoRequest.SerializeToString,
             restride_dot_v1_dot_service__pb2.GetServerInfoResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Exchange(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/restride.v1.RestrideService/Exchange',
+            restride_dot_v1_dot_exchange__pb2.ExchangeRequest.SerializeToString,
+            restride_dot_v1_dot_exchange__pb2.ExchangeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

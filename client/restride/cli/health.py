@@ -1,0 +1,40 @@
+"""`restride health`."""
+
+import os
+import re
+from typing import Annotated
+
+import typer
+
+from restride.cli.options import Json
+from restride.cli.output import print_json, print_text
+from restride.cli.serve import DEFAULT_ADDRESS
+from restride.errors import Error, shown
+
+
+def command(
+    server: Annotated[
+        str | None,
+        typer.Option(
+            envvar="RESTRIDE_SERVER",
+            metavar="HOST:PORT",
+            help="The server, or several with commas. Default: where `restride serve` would listen.",
+        ),
+    ] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, max=3600, help="For each server.")] = 3,
+    json: Json = False,
+) -> None:
+    """Ask a server whether it is serving. Exits with 0 if so, and else with 1."""
+    from restride.transport.channels import parse_addresses
+    from restride.transport.health import health_of
+
+    listen = os.environ.get("RESTRIDE_LISTEN") or DEFAULT_ADDRESS
+    targets = parse_addresses(server or re.sub(r"^(0\.0\.0\.0|\[::\]|):", "localhost:", listen))
+    for target in targets:
+        status = health_of(target, timeout)
+        if status != "SERVING":
+            raise Error("NOT_SERVING", f"the health of {shown(target)} is {status}.", "UNAVAILABLE")
+    if json:
+        print_json({"status": "SERVING", "servers": targets})
+    else:
+        print_text("SERVING")

@@ -1,0 +1,22 @@
+"""The standard gRPC health check. Its own package would pin the application's protobuf."""
+
+import grpc
+from google.protobuf.wrappers_pb2 import Int32Value
+
+from restride.errors import shown
+from restride.transport.channels import Dialer
+from restride.transport.frames import parse
+from restride.transport.statuses import error_from
+
+_STATUSES = {1: "SERVING", 2: "NOT_SERVING"}
+
+
+def health_of(target: str, timeout_seconds: float) -> str:
+    """SERVING, NOT_SERVING or UNKNOWN. TLS is as the environment has it."""
+    with Dialer(None).open(target) as channel:
+        try:
+            reply: bytes = channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout_seconds)
+        except grpc.RpcError as failure:
+            raise error_from(failure, shown(target)) from None
+    # A HealthCheckResponse is one number in field 1, as an Int32Value is.
+    return _STATUSES.get(parse(Int32Value, reply).value, "UNKNOWN")

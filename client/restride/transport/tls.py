@@ -1,0 +1,56 @@
+"""What a client needs to reach a server over TLS."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from restride.errors import InputError, shown
+
+Pem = str | os.PathLike[str] | bytes
+"""The path of a PEM file, or its contents."""
+
+_VARIABLES = {
+    "ca": "RESTRIDE_TLS_CA",
+    "certificate": "RESTRIDE_CLIENT_CERT",
+    "key": "RESTRIDE_CLIENT_KEY",
+    "server_name": "RESTRIDE_TLS_SERVER_NAME",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tls:
+    """TLS settings for `connect`."""
+
+    ca: Pem | None = None
+    """The authority that signed the server's certificate. The default is the system's roots."""
+    certificate: Pem | None = None
+    """The client's own certificate, for mutual TLS."""
+    key: Pem | None = field(default=None, repr=False)
+    """The private key of `certificate`."""
+    server_name: str | None = None
+    """The name in the server's certificate, if it is not the host of the address."""
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None):
+            raise InputError("INVALID_TLS", "mutual TLS needs a certificate and its key, but only one was given.")
+
+
+def tls_from_environment() -> Tls | None:
+    settings = {name: os.environ[variable] for name, variable in _VARIABLES.items() if os.environ.get(variable)}
+    switch = os.environ.get("RESTRIDE_TLS", "").strip().lower()
+    if switch in ("0", "false", "no", "off"):
+        return None
+    return Tls(**settings) if settings or switch else None
+
+
+def read_pem(source: Pem) -> bytes:
+    try:
+        pem = source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        # A key's text, given where its path belongs, must not end up in a message.
+        name = "PEM text, given as a path" if "-----BEGIN" in str(source) else shown(source)
+        raise InputError("INVALID_TLS", f"cannot read {name}: {error.strerror}.") from None
+    if b"-----BEGIN" not in pem:
+        name = "the bytes given" if isinstance(source, bytes) else shown(source)
+        raise InputError("INVALID_TLS", f"found no -----BEGIN line in {name}. Expected a certificate or a key as PEM.")
+    return pem

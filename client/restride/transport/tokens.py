@@ -1,0 +1,11 @@
+"""The bearer token, read the same way by client and server."""
+
+from restride.errors import InputError
+
+
+def bearer(token: str) -> str | None:
+    """The value of the `authorization` header, or None for no token. A file's trailing newline is no part of one."""
+    token = token.strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InputError("INVALID_TOKEN", "the token has characters that no header can hold. Expected printable ASCII.")
+    return f"Bearer {token}" if token else None

@@ -1,0 +1,85 @@
+"""The chunks of an Exchange as they come in."""
+
+import asyncio
+from collections.abc import Sequence
+
+import numpy as np
+
+from restride.dtypes import Array
+from restride.transport import frames
+from restride.v1.exchange_pb2 import ExchangeRequest
+from restride_server.engine import allocate
+from restride_server.rpc.call import Call
+
+_NOTHING = memoryview(b"")
+
+
+class Inbox:
+    """It reads on while results wait to be sent, so a client may send everything before it reads anything."""
+
+    def __init__(self, call: Call, sizes_bytes: Sequence[int], first_frame: bytes) -> None:
+        self._call = call
+        self._cursor = frames.ChunkCursor(sizes_bytes)
+        # The budget covers the chunks' bytes. This bounds what very small ones cost besides.
+        self._chunks: asyncio.Queue[memoryview | None] = asyncio.Queue(1024 + self._cursor.total_bytes // 4096)
+        self._rest = _NOTHING
+        self._reader = asyncio.create_task(self._read(first_frame))
+
+    async def _read(self, frame: bytes | None) -> None:
+        try:
+            while frame is not None:
+                chunk = frames.peek_chunk(frame)
+                if chunk is None:
+                    message = frames.parse(ExchangeRequest, frame)
+                    if message.HasField("end"):
+                        return self._cursor.finish(message.end)
+                    if not message.HasField("chunk"):
+                        raise out_of_turn(message, "a chunk or the end")
+                    chunk = message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data)
+                if data := self._cursor.accept(*chunk):
+                    await self._chunks.put(data)
+                frame = await self._call.read()
+            raise frames.cut_short()
+        finally:
+            if self._chunks.empty():
+                self._chunks.put_nowait(None)
+
+    async def _next(self) -> memoryview:
+        if self._reader.done():
+            self._reader.result()
+        chunk = await self._chunks.get()
+        if chunk is None:
+            await self._reader
+        assert chunk is not None, "the reader ends without an error only after the last byte"
+        return chunk
+
+    async def take(self, size_bytes: int) -> Array:
+        """The next bytes. They are copied only if they span chunks."""
+        if size_bytes and not self._rest:
+            self._rest = await self._next()
+        if size_bytes <= len(self._rest):
+            taken, self._rest = self._rest[:size_bytes], self._rest[size_bytes:] or _NOTHING
+            return np.frombuffer(taken, np.uint8)
+        block = allocate(size_bytes)
+        room = block.data
+        while len(room) > len(self._rest):
+            room[: len(self._rest)] = self._rest
+            room, self._rest = room[len(self._rest) :], await self._next()
+        room[:], self._rest = self._rest[: len(room)], self._rest[len(room) :] or _NOTHING
+        return block
+
+    async def finish(self) -> None:
+        """Waits for the end frame."""
+        await self._reader
+
+    def close(self) -> None:
+        if not self._reader.cancel() and not self._reader.cancelled():
+            self._reader.exception()
+        self._rest = _NOTHING
+        while not self._chunks.empty():
+            self._chunks.get_nowait()
+
+
+def out_of_turn(message: ExchangeRequest, expected: str) -> Exception:
+    found = message.WhichOneof("frame") or "nothing that this server knows"
+    return frames.malformed(f"a frame holds {found}, but {expected} is due.")

@@ -1,0 +1,56 @@
+"""The Prometheus metrics. No label holds a client's text."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_CALLS = Counter("restride_calls", "Finished calls.", ["operation", "transport", "code"])
+_SECONDS = Histogram(
+    "restride_call_duration_seconds",
+    "From a call's arrival to its end, the queue included.",
+    ["operation"],
+    buckets=[0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100],
+)
+_BYTES = Counter("restride_tensor_bytes", "Tensor data of the calls that succeeded.", ["direction", "transport"])
+
+_GAUGES = {
+    name: Gauge(f"restride_{name}", text)
+    for name, text in {
+        "memory_limit_bytes": "The memory budget.",
+        "memory_in_use_bytes": "The part of the budget that admitted jobs hold.",
+        "queue_length": "Calls that wait for memory.",
+        "active_calls": "Calls in progress, queued ones included.",
+        "shared_segments": "Segments of shared memory that clients have handed over.",
+    }.items()
+}
+
+
+class _Series(NamedTuple):
+    calls: Counter
+    seconds: Histogram
+    received_bytes: Counter
+    sent_bytes: Counter
+
+
+@cache
+def _series(operation: str, transport: str, code: str) -> _Series:
+    moved = (_BYTES.labels(direction, transport) for direction in ("received", "sent"))
+    return _Series(_CALLS.labels(operation, transport, code), _SECONDS.labels(operation), *moved)
+
+
+def count_call(operation: str, transport: str, code: str, seconds: float, input_bytes: int, output_bytes: int) -> None:
+    series = _series(operation, transport, code)
+    series.calls.inc()
+    series.seconds.observe(seconds)
+    if code == "OK":
+        series.received_bytes.inc(input_bytes)
+        series.sent_bytes.inc(output_bytes)
+
+
+def watch(**readings: Callable[[], float]) -> None:
+    for name, read in readings.items():
+        _GAUGES[name].set_function(read)

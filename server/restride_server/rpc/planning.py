@@ -1,0 +1,86 @@
+"""From a request as it came over the wire to a checked job. Nothing here needs a connection."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from restride import limits, operations
+from restride.dtypes import Array
+from restride.errors import InputError
+from restride.operations import Operation
+from restride.transport import frames
+from restride.v1.exchange_pb2 import RequestHeader
+from restride.v1.service_pb2 import GetServerInfoResponse
+from restride_server.engine import allocate
+from restride_server.service.handlers import plan_job
+from restride_server.service.job import Job
+
+_BY_FIELD = {field.name: operation for operation, field in frames.HEADER_FIELDS.items()}
+# Even a short request can ask these for slow work.
+_MAY_BE_SLOW = (operations.FILL_INPUTS, operations.FILL_PARAMETERS, operations.PLAN_PACK, operations.PACK)
+_QUICK_BYTES = 2048
+_ALIGNMENT_BYTES = 64
+
+
+class Planned(NamedTuple):
+    job: Job[Any]
+    input_sizes_bytes: Sequence[int]
+
+
+def is_quick(operation: Operation[Any, Any], request_bytes: int) -> bool:
+    """Whether the event loop may plan this itself."""
+    return request_bytes <= _QUICK_BYTES and operation not in _MAY_BE_SLOW
+
+
+def take_data(operation: Operation[Any, Any], request: Any) -> list[bytes]:
+    """Takes the data out of a unary request, and leaves each buffer's size in its place."""
+    tensors = operation.inputs(request)
+    limits.TENSORS.check(len(tensors))
+    buffers = [tensor.data for tensor in tensors]
+    for index, (tensor, buffer) in enumerate(zip(tensors, buffers, strict=True)):
+        if tensor.size_bytes not in (0, len(buffer)):
+            raise InputError(
+                "DATA_SIZE_MISMATCH",
+                f"tensor {index} has {len(buffer)} bytes of data, but its size_bytes is {tensor.size_bytes}.",
+            )
+        if buffer:
+            tensor.ClearField("data")
+            tensor.size_bytes = len(buffer)
+    return buffers
+
+
+def request_in(header: RequestHeader) -> tuple[Operation[Any, Any], Any]:
+    name = header.WhichOneof("request")
+    if name is None:
+        raise frames.malformed("the header names no operation that this server knows.")
+    return _BY_FIELD[name], getattr(header, name)
+
+
+def plan(operation: Operation[Any, Any], request: Any) -> Planned:
+    """Plans a request that has sizes and no data."""
+    tensors = operation.inputs(request)
+    limits.TENSORS.check(len(tensors))
+    for index, tensor in enumerate(tensors):
+        if tensor.data:
+            raise frames.malformed(f"tensor {index} has data in the header. Set size_bytes, and send it in chunks.")
+        if tensor.size_bytes < 0:
+            raise InputError("DATA_SIZE_MISMATCH", f"tensor {index} has a size_bytes of {tensor.size_bytes}.")
+    sizes_bytes = [tensor.size_bytes for tensor in tensors]
+    return Planned(plan_job(operation, request), sizes_bytes)
+
+
+def with_memory_limit(job: Job[GetServerInfoResponse], limit_bytes: int) -> Job[GetServerInfoResponse]:
+    response = GetServerInfoResponse()
+    response.CopyFrom(job.response)
+    response.memory_limit_bytes = limit_bytes
+    return replace(job, response=response)
+
+
+def allocate_outputs(sizes_bytes: Sequence[int]) -> list[Array]:
+    """In one block, which goes back to the system whole."""
+    block = allocate(sum(sizes_bytes) + _ALIGNMENT_BYTES * len(sizes_bytes), _ALIGNMENT_BYTES)
+    outputs, begin = [], 0
+    for size_bytes in sizes_bytes:
+        outputs.append(block[begin : begin + size_bytes])
+        begin += size_bytes + -size_bytes % _ALIGNMENT_BYTES
+    return outputs

@@ -1,0 +1,63 @@
+"""Who may call: the bearer token, and TLS."""
+
+import hashlib
+import hmac
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from restride.errors import Error, InputError, shown
+from restride.transport.tls import read_pem
+from restride_server.rpc.call import Call
+from restride_server.rpc.resources import Resources
+from restride_server.rpc.settings import Settings
+
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+class TokenCheck(grpc.aio.ServerInterceptor):
+    """Refuses a call without the token before its request is read. Health needs none."""
+
+    def __init__(self, authorization: str, resources: Resources) -> None:
+        self._digest = _digest(authorization)
+        self._resources = resources
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        if hmac.compare_digest(_digest(given), self._digest) or handler_call_details.method.startswith(_HEALTH):
+            return await continuation(handler_call_details)
+
+        async def refuse(_: Call) -> Error:
+            found = "the token is wrong" if given else "the call has no token"
+            advice = "Pass the server's as token=, in RESTRIDE_TOKEN, or in the header `authorization: Bearer TOKEN`."
+            raise Error("UNAUTHENTICATED", f"{found}. {advice}", "UNAUTHENTICATED")
+
+        async def handle(_: object, context: Any) -> None:
+            call = Call(self._resources, context, "Unauthenticated", "none")
+            call.set_status(await call.carry_out(refuse))
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+
+def _digest(authorization: str) -> bytes:
+    """Digests have one length, so comparing them tells nothing of the token's. The scheme's case means nothing."""
+    scheme, _, token = authorization.partition(" ")
+    return hashlib.sha256(f"{scheme.lower()} {token}".encode(errors="replace")).digest()
+
+
+def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    certificate, key, client_ca = settings.tls_certificate, settings.tls_key, settings.tls_client_ca
+    if not (certificate or key or client_ca):
+        return None
+    if not (certificate and key):
+        raise InputError("INVALID_TLS", "TLS needs both --tls-cert and --tls-key.")
+    pair = read_pem(key), read_pem(certificate)
+    try:
+        # gRPC would report a bad pair as a port that it cannot bind.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError:
+        message = f"{shown(key)} is not the unencrypted private key of the certificate {shown(certificate)}."
+        raise InputError("INVALID_TLS", message) from None
+    return grpc.ssl_server_credentials([pair], read_pem(client_ca) if client_ca else None, bool(client_ca))

@@ -1,0 +1,160 @@
+"""The socket on which clients hand over shared memory, and the segments that they have handed over."""
+
+import asyncio
+import fcntl
+import hmac
+import mmap
+import os
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from restride.dtypes import Array
+from restride.errors import InputError
+from restride.transport.segments import SECRET_BYTES, SOCKET_PREFIX
+from restride.v1.exchange_pb2 import Placement, SharedMemoryOffer
+
+_HANDSHAKE_SECONDS = 5.0
+_MOST_CONNECTIONS = 4096
+_MOST_SEGMENT_BYTES = 1 << 40
+
+
+class _Segment:
+    def __init__(self, descriptor: int, memfd_device: int) -> None:
+        # Touching a page that a client has cut off the file would be SIGBUS. So would a missing page of hugetlbfs.
+        sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        status = os.fstat(descriptor)
+        if not (sealed and status.st_dev == memfd_device and 0 < status.st_size <= _MOST_SEGMENT_BYTES):
+            raise PermissionError("only a memfd that is sealed against shrinking is mapped")
+        self.mapping = mmap.mmap(descriptor, status.st_size)
+        self.memory = np.frombuffer(self.mapping, np.uint8)
+        self.users = 0
+
+
+class Segments:
+    """A ticket comes only from a call that has passed TLS and the token, so those guard the socket too."""
+
+    def __init__(self) -> None:
+        # An abstract name leaves nothing on disk, and a random one never meets another server's.
+        self._name = SOCKET_PREFIX + secrets.token_hex(SECRET_BYTES)
+        self._proofs: dict[bytes, bytes] = {}
+        self._by_key: dict[bytes, _Segment] = {}
+        self._resident: dict[_Segment, None] = {}
+        """Those whose pages count as this process's memory, the least recently used first."""
+        self._connections: set[asyncio.Task[None]] = set()
+        with open(os.memfd_create("probe"), "rb") as probe:
+            self._memfd_device = os.fstat(probe.fileno()).st_dev
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind("\0" + self._name)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    async def serve(self) -> None:
+        while True:
+            await _readable(self._listener)
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                await asyncio.sleep(0.1)  # Out of descriptors, for now.
+                continue
+            if len(self._connections) >= _MOST_CONNECTIONS:
+                connection.close()
+                continue
+            task = asyncio.create_task(self._keep(connection))
+            self._connections.add(task)
+            task.add_done_callback(self._connections.discard)
+
+    async def _keep(self, connection: socket.socket) -> None:
+        """Holds one segment for as long as its connection lasts. The kernel closes that if the client dies."""
+        key = secrets.token_bytes(SECRET_BYTES)
+        with connection, suppress(OSError):
+            connection.setblocking(False)
+            try:
+                async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                    self._by_key[key] = await self._receive(connection)
+                connection.send(key)
+                await _readable(connection)
+            finally:
+                if key in self._by_key:
+                    self._resident.pop(self._by_key.pop(key), None)
+
+    async def _receive(self, connection: socket.socket) -> _Segment:
+        await _readable(connection)
+        given = connection.recv(SECRET_BYTES)
+        proofs = [proof for ticket, proof in self._proofs.items() if hmac.compare_digest(ticket, given)]
+        if not proofs:
+            raise PermissionError("no call has that ticket")
+        connection.send(proofs[0])
+        await _readable(connection)
+        descriptors = socket.recv_fds(connection, 1, 1)[1]
+        try:
+            if not descriptors:
+                raise ConnectionError("no segment came")
+            return _Segment(descriptors[0], self._memfd_device)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    @contextmanager
+    def offering(self) -> Iterator[SharedMemoryOffer]:
+        ticket = secrets.token_bytes(SECRET_BYTES)
+        self._proofs[ticket] = secrets.token_bytes(SECRET_BYTES)
+        try:
+            yield SharedMemoryOffer(socket_name=self._name, ticket=ticket, proof=self._proofs[ticket])
+        finally:
+            del self._proofs[ticket]
+
+    @contextmanager
+    def placed(self, placement: Placement, sizes_bytes: Sequence[int]) -> Iterator[list[Array]]:
+        """The buffers that a placement names."""
+        if not len(placement.segments) == len(placement.offsets_bytes) == len(sizes_bytes):
+            raise _misplaced(
+                f"it has {len(placement.segments)} segments and {len(placement.offsets_bytes)} offsets, but the job "
+                f"has {len(sizes_bytes)} buffers"
+            )
+        if not all(key in self._by_key for key in placement.segment_keys):
+            raise _misplaced("it names a segment that this server does not hold")
+        segments = [self._by_key[key] for key in placement.segment_keys]
+        buffers = []
+        for index, begin, size_bytes in zip(placement.segments, placement.offsets_bytes, sizes_bytes, strict=True):
+            if not (0 <= index < len(segments) and 0 <= begin <= len(segments[index].memory) - size_bytes):
+                raise _misplaced(f"{size_bytes} bytes at offset {begin} do not lie inside segment {index}")
+            buffers.append(segments[index].memory[begin : begin + size_bytes])
+        for segment in segments:
+            segment.users += 1
+            self._resident[segment] = self._resident.pop(segment, None)
+        try:
+            yield buffers
+        finally:
+            for segment in segments:
+                segment.users -= 1
+
+    def shed(self, keep_bytes: int) -> None:
+        """Drops idle segments from this process's page tables. The data stays, and the next use maps it again."""
+        idle = [segment for segment in self._resident if not segment.users]
+        excess_bytes = sum(len(segment.memory) for segment in idle) - keep_bytes
+        for segment in idle:
+            if excess_bytes <= 0:
+                break
+            segment.mapping.madvise(mmap.MADV_DONTNEED)
+            excess_bytes -= len(segment.memory)
+            del self._resident[segment]
+
+
+def _misplaced(complaint: str) -> InputError:
+    return InputError("INVALID_PLACEMENT", f"the placement cannot be used: {complaint}.")
+
+
+async def _readable(connection: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection.fileno())

@@ -1,0 +1,146 @@
+"""Starts the gRPC server, and stops it cleanly."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import grpc
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import start_http_server
+
+from restride import operations
+from restride.errors import Error, InputError, shown
+from restride.transport.channels import CONNECTION_OPTIONS, SERVICE, is_loopback
+from restride.transport.tokens import bearer
+from restride_server.engine import kernel_path
+from restride_server.rpc import memory
+from restride_server.rpc.exchange import exchange_handler
+from restride_server.rpc.logs import log, writing_logs
+from restride_server.rpc.resources import Resources
+from restride_server.rpc.security import TokenCheck, server_credentials
+from restride_server.rpc.settings import Settings
+from restride_server.rpc.unary import unary_handler
+
+_OPTIONS = (
+    # Otherwise a second server would silently share the port.
+    ("grpc.so_reuseport", 0),
+    # Otherwise flow control buffers far ahead of the reader, outside the budget.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # A client looks its name up again only when a connection ends. Calls in flight go on for as long as they need.
+    ("grpc.max_connection_age_ms", 120_000),
+    # A burst of calls waits for the event loop, and meets the bounded queue there.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+)
+
+
+def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
+    """Serves until SIGTERM or SIGINT, and then until the calls in progress have finished."""
+    memory.keep_freed_buffers(settings.memory_limit_bytes)
+    with suppress(ValueError, OSError):
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with writing_logs(settings.log_level):
+        uvloop.run(_serve(settings, on_ready))
+
+
+async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    resources = Resources(settings)
+    authorization = bearer(settings.token)
+    server = grpc.aio.server(
+        interceptors=[TokenCheck(authorization, resources)] if authorization else None,
+        options=[*CONNECTION_OPTIONS, *_OPTIONS, ("grpc.max_receive_message_length", settings.message_limit_bytes)],
+    )
+    handlers = {operation.name: unary_handler(resources, operation) for operation in operations.ALL}
+    handlers["Exchange"] = exchange_handler(resources)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    healthiness = health.aio.HealthServicer()
+    await healthiness.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(healthiness, server)
+    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+    address = _listen(server, settings, has_token=bool(authorization))
+    metrics_address = _serve_metrics(settings.metrics_listen) if settings.metrics_listen else None
+    await server.start()
+    chores = [asyncio.create_task(resources.return_idle_memory())]
+    if resources.segments is not None:
+        chores.append(asyncio.create_task(resources.segments.serve()))
+    gc.freeze()
+    log(
+        logging.INFO,
+        "serving",
+        address=address,
+        metrics_address=metrics_address,
+        memory_limit_bytes=settings.memory_limit_bytes,
+        kernel_path=kernel_path(),
+    )
+    on_ready(address)
+
+    await signals.get()
+    await healthiness.enter_graceful_shutdown()
+    log(logging.INFO, "draining", active_calls=resources.active_calls)
+    drained, impatient = asyncio.create_task(_drain(resources)), asyncio.create_task(signals.get())
+    await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
+    unfinished_calls = resources.active_calls
+    await server.stop(0 if unfinished_calls else 1)
+    log(logging.INFO, "stopped", unfinished_calls=unfinished_calls)
+
+
+async def _drain(resources: Resources) -> None:
+    """The port stays open meanwhile, so that health can say NOT_SERVING."""
+    await asyncio.sleep(resources.settings.drain_delay_seconds)
+    resources.draining = True
+    with suppress(TimeoutError):
+        async with asyncio.timeout(resources.settings.drain_seconds):
+            while resources.active_calls or resources.budget.used_bytes:
+                await asyncio.sleep(0.02)
+
+
+def _host_and_port(address: str, flag: str) -> tuple[str, int]:
+    host, colon, port = address.strip().rpartition(":")
+    if not (colon and port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
+        raise InputError("INVALID_ADDRESS", f"{flag} is '{shown(address)}'. Expected HOST:PORT, as in 127.0.0.1:50051.")
+    return host or "0.0.0.0", int(port)
+
+
+def _cannot_listen(host: str, port: int, cause: str | None) -> Error:
+    return Error("CANNOT_LISTEN", f"cannot listen on {shown(host)}:{port}: {cause}. Choose another address.")
+
+
+def _listen(server: grpc.aio.Server, settings: Settings, has_token: bool) -> str:
+    host, port = _host_and_port(settings.listen, "--listen")
+    credentials = server_credentials(settings)
+    try:
+        # gRPC hides the cause of a failure, and prints lines of its own.
+        family, *_, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[-1]
+        socket.create_server(place, family=family).close()
+        target = f"{host}:{port}"
+        port = server.add_secure_port(target, credentials) if credentials else server.add_insecure_port(target)
+    except OSError as error:
+        raise _cannot_listen(host, port, error.strerror) from None
+    except (RuntimeError, UnicodeError):
+        raise _cannot_listen(host, port, "gRPC cannot bind it") from None
+    if not (is_loopback(host) or credentials or has_token):
+        advice = "anyone who can reach this address may call. Set RESTRIDE_TOKEN, or --tls-cert and --tls-key."
+        log(logging.WARNING, "listening beyond loopback with no TLS and no token", message=advice)
+    return f"{host}:{port}"
+
+
+def _serve_metrics(address: str) -> str:
+    host, port = _host_and_port(address, "--metrics-listen")
+    try:
+        return f"{host}:{start_http_server(port, host.strip('[]'))[0].server_port}"
+    except OSError as error:
+        raise _cannot_listen(host, port, error.strerror) from None

@@ -1,0 +1,59 @@
+"""Threads for the work that would stall the event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from restride.dtypes import Array
+from restride_server.engine import CancelFlag, thread_count
+from restride_server.service.job import Job
+
+# A copy of this size takes about as long as the trip to a thread and back.
+_INLINE_BYTES = 4 << 20
+_INLINE_COPIES = 256
+
+Result = TypeVar("Result")
+
+
+class Workers:
+    def __init__(self) -> None:
+        # Planners hold the GIL, so more of them would only starve the event loop.
+        self._planners = ThreadPoolExecutor(2, "plan")
+        self._copiers = ThreadPoolExecutor(max(2, thread_count()), "copy")
+
+    async def plan(self, work: Callable[[], Result]) -> Result:
+        return await _finished(self._planners, work, None)
+
+    async def run(self, job: Job[Any], inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Fills every byte of the outputs, whatever they held before."""
+        is_plain_copy = job.plan is not None and len(job.plan) <= _INLINE_COPIES
+        if is_plain_copy and sum(job.output_sizes_bytes) + job.scratch_bytes <= _INLINE_BYTES:
+            _fill(job, inputs, outputs, None)
+        elif outputs:
+            cancel = CancelFlag()
+            await _finished(self._copiers, lambda: _fill(job, inputs, outputs, cancel), cancel)
+
+
+def _fill(job: Job[Any], inputs: Sequence[Array], outputs: Sequence[Array], cancel: CancelFlag | None) -> None:
+    if job.leaves_gaps:
+        for output in outputs:
+            output.fill(0)
+    job.run(inputs, outputs, cancel)
+
+
+async def _finished(pool: ThreadPoolExecutor, work: Callable[[], Result], cancel: CancelFlag | None) -> Result:
+    """If cancelled, this still waits for the thread: its memory is not free until it has stopped."""
+    submitted = pool.submit(work)
+    result = asyncio.wrap_future(submitted)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        if cancel:
+            cancel.set()
+        submitted.cancel()
+        while not result.done():
+            with suppress(asyncio.CancelledError, Exception):
+                await asyncio.shield(result)
+        raise
