@@ -82,7 +82,7 @@ Buffered lay_out(const Axes& box, Index Axis::*stride, Index enough_bytes) {
 
 // The lines of a tile's source, in the order that memory delivers fastest: several pages at a time.
 std::vector<Index> lines_of(const Axes& tile) {
-  const Index kPageBytes = TUNE(page, 4096), kPagesAtOnce = TUNE(pages, 8);
+  const Index kPageBytes = TUNE(page, 1<<20), kPagesAtOnce = TUNE(pages, 8);
   const Buffered source = lay_out(tile, &Axis::source_stride, volume(tile));
   struct Piece {
     Index begin, end;
@@ -96,7 +96,7 @@ std::vector<Index> lines_of(const Axes& tile) {
   std::vector<Index> lines;
   for (std::size_t first = 0; first < pieces.size(); first += kPagesAtOnce) {
     const std::size_t last = std::min<std::size_t>(first + kPagesAtOnce, pieces.size());
-    for (Index at = 0; at < kPageBytes; at += kLineBytes) {
+    for (Index at = 0; at < std::min(kPageBytes, source.run_bytes); at += kLineBytes) {
       for (std::size_t i = first; i < last; ++i) {
         if (pieces[i].begin + at < pieces[i].end) lines.push_back(pieces[i].begin + at);
       }
@@ -130,6 +130,7 @@ Schedule::Schedule(const Axes& axes, const Kernels& kernels) : kernels_(kernels)
     tile_count_ *= tile_loops_.back().count;
   }
   if (tiling.prefetches) prefetched_lines_ = lines_of(tile);
+  prefetched_count_ = Index(prefetched_lines_.size());
 
   Index source_origin = 0;
   if (tiling.gathers) {
@@ -154,7 +155,9 @@ Schedule::Schedule(const Axes& axes, const Kernels& kernels) : kernels_(kernels)
       for (const Offsets& run : staged.runs) staged_runs_.push_back({run.destination, run.source});
       for (PlacedStrip& placed : strips_) placed.first_slot *= run_count;
       staged_run_bytes_ = staged.run_bytes;
+      staged_bytes_ = round_up(staged.size_bytes, kLineBytes) + kLineBytes;
       slot_count_ = slot_count;
+      prefetched_lines_.resize(prefetched_count_ + staged.run_bytes / kLineBytes + 2);
       strip = staged.box;
     } else {
       writing_ = Writing::kDirect;
@@ -187,12 +190,12 @@ void Schedule::run(const Byte* source, Byte* destination, Index first, Index las
                    const CancelFlag& cancel) const {
   const Runs gathered{gathered_runs_.data(), Index(gathered_runs_.size()), gathered_run_bytes_};
   const Runs staged{staged_runs_.data(), Index(staged_runs_.size()), staged_run_bytes_};
-  const Index lines_per_strip = divide_up(Index(prefetched_lines_.size()), Index(strips_.size()));
+  const Index lines_per_strip = divide_up(prefetched_count_, Index(strips_.size()));
   Lookahead ahead{};
 
   // A staged strip is written only after the next one has been made. Reading it back at once would wait for its own
   // stores, which queue behind the streamed ones.
-  Byte *making = workspace.staged[0] + kLineBytes, *made = workspace.staged[1] + kLineBytes;
+  Byte *making = workspace.staged + kLineBytes, *made = making + staged_bytes_;
   Byte* made_destination = nullptr;
   Index made_slot = 0;
   const auto write_made = [&] {
@@ -207,7 +210,7 @@ void Schedule::run(const Byte* source, Byte* destination, Index first, Index las
     const Byte* from = source + next.source;
     Byte* const to = destination + next.destination;
     next = odometer.take();
-    ahead = {source + next.source, prefetched_lines_.data(), prefetched_lines_.data() + prefetched_lines_.size()};
+    ahead = {source + next.source, prefetched_lines_.data(), prefetched_lines_.data() + prefetched_count_};
     if (gathered.count) {
       kernels_.copy_runs(gathered, from, workspace.gathered);
       from = workspace.gathered;

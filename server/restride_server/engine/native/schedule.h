@@ -21,7 +21,7 @@ struct Workspace {
   static Workspace& of_this_thread();
 
   alignas(kLineBytes) Byte gathered[kGatheredBytes];
-  alignas(kLineBytes) Byte staged[2][kStagedBytes];
+  alignas(kLineBytes) Byte staged[2 * kStagedBytes];
   Unwritten unwritten;
 };
 
@@ -57,6 +57,7 @@ class Schedule {
   Index tile_count_ = 1, tile_bytes_;
 
   std::vector<Index> prefetched_lines_;
+  Index prefetched_count_ = 0;
   std::vector<Offsets> gathered_runs_;
   Index gathered_run_bytes_ = 0;
 
@@ -65,7 +66,7 @@ class Schedule {
 
   Writing writing_;
   std::vector<Offsets> staged_runs_;
-  Index staged_run_bytes_ = 0, slot_count_ = 0;
+  Index staged_bytes_ = 0, staged_run_bytes_ = 0, slot_count_ = 0;
 };
 
 }  // namespace restride

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
+#include "tune.h"
 
 namespace restride {
 namespace {
@@ -47,7 +48,7 @@ Kernel cheapest_transpose(const Kernels& kernels, Index side, Index rows, Index 
     const VectorKernels& vectors = kernels.vectors[i];
     // The shuffles cost the same at every size. Each lane adds a load, or a store, which is dearer.
     consider(vectors.tall[floor_log2(side) - 1], side * vectors.lanes, side, 6 + 2 * vectors.lanes);
-    consider(vectors.wide[floor_log2(side) - 1], side, side * vectors.lanes, 6 + 3 * vectors.lanes);
+    consider(vectors.wide[floor_log2(side) - 1], side, side * vectors.lanes, 6 + TUNE(wide,3) * vectors.lanes);
   }
   return best;
 }

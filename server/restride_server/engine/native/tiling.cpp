@@ -16,21 +16,24 @@ constexpr auto kDestination = &Axis::destination_stride;
 // inside each piece, which is worked through in steps of `step`.
 Index piece_size(Index size, Index wanted, Index step) {
   if (2 * size <= 3 * wanted) return size;
-  const Index fewest = std::max<Index>(1, divide_up(2 * size, 3 * wanted));
   Index best = size;
   double best_cost = std::numeric_limits<double>::max();
   const auto consider = [&](Index piece) {
     if (piece < step || piece > size) return;
     const double distance = double(std::abs(piece - wanted)) / double(wanted);
-    const double cost = double(divide_up(size, piece) * (piece + round_up(piece, step))) * (1 + distance / 16);
+    // Any overlap breaks the streams that it falls in.
+    const double breaks = (piece % step ? 0.05 : 0) + (size % piece ? 0.01 : 0);
+    const double cost = double(divide_up(size, piece) * (piece + round_up(piece, step))) * (1 + distance / 16 + breaks);
     if (cost < best_cost) best = piece, best_cost = cost;
   };
-  consider(round_up(wanted, step));
-  for (const Index count : {fewest, size / wanted, size / wanted + 1}) {
-    if (count < fewest) continue;
-    consider(divide_up(size, count));
-    consider(round_up(divide_up(size, count), step));
+  const Index nearest = std::max(step, wanted / step * step);
+  for (Index distance = 0; distance <= std::min(wanted / 2, 16 * step); distance += step) {
+    consider(nearest + distance);
+    consider(nearest - distance);
   }
+  const Index count = std::max<Index>(2, (size + wanted / 2) / wanted);
+  consider(divide_up(size, count));
+  consider(round_up(divide_up(size, count), step));
   return best;
 }
 
@@ -79,7 +82,10 @@ class Box {
       const Index unit_bytes = i > 0 && is_innermost ? width : inner_bytes;
       while (step * unit_bytes % kLineBytes != 0 && 2 * step <= wanted) step *= 2;
     }
-    box_[i].size = std::max(box_[i].size, piece_size(whole_[i].size, wanted, step));
+    const Index size = whole_[i].size, piece = piece_size(size, wanted, step);
+    // A short axis that no piece fits is better left whole.
+    const bool wastes = 8 * round_up(size, piece) > 9 * size && size <= 8 * piece;
+    box_[i].size = std::max(box_[i].size, wastes && step_.empty() ? size : piece);
   }
 
   Axes whole_, box_, step_;
@@ -133,12 +139,13 @@ Tiling choose_tiling(const Axes& axes) {
   }
 
   Tiling tiling;
-  box.grow_run(kSource, streams ? kLaneBytes : TUNE(drs, 64));
+  const Index source_bytes = streams ? TUNE(srs, kLaneBytes) : TUNE(drs, 64);
+  box.grow_run(kSource, source_bytes);
   box.grow_run(kDestination, streams ? TUNE(rd, width == 1 ? 256 : 512) : TUNE(drd, 256));
   if (const Axes whole_runs = closed(axes, box.axes()); streams && volume(whole_runs) <= TUNE(close, 12 << 10)) {
     box.grow_run(kDestination, volume(whole_runs));
   }
-  box.grow_volume(kSource, streams ? TUNE(strip, 2 << 10) : TUNE(dstrip, 8 << 10));
+  box.grow_volume(kSource, streams ? TUNE(strip, 1 << 10) : TUNE(dstrip, 8 << 10));
   tiling.strip = box.axes();
 
   box.keep_as_step();
@@ -148,7 +155,7 @@ Tiling choose_tiling(const Axes& axes) {
   const Index run_bytes = run_bytes_of(large.axes(), kSource);
   const bool reads_lines = run_bytes >= kLineBytes;
   const bool is_scattered = volume(large.axes()) / run_bytes > TUNE(few, 24);
-  tiling.gathers = reads_lines && width < 32 && ((is_large && is_scattered) || crowds_a_set(tiling.strip, kSource, 512));
+  tiling.gathers = reads_lines && width < 32 && ((TUNE(always, 0) && is_scattered) || crowds_a_set(tiling.strip, kSource, 512));
   tiling.gathers = TUNE(gather, tiling.gathers) && reads_lines;
   if (is_scattered) {
     box.grow_volume(kSource, volume(large.axes()));

@@ -39,7 +39,7 @@ struct Runs {
 struct Lookahead {
   const Byte* base;
   const Index* next;
-  const Index* end;
+  const Index* end;  // Followed by spare entries, one for each line that a run touches.
 };
 
 // What a stream of runs has not written yet, because only whole lines can bypass the cache (see stream.h).

@@ -12,20 +12,26 @@ namespace {
 
 RESTRIDE_INLINE Index past_line(const Byte* address) { return reinterpret_cast<std::uintptr_t>(address) % kLineBytes; }
 
+// All loads come first, so that nothing can hold up a line that is half written.
 RESTRIDE_INLINE void stream_line(const Byte* from, Byte* to) {
+  Widest::Type parts[kLineBytes / kWidestBytes];
   RESTRIDE_UNROLL
-  for (Index i = 0; i < kLineBytes; i += kWidestBytes) Widest::stream(to + i, Widest::load(from + i));
+  for (Index i = 0; i < kLineBytes; i += kWidestBytes) parts[i / kWidestBytes] = Widest::load(from + i);
+  RESTRIDE_UNROLL
+  for (Index i = 0; i < kLineBytes; i += kWidestBytes) Widest::stream(to + i, parts[i / kWidestBytes]);
 }
 
 // Streams the first `head_bytes` of the line `head`, and the rest of the line `rest`.
 RESTRIDE_INLINE void stream_joined(const Byte* head, Index head_bytes, const Byte* rest, Byte* to) {
   static constexpr std::int64_t kOnesThenZeros[2 * kLineBytes / 8] = {-1, -1, -1, -1, -1, -1, -1, -1};
   const Byte* is_head = reinterpret_cast<const Byte*>(kOnesThenZeros) + kLineBytes - head_bytes;
+  Byte line[kLineBytes];
   RESTRIDE_UNROLL
   for (Index i = 0; i < kLineBytes; i += kWidestBytes) {
     const auto mask = Widest::load(is_head + i);
-    Widest::stream(to + i, (Widest::load(head + i) & mask) | (Widest::load(rest + i) & ~mask));
+    Widest::store(line + i, (Widest::load(head + i) & mask) | (Widest::load(rest + i) & ~mask));
   }
+  stream_line(line, to);
 }
 
 void write_fragment(Unwritten::Fragment& fragment) {
@@ -47,45 +53,56 @@ void postpone(Unwritten& unwritten, const Byte* from, Byte* to, Index size_bytes
 RESTRIDE_INLINE void release_slot(Unwritten& unwritten, Index slot) {
   if (Byte* end = unwritten.tail_ends[slot]) {
     postpone(unwritten, unwritten.tails[slot], end - past_line(end), past_line(end));
+    unwritten.tail_ends[slot] = nullptr;
   }
 }
 
-void stream_runs(const Runs& given, const Byte* staged, Byte* destination, Unwritten& unwritten, Index first_slot,
+// For a run that does not continue the last one in its slot.
+__attribute__((noinline)) void start_afresh(Unwritten& unwritten, Index slot, const Byte* from, Byte* to) {
+  release_slot(unwritten, slot);
+  if (past_line(to)) postpone(unwritten, from, to, kLineBytes - past_line(to));
+}
+
+void stream_runs(const Runs& runs, const Byte* staged, Byte* destination, Unwritten& unwritten, Index first_slot,
                  Lookahead& lookahead) {
-  const Runs runs = given;
-  Lookahead ahead = lookahead;
+  const Index run_bytes = runs.run_bytes;
+  const Byte* const ahead = lookahead.base;
+  const Index* next = lookahead.next;
   // One request for each line written: a burst of them would overflow the core's queue, and be dropped.
-  const auto prefetch = [&ahead] {
-    if (ahead.next != ahead.end) __builtin_prefetch(ahead.base + *ahead.next++, 0, 2);
-  };
-  for (Index run = 0, slot = first_slot; run < runs.count; ++run, ++slot) {
-    const Byte* from = staged + runs.offsets[run].source;
-    Byte* to = destination + runs.offsets[run].destination;
+  const auto prefetch = [&] { __builtin_prefetch(ahead + *next++, 0, 3); };
+  Index slot = first_slot;
+  for (const Offsets *run = runs.offsets, *end = run + runs.count; run != end; ++run, ++slot) {
+    const Byte* from = staged + run->source;
+    Byte* to = destination + run->destination;
+    Byte* const run_end = to + run_bytes;
     const Index held_bytes = past_line(to);
-    Index at = held_bytes ? kLineBytes - held_bytes : 0;
+    if (next > lookahead.end) next = lookahead.end;
     if (unwritten.tail_ends[slot] == to) {
       stream_joined(unwritten.tails[slot], held_bytes, from - held_bytes, to - held_bytes);
-      prefetch();
-    } else {
-      release_slot(unwritten, slot);
-      if (at) postpone(unwritten, from, to, at);
+    } else if (held_bytes || unwritten.tail_ends[slot]) {
+      start_afresh(unwritten, slot, from, to);
     }
-    for (; at + kLineBytes <= runs.run_bytes; at += kLineBytes) {
-      stream_line(from + at, to + at);
+    if (held_bytes) {
+      prefetch();
+      from += kLineBytes - held_bytes;
+      to += kLineBytes - held_bytes;
+    }
+    for (const Byte* last = run_end - kLineBytes; to <= last; from += kLineBytes, to += kLineBytes) {
+      stream_line(from, to);
       prefetch();
     }
-    const bool has_tail = at < runs.run_bytes;
-    if (has_tail) copy_exactly<kLineBytes>(from + at, unwritten.tails[slot]);
-    unwritten.tail_ends[slot] = has_tail ? to + runs.run_bytes : nullptr;
+    if (to != run_end) {
+      copy_exactly<kLineBytes>(from, unwritten.tails[slot]);
+      unwritten.tail_ends[slot] = run_end;
+    } else if (held_bytes) {
+      unwritten.tail_ends[slot] = nullptr;
+    }
   }
-  lookahead.next = ahead.next;
+  lookahead.next = next;
 }
 
 void finish_stream(Unwritten& unwritten, Index slot_count) {
-  for (Index slot = 0; slot < slot_count; ++slot) {
-    release_slot(unwritten, slot);
-    unwritten.tail_ends[slot] = nullptr;
-  }
+  for (Index slot = 0; slot < slot_count; ++slot) release_slot(unwritten, slot);
   for (Unwritten::Fragment& fragment : unwritten.fragments) write_fragment(fragment);
   fence_streamed_stores();
 }

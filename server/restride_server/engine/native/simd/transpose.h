@@ -26,10 +26,9 @@ RESTRIDE_INLINE void transpose_squares(typename Vector<kLanes>::Type (&v)[kSide]
 
 // Loads lanes and stores whole vectors. Needs kSide * kLanes rows and kSide columns.
 template <int kSide, int kLanes>
-void transpose_tall(const Strip& given, const Byte* source, Byte* destination) {
+void transpose_tall(const Strip& strip, const Byte* source, Byte* __restrict destination) {
   using V = Vector<kLanes>;
   constexpr Index kWidth = kLaneBytes / kSide;
-  const Strip strip = given;  // A copy, which stores to tensors cannot alias.
   for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
     const Offsets origin = strip.repeats[repeat];
     for_each_step(strip.columns, kSide, [&](Index column) {
@@ -53,10 +52,9 @@ void transpose_tall(const Strip& given, const Byte* source, Byte* destination) {
 
 // Loads whole vectors and stores lanes. Needs kSide rows and kSide * kLanes columns.
 template <int kSide, int kLanes>
-void transpose_wide(const Strip& given, const Byte* source, Byte* destination) {
+void transpose_wide(const Strip& strip, const Byte* source, Byte* __restrict destination) {
   using V = Vector<kLanes>;
   constexpr Index kWidth = kLaneBytes / kSide;
-  const Strip strip = given;
   for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
     const Offsets origin = strip.repeats[repeat];
     for_each_step(strip.rows, kSide, [&](Index row) {
@@ -84,11 +82,10 @@ void transpose_wide(const Strip& given, const Byte* source, Byte* destination) {
 // so the last one is loaded or stored with the lane that ends where the block does: nothing past it is touched.
 
 template <int kSide, int kLanes>
-void split_pixels(const Strip& given, const Byte* source, Byte* destination) {
+void split_pixels(const Strip& strip, const Byte* source, Byte* __restrict destination) {
   using V = Vector<kLanes>;
-  const Strip strip = given;
   const Index channels = strip.columns, block_bytes = channels * kLaneBytes, piece_bytes = block_bytes / kSide;
-  const auto sort = V::repeat(given.shuffles[0]), sort_last = V::repeat(given.shuffles[1]);
+  const auto sort = V::repeat(strip.shuffles[0]), sort_last = V::repeat(strip.shuffles[1]);
   for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
     const Offsets origin = strip.repeats[repeat];
     Byte* planes[kSide];
@@ -115,12 +112,11 @@ void split_pixels(const Strip& given, const Byte* source, Byte* destination) {
 }
 
 template <int kSide, int kLanes>
-void weave_planes(const Strip& given, const Byte* source, Byte* destination) {
+void weave_planes(const Strip& strip, const Byte* source, Byte* __restrict destination) {
   using V = Vector<kLanes>;
-  const Strip strip = given;
   const Index channels = strip.rows, block_bytes = channels * kLaneBytes, piece_bytes = block_bytes / kSide;
-  const auto mix = V::repeat(given.shuffles[0]), mix_last = V::repeat(given.shuffles[1]);
-  const auto mix_before_last = V::repeat(given.shuffles[2]);
+  const auto mix = V::repeat(strip.shuffles[0]), mix_last = V::repeat(strip.shuffles[1]);
+  const auto mix_before_last = V::repeat(strip.shuffles[2]);
   for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
     const Offsets origin = strip.repeats[repeat];
     const Byte* planes[kSide];
