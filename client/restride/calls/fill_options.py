@@ -1,0 +1,77 @@
+"""Turns a caller's overrides into FillOptions. The engine checks what they mean."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from restride.errors import InputError, shown
+from restride.v1.fill_pb2 import FillOptions
+
+
+def fill_options(
+    shapes: Mapping[str, Sequence[int]] | None,
+    dims: Mapping[str, int] | None,
+    dtypes: Mapping[str, Any] | None,
+    ranges: Mapping[str, tuple[float, float]] | None,
+    input_dims: Sequence[Sequence[Sequence[int]]] | None,
+    input_types: Sequence[Sequence[Any]] | None,
+    seed: int,
+) -> FillOptions:
+    options = FillOptions()
+    with _expecting("seed", seed, "an integer from 0 to 2**64 - 1"):
+        options.seed = operator.index(seed)
+    for name, shape in _items("shapes", shapes):
+        with _expecting(f"the shape of {shown(name)}", shape, "a list of integers"):
+            options.shapes[name].sizes.extend(_sizes(shape))
+    for name, size in _items("dims", dims):
+        with _expecting(f"the dimension {shown(name)}", size, "an integer"):
+            options.dims[name] = operator.index(size)
+    for name, dtype in _items("dtypes", dtypes):
+        with _expecting(f"the dtype of {shown(name)}", dtype, "a NumPy or torch dtype, or its name"):
+            options.dtypes[name] = _type_name(dtype)
+    for name, bounds in _items("ranges", ranges):
+        with _expecting(f"the range of {shown(name)}", bounds, "two numbers, (low, high)"):
+            options.ranges[name].low, options.ranges[name].high = map(float, _listed(bounds))
+    with _expecting("input_dims", input_dims, "a list of shapes for each operator"):
+        for listed in () if input_dims is None else input_dims:
+            entry = options.input_dims.add()
+            for shape in listed:
+                entry.inputs.add(sizes=_sizes(shape))
+    with _expecting("input_types", input_types, "a list of type names for each operator"):
+        for types in () if input_types is None else input_types:
+            options.input_types.add(inputs=map(_type_name, _listed(types)))
+    return options
+
+
+@contextmanager
+def _expecting(subject: str, found: object, expected: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError):
+        raise InputError("INVALID_OVERRIDE", f"{subject} is {shown(repr(found))}. Expected {expected}.") from None
+
+
+def _items(argument: str, given: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    with _expecting(argument, given, "a dict by name"):
+        return [] if given is None else [(str.__str__(name), value) for name, value in dict(given).items()]
+
+
+def _listed(values: Any) -> list[Any]:
+    if isinstance(values, str | bytes):
+        raise TypeError
+    return list(values)
+
+
+def _sizes(shape: Any) -> list[int]:
+    return [operator.index(size) for size in _listed(shape)]
+
+
+def _type_name(dtype: Any) -> str:
+    if isinstance(dtype, str):
+        return dtype
+    if dtype is None:
+        raise TypeError
+    return str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else str(np.dtype(dtype).name)

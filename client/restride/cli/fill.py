@@ -1,0 +1,121 @@
+"""`restride fill`."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from restride.cli.options import Json, Server, open_client
+from restride.cli.output import format_bytes, print_json, print_table, print_text
+from restride.errors import printable, shown
+
+if TYPE_CHECKING:
+    from restride.dtypes import Array
+    from restride.filled import Evidence
+
+_Value = TypeVar("_Value")
+_Repeated = list[str] | None
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def fill(
+    model: Annotated[
+        str, typer.Argument(help="An ONNX model, a Caffe2 net or folder, or hf:owner/name with an optional /file.")
+    ],
+    output: Annotated[str, typer.Argument(help="The .npz file to write.")],
+    shape: Annotated[_Repeated, _flag("NAME=1,3,224,224", "A tensor's shape. NAME= is a scalar.")] = None,
+    dim: Annotated[_Repeated, _flag("NAME=4", "The size of a symbolic dimension.")] = None,
+    dtype: Annotated[_Repeated, _flag("NAME=int64", "A tensor's type.")] = None,
+    range: Annotated[_Repeated, _flag("NAME=0,9", "A tensor's least and greatest value.")] = None,
+    init_net: Annotated[str | None, _flag("FILE", "Caffe2's net that writes the parameters.")] = None,
+    data_net: Annotated[str | None, _flag("FILE", "Caffe2's net of fill operators that writes the inputs.")] = None,
+    include_parameters: Annotated[
+        bool, typer.Option("--include-parameters", help="Fill every blob that no operator produces.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same bytes.", min=0, max=2**64 - 1)] = 0,
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Write inputs that a model runs on, and say where each one's values came from."""
+    import numpy as np
+
+    from restride.files.npz_writer import write_npz
+
+    overrides: dict[str, Any] = {
+        "shapes": _by_name("--shape", shape, _sizes, "NAME=1,3,224,224"),
+        "dims": _by_name("--dim", dim, int, "NAME=4"),
+        "dtypes": _by_name("--dtype", dtype, str.strip, "NAME=int64"),
+        "ranges": _by_name("--range", range, _bounds, "NAME=LOW,HIGH"),
+    }
+    with open_client(server) as client, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        filled = client.fill_inputs(
+            model, data_net=data_net, include_parameters=include_parameters, init_net=init_net, seed=seed, **overrides
+        )
+    for warning in caught:
+        print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
+    arrays = {name: np.asarray(getattr(tensor, "array", tensor)) for name, tensor in filled.tensors.items()}
+    write_npz(output, arrays)
+    if json:
+        tensors = [_described(array, filled.evidence[name]) for name, array in arrays.items()]
+        print_json({"output": output, "nbytes": filled.nbytes, "seed": seed, "tensors": tensors})
+        return
+    print_table(
+        ["name", "dtype", "shape", "range", "evidence"],
+        [_row(array, filled.evidence[name]) for name, array in arrays.items()],
+    )
+    count = f"{len(arrays)} tensor{'' if len(arrays) == 1 else 's'}"
+    print_text(f"Wrote {printable(output)}: {count}, {format_bytes(filled.nbytes)}.")
+    if unproven := [name for name, evidence in filled.evidence.items() if not evidence.proven]:
+        print_text(f"Set an unproven range with, for example, --range {shown(unproven[0])}=LOW,HIGH.")
+
+
+def _by_name(flag: str, texts: _Repeated, parse: Callable[[str], _Value], form: str) -> dict[str, _Value]:
+    parsed: dict[str, _Value] = {}
+    for text in texts or ():
+        name, _, rest = text.rpartition("=")
+        try:
+            value = parse(rest)
+        except ValueError:
+            name = ""
+        if not (name := name.strip()):
+            raise typer.BadParameter(f"found {shown(text)}, but expected {form}.", param_hint=flag)
+        if parsed.setdefault(name, value) is not value and parsed[name] != value:
+            raise typer.BadParameter(f"{shown(name)} is given twice, with different values.", param_hint=flag)
+    return parsed
+
+
+def _parts(text: str) -> list[str]:
+    inside = text.strip().strip("()[]").strip().removesuffix(",")
+    return inside.split(",") if inside else []
+
+
+def _sizes(text: str) -> list[int]:
+    return [int(size) for size in _parts(text.lower().replace("x", ","))]
+
+
+def _bounds(text: str) -> tuple[float, float]:
+    low, high = map(float, _parts(text))
+    return low, high
+
+
+def _described(array: "Array", evidence: "Evidence") -> dict[str, Any]:
+    return {
+        "name": evidence.name,
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+        "range": evidence.range,
+        "proven": evidence.proven,
+        "reason": evidence.reason,
+        "shape_reason": evidence.shape_reason,
+    }
+
+
+def _row(array: "Array", evidence: "Evidence") -> list[str]:
+    ends = [str(end) if isinstance(end, int) else f"{end:.4g}" for end in dict.fromkeys(evidence.range or ())]
+    return [printable(evidence.name), array.dtype.name, str(array.shape), " to ".join(ends), printable(str(evidence))]
