@@ -134,12 +134,31 @@ class Manifest(_message.Message):
     def __init__(self, format_version: _Optional[int] = ..., device_option: _Optional[bytes] = ..., alignment_bytes: _Optional[int] = ..., preset: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[ManifestEntry, _Mapping]]] = ..., file: _Optional[_Union[PreparedFile, _Mapping]] = ...) -> None: ...
 
 class PreparedFile(_message.Message):
-    __slots__ = ("format", "source_header")
+    __slots__ = ("format", "source_header", "config_json", "graph", "metadata", "left_out", "digest", "compressed_manifest")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SOURCE_HEADER_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSED_MANIFEST_FIELD_NUMBER: _ClassVar[int]
     format: str
     source_header: str
-    def __init__(self, format: _Optional[str] = ..., source_header: _Optional[str] = ...) -> None: ...
+    config_json: str
+    graph: bytes
+    metadata: _containers.ScalarMap[str, str]
+    left_out: _containers.RepeatedScalarFieldContainer[str]
+    digest: str
+    compressed_manifest: bytes
+    def __init__(self, format: _Optional[str] = ..., source_header: _Optional[str] = ..., config_json: _Optional[str] = ..., graph: _Optional[bytes] = ..., metadata: _Optional[_Mapping[str, str]] = ..., left_out: _Optional[_Iterable[str]] = ..., digest: _Optional[str] = ..., compressed_manifest: _Optional[bytes] = ...) -> None: ...
 
 class PlanPackRequest(_message.Message):
     __slots__ = ("tensors", "options")
