@@ -1,0 +1,32 @@
+# Any Debian or Ubuntu image whose python3 package is 3.11 or later.
+ARG BASE_IMAGE=docker.io/library/debian:trixie-slim
+
+FROM ${BASE_IMAGE} AS python
+ARG DEBIAN_FRONTEND=noninteractive
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends ca-certificates libstdc++6 python3 \
+ && rm -rf /var/lib/apt/lists/*
+
+FROM python AS build
+ARG DEBIAN_FRONTEND=noninteractive
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ python3-dev python3-venv \
+ && python3 -m venv /opt/installer \
+ && python3 -m venv --without-pip /opt/restride
+COPY . /source
+RUN /opt/installer/bin/pip --python /opt/restride/bin/python install --no-cache-dir /source
+
+FROM python
+RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin restride
+COPY --from=build /opt/restride /opt/restride
+# huggingface_hub needs a writable cache, and the user has no home.
+ENV PATH=/opt/restride/bin:$PATH \
+    RESTRIDE_LISTEN=0.0.0.0:50051 \
+    HF_HOME=/tmp/huggingface
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+EXPOSE 50051
+HEALTHCHECK --interval=10s --timeout=5s --start-period=20s --retries=3 CMD ["restride", "health"]
+# No shell stands between, so SIGTERM reaches the server.
+ENTRYPOINT ["restride"]
+CMD ["serve"]
