@@ -3,7 +3,6 @@
 from typing import Annotated
 
 import typer
-
 from restride.cli.options import Json, Server, open_client
 
 

@@ -4,8 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from restride import dtypes
 from restride.cli.output import format_bytes, print_json, print_table, print_text
+
+from restride import dtypes
 from restride.errors import printable, shown
 from restride.files import bundle
 from restride.files.manifest import source_name, to_fields

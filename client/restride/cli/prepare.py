@@ -4,9 +4,9 @@ from enum import StrEnum
 from typing import Annotated
 
 import typer
-
 from restride.cli.options import Json, Server, open_client, parse_size
 from restride.cli.output import print_text, progress_bar
+
 from restride.errors import printable
 
 
@@ -17,7 +17,7 @@ class Format(StrEnum):
 
 def command(
     source: Annotated[str, typer.Argument(help="A file, a folder, or hf:owner/name with an optional /file.")],
-    output: Annotated[str, typer.Argument(help="The file to write.")],
+    output: Annotated[str, typer.Argument(help="The file to write. --dry-run needs none.", show_default=False)] = "",
     preset: Annotated[
         str | None, typer.Option(help="channels-last, mlx, flax, keras, onednn-8 or onednn-16.", metavar="NAME")
     ] = None,
@@ -37,6 +37,8 @@ def command(
     """Change a model's weights to a target's layouts, and pack them in one file that can be restored."""
     from restride.cli import plan
 
+    if not output and not dry_run:
+        raise typer.BadParameter("name the file to write, or pass --dry-run.", param_hint="OUTPUT")
     most_bytes = None if max_bucket_size is None else parse_size(max_bucket_size)
     with open_client(server) as client, progress_bar("Preparing") as report:
         manifest = client.prepare(

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from restride import dtypes, limits
-from restride.dtypes import Array
+from restride.dtypes import Array, DType
 from restride.errors import InputError, shown
 from restride.files import manifest as manifest_text
 from restride.files import safetensors
@@ -55,6 +56,15 @@ class Prepared:
     offsets_bytes: Sequence[int]
     data: Array
 
+    def read(self, indices: Sequence[int]) -> list[Array]:
+        """The tensors as the file holds them, if they match their digests."""
+        arrays = []
+        for index in indices:
+            entry = self.manifest.tensors[index]
+            dtype, shape = viewed_as(entry)
+            arrays.append(np.ndarray(shape, dtype.numpy, self.checked_bytes(index)))
+        return arrays
+
     def checked_bytes(self, index: int) -> Array:
         """The bytes of one tensor, if they match its digest."""
         entry = self.manifest.tensors[index]
@@ -85,6 +95,20 @@ class Prepared:
             if begin > end:
                 yield end, begin
             end = max(end, begin + size_bytes)
+
+
+def bucket_name(index: int) -> str:
+    return f"bucket.{index}"
+
+
+def viewed_as(entry: ManifestEntry) -> tuple[DType, tuple[int, ...]]:
+    """Data that is packed tighter than a byte is seen as its bytes."""
+    source = entry.source
+    return (
+        (dtypes.UINT8, (entry.size_bytes,))
+        if source.packed_bits
+        else (dtypes.from_code(source.dtype), tuple(entry.shape))
+    )
 
 
 def file_alignment_bytes(manifest: Manifest) -> int:
@@ -121,8 +145,7 @@ def read_manifest(header: Header) -> tuple[Manifest, Placement]:
     _check_consistent(manifest)
     placement = place(manifest)
     if placement.entries != header.entries:
-        name = min(name for name, _ in placement.entries.items() ^ header.entries.items())
-        raise InputError("DAMAGED_MANIFEST", f"the header is damaged: it and the manifest disagree on {shown(name)}.")
+        placement = _reordered(manifest, placement, header)
     if any(header.metadata.get(key) != value for key, value in manifest.file.metadata.items()):
         raise InputError("DAMAGED_MANIFEST", "the header is damaged: it and the manifest disagree on the metadata.")
     return manifest, placement
@@ -157,8 +180,7 @@ def _place_buckets(manifest: Manifest) -> Placement:
     for bucket in manifest.buckets:
         buckets.append(safetensors.entry_for(dtypes.UINT8, 0, (_round_up(bucket.size_bytes, alignment_bytes),), end))
         end = buckets[-1].end
-    offsets_bytes = [buckets[entry.bucket].begin + entry.offset_bytes for entry in manifest.tensors]
-    return Placement({f"bucket.{index}": bucket for index, bucket in enumerate(buckets)}, offsets_bytes, end)
+    return _placed(manifest, {bucket_name(index): bucket for index, bucket in enumerate(buckets)})
 
 
 def _place_tensors(manifest: Manifest) -> Placement:
@@ -168,7 +190,25 @@ def _place_tensors(manifest: Manifest) -> Placement:
     for dtype, entry in sorted(typed, key=lambda item: -item[0].width_bytes):
         entries[entry.name] = placed = safetensors.entry_for(dtype, entry.source.packed_bits, tuple(entry.shape), end)
         end = placed.end
-    return Placement(entries, [entries[entry.name].begin for entry in manifest.tensors], end)
+    return _placed(manifest, entries)
+
+
+def _placed(manifest: Manifest, entries: Mapping[str, Entry]) -> Placement:
+    if manifest.file.format == "bundle":
+        starts = [entries[bucket_name(index)].begin for index in range(len(entries))]
+        offsets_bytes = [starts[entry.bucket] + entry.offset_bytes for entry in manifest.tensors]
+    else:
+        offsets_bytes = [entries[entry.name].begin for entry in manifest.tensors]
+    return Placement(entries, offsets_bytes, max((entry.end for entry in entries.values()), default=0))
+
+
+def _reordered(manifest: Manifest, placement: Placement, header: Header) -> Placement:
+    """The safetensors library saves the same entries in an order of its own, and the header says which."""
+    expected, found = ({(name, *entry[:3]) for name, entry in side.entries.items()} for side in (placement, header))
+    if expected != found:
+        name = min(name for name, *_ in expected ^ found)
+        raise InputError("DAMAGED_MANIFEST", f"the header is damaged: it and the manifest disagree on {shown(name)}.")
+    return _placed(manifest, header.entries)
 
 
 def _check_consistent(manifest: Manifest) -> None:

@@ -1,17 +1,21 @@
 """Maps a prepared file's tensors into memory."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from restride import dtypes
+from restride.arrays.pytorch import to_torch
 from restride.dtypes import Array, DType
 from restride.errors import Error, InputError, prefixed, shown
 from restride.files import bundle, safetensors
 from restride.files.locate import locate
 from restride.files.mapping import map_copy_on_write, open_weights
-from restride.files.safetensors import Header
-from restride.tensor import Tensor, quantization_of, to_torch
+from restride.files.pytorch import import_torch
+from restride.tensor import Tensor, quantization_of
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 _FRAMEWORKS = ("numpy", "torch")
@@ -24,9 +28,8 @@ class _Part(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     block: int
-    begin: int
-    end: int
-    entry: ManifestEntry | None
+    offset_bytes: int
+    entry: ManifestEntry | None = None
 
 
 def load(path: str | os.PathLike[str], *, framework: str = "numpy", device: Any = None) -> dict[str, Any]:
@@ -42,53 +45,82 @@ def load(path: str | os.PathLike[str], *, framework: str = "numpy", device: Any 
         raise InputError("DEVICE_NEEDS_TORCH", f'NumPy has no device {shown(device)}. Pass framework="torch".')
     with open_weights(locate(path)) as file:
         header = safetensors.read_header(file)
-        manifest, placement = bundle.read_manifest(header) if bundle.MANIFEST_KEY in header.metadata else (None, None)
-        data = map_copy_on_write(file, bundle.file_alignment_bytes(manifest) if manifest else 1)[header.data_start :]
-    blocks = [data]
-    if manifest is None or placement is None:
-        parts = _plain_parts(header)
-    elif manifest.file.format == "bundle":
-        blocks = [bucket.view(data) for bucket in placement.entries.values()]
-        parts = _prepared_parts(manifest, [(entry.bucket, entry.offset_bytes) for entry in manifest.tensors])
+        if bundle.MANIFEST_KEY in header.metadata:
+            manifest, placement = bundle.read_manifest(header)
+            data = map_copy_on_write(file, bundle.file_alignment_bytes(manifest))[header.data_start :]
+            blocks, parts = _prepared_parts(manifest, placement, data)
+        else:
+            blocks, parts = [map_copy_on_write(file, 1)[header.data_start :]], _plain_parts(header)
+    return _gather(parts, partial(_numpy_view, blocks) if framework == "numpy" else _torch_viewer(blocks, device))
+
+
+def _plain_parts(header: safetensors.Header) -> list[_Part]:
+    return [
+        _Part(name, dtypes.UINT8, (end - begin,), 0, begin) if packed_bits else _Part(name, dtype, shape, 0, begin)
+        for name, (dtype, packed_bits, shape, begin, end) in header.entries.items()
+    ]
+
+
+def _prepared_parts(manifest: Manifest, placement: bundle.Placement, data: Array) -> tuple[list[Array], list[_Part]]:
+    if manifest.file.format == "bundle":
+        blocks = [placement.entries[bundle.bucket_name(index)].view(data) for index in range(len(placement.entries))]
+        places = [(entry.bucket, entry.offset_bytes) for entry in manifest.tensors]
     else:
-        parts = _prepared_parts(manifest, [(0, offset_bytes) for offset_bytes in placement.offsets_bytes])
-    return _gather(parts, _numpy_viewer(blocks) if framework == "numpy" else _torch_viewer(blocks, device))
+        blocks, places = [data], [(0, offset_bytes) for offset_bytes in placement.offsets_bytes]
+    return blocks, [
+        _Part(entry.name, *bundle.viewed_as(entry), *place, entry)
+        for entry, place in zip(manifest.tensors, places, strict=True)
+    ]
 
 
-def _plain_parts(header: Header) -> Iterator[_Part]:
-    for name, (dtype, packed_bits, shape, begin, end) in header.entries.items():
-        yield _Part(name, *_as_loaded(dtype, shape, packed_bits, end - begin), 0, begin, end, None)
-
-
-def _prepared_parts(manifest: Manifest, places: list[tuple[int, int]]) -> Iterator[_Part]:
-    for entry, (block, begin) in zip(manifest.tensors, places, strict=True):
-        source, size_bytes = entry.source, entry.size_bytes
-        loaded = _as_loaded(dtypes.from_code(source.dtype), tuple(entry.shape), source.packed_bits, size_bytes)
-        yield _Part(entry.name, *loaded, block, begin, begin + size_bytes, entry)
-
-
-def _as_loaded(dtype: DType, shape: tuple[int, ...], packed_bits: int, size: int) -> tuple[DType, tuple[int, ...]]:
-    return (dtypes.UINT8, (size,)) if packed_bits else (dtype, shape)
-
-
-def _gather(parts: Iterator[_Part], view: Callable[[_Part], Any]) -> dict[str, Any]:
+def _gather(parts: Sequence[_Part], view: Callable[[_Part], Any]) -> dict[str, Any]:
     tensors = {}
     storages: dict[object, Any] = {}
     for part in parts:
         entry = part.entry
-        # Ties go by the manifest's spans, because the safetensors format holds a copy for each name.
-        owner = entry.tied_to if entry is not None and entry.HasField("tied_to") else part.name
-        storage = (owner, entry.bucket, entry.offset_bytes, part.shape) if entry is not None else owner
-        try:
-            if storage not in storages:
+        storage: object = part.name
+        if entry is not None:
+            # Ties go by the manifest's spans, because the safetensors format holds a copy for each name.
+            owner = entry.tied_to if entry.HasField("tied_to") else part.name
+            storage = (owner, entry.bucket, entry.offset_bytes, part.shape)
+        if storage not in storages:
+            try:
                 storages[storage] = view(part)
-        except InputError as error:
-            raise prefixed(part.name, error) from None
+            except InputError as error:
+                raise prefixed(part.name, error) from None
         tensors[part.name] = storages[storage]
         if entry is not None and entry.HasField("quantization"):
             tensors[part.name] = _quantized(storages[storage], entry)
     return tensors
 
 
-def _numpy_view(blocks: list[Array], part: _Part) -> Array:
-    return np.ndarray(part.shape, part.dtype.numpy, blocks[part.block], part.begin)
+def _quantized(array: Any, entry: ManifestEntry) -> Tensor:
+    layout = entry.transform.target_layout or entry.source.layout or None
+    return Tensor(array, layout, quantization=quantization_of(entry.quantization), sizes=dict(entry.transform.sizes))
+
+
+def _numpy_view(blocks: Sequence[Array], part: _Part) -> Array:
+    return np.ndarray(part.shape, part.dtype.numpy, blocks[part.block], part.offset_bytes)
+
+
+def _torch_viewer(blocks: Sequence[Array], device: Any) -> Callable[[_Part], Any]:
+    """torch cannot use elements that are not aligned, as a plain file's may be, so those are copied."""
+    torch = import_torch('framework="torch"')
+
+    def on_host(part: _Part) -> Any:
+        array = _numpy_view(blocks, part)
+        return to_torch(array if array.flags.aligned else array.copy(), part.dtype)
+
+    def on_device(part: _Part) -> Any:
+        like = to_torch(_numpy_view(blocks, part), part.dtype)
+        data = moved[part.block][part.offset_bytes :][: like.nbytes]
+        return (data.clone() if part.offset_bytes % like.itemsize else data).view(like.dtype).view(part.shape)
+
+    try:
+        if device is None or (target := torch.device(device if isinstance(device, int) else str(device))).type == "cpu":
+            return on_host
+        moved = [torch.from_numpy(block).to(target) for block in blocks]
+    except (RuntimeError, AssertionError, ImportError) as error:  # A build without the backend raises any of them.
+        cause = str(error).partition("\n")[0]
+        raise Error("DEVICE_UNAVAILABLE", f"torch cannot move tensors to {shown(device)}: {shown(cause)}") from None
+    return on_device

@@ -11,6 +11,7 @@ from typing import Any
 from restride.errors import Error, InputError, shown
 
 _HUB_NAME = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.*))?")
+_SHARD_NAME = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.")
 INDEX_SUFFIX = ".index.json"
 _CAFFE2_NETS = ("init_net.*", "predict_net.*")
 
@@ -89,6 +90,12 @@ def _choose(subject: str, names: Sequence[str], prefer_graph: bool) -> str | Non
                 "AMBIGUOUS_SOURCE",
                 f"{shown(subject)}: found several model files, and no index that joins them: "
                 f"{shown(', '.join(found))}. Name one.",
+            )
+        if found and _SHARD_NAME.search(found[0]):
+            raise InputError(
+                "MISSING_SHARD",
+                f"{shown(subject)}: found the shard {shown(found[0])}, but not the others or their index.",
+                "NOT_FOUND",
             )
         if found:
             return found[0]

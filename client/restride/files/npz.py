@@ -75,7 +75,8 @@ def _read_header(file: IO[bytes], file_bytes: int) -> tuple[tuple[int, ...], dty
 
 def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     with reading(path), about(member.filename), _parsing(), archive.open(member) as file:
-        return _native(npy.read_array(file))
+        array = npy.read_array(file)
+    return array if array.dtype.isnative else array.byteswap(inplace=True).view(array.dtype.newbyteorder("="))
 
 
 def _native(array: Array) -> Array:

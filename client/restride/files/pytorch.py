@@ -5,31 +5,38 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from restride import dtypes, limits
+from restride.arrays.pytorch import from_torch, torch_quantization
 from restride.dtypes import Array
 from restride.errors import Error, InputError, about, shown
 from restride.files.mapping import reading
 from restride.files.source import Source, StoredTensor
-from restride.tensor import from_torch
-from restride.v1.tensor_pb2 import Quantization
+from restride.tensor import quantization_message
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
 _DEEPEST_NESTING = 32
+# What torch says of a pickle that only the unrestricted loader takes. 149 opens a pickle of protocol 4 or 5.
+_NEEDS_CODE = re.compile(r"GLOBAL (\S+)|TorchScript|legacy \.tar format|Unsupported operand 149")
 _QUANTIZED_DTYPES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 
 
-def read_source(path: Path) -> Source:
-    try:
+def import_torch(purpose: str) -> Any:
+    """Before 2.6, a pickle could run code even with `weights_only`."""
+    with suppress(ImportError):
         import torch
-    except ImportError:
-        raise Error(
-            "MISSING_DEPENDENCY", f"{shown(path)}: a PyTorch checkpoint needs torch. Run: pip install 'torch>=2.6'"
-        ) from None
 
+        if torch.__version__ >= "2.6":  # torch compares this as a version.
+            return torch
+    raise Error("MISSING_DEPENDENCY", f"{purpose} needs torch 2.6 or later. Run: pip install 'torch>=2.6'")
+
+
+def read_source(path: Path) -> Source:
+    torch = import_torch(f"{shown(path)}: a PyTorch checkpoint")
     with reading(path):
         checkpoint = _load(torch, path)
         weights, left_out = _unwrap({path.stem: checkpoint} if torch.is_tensor(checkpoint) else checkpoint)
@@ -50,18 +57,25 @@ def _load(torch: Any, path: Path) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # Only the zip format, torch's default since 1.6, can be mapped.
-            return torch.load(str(path), map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            return torch.load(str(path), map_location="cpu", weights_only=True, mmap=_can_be_mapped(path))
     except Exception as error:  # A damaged pickle fails in whatever way the unpickler happens to.
-        needed = re.search(r"GLOBAL (\S+)|(TorchScript)", str(error))
+        needed = _NEEDS_CODE.search(str(error))
         if needed and isinstance(error, pickle.UnpicklingError | RuntimeError):
             raise InputError(
                 "PICKLE_NEEDS_CODE",
-                f"loading it would run code ({shown(needed[1] or needed[2])}), which Restride never does. "
-                "Save the weights alone: torch.save(model.state_dict(), path)",
+                f"it cannot be loaded without letting its pickle run code ({shown(needed[1] or needed[0])}), which "
+                "Restride never does. Save the weights alone: torch.save(model.state_dict(), path)",
             ) from None
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
         raise InputError("INVALID_FILE", f"the checkpoint is damaged or truncated: {shown(cause)}") from None
+
+
+def _can_be_mapped(path: Path) -> bool:
+    """Only the zip format, torch's default since 1.6. If it was zipped again, torch would map compressed bytes."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
 
 def _unwrap(checkpoint: Any) -> tuple[Any, list[str]]:
@@ -106,26 +120,14 @@ def _stored(torch: Any, name: str, tensor: Any, owners: dict[object, str]) -> St
         raise InputError("UNSUPPORTED_TENSOR", "it is sparse, nested or has no data. Expected a dense tensor.")
     dtype_name = str(tensor.dtype).removeprefix("torch.")
     dtype = dtypes.from_name(_QUANTIZED_DTYPES.get(dtype_name, dtype_name))
-    quantization = _quantization(torch, tensor) if tensor.is_quantized else None
+    quantization = quantization_message(torch_quantization(tensor)) if tensor.is_quantized else None
     identity = (tensor.data_ptr(), dtype_name, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    owner = owners.setdefault((identity, str(quantization)), name) if tensor.numel() else name
+    scales = None if quantization is None else quantization.SerializeToString()
+    owner = owners.setdefault((identity, scales), name) if tensor.numel() else name
     tied_to = None if owner == name else owner
     return StoredTensor(name, dtype, tuple(tensor.shape), partial(_read, tensor), 0, quantization, tied_to)
 
 
-def _quantization(torch: Any, tensor: Any) -> Quantization:
-    if tensor.qscheme() == torch.per_tensor_affine:
-        return Quantization(scale=[tensor.q_scale()], zero_point=[tensor.q_zero_point()])
-    zero_points = tensor.q_per_channel_zero_points()
-    if zero_points.is_floating_point():
-        raise InputError("UNSUPPORTED_TENSOR", "its zero points are floats. Expected integers.")
-    return Quantization(
-        scale=tensor.q_per_channel_scales().tolist(),
-        zero_point=zero_points.tolist(),
-        axis_index=tensor.q_per_channel_axis(),
-    )
-
-
 def _read(tensor: Any) -> Array:
-    array, _ = from_torch(tensor.int_repr() if tensor.is_quantized else tensor)
+    array, _ = from_torch(tensor)
     return array

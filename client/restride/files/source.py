@@ -32,8 +32,8 @@ class Source:
     """What a safetensors file of these tensors should say under `__metadata__`."""
     left_out: Sequence[str] = ()
     """The names of entries that are no part of the model, such as a checkpoint's epoch."""
-    read_together: Callable[[Sequence[StoredTensor]], Sequence[Array]] | None = None
+    read_together: Callable[[Sequence[int]], Sequence[Array]] | None = None
     """Set where reading several tensors at once costs less than reading each."""
 
-    def read(self, tensors: Sequence[StoredTensor]) -> Sequence[Array]:
-        return self.read_together(tensors) if self.read_together else [tensor.read() for tensor in tensors]
+    def read(self, indices: Sequence[int]) -> Sequence[Array]:
+        return self.read_together(indices) if self.read_together else [self.tensors[index].read() for index in indices]

@@ -1,19 +1,18 @@
 """Cuts a model's work into batches, and runs several at a time in bounded memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from restride.transport.interface import Cancellation, Session
 
-Progress = Callable[[int, int], object]
-"""Takes the bytes that are done, and the bytes in all."""
+Item = TypeVar("Item")
 
-_BATCH_BYTES = 8 << 20
 _BATCH_TENSORS = 1024
 _IN_FLIGHT_BYTES = 64 << 20
-# Embedded, one batch is written while the next is permuted. Remote, each replica needs work of its own.
-_EMBEDDED_WORKERS = 3
+# Embedded, one batch is written while the next are permuted. Remote, each replica needs work of its own.
+_EMBEDDED_WORKERS = 2
 _REMOTE_WORKERS = 8
 
 
@@ -39,30 +38,24 @@ def stoppable(session: Session) -> Session:
     return Session(session.transport, session.cancellation or Cancellation())
 
 
-def run_batches(
-    session: Session, sizes_bytes: Sequence[int], work: Callable[[range], None], progress: Progress | None
-) -> None:
-    """Calls `work` on every batch, from other threads. When this returns or raises, none is still running."""
+def in_order(
+    session: Session, tasks: Iterable[tuple[int, Callable[[], Sequence[Item]]]], room_bytes: int = 0
+) -> Iterator[Item]:
+    """The items of each task in turn, while other threads work on the next. A task comes with the bytes that it holds.
+
+    `room_bytes` raises the limit on what the tasks hold together. Once this ends or is closed, none is running.
+    """
     workers = _EMBEDDED_WORKERS if session.transport.in_process else _REMOTE_WORKERS
-    running: dict[Future[None], int] = {}
-    done_bytes, total_bytes = 0, sum(sizes_bytes)
-
-    def finish_one() -> None:
-        nonlocal done_bytes
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            future.result()
-            done_bytes += running.pop(future)
-        if progress:
-            progress(done_bytes, total_bytes)
-
+    room_bytes = max(room_bytes, _IN_FLIGHT_BYTES)
+    ahead: deque[tuple[int, Future[Sequence[Item]]]] = deque()
     with ThreadPoolExecutor(workers, "restride-batch") as pool:
         try:
-            for indices, size_bytes in cut_batches(sizes_bytes, _BATCH_BYTES):
-                while running and (len(running) > workers or sum(running.values()) + size_bytes > _IN_FLIGHT_BYTES):
-                    finish_one()
-                running[pool.submit(work, indices)] = size_bytes
-            while running:
-                finish_one()
+            for size_bytes, task in tasks:
+                while ahead and (len(ahead) > workers or sum(held for held, _ in ahead) + size_bytes > room_bytes):
+                    yield from ahead.popleft()[1].result()
+                ahead.append((size_bytes, pool.submit(task)))
+            while ahead:
+                yield from ahead.popleft()[1].result()
         except BaseException:
             if session.cancellation:
                 session.cancellation.cancel()

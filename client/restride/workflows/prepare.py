@@ -1,27 +1,23 @@
 """Prepares a model: one PlanPack call with no data, then Pack in bounded batches."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from restride.calls.packing import pack_options
 from restride.device import Device
-from restride.dtypes import Array
 from restride.errors import InputError, about, shown
 from restride.files import bundle
-from restride.files import manifest as manifest_text
-from restride.files.atomic import replacing
 from restride.files.locate import INDEX_SUFFIX, locate
-from restride.files.source import Source
-from restride.operations import PLAN_PACK
 from restride.transport.interface import Session
-from restride.v1.pack_pb2 import Manifest, PackOptions, PlanPackRequest
-from restride.workflows.batches import Progress, stoppable
+from restride.v1.pack_pb2 import Manifest
+from restride.workflows.batches import stoppable
 from restride.workflows.changes import Changes
+from restride.workflows.planning import plan_file
 from restride.workflows.sources import file_format, files_of, open_source
-from restride.workflows.writing import write_at, write_tensors
+from restride.workflows.writing import Progress, Writer
 
 
 def prepare(
@@ -56,63 +52,10 @@ def prepare(
         manifest = plan_file(session, model, options, format)
     if not dry_run:
         _check_source_survives(path, Path(output))
-        write_file(session, model, manifest, Path(output), progress)
+        Writer(Changes(session, undo=False), manifest.tensors, model.read, progress).write_prepared(
+            Path(output), manifest
+        )
     return manifest
-
-
-def plan_file(session: Session, model: Source, options: PackOptions, format: str) -> Manifest:
-    """The manifest of the file, but for its digests."""
-    request = PlanPackRequest(options=options)
-    request.options.config_json = model.config_json
-    if model.graph is not None:
-        request.options.graph.CopyFrom(model.graph)
-    for stored in model.tensors:
-        tensor = request.tensors.add(name=stored.name, tied_to=stored.tied_to).tensor
-        tensor.dtype, tensor.packed_bits = stored.dtype.code, stored.packed_bits
-        tensor.shape.extend(stored.shape)
-        if stored.quantization is not None:
-            tensor.quantization.CopyFrom(stored.quantization)
-    response, _ = session.invoke(PLAN_PACK, request)
-
-    manifest = Manifest()
-    manifest.CopyFrom(response.manifest)
-    file = manifest.file
-    file.format, file.config_json = format, model.config_json
-    file.metadata.update(model.metadata)
-    file.left_out.extend(model.left_out)
-    if model.safetensors_header is not None:
-        file.source_header = model.safetensors_header
-    if model.graph is not None:
-        file.graph = model.graph.SerializeToString(deterministic=True)
-    return manifest
-
-
-def write_file(session: Session, model: Source, manifest: Manifest, output: Path, progress: Progress | None) -> None:
-    """Carries out a plan, and fills in its digests."""
-    entries = list(manifest.tensors)
-    for message in (manifest.file, *entries):
-        message.digest = bundle.BLANK_DIGEST
-    with about(output):
-        frame = bundle.frame(manifest)
-    offsets_bytes = frame.placement.offsets_bytes
-    entry_spans = [(frame.data_start + at, entry.size_bytes) for at, entry in zip(offsets_bytes, entries, strict=True)]
-    # Tied tensors may share a span, which is written once.
-    writers = {span: index for index, span in enumerate(entry_spans)}
-    spans = sorted(writers)
-    changes = Changes(session)
-
-    def produce(batch: range) -> Sequence[Array]:
-        indices = [writers[spans[index]] for index in batch]
-        arrays = model.read([model.tensors[index] for index in indices])
-        return changes.apply([entries[index] for index in indices], arrays)
-
-    with replacing(output) as file:
-        file.truncate(frame.data_start + frame.placement.data_bytes)
-        digests = dict(zip(spans, write_tensors(session, file.fileno(), spans, produce, progress), strict=True))
-        for entry, span in zip(entries, entry_spans, strict=True):
-            entry.digest = digests[span]
-        manifest.file.digest = manifest_text.digest(manifest)
-        write_at(file.fileno(), memoryview(frame.header(manifest)), 0)
 
 
 def _check_source_survives(source: Path, output: Path) -> None:

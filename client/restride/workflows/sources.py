@@ -1,5 +1,6 @@
 """Opens a model of any format. A prepared file opens as the source that it was made from."""
 
+import json
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from restride import dtypes, limits
 from restride.dtypes import Array
-from restride.errors import InputError, shown
+from restride.errors import InputError, about, shown
 from restride.files import bundle, npz, safetensors
 from restride.files.locate import INDEX_SUFFIX, shard_names
 from restride.files.manifest import source_name
@@ -21,20 +22,21 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.workflows.changes import Changes
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_OTHER_FORMATS = "Restride also reads safetensors, .npz, .npy and PyTorch checkpoints."
 
 
 def open_source(session: Session, path: Path) -> Source:
     """The model at a path that `locate` gave, with the config.json beside it."""
     source = _open_shards(session, path) if path.name.endswith(INDEX_SUFFIX) else _open_file(session, path)
-    for name, count in Counter(tensor.name for tensor in source.tensors).most_common(1):
-        if count > 1:
-            raise InputError("DUPLICATE_NAME", f"{shown(path)}: {count} tensors are named {shown(name)}.")
+    with about(path):
+        _check_names(source)
     config = path.parent / "config.json"
     if source.config_json or source.graph is not None or not config.is_file():
         return source
     with reading(config):
         limits.HEADER_BYTES.check(config.stat().st_size)
-        return replace(source, config_json=config.read_text("utf-8-sig", errors="replace"))
+        content = config.read_bytes()
+    return replace(source, config_json=content.decode(json.detect_encoding(content), errors="replace"))
 
 
 def file_format(path: Path) -> str:
@@ -82,37 +84,45 @@ def restored_source(session: Session, prepared: bundle.Prepared) -> Source:
     prepared.check_padding()
     entries, file = prepared.manifest.tensors, prepared.manifest.file
     source_names = {entry.name: source_name(entry) for entry in entries}
-    indices = {name: index for index, name in enumerate(source_names.values())}
-    changes = Changes(session)
+    changes = Changes(session, undo=True)
 
-    def read_together(names: Sequence[str]) -> Sequence[Array]:
-        batch = [indices[name] for name in names]
-        return changes.undo([entries[index] for index in batch], [prepared.checked_bytes(index) for index in batch])
+    def read_together(indices: Sequence[int]) -> Sequence[Array]:
+        return changes.make([entries[index] for index in indices], prepared.read(indices))
 
-    def read(name: str) -> Array:
-        return read_together([name])[0]
+    def read(index: int) -> Array:
+        return read_together([index])[0]
 
-    def stored(name: str, entry: ManifestEntry) -> StoredTensor:
+    def stored(index: int, entry: ManifestEntry) -> StoredTensor:
         source = entry.source
         return StoredTensor(
-            name,
+            source_name(entry),
             dtypes.from_code(source.dtype),
             tuple(source.shape),
-            partial(read, name),
+            partial(read, index),
             source.packed_bits,
             source.quantization if source.HasField("quantization") else None,
             source_names[entry.tied_to] if entry.HasField("tied_to") else None,
         )
 
     return Source(
-        [stored(source_names[entry.name], entry) for entry in entries],
+        [stored(index, entry) for index, entry in enumerate(entries)],
         graph=Graph.FromString(file.graph) if file.graph else None,
         config_json=file.config_json,
         safetensors_header=file.source_header if file.HasField("source_header") else None,
         metadata=dict(file.metadata),
         left_out=list(file.left_out),
-        read_together=lambda tensors: read_together([tensor.name for tensor in tensors]),
+        read_together=read_together,
     )
+
+
+def _check_names(source: Source) -> None:
+    names = [tensor.name for tensor in source.tensors]
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise InputError("DUPLICATE_NAME", f"{count} tensors are named {shown(name)}.")
+    for name in (*names, *source.left_out):
+        if not name.isascii() and name.encode(errors="replace").decode() != name:
+            raise InputError("INVALID_FILE", f"the name {shown(name)} is not valid Unicode.")
 
 
 def _is_npz(path: Path) -> bool:
@@ -140,7 +150,12 @@ def _open_file(session: Session, path: Path) -> Source:
         case _:
             from restride.files import graphs
 
-            return graphs.read_source(session, path)
+            try:
+                return graphs.read_source(session, path)
+            except InputError as error:
+                if error.reason != "NOT_A_MODEL":
+                    raise
+                raise InputError(error.reason, f"{error.message} {_OTHER_FORMATS}") from None
 
 
 def _open_safetensors(session: Session, path: Path) -> Source:

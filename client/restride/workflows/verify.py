@@ -6,7 +6,7 @@ from restride.errors import InputError, shown
 from restride.files.bundle import open_prepared
 from restride.files.locate import locate
 from restride.v1.pack_pb2 import Manifest
-from restride.workflows.batches import Progress
+from restride.workflows.writing import Progress
 
 _NAMED_TENSORS = 10
 
@@ -32,6 +32,8 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
         (_, first), *others = damaged
         names = ", ".join(shown(name) for name, _ in others[:_NAMED_TENSORS])
         more = f" and {len(others) - _NAMED_TENSORS} more" if len(others) > _NAMED_TENSORS else ""
-        raise InputError(first.reason, first.message + (f" Also damaged: {names}{more}." if others else ""), first.status)
+        raise InputError(
+            first.reason, first.message + (f" Also damaged: {names}{more}." if others else ""), first.status
+        )
     prepared.check_padding()
     return prepared.manifest

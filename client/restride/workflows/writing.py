@@ -1,62 +1,71 @@
-"""Moves a model's tensors into a file, batch by batch."""
+"""Moves a model's tensors into a file."""
 
-import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from restride.dtypes import Array
-from restride.transport.interface import Session
-from restride.workflows.batches import Progress, run_batches
+from restride.errors import about
+from restride.files import bundle
+from restride.files import manifest as manifest_text
+from restride.files.appending import Appender, write_at_start
+from restride.files.atomic import replacing
+from restride.v1.pack_pb2 import Manifest, ManifestEntry
+from restride.workflows.changes import Changes
+from restride.workflows.streaming import Read, stream
 
-_CHUNK_BYTES = 4 << 20
-
-
-def write_tensors(
-    session: Session,
-    descriptor: int,
-    spans: Sequence[tuple[int, int]],
-    produce: Callable[[range], Sequence[Array]],
-    progress: Progress | None,
-) -> list[str]:
-    """Writes what `produce` gives for each (offset, size) of `spans`, which ascend, and returns the digests."""
-    digests = [""] * len(spans)
-
-    def write_batch(batch: range) -> None:
-        flushed = spans[batch[0]][0]
-        for index, array in zip(batch, produce(batch), strict=True):
-            position, size_bytes = spans[index]
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            digest = xxhash.xxh3_64()
-            for begin in range(0, size_bytes, _CHUNK_BYTES):
-                if session.cancellation:
-                    session.cancellation.check()
-                chunk = data[begin : begin + _CHUNK_BYTES]
-                digest.update(chunk)
-                position = write_at(descriptor, chunk, position)
-                if position - flushed >= _CHUNK_BYTES:
-                    _start_writeback(descriptor, flushed, position)
-                    flushed = position
-            digests[index] = digest.hexdigest()
-        _start_writeback(descriptor, flushed, position)
-
-    run_batches(session, [size_bytes for _, size_bytes in spans], write_batch, progress)
-    return digests
+Progress = Callable[[int, int], object]
+"""Takes the bytes that are done, and the bytes in all."""
 
 
-def write_at(descriptor: int, data: memoryview, position: int) -> int:
-    """Returns the position after the data."""
-    while data:
-        written = os.pwrite(descriptor, data, position)
-        data, position = data[written:], position + written
-    return position
+class Writer:
+    """Writes the tensors that `read` gives, with the change of each one's entry made or undone."""
 
+    def __init__(self, changes: Changes, entries: Sequence[ManifestEntry], read: Read, progress: Progress | None):
+        self._changes, self._entries, self._read, self._progress = changes, entries, read, progress
 
-def _start_writeback(descriptor: int, begin: int, end: int) -> None:
-    """Lets the disk work while we do, where otherwise it would idle until the final sync.
+    def write_prepared(self, output: Path, manifest: Manifest) -> None:
+        """Writes the file that `manifest` plans for the results, and fills in its digests."""
+        for message in (manifest.file, *manifest.tensors):
+            message.digest = bundle.BLANK_DIGEST
+        with about(output):
+            frame = bundle.frame(manifest)
+        placement = frame.placement
+        spans = [(at, entry.size_bytes) for at, entry in zip(placement.offsets_bytes, manifest.tensors, strict=True)]
+        with replacing(output) as file:
+            digests = self._write_data(Appender(file.fileno(), frame.data_start), spans, placement.data_bytes)
+            for entry, digest in zip(manifest.tensors, digests, strict=True):
+                entry.digest = digest
+            manifest.file.digest = manifest_text.digest(manifest)
+            write_at_start(file.fileno(), frame.header(manifest))
 
-    Linux answers this advice by starting to write dirty pages, and keeps them cached.
-    """
-    if hasattr(os, "posix_fadvise") and end > begin:
-        os.posix_fadvise(descriptor, begin, end - begin, os.POSIX_FADV_DONTNEED)
+    def write_plain(self, output: Path, header: bytes, spans: Sequence[tuple[int, int]]) -> None:
+        with replacing(output) as file:
+            write_at_start(file.fileno(), header)
+            self._write_data(Appender(file.fileno(), len(header)), spans, sum(size_bytes for _, size_bytes in spans))
+
+    def _write_data(self, appender: Appender, spans: Sequence[tuple[int, int]], data_bytes: int) -> list[str]:
+        """Puts each result at its (offset, size), and returns the digests. Tied tensors may share a span."""
+        owners = {span: index for index, span in enumerate(spans)}
+        data_start, cancellation = appender.position, self._changes.session.cancellation
+        digests = {}
+        with closing(stream(self._changes, self._entries, [owners[s] for s in sorted(owners)], self._read)) as parts:
+            for index, own_parts in groupby(parts, itemgetter(0)):
+                appender.pad_to(data_start + spans[index][0])
+                digest = xxhash.xxh3_64()
+                for _, array in own_parts:
+                    appender.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, digest.update)
+                    if cancellation:
+                        cancellation.check()
+                    if self._progress:
+                        self._progress(appender.position - data_start, data_bytes)
+                digests[spans[index]] = digest.hexdigest()
+        appender.pad_to(data_start + data_bytes)
+        appender.flush()
+        if self._progress:
+            self._progress(data_bytes, data_bytes)
+        return [digests[span] for span in spans]
