@@ -1,5 +1,6 @@
 """The stated limits. All lie well above real use."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride.errors import InputError
@@ -29,3 +30,15 @@ GRAPH_NODES = Limit("graph_nodes", 1_000_000, "nodes in a graph")
 GRAPH_DEPTH = Limit("graph_depth", 16, "levels of nested subgraphs")
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Limit))
+
+
+def checked_count(shape: Sequence[int], width_bytes: int) -> int:
+    """The number of elements, if an array can have this shape."""
+    RANK.check(len(shape))
+    count = 1
+    for size in shape:
+        if size < 0:
+            raise InputError("INVALID_SHAPE", f"the shape {tuple(shape)} has a negative size.")
+        count *= size or 1
+    BUFFER_BYTES.check(count * width_bytes)
+    return 0 if 0 in shape else count

@@ -1,0 +1,3 @@
+from restride.cli import main
+
+main()

@@ -1,0 +1,58 @@
+"""Gathers the commands, and turns a failure into one message and exit status 1."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from restride import __version__
+from restride.cli import device, fill, health, inspect, layout, prepare, restore, serve, verify
+from restride.cli.output import print_json, print_text
+from restride.errors import Error, printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("prepare")(prepare.command)
+app.command("restore")(restore.command)
+app.command("inspect")(inspect.command)
+app.command("verify")(verify.command)
+app.command("layout")(layout.command)
+app.command("device")(device.command)
+app.command("fill")(fill.fill)
+app.command("serve")(serve.command)
+app.command("health")(health.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print_text(f"restride {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Get tensors ready for the device that will run them."""
+
+
+def invoke(arguments: Sequence[str]) -> None:
+    """Runs a command, and ends with SystemExit."""
+    try:
+        app(list(arguments), prog_name="restride")
+    except Error as error:
+        if "--json" in arguments:
+            print_json({"error": {"reason": error.reason, "code": error.status, "message": error.message}})
+        message = "\n".join(map(printable, error.message.split("\n")))
+        print(f"restride: {error.reason}: {message}", file=sys.stderr)
+        sys.exit(1)
+
+
+def run() -> None:
+    # Unwinding, as Ctrl-C does, removes a half-written output. `serve` sets a handler of its own.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    invoke(sys.argv[1:])

@@ -1,0 +1,35 @@
+"""The options that several commands share."""
+
+import re
+from fractions import Fraction
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import restride
+from restride.errors import shown
+
+if TYPE_CHECKING:
+    from restride.client import Client
+
+Server = Annotated[
+    str | None,
+    typer.Option(envvar="RESTRIDE_SERVER", metavar="HOST:PORT", help="Do the work on this server, not embedded."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+_SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.ASCII | re.IGNORECASE)
+
+
+def open_client(server: str | None) -> "Client":
+    return restride.connect(server or None)
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from text such as 4096, 512MiB, 512Mi or 1.5GB."""
+    found = _SIZE.fullmatch(text)
+    if not found:
+        raise typer.BadParameter(f"{shown(text)} is no size. Expected bytes, or a form such as 512MiB or 2GB.")
+    number, prefix, binary = found.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Fraction(number) * (1024 if binary else 1000) ** power)

@@ -1,0 +1,162 @@
+"""The two clients. Each call is one blocking function of a session, which both bind as a method."""
+
+import functools
+import os
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+
+from restride.calls import devices, flat, info, layouts, packing
+from restride.transport.interface import Cancellation, Session, Transport
+from restride.workflows import fill, prepare, restore
+
+if TYPE_CHECKING:
+    from restride.transport.channels import TlsChoice
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# Further calls of one async client wait their turn.
+_ASYNC_CALLS = 64
+
+
+def connect(
+    address: str | Sequence[str] | None = None,
+    *,
+    timeout: float | None = None,
+    token: str | None = None,
+    tls: "TlsChoice" = None,
+    shared_memory: bool | None = None,
+) -> "Client":
+    """A client of the servers at `address`, or with no address, of an engine in this process.
+
+    The other arguments concern servers. `timeout` is the seconds that a call may take, retries included. `token`
+    defaults to `RESTRIDE_TOKEN`. `tls` is True or a `Tls`. `shared_memory=False` forbids it, and True requires it.
+    """
+    return Client(_transport(address, timeout=timeout, token=token, tls=tls, shared_memory=shared_memory))
+
+
+def connect_async(
+    address: str | Sequence[str] | None = None,
+    *,
+    timeout: float | None = None,
+    token: str | None = None,
+    tls: "TlsChoice" = None,
+    shared_memory: bool | None = None,
+) -> "AsyncClient":
+    """As `connect`, with methods to await."""
+    return AsyncClient(_transport(address, timeout=timeout, token=token, tls=tls, shared_memory=shared_memory))
+
+
+def _transport(address: str | Sequence[str] | None, **options: Any) -> Transport:
+    if address is None:
+        from restride.transport.embedded import EmbeddedTransport
+
+        return EmbeddedTransport()
+    from restride.transport.remote import RemoteTransport
+
+    return RemoteTransport(address, **options)
+
+
+def _blocking(call: Callable[Concatenate[Session, _P], _R]) -> "Callable[Concatenate[Client, _P], _R]":
+    @functools.wraps(call)
+    def method(self: "Client", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return call(self._session, *args, **kwargs)
+
+    return method
+
+
+def _awaitable(
+    call: Callable[Concatenate[Session, _P], _R],
+) -> "Callable[Concatenate[AsyncClient, _P], Coroutine[Any, Any, _R]]":
+    @functools.wraps(call)
+    async def method(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return await self._in_thread(lambda session: call(session, *args, **kwargs))
+
+    return method
+
+
+class Client:
+    """Made by `connect`. Threads may share it, and it works after `fork`."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._session = Session(transport)
+
+    device_to_option = _blocking(devices.device_to_option)
+    option_to_device = _blocking(devices.option_to_device)
+    convert_device = _blocking(devices.convert_device)
+    convert_layout = _blocking(layouts.convert_layout)
+    relayout = _blocking(layouts.relayout)
+    plan_offsets = _blocking(flat.plan_offsets)
+    pack_flat = _blocking(flat.pack_flat)
+    split_flat = _blocking(flat.split_flat)
+    pack = _blocking(packing.pack)
+    split = _blocking(packing.split)
+    fill_inputs = _blocking(fill.fill_inputs)
+    fill_parameters = _blocking(fill.fill_parameters)
+    prepare = _blocking(prepare.prepare)
+    restore = _blocking(restore.restore)
+    server_info = _blocking(info.server_info)
+    empty = _blocking(layouts.empty)
+
+    def close(self) -> None:
+        self._session.transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """Made by `connect_async`. Calls run in its own threads, so none holds up the event loop."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._session = Session(transport)
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+
+    device_to_option = _awaitable(devices.device_to_option)
+    option_to_device = _awaitable(devices.option_to_device)
+    convert_device = _awaitable(devices.convert_device)
+    convert_layout = _awaitable(layouts.convert_layout)
+    relayout = _awaitable(layouts.relayout)
+    plan_offsets = _awaitable(flat.plan_offsets)
+    pack_flat = _awaitable(flat.pack_flat)
+    split_flat = _awaitable(flat.split_flat)
+    pack = _awaitable(packing.pack)
+    split = _awaitable(packing.split)
+    fill_inputs = _awaitable(fill.fill_inputs)
+    fill_parameters = _awaitable(fill.fill_parameters)
+    prepare = _awaitable(prepare.prepare)
+    restore = _awaitable(restore.restore)
+    server_info = _awaitable(info.server_info)
+    empty = _awaitable(layouts.empty)
+
+    async def close(self) -> None:
+        await self._in_thread(lambda session: session.transport.close())
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.shutdown(wait=False)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _in_thread(self, call: Callable[[Session], _R]) -> _R:
+        import asyncio  # Slow to import, and a blocking client never needs it.
+
+        # A forked child has none of its parent's threads.
+        pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), ThreadPoolExecutor(_ASYNC_CALLS))
+        cancellation = Cancellation()
+        work = pool.submit(call, Session(self._session.transport, cancellation))
+        result = asyncio.wrap_future(work)
+        try:
+            return await asyncio.shield(result)
+        except asyncio.CancelledError:
+            work.cancel()
+            cancellation.cancel()
+            # Once the caller goes on, nothing may still write into its arrays.
+            await asyncio.gather(result, return_exceptions=True)
+            raise

@@ -1,0 +1,133 @@
+"""Devices, and their default spelling, which is torch's."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+
+from restride import arguments, limits
+from restride.errors import InputError, shown
+from restride.v1 import device_pb2
+
+
+class DeviceType(IntEnum):
+    CPU = 0
+    CUDA = 1
+    MKLDNN = 2
+    OPENGL = 3
+    OPENCL = 4
+    IDEEP = 5
+    HIP = 6
+    COMPILE_TIME_MAX_DEVICE_TYPES = 10
+    METAL = 1000
+    XPU = 1001
+    TPU = 1002
+    VULKAN = 1003
+    ONLY_FOR_TEST = 20901
+
+
+_BY_NUMBER = {int(member): member for member in DeviceType}
+
+TORCH_TYPES = {
+    "cpu": DeviceType.CPU,
+    "cuda": DeviceType.CUDA,
+    "mkldnn": DeviceType.MKLDNN,
+    "opengl": DeviceType.OPENGL,
+    "opencl": DeviceType.OPENCL,
+    "ideep": DeviceType.IDEEP,
+    "hip": DeviceType.HIP,
+    "mps": DeviceType.METAL,
+    "metal": DeviceType.METAL,
+    "xpu": DeviceType.XPU,
+    "vulkan": DeviceType.VULKAN,
+}
+_TORCH_OTHERS = ("xla", "fpga", "meta", "hpu", "mtia", "lazy", "ipu", "ve", "maia", "privateuseone")
+_TORCH = re.compile(r"([a-z]+)(?::(0|[1-9][0-9]*))?")
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """A kind of device, and which one of that kind. An index of None, or -1, means no particular one."""
+
+    type: DeviceType
+    index: int | None = None
+
+    def __post_init__(self) -> None:
+        number = arguments.whole("a device's type", self.type, bits=32)
+        index = None if self.index is None else arguments.whole("a device's index", self.index, bits=32)
+        object.__setattr__(self, "type", _BY_NUMBER.get(number, number))
+        object.__setattr__(self, "index", None if index == -1 else index)
+
+    def __str__(self) -> str:
+        name = self.type.name.lower() if self.type in _BY_NUMBER else f"type {self.type}"
+        return name if self.index is None else f"{name}:{self.index}"
+
+
+@dataclass(frozen=True, slots=True)
+class ConvertedDevice:
+    text: str
+    """As the target spells it."""
+    index: int | None
+    """The index that the target is given, in the text or beside it."""
+    device: Device
+    option: device_pb2.DeviceOption
+    lost: list[str]
+    """What the source said and the target cannot, such as "index 1" or "stream 2"."""
+
+
+def as_device(value: object) -> Device:
+    """A `Device`, a `torch.device` or a string in torch's dialect."""
+    if isinstance(value, Device):
+        return value
+    if isinstance(value, device_pb2.Device):
+        return from_message(value)
+    if isinstance(value, DeviceType):
+        return Device(value)
+    if isinstance(value, str) or type(value).__module__ == "torch":
+        return parse_torch(str(value))
+    raise arguments.wrong_type("the device", value, 'a restride.Device or a string such as "cuda:1"')
+
+
+def parse_torch(text: str) -> Device:
+    limits.DEVICE_LENGTH.check(len(text))
+    found = _TORCH.fullmatch(text)
+    if found and found[1] in _TORCH_OTHERS:
+        raise without_type("torch", found[1])
+    if not found or found[1] not in TORCH_TYPES:
+        raise misspelt("torch", text, "cpu, cuda or cuda:1")
+    return Device(TORCH_TYPES[found[1]], parse_index(found[2]))
+
+
+def parse_index(digits: str | None) -> int | None:
+    if digits and int(digits) >= 1 << 31:
+        raise InputError("INVALID_DEVICE_INDEX", f"device index {shown(digits)} does not fit in 32 bits.")
+    return int(digits) if digits else None
+
+
+def misspelt(dialect: str, text: str, examples: str) -> InputError:
+    return InputError(
+        "INVALID_DEVICE", f"'{shown(text)}' is not how {dialect} spells a device. Expected a form such as {examples}."
+    )
+
+
+def without_type(dialect: str, name: str) -> InputError:
+    return InputError(
+        "UNSUPPORTED_DEVICE", f"{dialect}'s device {shown(name)} has no DeviceType, and is not mapped to another."
+    )
+
+
+def to_message(device: Device) -> device_pb2.Device:
+    return device_pb2.Device(type=device.type, index=device.index)  # type: ignore[arg-type]
+
+
+def from_message(message: device_pb2.Device) -> Device:
+    return Device(message.type, message.index if message.HasField("index") else None)  # type: ignore[arg-type]
+
+
+def checked(device: Device) -> Device:
+    """Refuses the numbers that parse but name no device."""
+    if device.type not in _BY_NUMBER:
+        known = ", ".join(f"{member.name} {member.value}" for member in DeviceType)
+        raise InputError("UNKNOWN_DEVICE_TYPE", f"device type {device.type} is not one of {known}.")
+    if device.index is not None and device.index < 0:
+        raise InputError("INVALID_DEVICE_INDEX", f"device index {device.index} is below -1, which stands for none.")
+    return device

@@ -1,0 +1,1 @@
+"""Converts devices to and from Caffe2's options and each framework's spelling."""

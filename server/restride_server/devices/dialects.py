@@ -1,0 +1,151 @@
+"""How each framework spells a device."""
+
+import re
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from restride.device import TORCH_TYPES, Device, DeviceType, misspelt, parse_index, parse_torch, without_type
+
+CPU, CUDA, HIP, TPU = DeviceType.CPU, DeviceType.CUDA, DeviceType.HIP, DeviceType.TPU
+
+Extras = Mapping[str, str]
+"""What a spelling says besides the device, such as a stream or a job."""
+
+
+class Reading(NamedTuple):
+    device: Device
+    extras: Extras = MappingProxyType({})
+
+
+class Spelling(NamedTuple):
+    text: str
+    index: int | None
+    kept: tuple[str, ...] = ()
+    """The extras that it says."""
+
+
+class Dialect(NamedTuple):
+    types: Mapping[str, DeviceType]
+    """The first name of a type is the one that is written."""
+    read: Callable[[str], Reading]
+    write: Callable[[str, int | None, Extras], Spelling]
+    highest_index: int = (1 << 31) - 1
+    """The framework would wrap a higher one."""
+
+
+def _match(dialect: str, pattern: str, text: str, examples: str) -> re.Match[str]:
+    found = re.fullmatch(pattern, text, re.ASCII)
+    if not found:
+        raise misspelt(dialect, text, examples)
+    return found
+
+
+def _device(dialect: str, name: str, digits: str | None = None) -> Device:
+    if name not in DIALECTS[dialect].types:
+        raise without_type(dialect, name)
+    return Device(DIALECTS[dialect].types[name], parse_index(digits))
+
+
+def _write_with_colon(name: str, index: int | None, extras: Extras) -> Spelling:
+    return Spelling(name if index is None else f"{name}:{index}", index)
+
+
+def _write_beside(name: str, index: int | None, extras: Extras) -> Spelling:
+    return Spelling(name, index)
+
+
+def _read_paddle(text: str) -> Reading:
+    pattern = r"(?i)(cpu|ipu|gpu_pinned)|(gpu|cuda|dcu|xpu|npu|mlu)(?::(\d+))?"
+    found = _match("paddle", pattern, text, "cpu, gpu or gpu:1")
+    return Reading(_device("paddle", (found[1] or found[2]).lower(), found[3]))
+
+
+def _write_paddle(name: str, index: int | None, extras: Extras) -> Spelling:
+    return _write_with_colon(name, None if name == "cpu" else index, extras)
+
+
+def _read_megengine(text: str) -> Reading:
+    if text == "cpu:default":
+        return Reading(Device(CPU), {"dispatch": "default"})
+    if re.fullmatch(r"xpu|multithread(\d+|:default):\d+", text, re.ASCII):
+        raise without_type("megengine", "xpu" if text == "xpu" else "multithread")
+    pattern = r"(cpu|gpu|xpu|rocm|cambricon|atlas)(?=.)(x|\d*)(?::(\d+))?"
+    name, number, stream = _match("megengine", pattern, text, "cpu0, gpux, gpu1 or gpu1:2").groups()
+    # What follows a colon is always the stream, so `gpu:1` is device 0.
+    device = _device("megengine", name, None if number == "x" else number or "0")
+    return Reading(device, {"stream": str(int(stream))} if stream and int(stream) else {})
+
+
+def _write_megengine(name: str, index: int | None, extras: Extras) -> Spelling:
+    if "dispatch" in extras and index is None:
+        return Spelling("cpu:default", None, ("dispatch",))
+    stream = f":{extras['stream']}" if "stream" in extras else ""
+    return Spelling(f"{name}{'x' if index is None else index}{stream}", index, ("stream",))
+
+
+_TENSORFLOW_PLACES = ("job", "replica", "task")
+
+
+def _read_tensorflow(text: str) -> Reading:
+    examples = "/gpu:1, /device:GPU:1 or /job:worker/task:0/device:CPU:0"
+    pattern = r"(job):([\w.-]+)|(replica|task):(\d+)|(?:device:(\w+)|((?i:cpu|gpu|tpu)))(?::(?:(\d+)|\*))?"
+    parts = [_match("tensorflow", pattern, part, examples) for part in text.split("/") if part]
+    extras = {part[1] or part[3]: part[2] or part[4] for part in parts if part[1] or part[3]}
+    devices = [part for part in parts if part[5] or part[6]]
+    if len(devices) != 1 or len(extras) != len(parts) - 1:
+        raise misspelt("tensorflow", text, examples)
+    [part] = devices
+    return Reading(_device("tensorflow", (part[5] or part[6]).upper(), part[7]), extras)
+
+
+def _write_tensorflow(name: str, index: int | None, extras: Extras) -> Spelling:
+    places = "".join(f"/{key}:{extras[key]}" for key in _TENSORFLOW_PLACES if key in extras)
+    return Spelling(f"{places}/device:{name}:{'*' if index is None else index}", index, _TENSORFLOW_PLACES)
+
+
+def _read_jax(text: str) -> Reading:
+    pattern = (
+        r"(?P<a>[A-Za-z]+?)(?:Device)?\(id=(\d+)(?:,[^\n]*)?\)"
+        r"|(?:TFRT_)?(?P<b>[A-Z]+)_(\d+)(?:\([^\n]*\))?"
+        r"|(?P<c>[A-Za-z]+)(?::(\d+))?"
+    )
+    found = _match("jax", pattern, text, "cuda:0, CudaDevice(id=0) or TFRT_CPU_0")
+    name = (found["a"] or found["b"] or found["c"]).lower()
+    process = re.search(r"process(?:_index)?=([1-9][0-9]*)", text)
+    return Reading(_device("jax", name, found[2] or found[4] or found[6]), {"process": process[1]} if process else {})
+
+
+_DLPACK = {
+    1: ("kDLCPU", CPU),
+    2: ("kDLCUDA", CUDA),
+    4: ("kDLOpenCL", DeviceType.OPENCL),
+    7: ("kDLVulkan", DeviceType.VULKAN),
+    8: ("kDLMetal", DeviceType.METAL),
+    10: ("kDLROCM", HIP),
+    14: ("kDLOneAPI", DeviceType.XPU),
+}
+
+
+def _read_dlpack(text: str) -> Reading:
+    code = _match("dlpack", r"kDL\w+|(\d+)", text, "kDLCUDA or its code, 2, with the index beside it")[1]
+    return Reading(_device("dlpack", _DLPACK[int(code)][0] if code and int(code) in _DLPACK else text))
+
+
+def _read_onnxruntime(text: str) -> Reading:
+    return Reading(_device("onnxruntime", _match("onnxruntime", "[a-z]+", text, "cuda, with the index beside it")[0]))
+
+
+DIALECTS = {
+    "torch": Dialect(TORCH_TYPES, lambda text: Reading(parse_torch(text)), _write_with_colon, highest_index=127),
+    "paddle": Dialect({"cpu": CPU, "gpu": CUDA, "cuda": CUDA, "dcu": CUDA}, _read_paddle, _write_paddle),
+    "megengine": Dialect({"cpu": CPU, "gpu": CUDA, "rocm": HIP}, _read_megengine, _write_megengine),
+    "tensorflow": Dialect({"CPU": CPU, "GPU": CUDA, "TPU": TPU}, _read_tensorflow, _write_tensorflow),
+    "jax": Dialect(
+        {"cpu": CPU, "cuda": CUDA, "gpu": CUDA, "rocm": HIP, "tpu": TPU, "metal": DeviceType.METAL},
+        _read_jax,
+        _write_with_colon,
+    ),
+    "dlpack": Dialect(dict(_DLPACK.values()), _read_dlpack, _write_beside),
+    "onnxruntime": Dialect({"cpu": CPU, "cuda": CUDA, "gpu": CUDA}, _read_onnxruntime, _write_beside, 32767),
+}

@@ -1,0 +1,43 @@
+"""From one dialect to another, with an account of what was lost."""
+
+from typing import NamedTuple
+
+from restride import limits
+from restride.device import Device, checked
+from restride.errors import InputError, shown
+from restride_server.devices.dialects import DIALECTS, Dialect
+
+
+class Respelt(NamedTuple):
+    device: Device
+    text: str
+    index: int | None
+    lost: list[str]
+
+
+def respell(text: str, index: int | None, source: str, target: str) -> Respelt:
+    limits.DEVICE_LENGTH.check(len(text))
+    reader, writer = _dialect(source), _dialect(target)
+    device, extras = reader.read(text)
+    if index is not None:
+        if device.index not in (None, index):
+            raise InputError("INVALID_DEVICE_INDEX", f"{shown(text)} has index {device.index}, but index is {index}.")
+        device = checked(Device(device.type, index))
+    name = next((name for name, kind in writer.types.items() if kind == device.type), None)
+    if name is None:
+        raise InputError("UNSUPPORTED_DEVICE", f"{target} has no name for a device of type {device.type.name}.")
+    if (device.index or 0) > writer.highest_index:
+        raise InputError(
+            "INVALID_DEVICE_INDEX",
+            f"{target} would wrap index {device.index} to another device. Its highest is {writer.highest_index}.",
+        )
+    spelling = writer.write(name, device.index, extras)
+    lost = [f"index {device.index}"] if spelling.index != device.index else []
+    lost += [f"{key} {value}" for key, value in extras.items() if key not in spelling.kept]
+    return Respelt(device, spelling.text, spelling.index, lost)
+
+
+def _dialect(name: str) -> Dialect:
+    if name not in DIALECTS:
+        raise InputError("UNKNOWN_DIALECT", f"dialect {shown(name)} is not one of {', '.join(DIALECTS)}.")
+    return DIALECTS[name]

@@ -1,0 +1,1 @@
+"""Plans layout changes and relayouts as strided copies."""

@@ -1,0 +1,85 @@
+"""The handlers of PlanOffsets, PackFlat and SplitFlat."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from restride import limits
+from restride.errors import InputError, prefixed
+from restride.v1 import pack_pb2 as messages
+from restride.v1.tensor_pb2 import Tensor
+from restride_server.engine import Copy, Input, Output
+from restride_server.layouts.relayout import plan_relayout, plan_zeros
+from restride_server.layouts.strided import Strided, described, source_view
+from restride_server.packing import offsets
+from restride_server.service.job import Job, copy_job
+
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
+
+
+def plan_offsets(request: messages.PlanOffsetsRequest) -> Job[messages.PlanOffsetsResponse]:
+    itemsize_bytes = request.itemsize_bytes
+    if itemsize_bytes < 1:
+        raise InputError("INVALID_ARGUMENT", f"itemsize is {itemsize_bytes}, but an element has 1 byte or more.")
+    is_stated = request.HasField("alignment_bytes")
+    step = offsets.step_elements(
+        request.alignment_bytes if is_stated else offsets.DEFAULT_ALIGNMENT_BYTES, itemsize_bytes
+    )
+    spans = offsets.aligned_spans(_each(request.parts, lambda _, part: limits.checked_count(part.shape, 1)), step)
+    limits.BUFFER_BYTES.check(spans[-1].end * itemsize_bytes if spans else 0)
+    return Job(messages.PlanOffsetsResponse(offsets_elements=[offset for span in spans for offset in span]))
+
+
+def pack_flat(request: messages.PackFlatRequest) -> Job[messages.PackFlatResponse]:
+    if not request.parts:
+        raise InputError("NO_PARTS", "there are no parts, so the flat array would have no dtype.")
+    parts = _each(request.parts, lambda _, part: described(part))
+    first = parts[0]
+
+    def view(index: int, part: Tensor) -> Strided:
+        parts[index].check_unpacked("be addressed by element")
+        if parts[index].dtype is not first.dtype:
+            raise InputError("DTYPE_MISMATCH", f"it is {parts[index].dtype.name}, but part 0 is {first.dtype.name}.")
+        return source_view(part, parts[index], Input(index))
+
+    sources = _each(request.parts, view)
+    spans = offsets.checked_spans(request.offsets_elements[:], [part.elements for part in parts])
+    flat, width_bytes = first.reshaped((spans[-1].end,)), first.dtype.width_bytes
+    plan: list[Copy] = []
+    end = 0
+    for part, source, span in zip(parts, sources, spans, strict=True):
+        plan += plan_zeros(Output(0), end * width_bytes, span.begin * width_bytes)
+        plan += plan_relayout(source, part.contiguous(Output(0), span.begin * width_bytes))
+        end = span.end
+    return copy_job(messages.PackFlatResponse(flat=flat.message()), [flat.size_bytes], tuple(plan))
+
+
+def split_flat(request: messages.SplitFlatRequest) -> Job[messages.SplitFlatResponse]:
+    flat = described(request.flat)
+    flat.check_unpacked("be addressed by element")
+    if len(flat.shape) != 1:
+        raise InputError("RANK_MISMATCH", f"a flat array has one axis, but this one has shape {flat.shape}.")
+    whole = source_view(request.flat, flat, Input(0))
+    parts = _each(request.parts, lambda _, part: flat.reshaped(tuple(part.shape)))
+    spans = offsets.checked_spans(request.offsets_elements[:], [part.elements for part in parts])
+    if (end := spans[-1].end if spans else 0) != flat.elements:
+        reason = "OFFSETS_OVERRUN" if end > flat.elements else "COUNT_MISMATCH"
+        raise InputError(reason, f"the last part ends at {end}, but the flat array has {flat.elements} elements.")
+    plan: list[Copy] = []
+    for index, (part, span) in enumerate(zip(parts, spans, strict=True)):
+        view = whole.view._replace(offset_bytes=whole.view.offset_bytes + span.begin * whole.view.strides_bytes[0])
+        plan += plan_relayout(Strided(whole.width_bytes, (part.elements,), view), part.contiguous(Output(index)))
+    response = messages.SplitFlatResponse(parts=[part.message() for part in parts])
+    return copy_job(response, [part.size_bytes for part in parts], tuple(plan))
+
+
+def _each(parts: Sequence[_Part], check: Callable[[int, _Part], _Result]) -> list[_Result]:
+    """Checks each part, and names the one that is refused."""
+    limits.TENSORS.check(len(parts))
+    results: list[_Result] = []
+    try:
+        for index, part in enumerate(parts):
+            results.append(check(index, part))
+    except InputError as error:
+        raise prefixed(f"part {len(results)}", error) from None
+    return results

@@ -1,0 +1,92 @@
+"""The service: from an operation and its request to a job. Both the server and the embedded client start here."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+
+import restride
+from restride import limits, operations
+from restride.operations import Operation, Request, Response
+from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
+from restride_server.engine import Constant, kernel_path, thread_count
+from restride_server.service import devices, fill, flat, layouts, packing
+from restride_server.service.job import Job
+
+_CACHE_BYTES = 32 << 20
+_LONGEST_CACHED_REQUEST_BYTES = 256 << 10
+# About what a job, and each copy of its plan, take in Python and compiled.
+_JOB_BYTES, _COPY_BYTES = 4096, 1536
+
+
+def _server_info(request: GetServerInfoRequest) -> Job[GetServerInfoResponse]:
+    stated = {limit.name: limit.most for limit in limits.ALL}
+    return Job(
+        GetServerInfoResponse(
+            version=restride.__version__, limits=stated, kernel_path=kernel_path(), threads=thread_count()
+        )
+    )
+
+
+_COPYING: dict[Operation[Any, Any], Callable[[Any], Job[Any]]] = {
+    operations.CONVERT_LAYOUT: layouts.convert_layout,
+    operations.RELAYOUT: layouts.relayout,
+    operations.PACK_FLAT: flat.pack_flat,
+    operations.SPLIT_FLAT: flat.split_flat,
+    operations.PACK: packing.pack,
+    operations.SPLIT: packing.split,
+}
+_OTHERS: dict[Operation[Any, Any], Callable[[Any], Job[Any]]] = {
+    operations.DEVICE_TO_OPTION: devices.device_to_option,
+    operations.OPTION_TO_DEVICE: devices.option_to_device,
+    operations.CONVERT_DEVICE: devices.convert_device,
+    operations.PLAN_OFFSETS: flat.plan_offsets,
+    operations.PLAN_PACK: packing.plan_pack,
+    operations.FILL_INPUTS: fill.fill_inputs,
+    operations.FILL_PARAMETERS: fill.fill_parameters,
+    operations.GET_SERVER_INFO: _server_info,
+}
+
+
+class _Cached(NamedTuple):
+    job: Job[Any]
+    size_bytes: int
+
+
+def _start_cache() -> None:
+    global _jobs, _lock
+    _jobs, _lock = LRUCache(_CACHE_BYTES, lambda cached: cached.size_bytes), threading.Lock()
+
+
+_jobs: LRUCache[tuple[str, bytes], _Cached]
+_lock: threading.Lock
+_start_cache()
+# Another thread may hold the lock, halfway through a change, at the moment of a fork.
+os.register_at_fork(after_in_child=_start_cache)
+
+
+def plan_job(operation: Operation[Request, Response], request: Request) -> Job[Response]:
+    """Checks a request whose tensors have sizes and no data. A repeated request for copies is planned only once."""
+    if operation in _OTHERS:
+        return _OTHERS[operation](request)
+    serialized = request.SerializeToString()
+    if len(serialized) > _LONGEST_CACHED_REQUEST_BYTES:
+        return _COPYING[operation](request)
+    key = operation.name, serialized
+    with _lock:
+        cached = _jobs.get(key)
+    if cached is None:
+        job = _COPYING[operation](request)
+        cached = _Cached(job, _size_bytes(job) + len(serialized))
+        if cached.size_bytes <= _CACHE_BYTES // 4:
+            with _lock:
+                _jobs[key] = cached
+    return cached.job
+
+
+def _size_bytes(job: Job[Any]) -> int:
+    sources = [copy.source.buffer for copy in job.plan or ()]
+    constants_bytes = sum(len(source.data) for source in sources if isinstance(source, Constant))
+    return _JOB_BYTES + _COPY_BYTES * len(sources) + 2 * constants_bytes + 4 * int(job.response.ByteSize())

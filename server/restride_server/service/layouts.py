@@ -1,0 +1,101 @@
+"""The handlers of ConvertLayout and Relayout."""
+
+from restride.device import DeviceType, checked, from_message
+from restride.errors import InputError, about, shown
+from restride.v1.device_pb2 import Device
+from restride.v1.layout_pb2 import ConvertLayoutRequest, ConvertLayoutResponse, RelayoutRequest, RelayoutResponse
+from restride.v1.recipe_pb2 import Transform
+from restride.v1.tensor_pb2 import Tensor
+from restride_server.engine import Input, Output
+from restride_server.layouts.conversion import conversion
+from restride_server.layouts.relayout import plan_relayout
+from restride_server.layouts.strided import Described, Strided, described, destination_view, source_view
+from restride_server.service.job import Job, copy_job
+
+
+def convert_layout(request: ConvertLayoutRequest) -> Job[ConvertLayoutResponse]:
+    tensor = request.tensor
+    _check_devices(tensor, request.target_device, request.destination.device)
+    converted = conversion(tensor, Transform(source_layout=tensor.layout, target_layout=request.target_layout))
+    if converted.change is None:
+        raise InputError(
+            "SAME_LAYOUT",
+            f"{shown(tensor.layout)} and {shown(request.target_layout)} are one layout. To copy, use relayout.",
+        )
+    source = source_view(tensor, converted.before, Input(0))
+    after = converted.after
+    if request.HasField("destination") and (wanted := _destination(request.destination, after)).shape != after.shape:
+        raise InputError("SHAPE_MISMATCH", f"the destination has shape {wanted.shape}, but the result {after.shape}.")
+    destination, result = _result(request, after)
+    result.layout = request.target_layout
+    result.sizes.update(converted.change.sizes)
+    if converted.quantization:
+        result.quantization.CopyFrom(converted.quantization)
+    if request.HasField("target_device") or tensor.HasField("device"):
+        result.device.CopyFrom(request.target_device if request.HasField("target_device") else tensor.device)
+    plan = converted.plan(source, destination)
+    return copy_job(
+        ConvertLayoutResponse(tensor=result), [result.size_bytes], plan, gaps=result.size_bytes > after.size_bytes
+    )
+
+
+def relayout(request: RelayoutRequest) -> Job[RelayoutResponse]:
+    tensor = request.source
+    _check_devices(tensor, request.destination.device)
+    before = conversion(tensor, None).before
+    source = source_view(tensor, before, Input(0))
+    after = _destination(request.destination, before) if request.HasField("destination") else before
+    if after.elements != before.elements:
+        raise InputError(
+            "COUNT_MISMATCH",
+            f"the source, {before.shape}, has {before.elements} elements, but the destination, {after.shape}, "
+            f"has {after.elements}.",
+        )
+    destination, result = _result(request, after)
+    _keep_labels(tensor, result, same_axes=after.shape == before.shape)
+    plan = plan_relayout(source, destination)
+    return copy_job(
+        RelayoutResponse(tensor=result), [result.size_bytes], plan, gaps=result.size_bytes > after.size_bytes
+    )
+
+
+def _check_devices(source: Tensor, *targets: Device) -> None:
+    device = checked(from_message(source.device))
+    if device.type != DeviceType.CPU:
+        raise InputError("DEVICE_NOT_CPU", f"the tensor is labelled {device}, but only a CPU's tensors can be copied.")
+    for target in map(from_message, targets):
+        if checked(target).type != device.type:
+            raise InputError("DEVICE_MISMATCH", f"the target device is {target}, but the tensor is on {device}.")
+
+
+def _destination(tensor: Tensor, result: Described) -> Described:
+    with about("the destination"):
+        wanted = described(tensor)
+    if (wanted.dtype, wanted.packed_bits) != (result.dtype, result.packed_bits):
+        raise InputError(
+            "DTYPE_MISMATCH", f"the destination is {wanted.dtype.name}, but the source is {result.dtype.name}."
+        )
+    return wanted
+
+
+def _result(request: ConvertLayoutRequest | RelayoutRequest, after: Described) -> tuple[Strided, Tensor]:
+    result = after.message()
+    if not request.HasField("destination"):
+        return after.contiguous(Output(0)), result
+    destination, result.size_bytes = destination_view(request.destination, after, Output(0))
+    result.strides_elements.extend(request.destination.strides_elements)
+    result.offset_bytes = request.destination.offset_bytes
+    return destination, result
+
+
+def _keep_labels(source: Tensor, result: Tensor, *, same_axes: bool) -> None:
+    """What speaks of axes holds only while the shape is the same."""
+    if source.HasField("device"):
+        result.device.CopyFrom(source.device)
+    if source.HasField("quantization"):
+        if not same_axes and (source.quantization.axis or source.quantization.HasField("axis_index")):
+            raise InputError("INVALID_QUANTIZATION", "the quantization runs along an axis that another shape lacks.")
+        result.quantization.CopyFrom(source.quantization)
+    if same_axes:
+        result.layout = source.layout
+        result.sizes.update(source.sizes)

@@ -1,0 +1,106 @@
+"""The fixtures that all tests share. Nothing here needs the engine until it is asked for."""
+
+import contextlib
+import io
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import restride
+from tests.servers import start_server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def missing(reason):
+    """Skips in a lone clone. CI must have everything."""
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with start_server() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def embedded():
+    if find_spec("restride_server") is None:
+        pytest.skip("only the client is installed")
+    with restride.connect() as client:
+        yield client
+
+
+@pytest.fixture(scope="session", params=["embedded", "tcp", "shm"])
+def client(request):
+    """Runs a test embedded, over TCP and over shared memory."""
+    if request.param == "embedded":
+        yield request.getfixturevalue("embedded")
+        return
+    if request.param == "shm" and not hasattr(os, "memfd_create"):
+        pytest.skip("this system has no memfd")
+    address = request.getfixturevalue("server").address
+    with restride.connect(address, timeout=120, shared_memory=request.param == "shm") as remote:
+        yield remote
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference vectors and models, which lies beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "reference").is_dir():
+        missing("the reference files are not in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program on PATH."""
+    return lambda name: shutil.which(name) or missing(f"{name} is not on PATH")
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Downloads a file of a model on Hugging Face, and gives its path."""
+    import huggingface_hub
+
+    def download(repository, filename):
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, filename))
+        except Exception as error:
+            return missing(f"cannot download {repository}/{filename}: {error}")
+
+    return download
+
+
+class Outcome(NamedTuple):
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+@pytest.fixture
+def run_cli():
+    """Runs the `restride` command in this process."""
+    from restride.cli.app import invoke
+
+    def run(*arguments):
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as stdout,
+            contextlib.redirect_stderr(io.StringIO()) as stderr,
+            pytest.raises(SystemExit) as stopped,
+        ):
+            invoke([str(argument) for argument in arguments])
+        return Outcome(stopped.value.code or 0, stdout.getvalue(), stderr.getvalue())
+
+    return run
