@@ -14,7 +14,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-RESTRIDE = [sys.executable, "-c", "from restride.cli import main; main()"]
+# The client's tests also run in an environment that has no server.
+SERVER_PYTHON = os.environ.get("RESTRIDE_TEST_SERVER_PYTHON", sys.executable)
+RESTRIDE = [SERVER_PYTHON, "-c", "from restride.cli import main; main()"]
 
 
 @dataclass
@@ -45,6 +47,23 @@ class Server:
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def mappings(self):
+        return Path(f"/proc/{self.process.pid}/maps").read_text()
+
+    @contextmanager
+    def restored(self):
+        """Checks that after the block, the server soon holds no more memory or descriptors than before it."""
+        memory_bytes, descriptors = self.memory_bytes(), self.descriptors()
+        yield
+        wait_until(lambda: not self.metric("restride_active_calls") + self.metric("restride_memory_in_use_bytes"))
+        wait_until(lambda: self.descriptors() <= descriptors)
+        wait_until(lambda: self.memory_bytes() <= memory_bytes + (8 << 20))
+
+
+def run_restride(*arguments, env=None):
+    command = [*RESTRIDE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, env={**os.environ, **(env or {})})
 
 
 def wait_until(condition, seconds=15):

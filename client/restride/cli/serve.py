@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from restride.cli.options import Json, parse_size
+from restride.cli.options import parse_size
 from restride.errors import Error, InputError, shown
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -65,7 +65,7 @@ def command(
     log_level: Annotated[
         LogLevel, _flag("log-level", None, "At info, each call has a line.", case_sensitive=False)
     ] = LogLevel.info,
-    json: Json = False,
+    json: Annotated[bool, _flag("json", None, "Print the address as JSON.")] = False,
 ) -> None:
     """Run the gRPC server until SIGTERM."""
     if not find_spec("restride_server"):

@@ -39,7 +39,7 @@ _CLIENT_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
 )
 _REST_SECONDS = 1.0
-_HOST_AND_PORT = re.compile(r"(?:dns:(?://[^/]*/)?|ipv[46]:)?(\[[^\s\]]+\]|[^\s:/\[\]]+)(?::([0-9]{1,5}))?")
+_HOST_AND_PORT = re.compile(r"(?:dns:(?://[^/]*/)?|ipv[46]:)?(\[[^\s\]]+\]|[^\s:/\[\]]+):([0-9]{1,5})")
 
 TlsChoice = bool | Tls | grpc.ChannelCredentials | None
 
@@ -47,12 +47,12 @@ TlsChoice = bool | Tls | grpc.ChannelCredentials | None
 def parse_addresses(address: str | Sequence[str]) -> list[str]:
     """One gRPC target for each server."""
     targets = []
-    for text in [address] if isinstance(address, str) else address:
+    for text in address if isinstance(address, list | tuple | set) else [address]:
         scheme = next((scheme for scheme in ("ipv4:", "ipv6:") if str(text).strip().startswith(scheme)), "")
         targets += [scheme + part.strip().removeprefix(scheme) for part in str(text).split(",") if part.strip()]
     for target in targets or [""]:
         match = _HOST_AND_PORT.fullmatch(target)
-        if not (target.startswith("unix:") or (match and 0 < int(match[2] or 443) < 65536)):
+        if not (target.startswith("unix:") or (match and 0 < int(match[2]) < 65536)):
             raise InputError(
                 "INVALID_ADDRESS",
                 f"'{shown(target)}' is no address. Expected HOST:PORT, dns:///NAME:PORT, or several with commas.",

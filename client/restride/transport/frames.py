@@ -84,12 +84,12 @@ class ChunkCursor:
         if self.position + len(data) > self.total_bytes:
             raise InputError(
                 "DATA_SIZE_MISMATCH",
-                f"the chunks hold {self.position + len(data)} bytes or more, but the header declares {self.total_bytes}.",
+                f"the chunks hold {self.position + len(data)} bytes, but the header declares {self.total_bytes}.",
             )
-        if not (
-            0 <= buffer < len(self._starts) - 1
-            and self._starts[buffer] <= self._starts[buffer] + offset_bytes == self.position <= self._starts[buffer + 1]
-        ):
+        inside = (
+            0 <= buffer < len(self._starts) - 1 and self._starts[buffer] <= self.position <= self._starts[buffer + 1]
+        )
+        if not (inside and offset_bytes in (0, self.position - self._starts[buffer])):
             due_buffer, due_offset = self._place()
             raise malformed(
                 f"a chunk starts at byte {offset_bytes} of buffer {buffer}, but byte {due_offset} of buffer "

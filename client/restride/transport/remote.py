@@ -120,7 +120,13 @@ class RemoteTransport:
                 outgrown = error.reason == "RESPONSE_TOO_LARGE" or error.message.endswith(CUT_MARK)
                 if not (outgrown and call.operation in HEADER_FIELDS):
                     raise
-        return call_exchange(endpoint, call, self._shared if self._allows_shared else None)
+        try:
+            return call_exchange(endpoint, call, self._shared if self._allows_shared else None)
+        except Error as error:
+            if error.reason != "SHARED_MEMORY_UNAVAILABLE":
+                raise
+        # The server may have died since it made its offer. If so, this fails in a way that is tried again.
+        return call_exchange(endpoint, call, self._shared)
 
     def _is_small(self, call: Call[Any, Any]) -> bool:
         if call.operation in _ALWAYS_STREAMED or (call.inputs and self._requires_shared):

@@ -49,7 +49,8 @@ def error_from(failure: grpc.RpcError, address: str, whole_message: str | None =
     if status == "UNAVAILABLE" and _TLS_FAILURE.search(text):
         advice = "Check the CA, the server's name, and that the server has TLS on"
         return Error("TLS_HANDSHAKE_FAILED", f"no TLS connection to {address}. {advice}. ({text})", status)
-    if status in _BROKEN_CONNECTION:
+    # A proxy that has no healthy server may drop the route itself.
+    if status in _BROKEN_CONNECTION or (status == "UNIMPLEMENTED" and "404" in text):
         advice = "Check that `restride serve` runs there, and that both ends agree on TLS"
         return Error("SERVER_UNAVAILABLE", f"no answer from {address}. {advice}. ({text})", "UNAVAILABLE")
     return Error("RPC_FAILED", f"{address} answered {status}: {text}", status)

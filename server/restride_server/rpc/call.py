@@ -17,11 +17,11 @@ from restride_server.rpc.admission import Budget
 from restride_server.rpc.logs import log
 from restride_server.rpc.resources import Resources
 
-# A parsed and planned request takes about this many times its length on the wire.
+# A description, parsed and planned, takes about this many times its length on the wire.
 _PLANNING_FACTOR = 32
-# A request that is mostly bytes is held this many times over: by gRPC, by Python and by protobuf.
+# Data in a request is held this many times over: by gRPC, by Python and by protobuf.
 _HELD_FACTOR = 3
-_FREE_REQUEST_BYTES = 4096
+_FREE_REQUEST_BYTES = 32 << 10
 
 Result = TypeVar("Result")
 
@@ -33,15 +33,17 @@ class Call:
         self.operation = operation
         self.transport = transport
         self.input_bytes = self.output_bytes = 0
-        self.read_seconds = 0.0
+        self._request_id = ""
+        self._read_seconds = 0.0
         """How long the peer has kept this call waiting since it last sent a fair amount."""
+        self._writing: asyncio.Timeout | None = None
         self._leases: list[tuple[Budget, int]] = []
 
     async def read(self) -> bytes | None:
         """The next message, or None once the peer has stopped sending."""
         start = time.monotonic()
         try:
-            async with asyncio.timeout(self.resources.settings.stall_seconds - self.read_seconds):
+            async with asyncio.timeout(self.resources.settings.stall_seconds - self._read_seconds):
                 message = await self.context.read()
         except TimeoutError:
             raise self._stalled("sent") from None
@@ -50,29 +52,39 @@ class Call:
         if message is grpc.aio.EOF:  # type: ignore[attr-defined]
             return None
         # Each 16 KiB earns a second, so that a trickle cannot hold memory for ever.
-        self.read_seconds = max(0.0, self.read_seconds + time.monotonic() - start - len(message) / (16 << 10))
+        self._read_seconds = max(0.0, self._read_seconds + time.monotonic() - start - len(message) / (16 << 10))
+        # A client that sends everything before it reads anything has not stalled.
+        if self._writing and not self._writing.expired():
+            self._writing.reschedule(asyncio.get_running_loop().time() + self.resources.settings.stall_seconds)
         return message  # type: ignore[no-any-return]
 
     async def write(self, message: bytes) -> None:
         try:
-            async with asyncio.timeout(self.resources.settings.stall_seconds):
+            async with asyncio.timeout(self.resources.settings.stall_seconds) as self._writing:
                 await self.context.write(message)
         except TimeoutError:
             raise self._stalled("read") from None
         except grpc.aio.BaseError:
             raise asyncio.CancelledError from None
+        finally:
+            self._writing = None
 
     def _stalled(self, verb: str) -> Error:
         seconds = self.resources.settings.stall_seconds
         message = f"the client {verb} next to nothing for {seconds:g} seconds, the server's --stall-timeout."
         return Error("PEER_STALLED", message, "DEADLINE_EXCEEDED")
 
-    async def admit_request(self, size_bytes: int, held_bytes: int) -> None:
-        """Waits for the memory to parse and plan a request. One that may need it all is planned alone."""
+    async def admit_request(self, data_bytes: int, description_bytes: int, held_bytes: int) -> None:
+        """Waits for the memory to hold and plan a request. One that may need it all is planned alone.
+
+        This replaces what the call was granted before, since waiting for more while holding some could deadlock.
+        """
+        size_bytes, planning = data_bytes + description_bytes, self.resources.planning
         if size_bytes > _FREE_REQUEST_BYTES:
             self.resources.budget.check(size_bytes * _HELD_FACTOR, f"a request of {size_bytes} bytes needs")
-            planning = self.resources.planning
-            await self._lease(planning, min(size_bytes * _PLANNING_FACTOR, planning.limit_bytes), held_bytes)
+            self.release()
+            need_bytes = data_bytes * _HELD_FACTOR + description_bytes * _PLANNING_FACTOR
+            await self._lease(planning, min(need_bytes, planning.limit_bytes), held_bytes)
 
     async def admit_job(self, size_bytes: int) -> None:
         await self._lease(self.resources.budget, size_bytes, 0)
@@ -105,7 +117,8 @@ class Call:
             return outcome
         finally:
             self.resources.active_calls -= 1
-            self._account(outcome, time.monotonic() - start)
+            # The response leaves first.
+            asyncio.get_running_loop().call_soon(self._account, outcome, time.monotonic() - start)
 
     def _as_error(self, failure: BaseException) -> Error:
         if isinstance(failure, Error):
@@ -118,8 +131,6 @@ class Call:
             return Error("OUT_OF_MEMORY", "the server ran out of memory. Lower --memory-limit.", "RESOURCE_EXHAUSTED")
         log(logging.ERROR, "unexpected error", with_traceback=True, request_id=self.request_id())
         return Error("INTERNAL", f"the server failed. Its log has the cause, under {self.request_id()}.", "INTERNAL")
-
-    _request_id = ""
 
     def request_id(self) -> str:
         """The client's, or else a new one."""

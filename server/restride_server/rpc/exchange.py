@@ -48,10 +48,8 @@ async def _exchange(call: Call) -> None:
     header, header_bytes = await _read_header(call)
     operation, request = planning.request_in(header)
     call.operation = operation.name
-    if planning.is_quick(operation, header_bytes):
-        planned = planning.plan(operation, request)
-    else:
-        planned = await resources.workers.plan(lambda: planning.plan(operation, request))
+    quick = planning.is_quick(operation, header_bytes)
+    planned = await resources.workers.plan(lambda: planning.plan(operation, request), inline=quick)
     call.input_bytes, call.output_bytes = sum(planned.input_sizes_bytes), sum(planned.job.output_sizes_bytes)
     await call.admit_job(call.input_bytes + call.output_bytes + planned.job.scratch_bytes)
 
@@ -79,7 +77,7 @@ async def _read_frame(call: Call) -> bytes:
 async def _read_header(call: Call) -> tuple[RequestHeader, int]:
     frame = await _read_frame(call)
     if frame[:1] and frame[0] >> 3 == ExchangeRequest.HEADER_FIELD_NUMBER:
-        await call.admit_request(len(frame), len(frame))
+        await call.admit_request(0, len(frame), len(frame))
     message = frames.parse(ExchangeRequest, frame)
     if message.HasField("header"):
         return message.header, len(frame)
@@ -88,7 +86,7 @@ async def _read_header(call: Call) -> tuple[RequestHeader, int]:
 
     total_bytes = message.header_part.total_bytes
     limits.HEADER_BYTES.check(total_bytes)
-    await call.admit_request(total_bytes, len(frame))
+    await call.admit_request(0, total_bytes, len(frame))
     serialized = bytearray()
     while True:
         part = message.header_part

@@ -12,6 +12,7 @@ from restride.transport import frames
 from restride.v1.exchange_pb2 import RequestHeader
 from restride.v1.service_pb2 import GetServerInfoResponse
 from restride_server.engine import allocate
+from restride_server.rpc.settings import Settings
 from restride_server.service.handlers import plan_job
 from restride_server.service.job import Job
 
@@ -69,10 +70,11 @@ def plan(operation: Operation[Any, Any], request: Any) -> Planned:
     return Planned(plan_job(operation, request), sizes_bytes)
 
 
-def with_memory_limit(job: Job[GetServerInfoResponse], limit_bytes: int) -> Job[GetServerInfoResponse]:
+def with_settings(job: Job[GetServerInfoResponse], settings: Settings) -> Job[GetServerInfoResponse]:
     response = GetServerInfoResponse()
     response.CopyFrom(job.response)
-    response.memory_limit_bytes = limit_bytes
+    response.memory_limit_bytes = settings.memory_limit_bytes
+    response.limits.update(message_bytes=settings.message_limit_bytes, queued_calls=settings.queue_limit)
     return replace(job, response=response)
 
 

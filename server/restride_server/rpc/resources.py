@@ -10,6 +10,9 @@ from restride_server.rpc.settings import Settings
 from restride_server.rpc.workers import Workers
 
 _IDLE_SECONDS = 0.5
+_LEAST_INTAKE = 4
+# Small calls that arrive together wait only for the event loop, which is no cause to refuse them.
+_BURST_CALLS = 4096
 
 
 class Resources:
@@ -18,6 +21,9 @@ class Resources:
         self.budget = Budget(settings.memory_limit_bytes, settings.queue_limit)
         self.planning = Budget(settings.memory_limit_bytes // 4, settings.queue_limit)
         """For large requests and their plans. A call takes from this first, so the two budgets cannot deadlock."""
+        intake_bytes = max(settings.memory_limit_bytes // 8, _LEAST_INTAKE * settings.message_limit_bytes)
+        self.intake = Budget(intake_bytes, settings.queue_limit + _BURST_CALLS)
+        """For unary requests that are being read. Each counts as the largest message."""
         self.workers = Workers()
         self.segments = Segments() if settings.shared_memory and hasattr(os, "memfd_create") else None
         self.active_calls = 0
@@ -27,7 +33,7 @@ class Resources:
         metrics.watch(
             memory_limit_bytes=lambda: self.budget.limit_bytes,
             memory_in_use_bytes=lambda: self.budget.used_bytes,
-            queue_length=lambda: self.budget.waiting + self.planning.waiting,
+            queue_length=lambda: self.budget.waiting + self.planning.waiting + self.intake.waiting,
             active_calls=lambda: self.active_calls,
             shared_segments=lambda: len(self.segments or ()),
         )

@@ -6,13 +6,14 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
 import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 from prometheus_client import start_http_server
 
 from restride import operations
@@ -45,6 +46,8 @@ _OPTIONS = (
 
 def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     """Serves until SIGTERM or SIGINT, and then until the calls in progress have finished."""
+    # The event loop waits this long for the GIL each time that a planner has it.
+    sys.setswitchinterval(0.001)
     memory.keep_freed_buffers(settings.memory_limit_bytes)
     with suppress(ValueError, OSError):
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -69,7 +72,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     healthiness = health.aio.HealthServicer()
     await healthiness.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(healthiness, server)
-    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    _add_reflection(server)
 
     address = _listen(server, settings, has_token=bool(authorization))
     metrics_address = _serve_metrics(settings.metrics_listen) if settings.metrics_listen else None
@@ -96,6 +99,15 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     unfinished_calls = resources.active_calls
     await server.stop(0 if unfinished_calls else 1)
     log(logging.INFO, "stopped", unfinished_calls=unfinished_calls)
+
+
+def _add_reflection(server: grpc.aio.Server) -> None:
+    servicer = reflection.aio.ReflectionServicer([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME])
+    codec = reflection_pb2.ServerReflectionRequest.FromString, reflection_pb2.ServerReflectionResponse.SerializeToString
+    methods = {"ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(servicer.ServerReflectionInfo, *codec)}
+    # The two versions differ in name alone, and tools ask for either.
+    names = reflection.SERVICE_NAME, reflection.SERVICE_NAME.replace("v1alpha", "v1")
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods) for name in names])
 
 
 async def _drain(resources: Resources) -> None:

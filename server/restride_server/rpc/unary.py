@@ -24,6 +24,9 @@ _RESULT_COPIES = 4
 # A response this short leaves at once, whether or not the client reads.
 _UNWATCHED_BYTES = 64 << 10
 _INLINE_TENSORS = 64
+_SHORT_DESCRIPTION_BYTES = 32 << 10
+# A slower sender reads on, but no longer keeps others from being read.
+_INTAKE_SECONDS = 0.25
 
 
 def unary_handler(resources: Resources, operation: Operation[Any, Any]) -> "grpc.RpcMethodHandler[Any, Any]":
@@ -54,26 +57,46 @@ def _release_once_sent(call: Call) -> None:
     task.add_done_callback(lambda _: (watchdog.cancel(), call.release()))
 
 
+async def _read_request(call: Call) -> bytes:
+    """A message's size is known only once it is in memory, so only a few are read at a time."""
+    intake, inside = call.resources.intake, True
+
+    def leave() -> None:
+        nonlocal inside
+        if inside:
+            inside = False
+            intake.release(call.resources.settings.message_limit_bytes)
+
+    await intake.acquire(call.resources.settings.message_limit_bytes)
+    overstay = asyncio.get_running_loop().call_later(_INTAKE_SECONDS, leave)
+    try:
+        message = await call.read()
+        overstay.cancel()
+        if message is None:
+            raise InputError("MALFORMED_MESSAGE", "the call has no request message.")
+        await call.admit_request(len(message), 0, 0 if inside else len(message))
+        return message
+    finally:
+        overstay.cancel()
+        leave()
+
+
 async def _answer(operation: Operation[Any, Any], call: Call) -> bytes:
     resources = call.resources
-    message = await call.read()
-    if message is None:
-        raise InputError("MALFORMED_MESSAGE", "the call has no request message.")
-    await call.admit_request(len(message), len(message))
-    request = frames.parse(operation.request_type, message)
-
-    if len(operation.inputs(request)) <= _INLINE_TENSORS:
-        data = planning.take_data(operation, request)
-    else:
-        data = await resources.workers.plan(lambda: planning.take_data(operation, request))
-    call.input_bytes = sum(map(len, data))
-    if planning.is_quick(operation, len(message) - call.input_bytes):
-        job = planning.plan(operation, request).job
-    else:
-        job = (await resources.workers.plan(lambda: planning.plan(operation, request))).job
+    message = await _read_request(call)
+    request, message_bytes = frames.parse(operation.request_type, message), len(message)
     del message
+
+    many = len(operation.inputs(request)) > _INLINE_TENSORS
+    data = await resources.workers.plan(lambda: planning.take_data(operation, request), inline=not many)
+    call.input_bytes = sum(map(len, data))
+    description_bytes = message_bytes - call.input_bytes
+    if description_bytes > _SHORT_DESCRIPTION_BYTES:
+        await call.admit_request(call.input_bytes, description_bytes, message_bytes)
+    quick = planning.is_quick(operation, description_bytes)
+    job = (await resources.workers.plan(lambda: planning.plan(operation, request), inline=quick)).job
     if operation is operations.GET_SERVER_INFO:
-        job = planning.with_memory_limit(job, resources.budget.limit_bytes)
+        job = planning.with_settings(job, resources.settings)
     if not job.output_sizes_bytes:
         return job.response.SerializeToString()  # type: ignore[no-any-return]
 
@@ -91,9 +114,9 @@ async def _answer(operation: Operation[Any, Any], call: Call) -> bytes:
     await call.admit_job(need_bytes)
     outputs = planning.allocate_outputs(job.output_sizes_bytes)
     await resources.workers.run(job, [np.frombuffer(buffer, np.uint8) for buffer in data], outputs)
-    if len(outputs) <= _INLINE_TENSORS:
-        return _serialized(operation, job, outputs)
-    return await resources.workers.plan(lambda: _serialized(operation, job, outputs))
+    return await resources.workers.plan(
+        lambda: _serialized(operation, job, outputs), inline=len(outputs) <= _INLINE_TENSORS
+    )
 
 
 def _serialized(operation: Operation[Any, Any], job: Job[Any], outputs: Sequence[Array]) -> bytes:

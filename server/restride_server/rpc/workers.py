@@ -20,11 +20,12 @@ Result = TypeVar("Result")
 class Workers:
     def __init__(self) -> None:
         # Planners hold the GIL, so more of them would only starve the event loop.
-        self._planners = ThreadPoolExecutor(2, "plan")
+        self._planners = ThreadPoolExecutor(4, "plan")
         self._copiers = ThreadPoolExecutor(max(2, thread_count()), "copy")
 
-    async def plan(self, work: Callable[[], Result]) -> Result:
-        return await _finished(self._planners, work, None)
+    async def plan(self, work: Callable[[], Result], *, inline: bool = False) -> Result:
+        """`inline` is for work that is shorter than the trip to a thread."""
+        return work() if inline else await _finished(self._planners, work, None)
 
     async def run(self, job: Job[Any], inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Fills every byte of the outputs, whatever they held before."""

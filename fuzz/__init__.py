@@ -1,0 +1,1 @@
+"""Malformed requests for the validators. `python -m fuzz` runs them under atheris."""

@@ -1,0 +1,89 @@
+"""A bounded atheris run over the request validators, the frames, and the layout and device parsers.
+
+Anything but a result or a `restride.Error` is a crash. Arguments go to libFuzzer, as in `-max_total_time=600`.
+"""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["restride", "restride_server"]):
+    import numpy as np
+
+    from fuzz.requests import VALID, mutated
+    from restride import Error, layout
+    from restride.transport import frames
+    from restride.v1.device_pb2 import ConvertDeviceRequest
+    from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
+    from restride_server.rpc import planning
+    from restride_server.service import fill  # noqa: F401 (instrumented only if it is imported here)
+    from restride_server.service.slabs import cut_into_slabs
+
+_DIALECTS = ["torch", "paddle", "megengine", "tensorflow", "jax", "dlpack", "onnxruntime"]
+_RUNS_BELOW_BYTES = 1 << 18
+
+
+def _serve(header: RequestHeader) -> None:
+    job, input_sizes_bytes = planning.plan(*planning.request_in(header))
+    job.response.SerializeToString()
+    if sum(input_sizes_bytes) + sum(job.output_sizes_bytes) + job.scratch_bytes < _RUNS_BELOW_BYTES:
+        inputs = [np.zeros(size_bytes, np.uint8) for size_bytes in input_sizes_bytes]
+        job.run(inputs, planning.allocate_outputs(job.output_sizes_bytes), None)
+        if job.plan:
+            cut_into_slabs(job.plan, input_sizes_bytes, job.output_sizes_bytes, 1 + sum(job.output_sizes_bytes) // 4)
+
+
+def _changed_fields(data: atheris.FuzzedDataProvider) -> None:
+    _serve(mutated(lambda count: data.ConsumeIntInRange(0, count - 1)))
+
+
+def _changed_bytes(data: atheris.FuzzedDataProvider) -> None:
+    serialized = bytearray(data.PickValueInList(VALID).SerializeToString())
+    for _ in range(data.ConsumeIntInRange(1, 4)):
+        serialized[data.ConsumeIntInRange(0, len(serialized) - 1)] = data.ConsumeIntInRange(0, 255)
+    _serve(frames.parse(RequestHeader, bytes(serialized)))
+
+
+def _layouts(data: atheris.FuzzedDataProvider) -> None:
+    source, _, target = data.ConsumeBytes(64).decode(errors="replace").partition(">")
+    layout.parse(source)
+    for rank in range(6):
+        header = RequestHeader()
+        header.convert_layout.target_layout = target
+        tensor = header.convert_layout.tensor
+        tensor.MergeFrom(type(tensor)(dtype="DATA_TYPE_UINT8", shape=[2] * rank, layout=source, size_bytes=2**rank))
+        with suppress(Error):
+            _serve(header)
+
+
+def _devices(data: atheris.FuzzedDataProvider) -> None:
+    source, target = data.PickValueInList(_DIALECTS), data.PickValueInList(_DIALECTS)
+    index = data.ConsumeInt(4) if data.ConsumeBool() else None
+    text = data.ConsumeBytes(64).decode(errors="replace")
+    _serve(RequestHeader(convert_device=ConvertDeviceRequest(text=text, source=source, target=target, index=index)))
+
+
+def _chunks(data: atheris.FuzzedDataProvider) -> None:
+    frame = data.ConsumeBytes(64)
+    if peeked := frames.peek_chunk(frame):
+        chunk = frames.parse(ExchangeRequest, frame).chunk
+        assert peeked == (chunk.buffer, chunk.offset_bytes, chunk.data), "the shortcut disagrees with protobuf"
+
+
+_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks]
+
+
+def try_input(given: bytes) -> None:
+    if given:
+        with suppress(Error):
+            _TARGETS[given[0] % len(_TARGETS)](atheris.FuzzedDataProvider(given[1:]))
+
+
+if __name__ == "__main__":
+    findings = Path("build/fuzz")
+    findings.mkdir(parents=True, exist_ok=True)
+    bounds = ["-seed=1", "-max_total_time=60", "-timeout=20", "-max_len=128", "-len_control=0", "-rss_limit_mb=2048"]
+    atheris.Setup([sys.argv[0], *bounds, f"-artifact_prefix={findings}/", *sys.argv[1:]], try_input)
+    atheris.Fuzz()

@@ -1,0 +1,58 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from restride_server.engine import Constant, Copy, Input, Output, Program, Scratch, View
+from restride_server.service.slabs import cut_into_slabs
+
+
+def in_slabs(slabs, data):
+    results = []
+    for slab in slabs:
+        results.append(np.full(slab.output_bytes, 0xEE, np.uint8))
+        Program(slab.plan).run([data[: slab.input_bytes].copy()], results[-1:])
+        data = data[slab.input_bytes :]
+    assert not data.size
+    return np.concatenate(results)
+
+
+@st.composite
+def views(draw):
+    """A buffer, and a view of it that is transposed, flipped or thinned out."""
+    shape = draw(st.lists(st.integers(1, 6), min_size=1, max_size=3))
+    buffer = np.random.default_rng(draw(st.integers(0, 9))).integers(1, 200, shape, np.uint8)
+    view = buffer[tuple(slice(None, None, draw(st.sampled_from([1, 1, 1, -1, 2]))) for _ in shape)]
+    return buffer, view.transpose(draw(st.permutations(range(len(shape)))))
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(views(), min_size=1, max_size=4), st.integers(1, 40), st.data())
+def test_slabs_together_do_what_the_plan_does(sources, slab_bytes, data):
+    plan, expected = [], b""
+    for index in data.draw(st.permutations(range(len(sources)))):
+        buffer, view = sources[index]
+        source = View(Input(index), view.ctypes.data - buffer.ctypes.data, view.strides)
+        plan.append(Copy(1, view.shape, source, View(Output(0), len(expected), view.copy().strides)))
+        expected += view.tobytes()
+        gap = data.draw(st.integers(0, 20))
+        plan.append(Copy(1, (gap,), View(Constant(b"\0"), 0, (0,)), View(Output(0), len(expected), (1,))))
+        expected += bytes(gap)
+    slabs = cut_into_slabs(tuple(plan), [buffer.size for buffer, _ in sources], [len(expected)], slab_bytes)
+    if slabs:
+        assert in_slabs(slabs, np.concatenate([buffer.ravel() for buffer, _ in sources])).tobytes() == expected
+
+
+def test_a_batch_is_cut_between_its_images():
+    plan = (Copy(1, (10, 4, 3), View(Input(0), 0, (12, 1, 4)), View(Output(0), 0, (12, 3, 1))),)
+    assert [slab[:2] for slab in cut_into_slabs(plan, [120], [120], 50)] == [(48, 48), (48, 48), (24, 24)]
+
+
+def test_a_transpose_of_the_outer_axis_is_not_cut():
+    plan = (Copy(1, (10, 12), View(Input(0), 0, (1, 10)), View(Output(0), 0, (12, 1))),)
+    assert cut_into_slabs(plan, [120], [120], 50) == []
+
+
+def test_a_plan_with_a_temporary_is_not_cut():
+    there = Copy(1, (120,), View(Input(0), 0, (1,)), View(Scratch(), 0, (1,)))
+    back = Copy(1, (120,), View(Scratch(), 0, (1,)), View(Output(0), 0, (1,)))
+    assert cut_into_slabs((there, back), [120], [120], 50) == []
