@@ -29,7 +29,7 @@ _TORCH_ONLY = {"complex32": np.uint32, "float4_e2m1fn_x2": np.uint8}
 
 def _dtype(wire_name: str, code: Any) -> DType:
     name = wire_name.removeprefix("DATA_TYPE_").lower()
-    numpy = np.dtype(_TORCH_ONLY.get(name) or getattr(ml_dtypes, name, name))
+    numpy = np.dtype(_TORCH_ONLY.get(name) or vars(ml_dtypes).get(name, name))
     return DType(name, code, numpy, numpy.itemsize, name not in _TORCH_ONLY)
 
 

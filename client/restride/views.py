@@ -109,7 +109,7 @@ def _overlap(steps: Sequence[tuple[int, int]], width: int) -> str | None:
             strides, shape = zip(*steps[count::-1], strict=True)
             view = as_strided(np.empty(1, f"V{width}"), shape, strides, writeable=False)
             try:
-                if np.shares_memory(view[:1], view[1:], _OVERLAP_STEPS):
+                if np.shares_memory(view[:1], view[1:], _OVERLAP_STEPS):  # type: ignore[arg-type]
                     return "overlaps itself"
             except np.exceptions.TooHardError:
                 return "is too interleaved to prove that it does not overlap itself"

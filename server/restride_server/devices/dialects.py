@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ class Reading(NamedTuple):
     extras: Extras = MappingProxyType({})
 
 
-class Spelling(NamedTuple):
+@dataclass(frozen=True)
+class Spelling:
     text: str
     index: int | None
     kept: tuple[str, ...] = ()

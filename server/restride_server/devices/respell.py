@@ -1,21 +1,13 @@
 """From one dialect to another, with an account of what was lost."""
 
-from typing import NamedTuple
-
 from restride import limits
-from restride.device import Device, checked
+from restride.device import ConvertedDevice, Device, checked
 from restride.errors import InputError, shown
 from restride_server.devices.dialects import DIALECTS, Dialect
+from restride_server.devices.options import to_option
 
 
-class Respelt(NamedTuple):
-    device: Device
-    text: str
-    index: int | None
-    lost: list[str]
-
-
-def respell(text: str, index: int | None, source: str, target: str) -> Respelt:
+def respell(text: str, index: int | None, source: str, target: str) -> ConvertedDevice:
     limits.DEVICE_LENGTH.check(len(text))
     reader, writer = _dialect(source), _dialect(target)
     device, extras = reader.read(text)
@@ -34,7 +26,7 @@ def respell(text: str, index: int | None, source: str, target: str) -> Respelt:
     spelling = writer.write(name, device.index, extras)
     lost = [f"index {device.index}"] if spelling.index != device.index else []
     lost += [f"{key} {value}" for key, value in extras.items() if key not in spelling.kept]
-    return Respelt(device, spelling.text, spelling.index, lost)
+    return ConvertedDevice(spelling.text, spelling.index, device, to_option(device), lost)
 
 
 def _dialect(name: str) -> Dialect:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -47,10 +48,11 @@ def carried(quantization: Quantization, letters: str, change: Change) -> Quantiz
     """The quantization after the change."""
     shape = [change.sizes[letter] for letter in letters]
     flipped = tuple(position for position, letter in enumerate(letters) if letter in change.flip)
-    scale, zero_point = (
-        np.flip(np.reshape(vector, shape), flipped).ravel().tolist() if flipped and len(vector) > 1 else vector
-        for vector in (quantization.scale[:], quantization.zero_point[:])
-    )
+
+    def reordered(vector: list[Any]) -> Any:
+        return np.flip(np.reshape(vector, shape), flipped).ravel().tolist() if flipped and len(vector) > 1 else vector
+
+    scale, zero_point = reordered(quantization.scale[:]), reordered(quantization.zero_point[:])
     return Quantization(scale=scale, zero_point=zero_point, axis=letters)
 
 

@@ -18,8 +18,8 @@ def option_to_device(request: messages.OptionToDeviceRequest) -> Job[messages.Op
 
 def convert_device(request: messages.ConvertDeviceRequest) -> Job[messages.ConvertDeviceResponse]:
     given = request.index if request.HasField("index") else None
-    device, text, index, lost = respell(request.text, given, request.source or "torch", request.target or "torch")
+    result = respell(request.text, given, request.source or "torch", request.target or "torch")
     response = messages.ConvertDeviceResponse(
-        text=text, index=index, device=to_message(device), option=to_option(device), lost=lost
+        text=result.text, index=result.index, device=to_message(result.device), option=result.option, lost=result.lost
     )
     return Job(response)
