@@ -17,7 +17,7 @@ def small_model():
         "bn.num_batches_tracked": np.array(7, np.int64),
         "halves": iota(3, dtype=np.float16),
         "more_halves": iota(5, dtype=np.float16),
-        "nothing": np.zeros((0, 3), np.float32),
+        "token_embedding.weight": np.zeros((0, 3), np.float32),
         "flags": np.array([True, False, True]),
         "fc.weight": iota(6, 4),
         "fc.bias": iota(6),

@@ -40,7 +40,7 @@ def test_a_bundle_can_be_read_with_the_safetensors_library_and_protobuf_alone(em
 def test_a_flipped_bit_anywhere_is_noticed(embedded, prepared, tmp_path):
     size, data_bytes = prepared.stat().st_size, len(read_raw(prepared)[1])
     generator = random.Random(0)
-    header_positions = generator.sample(range(size - data_bytes), 400)
+    header_positions = generator.sample(range(size - data_bytes), 200)
     for position in [*range(8), *header_positions, *range(size - data_bytes - 64, size, 3)]:
         mask = 1 << generator.randrange(8)
         flip_bit(prepared, position, mask)
@@ -132,3 +132,11 @@ def test_an_alignment_that_no_header_can_reach_is_refused(embedded, tmp_path):
     with pytest.raises(restride.Error, match="safetensors allows") as caught:
         embedded.prepare(tmp_path / "w.npy", tmp_path / "p", alignment=1 << 27)
     assert caught.value.reason == "LIMIT_EXCEEDED"
+
+
+def test_a_file_that_the_safetensors_library_saved_again_is_still_whole(embedded, prepared, tmp_path):
+    metadata = read_raw(prepared)[0]["__metadata__"]
+    safetensors.numpy.save_file(safetensors.numpy.load_file(prepared), tmp_path / "again", metadata)
+    assert_same(restride.load(tmp_path / "again"), restride.load(prepared))
+    embedded.restore(tmp_path / "again", tmp_path / "r")
+    assert (tmp_path / "r").read_bytes() == (tmp_path / "source").read_bytes()

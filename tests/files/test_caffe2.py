@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import json
 import shutil
@@ -9,12 +10,19 @@ from hypothesis import strategies as st
 
 from restride.errors import InputError
 from restride.files.caffe2 import read_net
-from restride.files.graphs import read_model
+from restride.files.graphs import read_model, read_source
 from restride.files.model import values_of
+from restride.transport.embedded import EmbeddedTransport
+from restride.transport.interface import Session
 from tests.files.wire_format import floats, integer, ints, operator, sized, varint
 
 CONV = 'op { input: "x" input: "w" output: "y" type: "Conv" arg { name: "order" s: "NHWC" } }'
 WEIGHT = 'op { output: "w" type: "GivenTensorFill" arg { name: "shape" ints: 1 } arg { name: "values" floats: 2 } }'
+
+
+@pytest.fixture
+def source_of():
+    return functools.partial(read_source, Session(EmbeddedTransport()))
 
 
 def test_every_blob_of_the_reference_models_is_what_caffe2_makes(shared, client):
@@ -183,7 +191,7 @@ def test_a_long_list_in_text_follows_protobufs_rules(op_type, field, last, expec
         f'op {{ output: "w" type: "{op_type}" arg {{ name: "shape" ints: 1000 }} arg {{ name: "values" {listed} }} }}'
     )
     if expected is None:
-        with pytest.raises(InputError, match="line 100[01]"):
+        with pytest.raises(InputError, match=r"line 100[01]"):
             read_net(text.encode())
     else:
         assert read_net(text.encode()).stored["w"].read().tolist() == [*range(999), expected]

@@ -112,3 +112,10 @@ def test_a_missing_repository_or_file_is_named(fake_hub):
     assert error.reason == "DOWNLOAD_FAILED"
     assert error.message.startswith("hf:no/such: ")
     assert "404" in error.message
+
+
+def test_one_shard_without_its_index_is_not_taken_for_the_model(tmp_path):
+    touch(tmp_path, "model-00001-of-00002.safetensors")
+    assert refusal(tmp_path).reason == "MISSING_SHARD"
+    touch(tmp_path, "whole/model-00001-of-00001.safetensors")
+    assert locate(tmp_path / "whole").name == "model-00001-of-00001.safetensors"

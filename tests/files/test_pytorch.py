@@ -1,5 +1,8 @@
 import argparse
+import os
+import pickle
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -80,7 +83,7 @@ def test_quantized_tensors_keep_their_scales_through_a_change(embedded, tmp_path
     for name, values, axis in (("p", per_row.int_repr().T, 1), ("r", per_row.int_repr(), 0)):
         rows, whole = restride.load(tmp_path / name).values()
         np.testing.assert_array_equal(rows.array, values.numpy(), strict=True)
-        assert rows.layout.index(rows.quantization.axis) == axis
+        assert (rows.layout.index(rows.quantization.axis) if rows.layout else rows.quantization.axis) == axis
         assert (list(rows.quantization.scale), list(rows.quantization.zero_point)) == ([0.5, 0.25], [1, 2])
         np.testing.assert_array_equal((whole.array - whole.quantization.zero_point) * whole.quantization.scale, real)
 
@@ -116,3 +119,35 @@ def test_without_torch_the_message_gives_the_install_command(embedded, tmp_path,
     with pytest.raises(restride.Error, match="pip install") as caught:
         embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
     assert caught.value.reason == "MISSING_DEPENDENCY"
+
+
+def test_a_torch_whose_safe_loader_is_not_safe_is_refused(embedded, tmp_path, monkeypatch):
+    torch.save({"w": torch.ones(1)}, tmp_path / "m.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.5.1"))
+    with pytest.raises(restride.Error, match=r"torch 2\.6 or later"):
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 4])
+def test_a_pickle_never_runs_its_code(embedded, tmp_path, protocol):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "m.pt").write_bytes(pickle.dumps(Marker(), protocol))
+    with pytest.raises(restride.Error) as caught:
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+    assert caught.value.reason == "PICKLE_NEEDS_CODE"
+    assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]
+
+
+def test_a_checkpoint_that_was_zipped_again_gives_the_same_values(embedded, tmp_path):
+    torch.save(weights(), tmp_path / "m.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "m.pt") as old,
+        zipfile.ZipFile(tmp_path / "z", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    embedded.prepare(tmp_path / "z", tmp_path / "p")
+    assert_equal(restride.load(tmp_path / "p", framework="torch"), weights())

@@ -204,7 +204,7 @@ def test_a_full_disk_leaves_the_old_output(embedded, source, tmp_path, monkeypat
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     (tmp_path / "old").write_text("old")
-    monkeypatch.setattr(os, "pwrite", fail)
+    monkeypatch.setattr(os, "pwritev", fail)
     message = refusal(embedded, source, tmp_path / "old").message
     assert "old" in message
     assert "space" in message
@@ -240,3 +240,19 @@ def test_progress_rises_to_the_total_and_an_interrupt_leaves_nothing(embedded, t
     with pytest.raises(KeyboardInterrupt):
         embedded.prepare(tmp_path / "m.npz", tmp_path / "q", progress=interrupt)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.npz", "p"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_is_evidence_however_an_editor_saved_it(embedded, source, tmp_path, encoding):
+    (tmp_path / "config.json").write_bytes('{\r\n"model_type": "é"}'.encode(encoding))
+    assert embedded.prepare(source, tmp_path / "p", preset="flax").file.config_json == '{\r\n"model_type": "é"}'
+
+
+def test_a_name_that_is_no_unicode_is_refused(embedded, tmp_path):
+    torch.save({"\ud800": torch.ones(1)}, tmp_path / "m.pt")
+    assert refusal(embedded, tmp_path / "m.pt", tmp_path / "p").reason == "INVALID_FILE"
+
+
+def test_a_file_of_another_format_is_told_which_ones_are_read(embedded, tmp_path):
+    (tmp_path / "m.gguf").write_bytes(b"GGUF\3" + bytes(100))
+    assert "safetensors" in refusal(embedded, tmp_path / "m.gguf", tmp_path / "p").message

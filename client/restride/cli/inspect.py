@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import typer
+
 from restride.cli.options import Json, Server, open_client
 
 

@@ -4,12 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from restride.cli.output import format_bytes, print_json, print_table, print_text
-
 from restride import dtypes
+from restride.cli.output import format_bytes, print_json, print_table, print_text
 from restride.errors import printable, shown
 from restride.files import bundle
-from restride.files.manifest import source_name, to_fields
+from restride.files.manifest import to_fields
+from restride.pack import source_name
 from restride.v1.device_pb2 import DeviceOption, DeviceType
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 

@@ -4,9 +4,9 @@ from enum import StrEnum
 from typing import Annotated
 
 import typer
+
 from restride.cli.options import Json, Server, open_client, parse_size
 from restride.cli.output import print_text, progress_bar
-
 from restride.errors import printable
 
 

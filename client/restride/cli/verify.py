@@ -3,9 +3,9 @@
 from typing import Annotated
 
 import typer
+
 from restride.cli.options import Json, Server
 from restride.cli.output import print_json, print_text, progress_bar
-
 from restride.errors import printable
 
 

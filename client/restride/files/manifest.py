@@ -9,17 +9,12 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from restride.errors import InputError, shown
+from restride.pack import check_format_version
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.v1.tensor_pb2 import DataType, Quantization
 
-FORMAT_VERSION = 1
-
 _MOST_INFLATED_BYTES = 1 << 30
 _DTYPE_NAMES = {code: name for name, code in DataType.items()}
-
-
-def source_name(entry: ManifestEntry) -> str:
-    return entry.source_name if entry.HasField("source_name") else entry.name
 
 
 def to_fields(manifest: Manifest) -> dict[str, Any]:
@@ -133,12 +128,7 @@ def _parse_entry(fields: dict[str, Any]) -> ManifestEntry:
 
 def _parse(fields: dict[str, Any]) -> Manifest:
     # A newer version may have changed anything else.
-    version = int(fields.get("format_version", fields.get("formatVersion", 0)))
-    if version > FORMAT_VERSION:
-        raise InputError(
-            "NEWER_FORMAT",
-            f"the file has format version {version}, and this Restride reads up to {FORMAT_VERSION}. Upgrade it.",
-        )
+    check_format_version(int(fields.get("format_version", fields.get("formatVersion", 0))))
     entries = fields.pop("tensors", [])
     manifest = json_format.ParseDict(fields, Manifest(), ignore_unknown_fields=True)
     if compressed := manifest.file.compressed_manifest:

@@ -8,7 +8,7 @@ import numpy as np
 
 from restride import dtypes, limits
 from restride.dtypes import Array, DType
-from restride.errors import Error, InputError
+from restride.errors import Error, InputError, shown
 from restride.files.source import StoredTensor
 from restride.v1.graph_pb2 import Graph
 from restride.v1.tensor_pb2 import Tensor
@@ -56,10 +56,9 @@ class Describer:
 def checked_shape(sizes: Iterable[int], dtype: DType, reason: str = "INVALID_FILE") -> tuple[int, ...]:
     """A shape from a model, which an array can have."""
     shape = tuple(sizes)
-    limits.RANK.check(len(shape))
     if min(shape, default=0) < 0:
-        raise InputError(reason, f"the shape {shape} has a negative size.")
-    limits.BUFFER_BYTES.check(math.prod(size or 1 for size in shape) * dtype.width_bytes)
+        raise InputError(reason, f"the shape {shown(shape)} has a negative size.")
+    limits.checked_count(shape, dtype.width_bytes)
     return shape
 
 

@@ -184,10 +184,7 @@ def _parse_entry(description: Any) -> Entry:
     if spelling not in _TYPES:
         raise InputError("UNSUPPORTED_DTYPE", f"dtype {shown(spelling)} is not one of {', '.join(_TYPES)}.")
     dtype, packed_bits = _TYPES[spelling]
-    limits.RANK.check(len(shape))
-    count = math.prod(shape)
-    limits.BUFFER_BYTES.check((count or math.prod(filter(None, shape))) * dtype.width_bytes)
-    size_bytes = dtypes.size_bytes(dtype, count, packed_bits)
+    size_bytes = dtypes.size_bytes(dtype, limits.checked_count(shape, dtype.width_bytes), packed_bits)
     if end - begin != size_bytes:
         raise InputError(
             "INVALID_FILE", f"{spelling} of shape {tuple(shape)} takes {size_bytes} bytes, but it has {end - begin}."

@@ -9,8 +9,8 @@ import numpy as np
 from restride import dtypes, views
 from restride.dtypes import Array
 from restride.errors import InputError, shown
-from restride.files.manifest import FORMAT_VERSION, source_name
 from restride.operations import GET_SERVER_INFO, PACK, SPLIT
+from restride.pack import FORMAT_VERSION, source_name
 from restride.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackRequest, SplitRequest
 from restride.v1.service_pb2 import GetServerInfoRequest

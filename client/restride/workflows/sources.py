@@ -13,9 +13,9 @@ from restride.dtypes import Array
 from restride.errors import InputError, about, shown
 from restride.files import bundle, npz, safetensors
 from restride.files.locate import INDEX_SUFFIX, shard_names
-from restride.files.manifest import source_name
 from restride.files.mapping import map_read_only, open_weights, reading
 from restride.files.source import Source, StoredTensor
+from restride.pack import source_name
 from restride.transport.interface import Session
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
