@@ -1,0 +1,32 @@
+"""Rules that carry what is asked of an operator's output back to its inputs, and add what it asks itself."""
+
+from collections.abc import Sequence
+
+from restride_server.fillers import forward
+from restride_server.fillers.backward import arithmetic, caffe2, indices, masks, moves, weights
+from restride_server.fillers.facts import Step, run_rule
+
+_ONNX_RULES = moves.RULES | arithmetic.RULES | masks.RULES | indices.RULES | weights.RULES
+# Whatever their input holds, these give values that are valid where an exporter uses them.
+_HARMLESS = frozenset(("ArgMax", "ArgMin", "NonZero", "Shape", "Size", "IndexHash", "Unique", "IsNaN", "IsInf"))
+
+
+def propagate(steps: Sequence[Step], *, caffe2_net: bool) -> None:
+    """Leaves each Fact with the demands of all its consumers."""
+    rules, known = (caffe2.RULES, forward.CAFFE2_RULES) if caffe2_net else (_ONNX_RULES, forward.ONNX_RULES)
+    joins = sum(map(weights.is_residual, steps))
+    for step in reversed(steps):
+        operator = step.node.op_type
+        weights.pass_gain(step, joins)
+        if operator in rules:
+            understood = run_rule(rules[operator], step)
+            doubted = [] if understood else [slot for slot, each in enumerate(step.inputs) if each.integer]
+        elif operator in _HARMLESS:
+            doubted = []
+        elif operator in known and not step.out.demand.integral:
+            # An integer beside the data is a setting, such as an axis.
+            doubted = [slot for slot, each in enumerate(step.inputs) if slot and each.integer]
+        else:
+            doubted = list(range(len(step.inputs)))
+        for slot in doubted:
+            step.doubt(slot)

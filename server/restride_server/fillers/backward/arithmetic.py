@@ -1,0 +1,345 @@
+"""Demands through arithmetic, and the domains of functions."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from restride_server.fillers.backward import columns, masks
+from restride_server.fillers.backward.moves import ask_size, pass_flat
+from restride_server.fillers.demands import (
+    MOST_COLUMNS,
+    NOTHING,
+    Bound,
+    Demand,
+    Interval,
+    Kind,
+    Usage,
+    Usual,
+    between,
+    safely,
+    switched,
+    usually,
+)
+from restride_server.fillers.facts import Fact, Step, table
+from restride_server.fillers.sizes import UNKNOWN, value_of
+
+_INF = math.inf
+_CLEAR = 0.5
+"""How far a divisor, or the argument of a logarithm, stays from zero."""
+TINY = 1e-30
+_EXACT = (Usage.FLAG, Usage.MASK, Usage.INDEX, Usage.LENGTH)
+"""The usages that hold across arithmetic."""
+
+# For each function: the arguments that it needs, and those that are well clear of trouble.
+_DOMAINS = {
+    "Log": ((TINY, _INF), (_CLEAR, _INF)),
+    "Sqrt": ((0, _INF), (0.01, _INF)),
+    "Rsqrt": ((TINY, _INF), (_CLEAR, _INF)),
+    "Reciprocal": (None, (_CLEAR, _INF)),
+    "Exp": (None, (-_INF, 10)),
+    "Asin": ((-1, 1), (-1, 1)),
+    "Acos": ((-1, 1), (-1, 1)),
+    "Atanh": ((-1, 1), (-0.9, 0.9)),
+    "Acosh": ((1, _INF), (1, _INF)),
+    "Logit": (None, (0.1, 0.9)),
+    "Bernoulli": ((0, 1), (0, 1)),
+    "ReduceLogSum": (None, (_CLEAR, _INF)),
+}
+
+
+def domain(step: Step) -> None:
+    (needed, safe), reason = _DOMAINS[step.node.op_type], f"the argument of {step}"
+    step.ask(0, Demand(needed and between(*needed, reason), between(*safe, reason)))
+    demand = step.out.demand.keeping().flat()
+    if step.node.op_type == "Sqrt" and demand.bounded:
+        step.ask(0, _real(demand.loosened().moved(lambda bound: np.copysign(np.square(bound), bound))))
+    elif demand.integral:
+        step.doubt(0)
+
+
+def _real(demand: Demand) -> Demand:
+    return replace(demand, integral=False, dtype="") if demand.integral else demand
+
+
+def _constant(fact: Fact) -> Bound | None:
+    values = fact.constant
+    if values is None or not 0 < values.size <= MOST_COLUMNS or not np.isfinite(values).all():
+        return None
+    return float(values.item()) if values.size == 1 else values
+
+
+def affine(demand: Demand, scale: Bound, offset: Bound) -> Demand:
+    """What x must be, for scale * x + offset to meet the demand."""
+
+    def invert(old: Interval) -> Interval:
+        low, high = np.divide(old.low - offset, scale), np.divide(old.high - offset, scale)
+        if np.all(np.less(scale, 0)):
+            return Interval(high, low, old.high_reason, old.low_reason)
+        free = np.equal(scale, 0)
+        low, high = np.where(np.less(scale, 0), high, low), np.where(np.less(scale, 0), low, high)
+        return replace(old, low=np.where(free, -_INF, low)[()], high=np.where(free, _INF, high)[()])
+
+    demand = demand.keeping(*_EXACT)
+    if demand is NOTHING:
+        return demand
+    try:
+        demand = demand.mapped(invert)
+    except ValueError:
+        return NOTHING
+    return demand if np.all(np.abs(scale) == 1) and not np.any(np.mod(offset, 1)) else _real(demand)
+
+
+def _ask(step: Step, slot: int, demand: Demand) -> None:
+    if demand is not NOTHING:
+        step.ask(slot, columns.unbroadcast(demand, step.out, step[slot]))
+
+
+def _add(step: Step) -> None:
+    demand = step.out.demand
+    if demand is NOTHING:
+        return
+    signs = [1.0, -1.0 if step.node.op_type == "Sub" else 1.0]
+    if len(step.inputs) != 2:
+        _share(step, demand)
+        return
+    for slot, other in ((0, 1), (1, 0)):
+        if not step[slot].fed:
+            continue
+        if (offset := _constant(step[other])) is not None:
+            _ask(step, slot, affine(demand, signs[slot], signs[other] * offset))
+            return
+        top = value_of(step[other].top)
+        if top >= 0 and (step[slot].top is UNKNOWN or not step[other].fed):
+            # The other lies somewhere from 0 to its top.
+            kept = demand.loosened()
+            both = affine(kept, signs[slot], 0) & affine(kept.keeping(Usage.INDEX), signs[slot], signs[other] * top)
+            _ask(step, slot, both)
+            return
+        if not step[other].fed:
+            # A mask plus one that sizes alone decide.
+            _ask(step, slot, Demand(usual=demand.used_as(Usage.MASK), doubt=str(step) if demand.integral else ""))
+            return
+    if signs[1] > 0:
+        _share(step, demand)
+    else:
+        _difference(step, demand)
+
+
+def _share(step: Step, demand: Demand) -> None:
+    """Each term takes an equal part of the sum."""
+    part = demand.keeping(Usage.INDEX).loosened()
+    if part is not NOTHING:
+        for slot in range(len(step.inputs)):
+            _ask(step, slot, part.moved(lambda bound: bound / len(step.inputs)))
+
+
+def _difference(step: Step, demand: Demand) -> None:
+    safe = demand.flat().loosened().safe
+    if safe is None or not math.isfinite(safe.low):
+        return
+    low, high, reason = float(safe.low), float(safe.high), f"keeps {step} in range: {safe.reason}"
+    same = step[0].source is not None and step[0].source is step[1].source and step[0].count < step.out.count
+    if same:
+        bounds = [(0.0, min(high, -low))] * 2
+    elif math.isfinite(high):
+        middle = max(low, math.ceil(high / 2))
+        bounds = [(middle, high), (0, middle - low)]
+    else:
+        bounds = [(low + 1, _INF), (-_INF, 1)]
+    for slot, (least, most) in enumerate(bounds):
+        step.ask(slot, replace(safely(least, most, reason), integral=demand.integral))
+
+
+def _multiply(step: Step) -> None:
+    demand = step.out.demand
+    for slot, other in ((0, 1), (1, 0)):
+        x = step[slot]
+        if not x.fed or x is step[other]:
+            continue
+        masks.multiplied(step, slot)
+        if demand is NOTHING:
+            continue
+        if (scale := _constant(step[other])) is not None:
+            _ask(step, slot, affine(demand, scale, 0))
+        elif step[other].top == 1 and x.top != 1:
+            _ask(step, slot, demand.keeping(Usage.INDEX).loosened())
+        elif x.top != 1 and (x.origin is not step[other].origin or not demand.integral):
+            _factor(step, slot, demand)
+
+
+def _factor(step: Step, slot: int, demand: Demand) -> None:
+    """A product of numbers that lie between the roots of its bounds lies between those."""
+    safe = demand.flat().loosened().safe
+    if safe is None or not 0 <= safe.low <= safe.high:
+        return
+    root = safely(math.sqrt(safe.low), math.sqrt(safe.high), safe.reason)
+    step.ask(slot, replace(root, doubt=str(step) if demand.integral and not step[1 - slot].fed else ""))
+
+
+def _divide(step: Step) -> None:
+    step.ask(1, safely(_CLEAR, _INF, f"the divisor of {step}"))
+    demand, divisor = step.out.demand, _constant(step[1])
+    if demand is NOTHING:
+        return
+    if divisor is not None and np.all(divisor):
+        if step.out.integer and np.all(np.greater(divisor, 0)):
+            demand = _before_rounding(demand, 0, 1 - _CLEAR / float(np.max(divisor)))
+        _ask(step, 0, affine(demand, 1 / divisor, 0))
+    elif demand.integral:
+        step.doubt(0)
+    elif step[0].source is not None:
+        _factor(step, 0, demand)
+
+
+def _before_rounding(demand: Demand, below: float, above: float) -> Demand:
+    """The whole numbers in each interval, and the fractions that round to them."""
+    if not (demand.bounded or demand.used_as(Usage.INDEX, Usage.LENGTH)):
+        return demand
+    wider = demand.mapped(lambda old: replace(old, low=np.ceil(old.low) - below, high=np.floor(old.high) + above))
+    return replace(wider, usual=demand.usual) if demand.used_as(Usage.FLAG, Usage.MASK) else wider
+
+
+def rounding(step: Step, below: float, above: float) -> None:
+    step.ask(0, _before_rounding(step.out.demand.keeping(*_EXACT), below, above))
+
+
+def cast(step: Step) -> None:
+    demand = step.out.demand
+    if demand is NOTHING:
+        return
+    if step.out.top == 1 and step[0].top != 1:
+        # To bool: what is asked of it has nothing to do with the size of the number.
+        demand = Demand(usual=demand.used_as(Usage.FACTOR, Usage.FLAG, Usage.MASK))
+    elif step.out.integer and not step[0].integer:
+        demand = _before_rounding(demand, 0, _CLEAR)
+    step.ask(0, replace(demand, dtype=""))
+
+
+def remainder(step: Step, divisor: float | None = None) -> None:
+    step.ask(1, safely(1, _INF, f"the divisor of {step}"))
+    demand, modulus = step.out.demand.keeping(Usage.INDEX).flat(), divisor or _constant(step[1])
+    if modulus is None or not demand.bounded:
+        step.ask(0, demand.loosened())
+        return
+    # The remainder of a number that is not negative lies from 0 to the modulus, whatever the number.
+    highest = float(np.max(modulus)) - 1
+    step.ask(0, clamped(demand, -_INF, highest).loosened())
+
+
+def clamped(demand: Demand, low: float, high: float) -> Demand:
+    """What x must be, if it is held from `low` to `high` first."""
+
+    def release(old: Interval | None) -> Interval | None:
+        if old is None:
+            return None
+        least, most = np.where(low >= old.low, -_INF, old.low)[()], np.where(high <= old.high, _INF, old.high)[()]
+        return replace(old, low=least, high=most) if np.isfinite(least).any() or np.isfinite(most).any() else None
+
+    demand = demand.keeping(*_EXACT)
+    if demand is NOTHING:
+        return demand
+    if usual := demand.used_as(Usage.INDEX):
+        inside = replace(usual.interval, low=np.maximum(usual.interval.low, low))
+        demand = replace(demand, usual=Usual(Usage.INDEX, replace(inside, high=np.minimum(inside.high, high))))
+    return replace(demand, needed=release(demand.needed), safe=release(demand.safe))
+
+
+def _bound(step: Step, slot: int, name: str, default: float, pick: Callable[[Bound], float]) -> float:
+    if step.attribute(name).HasField("f"):
+        return step.attribute(name).f
+    value = _constant(step[slot])
+    return default if value is None else float(pick(value))
+
+
+def clip(step: Step) -> None:
+    demand = clamped(step.out.demand, _bound(step, 1, "min", -_INF, np.min), _bound(step, 2, "max", _INF, np.max))
+    step.ask(0, demand.loosened() if step[1].fed or step[2].fed else demand)
+
+
+def _extreme(step: Step) -> None:
+    for slot in range(len(step.inputs)):
+        other = 1 - slot if len(step.inputs) == 2 else len(step.inputs)
+        low = _bound(step, other, "", -_INF, np.min) if step.node.op_type == "Max" else -_INF
+        high = _bound(step, other, "", _INF, np.max) if step.node.op_type == "Min" else _INF
+        demand = clamped(step.out.demand, low, high)
+        _ask(step, slot, demand if math.isfinite(low) or math.isfinite(high) else demand.loosened())
+
+
+def _rectify(step: Step) -> None:
+    demand = clamped(step.out.demand, 0, _INF)
+    step.ask(0, demand.loosened() if step.node.op_type == "Abs" else demand)
+
+
+def power(step: Step) -> None:
+    given = step.attribute("exponent")
+    exponent, reason = given.f if given.HasField("f") else _constant(step[1]), f"the base of {step}"
+    if exponent is None or np.any(np.less(exponent, 0)):
+        step.ask(0, safely(_CLEAR, _INF, reason))
+    if exponent is not None and np.all(np.mod(exponent, 1)):
+        step.ask(0, Demand(between(0, _INF, reason), between(0.01, _INF, reason)))
+    if step.out.demand.integral:
+        step.doubt(0)
+
+
+def _reduce_sum(step: Step) -> None:
+    demand = step.out.demand.keeping(Usage.INDEX, Usage.LENGTH).flat().loosened()
+    if demand is NOTHING:
+        return
+    if step[0].integer or step[0].source is not None:
+        # What is counted, or divided by, is a mask.
+        step.ask(0, switched(True, f"a mask, which {step} counts", Usage.FLAG))
+    if demand.safe is not None and step[0].top != 1:
+        terms = max(step[0].count // max(step.out.count, 1), 1)
+        low, high = demand.safe.low, demand.safe.high
+        step.ask(0, safely(low if 0 < low <= _CLEAR else low / terms, high / terms, demand.safe.reason))
+
+
+def _reduce_to_one(step: Step) -> None:
+    step.ask(0, step.out.demand.keeping(*_EXACT).flat().loosened())
+
+
+def _cumulative_sum(step: Step) -> None:
+    pattern = step.out.demand.pattern
+    if pattern is not None and pattern.kind <= Kind.BOUNDARIES:
+        reason = f"lengths that sum to {pattern.total}, for {pattern.reason}"
+        step.ask(0, Demand(pattern=replace(pattern, kind=Kind.LENGTHS, reason=reason), integral=True))
+    elif step[0].integer:
+        step.ask(0, switched(True, f"a mask, which {step} counts", Usage.FLAG))
+    step.doubt(1)
+
+
+def _top_k(step: Step) -> None:
+    pass_flat(step)
+    ask_size(step, 1)
+
+
+def _quantization(step: Step) -> None:
+    step.ask(1, usually(Usage.PARAMETER, 0.004, 0.008, f"the scale of {step}"))
+
+
+RULES = table(
+    {
+        " ".join(_DOMAINS): domain,
+        "Add Sub Sum": _add,
+        "Mul": _multiply,
+        "Div": _divide,
+        "Mod": remainder,
+        "Pow": power,
+        "Neg": lambda step: step.ask(0, affine(step.out.demand, -1, 0)),
+        "Cast CastLike": cast,
+        "Floor": partial(rounding, below=0, above=_CLEAR),
+        "Ceil": partial(rounding, below=_CLEAR, above=0),
+        "Round": partial(rounding, below=0.25, above=0.25),
+        "Clip": clip,
+        "Min Max": _extreme,
+        "Relu Abs": _rectify,
+        "ReduceSum": _reduce_sum,
+        "ReduceMean ReduceMax ReduceMin": _reduce_to_one,
+        "CumSum": _cumulative_sum,
+        "TopK": _top_k,
+        "QuantizeLinear DequantizeLinear": _quantization,
+    }
+)

@@ -1,0 +1,230 @@
+"""What consumers ask of a tensor's values, and how two such demands become one."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from restride.dtypes import Array
+
+Bound: TypeAlias = float | Array
+"""One number, or an array that broadcasts against the tensor: its columns may index different tables."""
+
+MOST_COLUMNS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    low: Bound
+    high: Bound
+    low_reason: str
+    high_reason: str
+
+    @property
+    def empty(self) -> bool:
+        return bool(np.any(self.low > self.high))
+
+    @property
+    def reason(self) -> str:
+        ends = [(self.low, self.low_reason), (self.high, self.high_reason)]
+        return " and ".join(dict.fromkeys(reason for bound, reason in ends if reason and np.isfinite(bound).any()))
+
+    def flat(self) -> "Interval":
+        """What holds for every column."""
+        return replace(self, low=float(np.max(self.low)), high=float(np.min(self.high)))
+
+    def __and__(self, other: "Interval | None") -> "Interval":
+        if other is None or other is self:
+            return self
+        if not _align(self, other):
+            return self.flat() & other.flat()
+        return Interval(
+            np.maximum(self.low, other.low),
+            np.minimum(self.high, other.high),
+            other.low_reason if np.any(other.low > self.low) else self.low_reason,
+            other.high_reason if np.any(other.high < self.high) else self.high_reason,
+        )
+
+
+def between(low: Bound, high: Bound, reason: str) -> Interval:
+    return Interval(low, high, reason, reason)
+
+
+def _align(a: Interval, b: Interval) -> bool:
+    shapes = [bound.shape for bound in (a.low, a.high, b.low, b.high) if isinstance(bound, np.ndarray)]
+    try:
+        return not shapes or math.prod(np.broadcast_shapes(*shapes)) <= MOST_COLUMNS
+    except ValueError:
+        return False
+
+
+class Usage(IntEnum):
+    """What a tensor is used as. Where consumers differ, the later one in this list wins."""
+
+    FACTOR = 1
+    FLAG = 2
+    """Switches something on. Too weak a sign to go by, for a tensor of floats."""
+    PARAMETER = 3
+    WEIGHT = 4
+    MASK = 5
+    INDEX = 6
+    LENGTH = 7
+
+
+@dataclass(frozen=True, slots=True)
+class Usual:
+    """Values that make the model do its ordinary work, though others would run."""
+
+    usage: Usage
+    interval: Interval
+
+
+class Kind(IntEnum):
+    """A relation among elements. Where consumers differ, the later one in this list wins."""
+
+    ENDS = 1
+    """Where slices of `total` items end."""
+    STARTS = 2
+    """Sorted offsets into `total` items, from 0."""
+    BOUNDARIES = 3
+    """As STARTS, with `total` as the last."""
+    SEGMENTS = 4
+    """Sorted ids with no gap, for `total` items."""
+    LENGTHS = 5
+    """They sum to `total`."""
+    FUSED_SINGLE = 6
+    """Rows of `total`-bit values that end in a float32 scale and bias."""
+    FUSED_HALF = 7
+    """The same, with float16."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    kind: Kind
+    total: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    needed: Interval | None = None
+    """Outside it, the model fails."""
+    safe: Interval | None = None
+    """Well clear of failure."""
+    usual: Usual | None = None
+    pattern: Pattern | None = None
+    rival: Pattern | None = None
+    """A pattern that contradicts the other."""
+    integral: bool = False
+    dtype: str = ""
+    """For a graph that declares none."""
+    unsized: str = ""
+    """The name of a tensor whose missing shape would bound the values."""
+    doubt: str = ""
+    """An operator that the values reach, and whose needs could not be worked out."""
+
+    def __and__(self, other: "Demand") -> "Demand":
+        if self is NOTHING or self is other:
+            return other
+        if other is NOTHING:
+            return self
+        usual = self.usual
+        if usual is None or (other.usual and other.usual.usage > usual.usage):
+            usual = other.usual
+        elif other.usual and other.usual.usage is usual.usage:
+            both = usual.interval & other.usual.interval
+            higher = max(usual, other.usual, key=lambda each: float(np.max(each.interval.low)))
+            usual = higher if both.empty else Usual(usual.usage, both)
+        pattern, rival = _joined(self.pattern, other.pattern)
+        return Demand(
+            self.needed & other.needed if self.needed else other.needed,
+            self.safe & other.safe if self.safe else other.safe,
+            usual,
+            pattern,
+            self.rival or other.rival or rival,
+            self.integral or other.integral,
+            min(self.dtype or other.dtype, other.dtype or self.dtype),  # Prefers int32 to int64: both index.
+            self.unsized or other.unsized,
+            self.doubt or other.doubt,
+        )
+
+    @property
+    def by_column(self) -> bool:
+        intervals = (self.needed, self.safe, self.usual and self.usual.interval)
+        return any(np.ndim(each.low) or np.ndim(each.high) for each in intervals if each)
+
+    @property
+    def bounded(self) -> bool:
+        return bool(self.needed or self.safe)
+
+    def mapped(self, change: Callable[[Interval], Interval]) -> "Demand":
+        return replace(
+            self,
+            needed=self.needed and change(self.needed),
+            safe=self.safe and change(self.safe),
+            usual=self.usual and Usual(self.usual.usage, change(self.usual.interval)),
+        )
+
+    def moved(self, change: Callable[[Any], Any]) -> "Demand":
+        """With each bound changed, in a way that keeps their order."""
+        return self.mapped(lambda each: replace(each, low=change(each.low), high=change(each.high)))
+
+    def flat(self) -> "Demand":
+        return self.mapped(Interval.flat) if self.by_column else self
+
+    def used_as(self, *usages: Usage) -> Usual | None:
+        return self.usual if self.usual and self.usual.usage in usages else None
+
+    def keeping(self, *usages: Usage) -> "Demand":
+        """What is left across an operator that changes the values: bounds, and these usages."""
+        usual = self.used_as(*usages)
+        if not (usual or self.bounded or self.doubt or self.unsized):
+            return NOTHING
+        return replace(self, usual=usual, pattern=None, rival=None)
+
+    def loosened(self) -> "Demand":
+        """For bounds that are enough to keep the model running, but may be more than it needs."""
+        return replace(self, needed=None, safe=self.needed & self.safe, rival=None) if self.needed else self
+
+
+NOTHING = Demand()
+
+
+def _joined(a: Pattern | None, b: Pattern | None) -> tuple[Pattern | None, Pattern | None]:
+    if a is None or b is None:
+        return a or b, None
+    if {a.kind, b.kind} == {Kind.STARTS, Kind.ENDS}:
+        return Pattern(Kind.BOUNDARIES, min(a.total, b.total), a.reason), None
+    if a.kind is not b.kind:
+        return max(a, b, key=lambda each: each.kind), None
+    if a.kind is Kind.LENGTHS and a.total != b.total:
+        return a, b
+    return min(a, b, key=lambda each: each.total), None
+
+
+def usually(usage: Usage, low: Bound, high: Bound, reason: str) -> Demand:
+    return Demand(usual=Usual(usage, between(low, high, reason)))
+
+
+def safely(low: Bound, high: Bound, reason: str) -> Demand:
+    return Demand(safe=between(low, high, reason))
+
+
+def index_into(rows: Bound, reason: str, *, from_end: bool = False) -> Demand:
+    """Indices that spread over all of `rows`. With `from_end`, negative ones are valid too."""
+    inside = between(0 * rows, rows - 1, reason)
+    needed = replace(inside, low=-rows) if from_end else inside
+    return Demand(needed, inside, Usual(Usage.INDEX, inside), integral=True, dtype="int64")
+
+
+def length_of(size: float, reason: str) -> Demand:
+    """Lengths that may be up to `size`, and leave nothing out."""
+    whole = Usual(Usage.LENGTH, between(size, size, reason))
+    return Demand(between(0, size, reason), usual=whole, integral=True, dtype="int32")
+
+
+def switched(on: bool, reason: str, usage: Usage = Usage.MASK) -> Demand:
+    return usually(usage, on * 1.0, on * 1.0, reason)

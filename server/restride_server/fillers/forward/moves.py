@@ -1,0 +1,325 @@
+"""Shapes and small values through operators that rearrange, join or select elements."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from restride_server.fillers.facts import MOST_TRACED, Step, Unknown, fixed, table
+from restride_server.fillers.sizes import (
+    UNKNOWN,
+    Dim,
+    Force,
+    Size,
+    apply,
+    at_most,
+    ceiling,
+    decide,
+    greatest,
+    least,
+    product,
+    quotient,
+    value_of,
+)
+
+_FAR = 2**31 - 2
+"""A slice's bound beyond this means the end of the axis."""
+
+
+def _regroup(step: Step, dims: Sequence[Dim]) -> None:
+    x, out = step[0], step.out
+    out.shape = tuple(dims)
+    if x.data is not None:
+        out.data = x.data.reshape([fixed(dim) for dim in dims])
+
+
+def identity(step: Step) -> None:
+    x, out = step[0], step.out
+    out.take_elements(x)
+    out.shape, out.data = x.shape, x.data
+
+
+def reshape(step: Step) -> None:
+    x = step[0]
+    step.out.take_elements(x)
+    dims = step.counts(1, "shape")
+    for axis, dim in enumerate(dims):
+        if dim == 0 and not step.integer("allowzero"):
+            dims[axis] = UNKNOWN if x.shape is None else x.shape[axis]
+    count = UNKNOWN if x.shape is None else product(x.shape)
+    if -1 in dims:
+        dims[dims.index(-1)] = quotient(count, product(dim for dim in dims if dim != -1))
+    step.match(count, product(dims), "elements")
+    _regroup(step, dims)
+
+
+def flatten(step: Step) -> None:
+    step.out.take_elements(step[0])
+    dims, axis = step[0].dims, step.integer("axis", 1)
+    _regroup(step, (product(dims[:axis]), product(dims[axis:])))
+
+
+def squeeze(step: Step, attribute: str = "axes") -> None:
+    step.out.take_elements(step[0])
+    dims = step[0].dims
+    axes = {range(len(dims))[axis] for axis in step.integers(1, attribute)}
+    for axis in axes:
+        step.match(dims[axis], 1, "elements on the axis to remove")
+    if not axes:
+        if UNKNOWN in dims:
+            raise Unknown
+        axes = {axis for axis, dim in enumerate(dims) if decide(at_most(dim, 1))}
+    _regroup(step, [dim for axis, dim in enumerate(dims) if axis not in axes])
+
+
+def unsqueeze(step: Step, attribute: str = "axes") -> None:
+    step.out.take_elements(step[0])
+    dims, axes = list(step[0].dims), step.integers(1, attribute)
+    for axis in sorted(range(len(dims) + len(axes))[axis] for axis in axes):
+        dims.insert(axis, 1)
+    _regroup(step, dims)
+
+
+def permutation(step: Step) -> list[int]:
+    given = step.attribute("perm").ints or step.attribute("axes").ints
+    return list(given or reversed(range(len(step[0].dims))))
+
+
+def transpose(step: Step) -> None:
+    x, out = step[0], step.out
+    out.take_elements(x)
+    out.shape = tuple(x.dims[axis] for axis in permutation(step))
+    if x.data is not None:
+        out.data = x.data.transpose(permutation(step))
+
+
+def _expand(step: Step) -> None:
+    x, out = step[0], step.out
+    out.take_elements(x)
+    out.shape = step.broadcast(x.dims, step.counts(1))
+    if x.data is not None and math.prod(map(fixed, out.shape)) <= MOST_TRACED:
+        out.data = np.broadcast_to(x.data, out.sizes)
+
+
+def _tile(step: Step) -> None:
+    step.out.take_elements(step[0])
+    step.out.shape = tuple(dim * times for dim, times in zip(step[0].dims, step.counts(1), strict=True))
+
+
+def concat(step: Step, default_axis: int = 0) -> None:
+    out = step.out
+    out.plain = all(each.plain for each in step.inputs)
+    # An empty vector joins a tensor of any rank.
+    parts = [each.dims for each in step.inputs if each.dims != (0,)] or [(0,)]
+    axis = range(len(parts[0]))[step.integer("axis", default_axis)]
+    dims = list(parts[0])
+    for part in parts[1:]:
+        for position, dim in enumerate(part):
+            if position == axis:
+                dims[axis] += dim
+                continue
+            step.match(dim, dims[position], f"elements on axis {position}")
+            if dims[position] is UNKNOWN or not isinstance(dim, Size):
+                dims[position] = dim
+    out.shape = tuple(dims)
+    if len(dims) == 1 and fixed(dims[0]) <= MOST_TRACED and any(each.data is not None for each in step.inputs):
+        out.hold(np.array([value for slot in range(len(step.inputs)) for value in step.values(slot)], object))
+
+
+def split(step: Step, default_axis: int = 0) -> None:
+    x, axis, parts = step[0], step.axis(default_axis), len(step.outputs)
+    sizes = step.values(1, "split")
+    if not sizes:
+        each = ceiling(x.dims[axis], parts)
+        sizes = [each] * (parts - 1) + [x.dims[axis] - each * (parts - 1) if step.integer("num_outputs") else each]
+    step.match(x.dims[axis], sum(sizes), "elements to split")
+    start: Dim = 0
+    for output, size in zip(step.outputs, sizes, strict=True):
+        output.shape = (*x.dims[:axis], size, *x.dims[axis + 1 :])
+        output.integer, output.plain, output.uniform = x.integer, x.plain, x.uniform
+        if x.data is not None:
+            output.hold(x.data.take(range(fixed(start), min(fixed(start + size), x.data.shape[axis])), axis))
+        start += size
+
+
+def slices(step: Step) -> Iterator[tuple[int, Dim, Dim, int]]:
+    """The axis, start, end and stride of each cut of a Slice."""
+    starts, ends = step.values(1, "starts"), step.values(2, "ends")
+    axes = [range(len(step[0].dims))[axis] for axis in step.integers(3, "axes") or range(len(starts))]
+    return zip(axes, starts, ends, step.integers(4) or [1] * len(axes), strict=True)
+
+
+def _position(bound: Dim, size: Dim, lowest: int) -> Dim:
+    """A slice's bound, counted from the front and clamped to the axis."""
+    if not isinstance(bound, Size) and (bound == 0 or abs(bound) > _FAR):
+        return 0 if bound == 0 else size + lowest if bound > 0 else lowest
+    if decide(at_most(bound, -1)):
+        return greatest(size + bound, lowest)
+    return least(bound, size + lowest)
+
+
+def _slice(step: Step) -> None:
+    x, out = step[0], step.out
+    out.plain, out.uniform, out.alike = x.plain, x.uniform, x.alike
+    dims = list(x.dims)
+    out.shape = (UNKNOWN,) * len(dims)
+    cuts = list(slices(step))
+    for axis, start, end, stride in cuts:
+        if (offsets := step[1].origin) is not None and offsets.shape and offsets.shape[-1] != 1:
+            step.symbols.suggest(dims[axis], "items")
+            step.fit(2 * offsets.shape[-1], dims[axis], "items for its bags", Force.PREFERRED)
+        if not x.ramp and stride == 1 and value_of(end) > _FAR:
+            out.top = x.top
+        lowest = 0 if stride > 0 else -1
+        first, last = _position(start, dims[axis], lowest), _position(end, dims[axis], lowest)
+        length = ceiling(last - first if stride > 0 else first - last, abs(stride))
+        if x.ramp and stride == 1 and (dims[axis] is product(x.dims) or dims[axis] == product(x.dims)):
+            out.ramp, out.top = True, x.top - dims[axis] + last
+        if isinstance(end, Size) and not isinstance(dims[axis], Size) and stride > 0:
+            step.fit(end, dims[axis], "positions", Force.PREFERRED)
+        dims[axis] = length if first == 0 and stride > 0 else greatest(length, 0)
+    out.shape = tuple(dims)
+    if x.data is not None:
+        index = [slice(None)] * len(dims)
+        for axis, start, end, stride in cuts:
+            index[axis] = slice(fixed(start), fixed(end), stride)
+        out.hold(x.data[tuple(index)])
+
+
+def gather(step: Step, attribute: str = "axis") -> None:
+    x, indices, out = step[0], step[1], step.out
+    axis = range(len(x.dims))[step.integer(attribute)]
+    step.fit(indices.top + 1, x.dims[axis], "positions")
+    if indices.source is not None and len(indices.shape or ()) > 1:
+        step.symbols.settle(indices.dims[-1])
+    out.uniform = x.uniform
+    if not indices.fed:
+        out.plain, out.alike = x.plain, x.alike
+    out.shape = (*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :])
+    if x.data is not None and indices.data is not None and out.count <= MOST_TRACED:
+        chosen = np.array(step.integers(1), np.int64).reshape(indices.data.shape)
+        out.hold(np.asarray(x.data.take(chosen, axis), x.data.dtype))
+
+
+def _gather_block_quantized(step: Step) -> None:
+    gather(step, "gather_axis")
+    # Bytes may hold two values each.
+    step.out.shape, step.out.data, step.out.integer = (*step.out.dims[:-1], UNKNOWN), None, False
+
+
+def _gather_elements(step: Step) -> None:
+    step.out.shape = step[1].shape
+    _fit_indices(step)
+
+
+def _fit_indices(step: Step) -> None:
+    for axis, (dim, size) in enumerate(zip(step[1].dims, step[0].dims, strict=True)):
+        if axis != step.axis():
+            step.fit(dim, size, f"elements on axis {axis}")
+
+
+def _scatter_elements(step: Step) -> None:
+    step.out.shape = step[0].shape
+    _fit_indices(step)
+    for dim, size in zip(step[2].dims, step[1].dims, strict=True):
+        step.match(dim, size, "updates")
+
+
+def _gather_nd(step: Step) -> None:
+    *outer, depth = step[1].dims
+    batch = step.integer("batch_dims")
+    for dim, size in zip(outer[:batch], step[0].dims, strict=False):
+        step.match(dim, size, "rows of indices")
+    step.out.shape = (*outer, *step[0].dims[batch + fixed(depth) :])
+
+
+def _scatter_nd(step: Step) -> None:
+    step.out.shape = step[0].shape
+    *outer, depth = step[1].dims
+    for dim, size in zip(step[2].dims, (*outer, *step[0].dims[fixed(depth) :]), strict=True):
+        step.match(dim, size, "updates")
+
+
+def _pad(step: Step) -> None:
+    dims = list(step[0].dims)
+    step.out.shape = (UNKNOWN,) * len(dims)
+    pads, axes = step.values(1, "pads"), step.integers(3) or range(len(dims))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if step.text("mode") == "reflect":
+            step.fit(greatest(before, after) + 1, dims[axis], "elements to reflect")
+        dims[axis] += before + after
+    step.out.shape = tuple(dims)
+
+
+def _resize(step: Step) -> None:
+    dims = list(step[0].dims)
+    step.out.shape = (UNKNOWN,) * len(dims)
+    axes = step.attribute("axes").ints or range(len(dims))
+    if sizes := step.counts(3, role="image"):
+        if step.text("keep_aspect_ratio_policy") not in ("", "stretch"):
+            raise Unknown
+    else:
+        scales = step.values(2 if len(step.inputs) > 2 else 1) or step.attribute("scales").floats
+        sizes = [
+            dims[axis] * scale
+            if isinstance(scale, float) and scale.is_integer()
+            else apply("floor", dims[axis] * scale)
+            for axis, scale in zip(axes, scales, strict=True)
+        ]
+    for axis, size in zip(axes, sizes, strict=True):
+        dims[axis] = size
+    step.out.shape = tuple(dims)
+
+
+def _depth_to_space(step: Step) -> None:
+    (batch, channels, height, width), block = step[0].dims, step.integer("blocksize")
+    step.out.shape = (batch, quotient(channels, block * block), height * block, width * block)
+
+
+def _space_to_depth(step: Step) -> None:
+    (batch, channels, height, width), block = step[0].dims, step.integer("blocksize")
+    step.out.shape = (batch, channels * block * block, quotient(height, block), quotient(width, block))
+    step.match(product(step[0].dims), product(step.out.shape), "elements")
+
+
+def _split_to_sequence(step: Step) -> None:
+    x, axis = step[0], step.axis()
+    sizes = step.values(1)
+    if not sizes and not step.integer("keepdims", 1):
+        step.out.item_shape = (*x.dims[:axis], *x.dims[axis + 1 :])
+    else:
+        alike = not sizes or sizes == [1] or (step[1].dims != () and len(set(sizes)) == 1)
+        step.out.item_shape = (*x.dims[:axis], (sizes or [1])[0] if alike else UNKNOWN, *x.dims[axis + 1 :])
+
+
+def _sequence_at(step: Step) -> None:
+    step.out.shape = step[0].item_shape
+
+
+RULES = table(
+    {
+        "Identity": identity,
+        "Reshape": reshape,
+        "Flatten": flatten,
+        "Squeeze": squeeze,
+        "Unsqueeze": unsqueeze,
+        "Transpose": transpose,
+        "Expand": _expand,
+        "Tile": _tile,
+        "Concat": concat,
+        "Split": split,
+        "Slice": _slice,
+        "Gather": gather,
+        "GatherBlockQuantized": _gather_block_quantized,
+        "GatherElements": _gather_elements,
+        "GatherND": _gather_nd,
+        "Scatter ScatterElements": _scatter_elements,
+        "ScatterND": _scatter_nd,
+        "SplitToSequence": _split_to_sequence,
+        "SequenceAt": _sequence_at,
+        "Pad": _pad,
+        "Resize Upsample": _resize,
+        "DepthToSpace": _depth_to_space,
+        "SpaceToDepth": _space_to_depth,
+    }
+)

@@ -1,0 +1,137 @@
+"""Moves free symbols as little as it can from their defaults, until the operators' requirements hold.
+
+For each broken requirement it tries every candidate size at once, as an array, on the symbols behind it: each
+alone, and together, which keeps an image square. The move that breaks least elsewhere wins.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from restride.dtypes import Array
+from restride_server.fillers.sizes import OPERATIONS, Dim, Force, Requirement, Size, Tape
+from restride_server.fillers.symbols import Symbol
+
+_CANDIDATES = np.unique(
+    np.concatenate([np.arange(4097), np.arange(4096, 1 << 16, 32), np.arange(0, 1 << 20, 1000)])
+).astype(np.float64)
+_LARGEST = 1 << 24
+_ROUNDS = 6
+_SINGLE_MOVES = 6
+_SHORTLIST = 256
+_LAST_RESORT = 20.0
+
+
+class Solver:
+    def __init__(self, tape: Tape, symbols: Iterable[Symbol]) -> None:
+        self._requirements = tape.requirements
+        self._symbols = {symbol.size: symbol for symbol in symbols}
+        # In evaluations of a size. It keeps the time in proportion to the graph, whatever the graph.
+        self._budget = 100_000 + 40 * tape.length
+
+    def solve(self) -> None:
+        best = self._penalty(), self._assignment()
+        for _ in range(_ROUNDS):
+            urgent_first = sorted(self._requirements.values(), key=lambda each: each.force is Force.PREFERRED)
+            moved = [self._repair(each) for each in urgent_first if not each.holds and self._budget > 0]
+            if not any(moved):
+                break
+            if (penalty := self._penalty()) < best[0]:
+                best = penalty, self._assignment()
+        self.assign(best[1])
+
+    def symbols_behind(self, requirement: Requirement) -> list[Symbol]:
+        return [self._symbols[size] for size in self._behind(requirement.condition) if size in self._symbols]
+
+    def _penalty(self) -> int:
+        return sum(each.force for each in self._requirements.values() if not each.holds)
+
+    def _assignment(self) -> dict[Size, float]:
+        return {size: size.value for size in self._symbols}
+
+    def assign(self, values: Mapping[Size, float]) -> None:
+        for size, value in self._evaluate(self._reach(values, lambda size: size.users), values).items():
+            size.value = float(value)
+
+    def _repair(self, requirement: Requirement) -> bool:
+        behind = self._behind(requirement.condition)
+        free = [self._symbols[size] for size in behind if size in self._symbols and not self._symbols[size].given]
+        # A size that the requirement itself names may lie beyond the usual candidates.
+        named = [term.value if isinstance(term, Size) else term for term in requirement.terms]
+        candidates = np.append(_CANDIDATES, [int(value) for value in named if 0 < value < _LARGEST])
+        trials = [trial for move in _moves(free) if (trial := self._try(move, behind, candidates))]
+        if not trials:
+            return False
+        change, _, move, value = min(trials, key=lambda trial: trial[:2])
+        # A needed repair may break something that a later move mends.
+        if requirement.force is Force.PREFERRED and change >= 0:
+            return False
+        for symbol in move:
+            symbol.reason = f"to suit {requirement.subject}"
+        self.assign({symbol.size: value for symbol in move})
+        return True
+
+    def _try(
+        self, move: Sequence[Symbol], behind: Sequence[Size], candidates: Array
+    ) -> tuple[float, float, Sequence[Symbol], float] | None:
+        """The best common size for these symbols: the change in penalty, its cost, the symbols and the size."""
+        sizes = [symbol.size for symbol in move]
+        candidates = candidates[candidates >= max(symbol.least for symbol in move)]
+        valid = candidates[self._evaluate(behind, dict.fromkeys(sizes, candidates))[behind[-1]] == 1]
+        if not len(valid):
+            return None
+        costs = np.max([_cost(default, valid) for default in {symbol.default for symbol in move}], axis=0)
+        nearest = np.argsort(costs, kind="stable")[:_SHORTLIST]
+        valid, costs, changes = valid[nearest], costs[nearest], np.zeros(len(nearest))
+        ahead = self._reach(sizes, lambda size: size.users)
+        for size, values in self._evaluate(ahead, dict.fromkeys(sizes, valid)).items():
+            if other := self._requirements.get(size):
+                changes += int(other.force) * (other.holds - (values == 1) * 1.0)
+        best = int(np.argmin(changes))
+        return changes[best], costs[best], move, valid[best]
+
+    def _behind(self, condition: Dim) -> list[Size]:
+        return self._reach([condition], lambda size: size.arguments)
+
+    def _reach(self, start: Iterable[Dim], neighbours: Callable[[Size], Iterable[Dim]]) -> list[Size]:
+        """In the order of their making, so that each comes after its arguments."""
+        found: set[Size] = set()
+        waiting = list(start)
+        while waiting:
+            size = waiting.pop()
+            if isinstance(size, Size) and size not in found:
+                found.add(size)
+                waiting.extend(neighbours(size))
+        self._budget -= len(found)
+        return sorted(found, key=lambda size: size.index)
+
+    def _evaluate(self, sizes: Sequence[Size], changed: Mapping[Size, Any]) -> dict[Size, Any]:
+        self._budget -= len(sizes)
+        values = dict(changed)
+        for size in sizes:
+            if any(argument in values for argument in size.arguments):
+                values[size] = OPERATIONS[size.operation](
+                    *(
+                        values.get(each, each.value) if isinstance(each, Size) else float(each)
+                        for each in size.arguments
+                    )
+                )
+        return values
+
+
+def _moves(free: Sequence[Symbol]) -> list[Sequence[Symbol]]:
+    """Groups come first, and later inputs before earlier ones, since the first of equal moves wins."""
+    large = [symbol for symbol in free if symbol.size.value > 1]
+    alike: dict[float, list[Symbol]] = {}
+    for symbol in large:
+        alike.setdefault(symbol.size.value, []).append(symbol)
+    groups = [*list(alike.values())[:_SINGLE_MOVES], *([large] if len(alike) > 1 else [])]
+    return [*(group for group in groups if len(group) > 1), *([symbol] for symbol in free[::-1][:_SINGLE_MOVES])]
+
+
+def _cost(default: float, sizes: Array) -> Array:
+    """How far each size is from the default. Round sizes are a little nearer, and degenerate ones far off."""
+    whole = sizes.astype(np.int64) | 32
+    distance = np.abs(np.log(np.maximum(sizes, 0.5) / max(default, 1))) - 0.05 * np.log2(whole & -whole)
+    return np.asarray(distance + _LAST_RESORT * (sizes < min(default, 2)))

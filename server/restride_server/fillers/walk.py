@@ -1,0 +1,180 @@
+"""One pass forward through a graph and its subgraphs, which gives each value a Fact."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+from restride import limits
+from restride.v1.graph_pb2 import Node, Value
+from restride_server.fillers import forward
+from restride_server.fillers.facts import Fact, Step, run_rule
+from restride_server.fillers.forward.arithmetic import is_integer, learn_stored
+from restride_server.fillers.forward.caffe2 import FILLS
+from restride_server.fillers.program import Block, Operation
+from restride_server.fillers.sizes import UNKNOWN, Dim, Force, decide
+from restride_server.fillers.symbols import Symbols, evaluate, parse_formula
+
+_Scope = ChainMap[str, Fact]
+_LINK = Node(op_type="Identity")
+# How many of these operators' inputs decide the values of their outputs. The others give a shape or a type.
+_VALUE_INPUTS = {
+    **dict.fromkeys(("Shape", "Size", "ConstantOfShape", "EyeLike", *FILLS.split()), 0),
+    **dict.fromkeys(("CastLike", "Reshape", "Expand", "Tile"), 1),
+}
+
+
+class Walker:
+    """Walks one graph, as often as it is asked to."""
+
+    def __init__(self, block: Block, *, caffe2: bool, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """`shapes` are those that the caller gave for values which operators produce."""
+        self._block, self.caffe2, self._shapes = block, caffe2, shapes
+        self._rules = forward.CAFFE2_RULES if caffe2 else forward.ONNX_RULES
+        # Nothing changes the Fact of a stored value, so every walk shares it.
+        self._stored: dict[Block, dict[str, Fact]] = {}
+        self._constants: dict[Operation, Fact] = {}
+        self._declared: dict[Block, dict[str, Value]] = {}
+        self._steps: list[Step] = []
+        self._symbols = Symbols({}, {}, None)
+
+    def walk(self, facts: Mapping[str, Fact], symbols: Symbols) -> list[Step]:
+        """The steps that read a tensor to be filled, or anything made from one, in the order in which they run."""
+        self._steps, self._symbols = [], symbols
+        self._run(self._block, ChainMap(), facts, Force.CERTAIN)
+        return self._steps
+
+    def _run(self, block: Block, outer: _Scope, inputs: Mapping[str, Fact], force: Force) -> list[Fact]:
+        if block not in self._stored:
+            self._stored[block] = {each.name: Fact(each.name) for each in block.graph.initializers}
+            for each in block.graph.initializers:
+                learn_stored(self._stored[block][each.name], each.tensor)
+            self._declared[block] = {each.name: each for each in (*block.graph.outputs, *block.graph.values)}
+        # In Caffe2, a subnet shares the blobs of its net.
+        own = outer.maps[0] if self.caffe2 else {}
+        own.update(self._stored[block])
+        own.update(inputs)
+        scope = outer if self.caffe2 else outer.new_child(own)
+        for operation in block.operations:
+            if operation in self._constants:
+                own[operation.outputs[0]] = self._constants[operation]
+                continue
+            step = self._step(operation, [own.get(name) or _find(scope, name) for name in operation.inputs], force)
+            if operation.blocks:
+                self._control(step, operation.blocks, scope)
+            elif rule := self._rules.get(operation.op_type):
+                run_rule(rule, step)
+            for output in step.outputs:
+                self._complete(output, self._declared[block])
+                if output.name:
+                    own[output.name] = output
+            if operation.op_type == "Constant" and len(step.outputs) == 1 and not self.caffe2:
+                self._constants[operation] = step.out
+        return [_find(scope, each.name) for each in block.graph.outputs]
+
+    def _step(self, operation: Operation, inputs: list[Fact], force: Force) -> Step:
+        integer = bool(inputs) and inputs[0].integer
+        outputs = [Fact(name, integer=integer) for name in operation.outputs]
+        step = Step(operation.node, inputs, outputs, self._symbols, force)
+        if any(each.fed for each in inputs):
+            self._steps.append(step)
+            for output in outputs:
+                output.maker = step
+                _descend(output, inputs[: _VALUE_INPUTS.get(operation.op_type)])
+        return step
+
+    def _complete(self, fact: Fact, declared: Mapping[str, Value]) -> None:
+        """Where the rules could not tell a size, takes the word of the file or of the caller."""
+        if fact.shape is not None and len(fact.shape) > limits.RANK.most:
+            fact.shape = fact.data = None
+        if fact.shape is not None and UNKNOWN not in fact.shape:
+            return
+        said: Sequence[Dim] | None = self._shapes.get(fact.name)
+        if (value := declared.get(fact.name)) is not None:
+            fact.integer = is_integer(value.dtype) if value.dtype else fact.integer
+            if said is None and value.HasField("shape") and len(value.shape.dimensions) <= limits.RANK.most:
+                said = [each.size if each.size > 0 else self._named(each.name) for each in value.shape.dimensions]
+        if said is not None and fact.shape is None:
+            fact.shape = tuple(said)
+        elif said is not None and len(said) == len(fact.dims):
+            fact.shape = tuple(other if dim is UNKNOWN else dim for dim, other in zip(fact.dims, said, strict=True))
+
+    def _named(self, name: str) -> Dim:
+        if symbol := self._symbols.by_name.get(name):
+            return symbol.size
+        formula = parse_formula(name)
+        return UNKNOWN if formula is None else evaluate(formula, self._symbols)
+
+    def _control(self, step: Step, blocks: Mapping[str, Block], scope: _Scope) -> None:
+        if step.node.op_type == "If" and blocks.keys() == {"then_branch", "else_branch"}:
+            self._branch(step, blocks, scope)
+        elif step.node.op_type in ("Loop", "Scan") and "body" in blocks:
+            self._repeat(step, blocks["body"], scope)
+        else:
+            for block in blocks.values():
+                self._run(block, scope, {} if self.caffe2 else _unknown_inputs(block), Force.PREFERRED)
+
+    def _branch(self, step: Step, blocks: Mapping[str, Block], scope: _Scope) -> None:
+        data = step[0].data
+        condition = data.item() if data is not None and data.size == 1 else UNKNOWN
+        if condition is not UNKNOWN:
+            results = self._run(blocks["then_branch" if decide(condition) else "else_branch"], scope, {}, step.force)
+            for output, result in zip(step.outputs, results, strict=False):
+                self._link([result], output, step.force)
+                output.take_elements(result)
+                output.shape, output.data = result.shape, result.data
+            return
+        both = [self._run(block, scope, {}, Force.PREFERRED) for block in blocks.values()]
+        for output, a, b in zip(step.outputs, *both, strict=False):
+            self._link([a, b], output, Force.PREFERRED)
+            output.shape = _common(a, b)
+
+    def _repeat(self, step: Step, body: Block, scope: _Scope) -> None:
+        """Walks the first turn of a Loop or a Scan, knowing none of the values that change from turn to turn."""
+        inputs = _unknown_inputs(body)
+        facts, is_loop = list(inputs.values()), step.node.op_type == "Loop"
+        first = 2 if is_loop else 0
+        carried = len(step.inputs) - (first if is_loop else step.integer("num_scan_inputs"))
+        turns: Dim = UNKNOWN
+        if is_loop and facts:
+            facts[0].shape, facts[0].integer = (), True
+            if step[0].data is not None and step[0].data.size == 1:
+                turns = step[0].data.item()
+        for slot, fact in enumerate(facts[first:], first):
+            self._link([step[slot]], fact, step.force)
+            shape = step[slot].shape
+            if slot < first + carried:
+                fact.shape = shape
+            elif shape and not step.attribute("scan_input_axes").ints:
+                turns, fact.shape = shape[0], shape[1:]
+        results = self._run(body, scope, inputs, step.force)[is_loop:]
+        for index, (output, result) in enumerate(zip(step.outputs, results, strict=False)):
+            self._link([result], output, step.force)
+            if index < carried:
+                output.shape = _common(step[first + index], result)
+            elif result.shape is not None and not step.attribute("scan_output_axes").ints:
+                output.shape = (turns, *result.shape)
+
+    def _link(self, inputs: Sequence[Fact], output: Fact, force: Force) -> None:
+        """Says that `output` is one of `inputs`, across the border of a subgraph."""
+        output.integer, output.fed, output.origin = inputs[0].integer, False, None
+        _descend(output, inputs)
+        self._steps += [Step(_LINK, [each], [output], self._symbols, force) for each in inputs if each.fed]
+
+
+def _find(scope: _Scope, name: str) -> Fact:
+    return scope.get(name) or Fact(name)
+
+
+def _unknown_inputs(block: Block) -> dict[str, Fact]:
+    return {each.name: Fact(each.name) for each in block.graph.inputs}
+
+
+def _descend(fact: Fact, parents: Sequence[Fact]) -> None:
+    if fed := [each for each in parents if each.fed]:
+        fact.fed, fact.depth = True, 1 + max(each.depth for each in fed)
+        fact.origin = fed[0].origin if all(each.origin is fed[0].origin for each in fed) else None
+
+
+def _common(a: Fact, b: Fact) -> tuple[Dim, ...] | None:
+    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+        return None
+    return tuple(x if x == y else UNKNOWN for x, y in zip(a.shape, b.shape, strict=True))
