@@ -1,6 +1,6 @@
 """The calls that copy one tensor: into another layout, or into another view."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,9 @@ from restride.v1.layout_pb2 import ConvertLayoutRequest, RelayoutRequest
 # All that a request says of an array: its dtype, its shape, and its strides unless it is C-contiguous.
 _View = tuple[DType, tuple[int, ...], tuple[int, ...] | None]
 
+_REMEMBERED_CALLS = 1024
+_conversions: dict[Hashable, tuple[ConvertLayoutRequest, tuple[int, ...]]] = {}
+
 
 def convert_layout(
     session: Session,
@@ -37,6 +40,30 @@ def convert_layout(
     `sizes` gives the logical sizes that a blocked or merged `source` hides. For a `Tensor` that has a layout, `source`
     may be None.
     """
+    if type(x) is not np.ndarray or out is not None or target_device is not None:
+        return _convert_layout(session, x, source, target, sizes, target_device, out)[0]
+    # For a small array, describing it and reading the response take far longer than the copy. So both are remembered.
+    key = x.dtype, x.shape, x.strides, str(source), str(target), *(arguments.sizes(sizes).items() if sizes else ())
+    if known := _conversions.get(key):
+        request, shape = known
+        return np.ndarray(shape, x.dtype, session.invoke(CONVERT_LAYOUT, request, (x,))[1][0])
+    result, request = _convert_layout(session, x, source, target, sizes, None, None)
+    if x.dtype.isnative and views.is_dense(x):
+        if len(_conversions) >= _REMEMBERED_CALLS:
+            _conversions.clear()
+        _conversions[key] = request, result.shape
+    return result
+
+
+def _convert_layout(
+    session: Session,
+    x: Any,
+    source: str | None,
+    target: str,
+    sizes: Mapping[str, int] | None,
+    target_device: Device | str | None,
+    out: Any,
+) -> tuple[Any, ConvertLayoutRequest]:
     copy = _Copy(session, x, out)
     labels = copy.source.labels
     if labels is not None and labels.layout:
@@ -52,7 +79,7 @@ def convert_layout(
             request.target_device.CopyFrom(to_message(as_device(target_device)))
         if isinstance(out, Tensor) and out.layout:
             _agreed("out", out.layout, target)
-    return copy.run(CONVERT_LAYOUT, request)
+    return copy.run(CONVERT_LAYOUT, request), request
 
 
 def relayout(session: Session, view: Any, *, out: Any = None) -> Any:
@@ -79,7 +106,7 @@ def empty(session: Session, shape: int | Sequence[int], dtype: Any = "float32") 
     return np.ndarray(shape, element.numpy, session.transport.allocate(size_bytes))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_REMEMBERED_CALLS)
 def _convert_request(source: _View, destination: _View | None, layout: str, target: str) -> ConvertLayoutRequest:
     limits.LAYOUT_LENGTH.check(max(len(layout), len(target)))
     request = ConvertLayoutRequest(tensor=tensor_pb2.Tensor(layout=layout), target_layout=target)
@@ -89,7 +116,7 @@ def _convert_request(source: _View, destination: _View | None, layout: str, targ
     return request
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_REMEMBERED_CALLS)
 def _relayout_request(source: _View, destination: _View | None) -> RelayoutRequest:
     request = RelayoutRequest()
     views.describe_view(*source, request.source)

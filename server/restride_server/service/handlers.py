@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 import restride
 from restride import limits, operations
@@ -57,10 +57,10 @@ class _Cached(NamedTuple):
 
 def _start_cache() -> None:
     global _jobs, _lock
-    _jobs, _lock = LRUCache(_CACHE_BYTES, lambda cached: cached.size_bytes), threading.Lock()
+    _jobs, _lock = FIFOCache(_CACHE_BYTES, lambda cached: cached.size_bytes), threading.Lock()
 
 
-_jobs: LRUCache[tuple[str, bytes], _Cached]
+_jobs: FIFOCache[tuple[str, bytes], _Cached]
 _lock: threading.Lock
 _start_cache()
 # Another thread may hold the lock, halfway through a change, at the moment of a fork.
@@ -75,15 +75,16 @@ def plan_job(operation: Operation[Request, Response], request: Request) -> Job[R
     if len(serialized) > _LONGEST_CACHED_REQUEST_BYTES:
         return _COPYING[operation](request)
     key = operation.name, serialized
-    with _lock:
-        cached = _jobs.get(key)
-    if cached is None:
-        job = _COPYING[operation](request)
-        cached = _Cached(job, _size_bytes(job) + len(serialized))
-        if cached.size_bytes <= _CACHE_BYTES // 4:
-            with _lock:
-                _jobs[key] = cached
-    return cached.job
+    try:
+        # Reading a FIFO cache changes nothing in it, so it takes no lock.
+        return _jobs[key].job
+    except KeyError:
+        pass
+    job = _COPYING[operation](request)
+    if (size_bytes := _size_bytes(job) + len(serialized)) <= _CACHE_BYTES // 4:
+        with _lock:
+            _jobs[key] = _Cached(job, size_bytes)
+    return job
 
 
 def _size_bytes(job: Job[Any]) -> int:
