@@ -1,0 +1,63 @@
+# Every target works in the active virtual environment, or else in .venv, and installs what it needs there.
+VENV ?= $(or $(VIRTUAL_ENV),$(CURDIR)/.venv)
+export PYTHON := $(VENV)/bin/python
+INSTALL := $(PYTHON) -m pip install --quiet --no-compile
+NATIVE := CMakeLists.txt $(shell find server/restride_server/engine/native -type f)
+BUILT := $(VENV)/.restride-built
+DEVELOPMENT := $(VENV)/.restride-development
+BENCH ?= relayout remote prepare model_files fill
+
+.PHONY: setup demo test lint bench protos check-protos snapshot sanitize check-arm check-caffe2 check-client \
+	check-large fuzz image
+
+setup: $(BUILT)
+
+demo: $(BUILT)
+	$(PYTHON) examples/demo.py $(if $(MODEL),"$(MODEL)")
+
+test: $(DEVELOPMENT)
+	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(TESTS)
+
+lint: $(DEVELOPMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(DEVELOPMENT)
+	$(INSTALL) matplotlib pyarrow
+	set -e; for name in $(BENCH); do $(PYTHON) -m benchmarks.$$name; done
+
+protos: $(PYTHON)
+	scripts/generate-stubs.sh
+
+check-protos: $(PYTHON)
+	set -e; fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; scripts/generate-stubs.sh "$$fresh"; \
+	for stub in $$(cd "$$fresh" && find . -type f); do cmp "$$fresh/$$stub" "client/$$stub"; done
+
+snapshot check-arm check-caffe2 sanitize: $(DEVELOPMENT)
+	scripts/$@.sh
+
+check-client: $(DEVELOPMENT)
+	scripts/check-client.sh oldest
+	scripts/check-client.sh newest
+
+check-large: $(DEVELOPMENT)
+	$(PYTHON) -m pytest tests/rpc/check_large.py
+
+fuzz: $(DEVELOPMENT)
+	$(INSTALL) atheris
+	$(PYTHON) -m fuzz
+
+image: $(DEVELOPMENT)
+	scripts/check-image.sh
+
+$(PYTHON):
+	python3 -m venv $(VENV)
+
+$(BUILT): pyproject.toml $(NATIVE) | $(PYTHON)
+	$(INSTALL) --editable .
+	touch $@
+
+$(DEVELOPMENT): requirements-dev.txt $(BUILT)
+	$(INSTALL) --requirement $<
+	touch $@
