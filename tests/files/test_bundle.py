@@ -12,7 +12,7 @@ from restride import limits
 from restride.files import manifest as manifest_text
 from restride.v1.pack_pb2 import Manifest
 from restride.workflows.verify import verify
-from tests.files.models import assert_same, edit_manifest, flip_bit, iota, read_raw, small_model
+from tests.files.models import assert_same, edit_manifest, flip_bit, iota, read_raw, small_model, write_raw
 
 
 @pytest.fixture(params=["bundle", "safetensors"])
@@ -102,7 +102,7 @@ def test_a_newer_or_altered_manifest_is_refused(prepared, read, edit, reason):
 def test_a_manifest_that_contradicts_itself_is_refused_even_with_a_right_digest(prepared, fault):
     def edit(fields):
         fields["tensors"][0].update(fault)
-        fields["file"]["digest"] = manifest_text.digest(json_format.ParseDict(fields, Manifest()))
+        fields.update(json.loads(manifest_text.seal(json_format.ParseDict(fields, Manifest()))))
 
     edit_manifest(prepared, edit)
     with pytest.raises(restride.Error, match="contradicts"):
@@ -140,3 +140,24 @@ def test_a_file_that_the_safetensors_library_saved_again_is_still_whole(embedded
     assert_same(restride.load(tmp_path / "again"), restride.load(prepared))
     embedded.restore(tmp_path / "again", tmp_path / "r")
     assert (tmp_path / "r").read_bytes() == (tmp_path / "source").read_bytes()
+
+
+def test_a_field_that_a_later_writer_covers_with_the_digest_is_ignored(prepared):
+    expected = restride.load(prepared)
+    header, data = read_raw(prepared)
+    fields = json.loads(header["__metadata__"]["restride"])
+    fields["file"].update(digest="0" * 16, later=1)
+    fields["file"]["digest"] = xxhash.xxh3_64_hexdigest(json.dumps(fields).encode())
+    header["__metadata__"]["restride"] = json.dumps(fields)
+    assert_same(restride.load(write_raw(prepared.with_name("later"), header, data)), expected)
+
+
+def test_a_manifest_in_protobufs_own_spelling_is_the_same_manifest(prepared):
+    expected = verify(prepared)
+
+    def respell(fields):
+        fields.clear()
+        fields.update(json_format.MessageToDict(expected))
+
+    edit_manifest(prepared, respell)
+    assert verify(prepared) == expected

@@ -3,14 +3,16 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from restride import dtypes
 from restride.cli.output import format_bytes, print_json, print_table, print_text
+from restride.device import Device
 from restride.errors import printable, shown
 from restride.files import bundle
 from restride.files.manifest import to_fields
 from restride.pack import source_name
-from restride.v1.device_pb2 import DeviceOption, DeviceType
+from restride.v1.device_pb2 import DeviceOption
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 _NUMBER = re.compile(r"(\d+)")
@@ -30,7 +32,7 @@ def summary(manifest: Manifest) -> str:
     if manifest.preset:
         parts.append(f"preset {shown(manifest.preset)}")
     if manifest.HasField("device_option"):
-        parts.append(f"for {_device(DeviceOption.FromString(manifest.device_option))}")
+        parts.append(f"for {_device(manifest)}")
     return ", ".join(parts)
 
 
@@ -69,8 +71,9 @@ def print_left_out(manifest: Manifest) -> None:
 
 
 def print_as_json(manifest: Manifest) -> None:
-    fields = to_fields(manifest)
+    fields: dict[str, Any] = {"preset": "", "buckets": [], "tensors": [], **to_fields(manifest)}
     fields["file"] = {key: value for key, value in fields.get("file", {}).items() if key not in _BULKY_FIELDS}
+    fields["device"] = _device(manifest) if manifest.HasField("device_option") else None
     for entry, described in zip(manifest.tensors, fields["tensors"], strict=True):
         # Protobuf leaves out what is zero or empty, and a script should not have to know that.
         described["source"].setdefault("shape", [])
@@ -78,14 +81,14 @@ def print_as_json(manifest: Manifest) -> None:
             described.setdefault(key, getattr(entry, key))
         described.setdefault("shape", [])
     for bucket, (_, _, padding_bytes) in zip(fields["buckets"], _bucket_figures(manifest), strict=True):
-        bucket["padding_bytes"] = padding_bytes
+        bucket.update(size_bytes=bucket.get("size_bytes", 0), padding_bytes=padding_bytes)
     print_json(fields)
 
 
-def _device(option: DeviceOption) -> str:
-    names = {number: name.removeprefix("DEVICE_TYPE_").lower() for name, number in DeviceType.items()}
-    index = option.device_id if option.HasField("device_id") else -1
-    return names.get(option.device_type, f"device type {option.device_type}") + (f":{index}" if index >= 0 else "")
+def _device(manifest: Manifest) -> str:
+    option = DeviceOption.FromString(manifest.device_option)
+    index = next((getattr(option, name) for name in ("device_id", "numa_node_id") if option.HasField(name)), None)
+    return str(Device(option.device_type, index))  # type: ignore[arg-type]
 
 
 def _bucket_figures(manifest: Manifest) -> list[tuple[int, int, int]]:

@@ -1,6 +1,5 @@
 """Prepared files in both formats: where a manifest puts each tensor, and whether a file still agrees with it."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,6 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 FORMATS = ("bundle", "safetensors")
 MANIFEST_KEY = "restride"
-BLANK_DIGEST = "0" * 16
 
 _WIDEST_ELEMENT_BYTES = max(dtype.width_bytes for dtype in dtypes.ALL)
 # Real digests compress less well than blank ones, by less than this for each.
@@ -44,7 +42,10 @@ class Frame:
     compressed: bool
 
     def header(self, manifest: Manifest) -> bytes:
-        return safetensors.framed(_header_json(manifest, self.placement, self.compressed), self.data_start)
+        """Also sets the manifest's own digest."""
+        text = manifest_text.seal(manifest)
+        text = manifest_text.to_compressed_text(manifest) if self.compressed else text
+        return safetensors.framed(_header_json(manifest, self.placement, text), self.data_start)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,11 +122,14 @@ def place(manifest: Manifest) -> Placement:
 
 
 def frame(manifest: Manifest) -> Frame:
-    """Lays out the file for a manifest whose digests are blank."""
+    """Lays out the file, and blanks the manifest's digests."""
+    for message in (manifest.file, *manifest.tensors):
+        message.digest = manifest_text.BLANK_DIGEST
     placement = place(manifest)
     alignment_bytes = file_alignment_bytes(manifest)
     for compressed in (False, True):
-        size_bytes = len(_header_json(manifest, placement, compressed))
+        text = manifest_text.to_compressed_text(manifest) if compressed else manifest_text.to_text(manifest)
+        size_bytes = len(_header_json(manifest, placement, text))
         size_bytes += compressed * _COMPRESSED_DIGEST_BYTES * (len(manifest.tensors) + 1)
         data_start = _round_up(safetensors.LENGTH_BYTES + size_bytes, alignment_bytes)
         if data_start - safetensors.LENGTH_BYTES <= limits.HEADER_BYTES.most:
@@ -168,8 +172,7 @@ def _round_up(size_bytes: int, alignment_bytes: int) -> int:
     return -(-size_bytes // alignment_bytes) * alignment_bytes
 
 
-def _header_json(manifest: Manifest, placement: Placement, compressed: bool) -> bytes:
-    text = manifest_text.to_compressed_text(manifest) if compressed else manifest_text.to_text(manifest)
+def _header_json(manifest: Manifest, placement: Placement, text: str) -> bytes:
     metadata = {**dict(sorted(manifest.file.metadata.items())), MANIFEST_KEY: text}
     return safetensors.header_json(placement.entries, metadata)
 
@@ -227,14 +230,12 @@ def _check_consistent(manifest: Manifest) -> None:
 
 
 def _fits(entry: ManifestEntry, bucket_bytes: Sequence[int]) -> bool:
-    source, shape, size_bytes = entry.source, entry.shape[:], entry.size_bytes
+    source, shape, size_bytes, offset_bytes = entry.source, entry.shape[:], entry.size_bytes, entry.offset_bytes
     dtype = dtypes.from_code(source.dtype)
     return (
-        len(shape) <= limits.RANK.most
-        and min(shape, default=0) >= 0
-        and (entry.HasField("transform") or shape == source.shape[:])
-        and size_bytes == dtypes.size_bytes(dtype, math.prod(shape), source.packed_bits)
+        (entry.HasField("transform") or shape == source.shape[:])
+        and size_bytes == dtypes.size_bytes(dtype, limits.checked_count(shape, dtype.width_bytes), source.packed_bits)
         and 0 <= entry.bucket < len(bucket_bytes)
-        and 0 <= entry.offset_bytes <= bucket_bytes[entry.bucket] - size_bytes
-        and entry.offset_bytes % dtype.width_bytes == 0
+        and 0 <= offset_bytes <= bucket_bytes[entry.bucket] - size_bytes
+        and offset_bytes % dtype.width_bytes == 0
     )

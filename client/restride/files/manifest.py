@@ -1,5 +1,6 @@
 """A manifest as the JSON text that a prepared file holds, and the digest that guards it."""
 
+import base64
 import json
 import zlib
 from typing import Any
@@ -10,34 +11,57 @@ from google.protobuf.message import DecodeError
 
 from restride.errors import InputError, shown
 from restride.pack import check_format_version
-from restride.v1.pack_pb2 import Manifest, ManifestEntry
+from restride.v1.pack_pb2 import Manifest
 from restride.v1.tensor_pb2 import DataType, Quantization
+
+BLANK_DIGEST = "0" * 16
 
 _MOST_INFLATED_BYTES = 1 << 30
 _DTYPE_NAMES = {code: name for name, code in DataType.items()}
 
 
-def to_fields(manifest: Manifest) -> dict[str, Any]:
-    """The manifest in protobuf's JSON mapping, with the fields' own names, and the same for equal manifests."""
-    head = Manifest(**{field.name: value for field, value in manifest.ListFields() if field.name != "tensors"})
-    fields = json_format.MessageToDict(head, preserving_proto_field_name=True)
-    fields["alignment_bytes"] = manifest.alignment_bytes
-    fields["buckets"] = [{"dtype": _DTYPE_NAMES[b.dtype], "size_bytes": b.size_bytes} for b in manifest.buckets]
-    if manifest.file.metadata:
-        fields["file"]["metadata"] = dict(sorted(manifest.file.metadata.items()))
-    fields["tensors"] = [_entry_fields(entry) for entry in manifest.tensors]
+def to_fields(message: Any) -> dict[str, Any]:
+    """Protobuf's JSON mapping, in the one spelling that equal messages share.
+
+    json_format takes ten times as long as a message's own constructor. So this spelling is one that both accept: the
+    fields' own names, and integers as numbers.
+    """
+    if isinstance(message, Quantization):  # Its doubles may be no JSON numbers.
+        return dict(sorted(json_format.MessageToDict(message, preserving_proto_field_name=True).items()))
+    fields = {}
+    for field, value in message.ListFields():
+        name = field.name
+        if name == "dtype":
+            value = _DTYPE_NAMES.get(value, value)
+        elif name in ("sizes", "metadata"):
+            value = dict(sorted(value.items()))
+        elif name in ("buckets", "tensors"):
+            value = [to_fields(each) for each in value]
+        elif isinstance(value, bytes):
+            value = base64.b64encode(value).decode()
+        elif not isinstance(value, str | int):
+            value = to_fields(value) if field.message_type else value[:]
+        fields[name] = value
     return fields
 
 
 def to_text(manifest: Manifest) -> str:
-    return json.dumps(to_fields(manifest), ensure_ascii=False, separators=(",", ":"))
+    return _dumped(to_fields(manifest))
+
+
+def seal(manifest: Manifest) -> str:
+    """Sets the manifest's own digest, which is that of its text with zeros in its place, and returns its text."""
+    manifest.file.digest = BLANK_DIGEST
+    fields = to_fields(manifest)
+    manifest.file.digest = fields["file"]["digest"] = _digest(_dumped(fields))
+    return _dumped(fields)
 
 
 def to_compressed_text(manifest: Manifest) -> str:
     """For a manifest whose plain text would not fit in a header."""
     wrapper = Manifest(format_version=manifest.format_version)
     wrapper.file.compressed_manifest = zlib.compress(manifest.SerializeToString(deterministic=True))
-    return json_format.MessageToJson(wrapper, preserving_proto_field_name=True, indent=None)
+    return to_text(wrapper)
 
 
 def from_text(text: str) -> Manifest:
@@ -46,92 +70,45 @@ def from_text(text: str) -> Manifest:
         manifest = _parse(json.loads(text))
     except InputError:
         raise
-    except (ValueError, TypeError, AttributeError, RecursionError, json_format.Error, DecodeError, zlib.error) as error:
-        raise InputError("DAMAGED_MANIFEST", f"the manifest is damaged: {shown(error)}") from None
-    if manifest.file.digest != digest(manifest):
-        raise InputError("DAMAGED_MANIFEST", "the manifest is damaged: it does not match its own digest.")
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, json_format.Error) as error:
+        raise _damaged(shown(error)) from None
+    # As it was written, with any fields that a later Restride added, or else as it would be written now.
+    if not _is_sealed(text, manifest.file.digest) and not _is_sealed(to_text(manifest), manifest.file.digest):
+        raise _damaged("it does not match its own digest.")
     return manifest
 
 
-def digest(manifest: Manifest) -> str:
-    """Covers the values of format version 1, not their spelling, so that it holds when later fields are added."""
-    file = manifest.file
-    values = [
-        manifest.format_version,
-        manifest.device_option.hex() if manifest.HasField("device_option") else None,
-        manifest.alignment_bytes,
-        manifest.preset,
-        [[bucket.dtype, bucket.size_bytes] for bucket in manifest.buckets],
-        [_entry_values(entry) for entry in manifest.tensors],
-        file.format,
-        *map(xxhash.xxh3_64_hexdigest, (file.source_header.encode(), file.config_json.encode(), file.graph)),
-        sorted(file.metadata.items()),
-        file.left_out[:],
-    ]
-    return xxhash.xxh3_64_hexdigest(json.dumps(values, separators=(",", ":")).encode())
+def _damaged(cause: str) -> InputError:
+    return InputError("DAMAGED_MANIFEST", f"the manifest is damaged: {cause}", "DATA_LOSS")
 
 
-def _entry_values(entry: ManifestEntry) -> list[object]:
-    source, change = entry.source, entry.transform
-    return [
-        entry.name,
-        entry.source_name if entry.HasField("source_name") else None,
-        [source.dtype, source.shape[:], source.layout, sorted(source.sizes.items()), source.packed_bits],
-        _quantization_values(source.quantization) if source.HasField("quantization") else None,
-        entry.shape[:],
-        [change.source_layout, change.target_layout, sorted(change.sizes.items()), change.flip[:]]
-        if entry.HasField("transform")
-        else None,
-        _quantization_values(entry.quantization) if entry.HasField("quantization") else None,
-        entry.role,
-        entry.reason,
-        entry.bucket,
-        entry.offset_bytes,
-        entry.size_bytes,
-        entry.tied_to if entry.HasField("tied_to") else None,
-        entry.digest,
-    ]
+def _dumped(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
 
-def _quantization_values(quantization: Quantization) -> list[object]:
-    axis_index = quantization.axis_index if quantization.HasField("axis_index") else None
-    return [[scale.hex() for scale in quantization.scale], quantization.zero_point[:], quantization.axis, axis_index]
+def _digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
 
 
-# json_format takes ten times as long as a message's own constructor, which would make it most of the cost of `load`.
-# So entries are written in a form that both accept: the fields' own names, and integers as numbers.
-
-
-def _entry_fields(message: Any) -> dict[str, Any]:
-    if isinstance(message, Quantization):
-        return json_format.MessageToDict(message, preserving_proto_field_name=True)
-    fields = {}
-    for field, value in message.ListFields():
-        if field.name == "dtype":
-            value = _DTYPE_NAMES[value]
-        elif field.name == "sizes":
-            value = dict(sorted(value.items()))
-        elif field.message_type:
-            value = _entry_fields(value)
-        elif not isinstance(value, str | int):
-            value = value[:]
-        fields[field.name] = value
-    return fields
-
-
-def _parse_entry(fields: dict[str, Any]) -> ManifestEntry:
-    try:
-        return ManifestEntry(**fields)
-    except (TypeError, ValueError):
-        return json_format.ParseDict(fields, ManifestEntry(), ignore_unknown_fields=True)
+def _is_sealed(text: str, digest: str) -> bool:
+    return len(digest) == len(BLANK_DIGEST) and _digest(BLANK_DIGEST.join(text.rsplit(digest, 1))) == digest
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
     # A newer version may have changed anything else.
     check_format_version(int(fields.get("format_version", fields.get("formatVersion", 0))))
-    entries = fields.pop("tensors", [])
-    manifest = json_format.ParseDict(fields, Manifest(), ignore_unknown_fields=True)
-    if compressed := manifest.file.compressed_manifest:
+    try:
+        manifest = Manifest(**_decoded({**fields, "file": _decoded(fields.get("file", {}))}))
+    except (TypeError, ValueError):
+        manifest = json_format.ParseDict(fields, Manifest(), ignore_unknown_fields=True)
+    if not (compressed := manifest.file.compressed_manifest):
+        return manifest
+    try:
         return Manifest.FromString(zlib.decompressobj().decompress(compressed, _MOST_INFLATED_BYTES))
-    manifest.tensors.extend(map(_parse_entry, entries))
-    return manifest
+    except (DecodeError, zlib.error) as error:
+        raise _damaged(shown(error)) from None
+
+
+def _decoded(fields: dict[str, Any]) -> dict[str, Any]:
+    names = fields.keys() & {"device_option", "graph", "compressed_manifest"}
+    return fields | {name: base64.b64decode(fields[name], validate=True) for name in names}

@@ -11,7 +11,6 @@ import xxhash
 
 from restride.errors import about
 from restride.files import bundle
-from restride.files import manifest as manifest_text
 from restride.files.appending import Appender, write_at_start
 from restride.files.atomic import replacing
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
@@ -30,8 +29,6 @@ class Writer:
 
     def write_prepared(self, output: Path, manifest: Manifest) -> None:
         """Writes the file that `manifest` plans for the results, and fills in its digests."""
-        for message in (manifest.file, *manifest.tensors):
-            message.digest = bundle.BLANK_DIGEST
         with about(output):
             frame = bundle.frame(manifest)
         placement = frame.placement
@@ -40,7 +37,6 @@ class Writer:
             digests = self._write_data(Appender(file.fileno(), frame.data_start), spans, placement.data_bytes)
             for entry, digest in zip(manifest.tensors, digests, strict=True):
                 entry.digest = digest
-            manifest.file.digest = manifest_text.digest(manifest)
             write_at_start(file.fileno(), frame.header(manifest))
 
     def write_plain(self, output: Path, header: bytes, spans: Sequence[tuple[int, int]]) -> None:
