@@ -7,12 +7,13 @@
 #include <string>
 
 #define TAG(name) {#name, dnnl::memory::format_tag::name}
-#define TAGS(window)                                                                                           \
-  TAG(oi##window), TAG(goi##window), TAG(OI##window##8i8o), TAG(OI##window##16i16o),          \
-      TAG(gOI##window##8i8o), TAG(gOI##window##16i16o), TAG(Goi##window##8g), TAG(Goi##window##16g)
+#define TAGS(window)                                                                 \
+  TAG(oi##window), TAG(goi##window), TAG(OI##window##8i8o), TAG(OI##window##16i16o), \
+      TAG(gOI##window##8i8o), TAG(gOI##window##16i16o), TAG(Goi##window##16g)
 
 int main(int argc, char** argv) {
-  const std::map<std::string, dnnl::memory::format_tag> tags = {TAGS(w), TAGS(hw), TAGS(dhw)};
+  const std::map<std::string, dnnl::memory::format_tag> tags = {TAGS(w), TAGS(hw), TAGS(dhw),
+                                                                TAG(Goiw8g), TAG(Goihw8g)};
   dnnl::memory::dims dims;
   for (int i = 3; i < argc; ++i) dims.push_back(std::stoll(argv[i]));
   dnnl::engine engine(dnnl::engine::kind::cpu, 0);

@@ -1,5 +1,6 @@
 """Each preset, proved by its target's own layer against PyTorch's."""
 
+import inspect
 import os
 from itertools import product
 
@@ -57,17 +58,19 @@ def run_flax(torch_layer, weight, bias, x):
 def run_keras(torch_layer, weight, bias, x):
     from keras import layers
 
+    empty = {"kernel_initializer": "zeros"}  # Random ones take seconds to compile.
     if isinstance(torch_layer, nn.Linear):
-        layer = layers.Dense(torch_layer.out_features)
+        layer = layers.Dense(torch_layer.out_features, **empty)
     else:
         outputs, groups, rank = torch_layer.out_channels, torch_layer.groups, len(torch_layer.kernel_size)
         shape = (torch_layer.kernel_size, torch_layer.stride)
         if torch_layer.transposed:
-            layer = getattr(layers, f"Conv{rank}DTranspose")(outputs, *shape)
+            layer = getattr(layers, f"Conv{rank}DTranspose")(outputs, *shape, **empty)
         elif 1 < groups == torch_layer.in_channels:
-            layer = getattr(layers, f"DepthwiseConv{rank}D")(*shape, depth_multiplier=outputs // groups)
+            kind = getattr(layers, f"DepthwiseConv{rank}D")
+            layer = kind(*shape, depth_multiplier=outputs // groups, depthwise_initializer="zeros")
         else:
-            layer = getattr(layers, f"Conv{rank}D")(outputs, *shape, groups=groups)
+            layer = getattr(layers, f"Conv{rank}D")(outputs, *shape, groups=groups, **empty)
     layer.build(x.shape)
     layer.set_weights([weight, bias])
     return layer(x)
@@ -124,6 +127,18 @@ def test_a_grouped_transposed_convolution_is_refused_by_name(embedded, target, r
     assert f"grouped {rank}-D transposed convolution" in message
 
 
+def test_the_refused_layers_are_still_missing_from_their_targets():
+    import mlx.nn
+    from flax import linen
+    from keras import layers
+
+    kinds = [mlx.nn.Conv3d, linen.ConvTranspose]
+    kinds += [getattr(mlx.nn, f"ConvTranspose{rank}d") for rank in WINDOWS]
+    kinds += [getattr(layers, f"Conv{rank}DTranspose") for rank in WINDOWS]
+    assert not [kind for kind in kinds if any("group" in name for name in inspect.signature(kind.__init__).parameters)]
+    assert not hasattr(layers, "DepthwiseConv3D")
+
+
 @pytest.mark.parametrize(("target", "outputs"), list(product(TARGETS, [5, 7])))
 def test_a_dense_layer_gives_pytorchs_outputs(embedded, target, outputs):
     layer = nn.Linear(5, outputs)
@@ -137,10 +152,13 @@ def test_a_dense_layer_stored_in_out_gives_pytorchs_outputs(embedded, target):
     assert_same_outputs(target, layer, *packed(embedded, tensors, preset=target).values())
 
 
-@pytest.mark.parametrize(("target", "kind", "dim"), list(product(TARGETS, [nn.Conv1d, nn.ConvTranspose1d], [0, 2])))
-def test_weight_norms_halves_still_combine_into_the_weight(embedded, target, kind, dim):
-    layer = kind(4, 6, 3)
-    normed = nn.utils.parametrizations.weight_norm(kind(4, 6, 3), dim=dim)
+@pytest.mark.parametrize(
+    ("target", "kind", "rank", "dim"), list(product(TARGETS, ["Conv", "ConvTranspose"], WINDOWS, [0, 2]))
+)
+def test_weight_norms_halves_still_combine_into_the_weight(embedded, target, kind, rank, dim):
+    stride = 1 if kind == "Conv" else 2
+    layer, plain = (getattr(nn, f"{kind}{rank}d")(4, 6, WINDOWS[rank], stride) for _ in range(2))
+    normed = nn.utils.parametrizations.weight_norm(plain, dim=dim)
     normed.parametrizations.weight.original0.data.uniform_(1, 2)
     layer.load_state_dict({"weight": normed.weight, "bias": normed.bias})
     tensors = {f"conv.{name}": value.numpy() for name, value in normed.state_dict().items()}

@@ -73,7 +73,8 @@ def test_the_first_tensor_gets_its_role_with_a_reason(shapes, config, role):
     ],
 )
 def test_a_tensor_that_may_be_either_of_two_things_stops_the_job(shapes):
-    assert next(iter(shapes)) in refusal("ROLE_UNDECIDED", plan, shapes, "flax")
+    rules = tomllib.loads(refusal("ROLE_UNDECIDED", plan, shapes, "flax").partition("\n")[2])["rule"]
+    assert "rule" in next(iter(plan(shapes, "flax", rules=rules).values())).reason
 
 
 def test_a_role_that_does_not_matter_stops_nothing():
@@ -123,7 +124,7 @@ def test_a_tied_head_is_transposed_and_its_embedding_is_not(embedded):
 
 
 def test_a_bottlenecks_groups_follow_from_the_layer_before():
-    shapes = {"block.conv1.weight": (128, 64, 1, 1), "block.conv2.weight": (128, 4, 3, 3)}
+    shapes = {"block.conv1.weight": (128, 128, 1, 1), "block.conv2.weight": (128, 4, 3, 3)}
     assert dict(plan(shapes, "onednn-16")["block.conv2.weight"].transform.sizes) == {"G": 32}
 
 

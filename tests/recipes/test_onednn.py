@@ -1,6 +1,5 @@
 """The oneDNN presets against libdnnl's own reorder."""
 
-import os
 import subprocess
 from ctypes.util import find_library
 from itertools import product
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.conftest import missing
 from tests.recipes.plans import packed
 
 WINDOWS = {"w": (3,), "hw": (3, 2), "dhw": (2, 3, 2)}
@@ -24,11 +24,11 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def reorder(tmp_path_factory):
-    if not find_library("dnnl") and not os.environ.get("CI"):
-        pytest.skip("needs oneDNN (libdnnl-dev)")
-    program = tmp_path_factory.mktemp("onednn") / "reorder"
-    subprocess.run(["c++", Path(__file__).with_name("onednn_reorder.cpp"), "-ldnnl", "-o", program], check=True)
+def reorder(tmp_path_factory, program):
+    if not find_library("dnnl"):
+        missing("oneDNN (libdnnl-dev) is not installed")
+    compiler, program = program("c++"), tmp_path_factory.mktemp("onednn") / "reorder"
+    subprocess.run([compiler, Path(__file__).with_name("onednn_reorder.cpp"), "-ldnnl", "-o", program], check=True)
 
     def run(weights, source_tag, target_tag):
         command = [program, source_tag, target_tag, *map(str, weights.shape)]
@@ -44,6 +44,9 @@ def test_the_bytes_equal_onednns_reorder(embedded, reorder, case, window, block)
     stored = np.concatenate(logical.swapaxes(1, 2) if role == "conv_transpose" else logical)
     rules = [{"match": "w", "role": role, "sizes": {"G": groups}}]
     ours = packed(embedded, {"w": stored}, preset=f"onednn-{block}", recipe={"rule": rules})["w"]
+    if (tag[0], window, block) == ("G", "dhw", 8):
+        # oneDNN 2 has no name for Goidhw8g. Merging two unblocked axes that stay side by side moves no byte.
+        logical, window = logical.reshape(groups, outputs, inputs, -1, logical.shape[-1]), "hw"
     plain = (logical, f"goi{window}") if groups > 1 else (logical[0], f"oi{window}")
     assert ours.tobytes() == reorder(*plain, tag.format(window=window, block=block))
 

@@ -1,11 +1,12 @@
 """Gathers a checkpoint's tensors into the layers that their names imply."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from restride_server.recipes import vocabulary
 from restride_server.recipes.roles import Shape
 
 WEIGHTS = (
@@ -34,6 +35,10 @@ class Layer:
     later: "Layer | None" = None
     norm_length: int = 0
     """The length of the batch norm that comes next in an nn.Sequential."""
+    norm_beside: int = 0
+    """The length of the norm that is named with it, as bn2 is with conv2, in a model whose norms follow their layers."""
+    norm_before: int = 0
+    """The same in a model whose norms come first."""
 
     @property
     def is_numbered(self) -> bool:
@@ -41,8 +46,17 @@ class Layer:
         return self.name.rpartition(".")[2].isdigit()
 
     @property
+    def parent_name(self) -> str:
+        """The last part but one of its name that is no number."""
+        return "".join([part for part in self.name.split(".") if not part.isdigit()][-2:-1])
+
+    @property
     def is_pointwise(self) -> bool:
         return all(size == 1 for size in self.weight[2:])
+
+    @property
+    def has_even_window(self) -> bool:
+        return any(size % 2 == 0 for size in self.weight[2:])
 
     @property
     def bias_length(self) -> int | None:
@@ -79,6 +93,7 @@ def gather_layers(shapes: Mapping[str, Shape]) -> dict[str, Layer]:
             series[layer.name[: number.start()], number[2]].append((int(number[1]), layer))
     for members in series.values():
         _link([layer for _, layer in sorted(members, key=lambda member: member[0])])
+    _pair_norms(layers.values())
     return layers
 
 
@@ -88,3 +103,26 @@ def _link(series: list[Layer]) -> None:
             layer.norm_length = following.weight[0]
     for earlier, later in pairwise(layer for layer in series if len(layer.weight) > 1):
         earlier.later, later.earlier = later, earlier
+
+
+def _pair_norms(layers: Iterable[Layer]) -> None:
+    siblings: dict[tuple[str, str], list[Layer]] = defaultdict(list)
+    for layer in layers:
+        if layer.weight and not layer.is_numbered:
+            number = _LAST_NUMBER.search(layer.own_name)
+            siblings[layer.name.rpartition(".")[0], number[1] if number else ""].append(layer)
+    pairs = defaultdict(list)
+    for members in siblings.values():
+        kernel, norm = max(members, key=lambda each: len(each.weight)), min(members, key=lambda each: len(each.weight))
+        if len(members) == 2 and len(kernel.weight) > 2 and len(norm.weight) == 1:
+            pairs[vocabulary.without_numbers(norm.own_name)].append((kernel, norm.weight[0]))
+    for alike in pairs.values():
+        telling = [(kernel, length) for kernel, length in alike if 1 != kernel.weight[1] != kernel.weight[0]]
+        follows = Counter(length == kernel.weight[0] for kernel, length in telling)
+        # No pointwise layer is transposed, so one whose norm does not fit its first axis has the norm before it.
+        comes_first = any(kernel.is_pointwise and length != kernel.weight[0] for kernel, length in telling)
+        for kernel, length in alike:
+            if follows[True] > follows[False] and not comes_first:
+                kernel.norm_beside = length
+            elif comes_first and follows[False] > follows[True]:
+                kernel.norm_before = length

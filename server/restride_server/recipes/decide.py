@@ -11,7 +11,7 @@ from restride_server.recipes.checkpoint import MAGNITUDES, split_name
 from restride_server.recipes.decision import Decision
 from restride_server.recipes.evidence import Evidence
 from restride_server.recipes.presets import Change, Lacking, Preset, change_for, load_preset
-from restride_server.recipes.roles import Finding, Role, Shape
+from restride_server.recipes.roles import Finding, Reading, Role, Shape
 from restride_server.recipes.undecided import Undecided, refusal
 
 
@@ -58,8 +58,16 @@ def _is_settled(finding: Finding, shape: Shape, preset: Preset) -> bool:
     """Whether the preset would move the bytes in the same way, whichever reading is the true one."""
     if len(finding.readings) == 1:
         return True
-    changes = (change_for(preset, reading, len(shape)) for reading in finding.readings)
-    return len({change.effect() if isinstance(change, Change) else change for change in changes}) == 1
+    changes = {reading: change_for(preset, reading, len(shape)) for reading in finding.readings}
+    likeliest = finding.readings[0]
+    if likeliest == Reading(Role.CONV):
+        # Groups that the target has no layer for cannot go unnoticed there, so a mere doubt about them stops nothing.
+        changes = {
+            reading: change
+            for reading, change in changes.items()
+            if reading.role == Role.CONV_TRANSPOSE or reading.groups == 1 or not isinstance(change, Lacking)
+        }
+    return len({change.effect() if isinstance(change, Change) else change for change in changes.values()}) == 1
 
 
 def _by_preset(name: str, shape: Shape, finding: Finding, preset: Preset) -> Decision:
@@ -71,7 +79,8 @@ def _by_preset(name: str, shape: Shape, finding: Finding, preset: Preset) -> Dec
             f"it is a {change.layer} ({reason}), and the preset {preset.name} has no layer for that. "
             'Give it a rule with from and to, or with role = "other" to leave it alone.',
         )
-    roles = dict.fromkeys(each.role.value for each in finding.readings)
+    usable = (each for each in finding.readings if not isinstance(change_for(preset, each, len(shape)), Lacking))
+    roles = dict.fromkeys(each.role.value for each in usable)
     if len(roles) > 1:
         reason += f"; {preset.name} treats {' and '.join(roles)} alike"
     if change and change.sizes and split_name(name)[1] in MAGNITUDES and shape[0] == 1:

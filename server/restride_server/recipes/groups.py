@@ -4,7 +4,7 @@ A weight holds only the input channels of one group, so the groups follow from h
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from restride_server.recipes import vocabulary
 from restride_server.recipes.checkpoint import Layer
@@ -18,7 +18,7 @@ _Groupings = tuple[list[int], str]
 
 
 class Groups:
-    def __init__(self, layers: Iterable[Layer], config: Config) -> None:
+    def __init__(self, layers: Collection[Layer], config: Config) -> None:
         self._config = config
         self._stated = {n for key, values in config.numbers.items() if "groups" in key for n in values if n > 1}
         self._widths = {number for values in config.numbers.values() for number in values}
@@ -28,9 +28,13 @@ class Groups:
         """The outputs of the pointwise layers in each place."""
         self._pointwise_inputs: set[int] = set()
         self._outputs: set[int] = set()
+        self._window_inputs: set[int] = set()
+        self._narrow = 0
+        """How many convolutions have one input in each group."""
         self._reads_images = False
         for layer in layers:
             self._widths.update(layer.weight[:1])
+            self._narrow += len(layer.weight) > 2 and layer.weight[1] == 1 and layer.bias_length != 1
             if len(layer.weight) < 2 or layer.weight[1] == 1:
                 continue
             self._outputs.add(layer.weight[0])
@@ -41,6 +45,17 @@ class Groups:
                 self._pointwise_inputs.add(layer.weight[1])
                 for place in _places(layer):
                     self._pointwise[place].add(layer.weight[0])
+            else:
+                self._window_inputs.add(layer.weight[1])
+        fewest = min((each.weight[1] for each in layers if len(each.weight) > 2 and each.weight[1] > 1), default=0)
+        self._image_channels = min(fewest, _MOST_IMAGE_CHANNELS + 1)
+        """Four channels are an image's too, in a model where no layer reads fewer."""
+        self._grouped_namesakes: dict[str, tuple[int, str]] = {}
+        for layer in layers:
+            if len(layer.weight) > 2 and min(layer.weight) > 0 and layer.weight[1] > 1:
+                counts, _ = self._grouped(layer) or ([1], "")
+                if groups := next((count for count in counts if count > 1), 0):
+                    self._grouped_namesakes.setdefault(_namesakes(layer), (groups, layer.name))
 
     def refine(self, layer: Layer, finding: Finding) -> Finding:
         """The finding, with each convolution in it replaced by the groupings that it may have."""
@@ -49,7 +64,9 @@ class Groups:
         for reading in finding.readings:
             if reading.role == Role.CONV:
                 is_narrow = layer.weight[1] == 1
-                counts, evidence = self._depthwise(layer) if is_narrow else self._grouped(layer)
+                counts, evidence = (
+                    self._depthwise(layer) if is_narrow else self._grouped(layer) or self._like_namesakes(layer)
+                )
                 readings += (Reading(Role.DEPTHWISE if is_narrow and n > 1 else Role.CONV, n) for n in counts)
             elif reading.role == Role.CONV_TRANSPOSE:
                 counts, evidence = _transposed(layer)
@@ -85,15 +102,23 @@ class Groups:
             return [1], f"under {path['input']} it reads a single channel"
         if place == "mixing":
             return [outputs], f"under {path['mixing']} it is fed many channels, so it is depthwise"
+        if self._narrow == 1 and not earlier and outputs in self._window_inputs:
+            if self._reads_images:
+                return [outputs, 1], "it may be depthwise, or be fed a single channel"
+            return [1], "it alone can read the model's input, and ordinary convolutions read its outputs"
         is_separable = self._reads_images and self._convolutions[outputs] and outputs in self._pointwise_inputs
         if (not place or earlier or path["input"] == "stem") and (is_separable or self._is_beside_pointwise(layer)):
             return [outputs], f"depthwise, since pointwise layers of {outputs} channels go with it"
         return [outputs, 1], "it may be depthwise, or be fed a single channel"
 
-    def _grouped(self, layer: Layer) -> _Groupings:
+    def _grouped(self, layer: Layer) -> _Groupings | None:
+        """None where nothing speaks for groups or against them."""
         outputs, inputs = layer.weight[:2]
         if stated := self._config.family_groups(layer.name):
             return [stated], f"config.json gives it {stated} groups" if stated > 1 else ""
+        groups, rest = divmod(layer.norm_before, inputs)
+        if groups > 1 and not rest and outputs % groups == 0 and layer.norm_before != outputs:
+            return [groups, 1], f"the norm before it has {layer.norm_before} channels, enough for {groups} groups"
         keeping_width = outputs // inputs if outputs % inputs == 0 else 1
         path = vocabulary.kinds("path", layer.name)
         if "positional" in path and "conv" in layer.name and keeping_width > 1:
@@ -109,15 +134,23 @@ class Groups:
             is_bottleneck = fed == outputs and earlier.is_pointwise and not layer.is_pointwise
             if not layer.own_name or (is_bottleneck and (earlier.weight[1] != inputs or inputs not in self._widths)):
                 return [groups], evidence
-            if is_bottleneck or inputs not in self._widths:
+            if (earlier.is_pointwise and not layer.is_pointwise) or inputs not in self._widths:
                 return [groups, 1], evidence
         if "grouped" in vocabulary.kinds("module", layer.own_name):
             return [max(keeping_width, 2), 1], "its name speaks of groups"
-        is_first = not earlier and ("input" in path or ("." not in layer.name and layer.later is not None))
+        is_first = not earlier and (
+            "input" in path or inputs == self._image_channels or ("." not in layer.name and layer.later is not None)
+        )
         if inputs > _MOST_IMAGE_CHANNELS and inputs not in self._widths and not is_first and inputs != 2 * outputs:
             counts = [n for n in _factors(outputs) if self._convolutions[inputs * n] > (inputs * n == outputs)]
             if counts:
                 return [1, *counts], f"no layer has {inputs} outputs, so it may have groups"
+        return None
+
+    def _like_namesakes(self, layer: Layer) -> _Groupings:
+        groups, namesake = self._grouped_namesakes.get(_namesakes(layer), (1, ""))
+        if groups > 1 and layer.weight[0] % groups == 0:
+            return [1, groups], f"it may have groups, as {namesake} may"
         return [1], ""
 
     def _is_beside_pointwise(self, layer: Layer) -> bool:
@@ -136,8 +169,17 @@ def _transposed(layer: Layer) -> _Groupings:
         groups = max(outputs // outputs_in_group, 1)
         return [groups], f"{witness} makes that {groups} groups" if groups > 1 else ""
     if outputs_in_group == 1 < inputs:
-        return [1, inputs], "it may have one output, or one for each input"
+        if layer.is_numbered and layer.earlier and not layer.later and layer.earlier.weight[1] == inputs:
+            return [1], ""
+        counts = [inputs, 1] if "enlarging" in vocabulary.kinds("path", layer.name) else [1, inputs]
+        return counts, "it may have one output, or one for each input"
     return [1], ""
+
+
+def _namesakes(layer: Layer) -> str:
+    """The same for the layers that have one place in different blocks."""
+    parent, dot, last = layer.name.rpartition(".")
+    return f"{vocabulary.without_numbers(parent)}{dot}{last}{layer.weight[2:]}"
 
 
 def _factors(number: int) -> list[int]:

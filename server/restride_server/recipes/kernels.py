@@ -1,45 +1,127 @@
 """Tells ordinary convolutions from transposed ones, and both from other tensors of their rank, without a graph."""
 
+from collections.abc import Collection
+
 from restride_server.recipes import vocabulary
 from restride_server.recipes.checkpoint import Layer
 from restride_server.recipes.config import Config
-from restride_server.recipes.roles import Finding, Role, either, found
+from restride_server.recipes.roles import Finding, Role, Shape, either, found
 
 _BOTH = (Role.CONV, Role.CONV_TRANSPOSE)
+_RISING = ("enlarging", "decoding")
+_USUAL_WINDOW = 16
 _WIDEST_WINDOW = 64
 """A longer axis is taken for a window only if a bias or the name shows a convolution."""
+_MOST_IMAGE_CHANNELS = 4
 
 
-def find_kernel(layer: Layer, config: Config) -> Finding:
-    """The finding for a weight of 3 to 5 axes, groups aside: a depthwise convolution is a CONV here."""
-    first, second, *window = layer.weight
-    own, path = vocabulary.kinds("module", layer.own_name), vocabulary.kinds("path", layer.name)
-    outputs, witness = layer.outputs
-    # A transposed convolution has `second` outputs in each group, and its groups divide `first`.
-    may_be_transposed = not outputs or (outputs % second == 0 and first % (outputs // second) == 0)
-    if outputs not in (0, first):
-        if may_be_transposed:
-            return found(Role.CONV_TRANSPOSE, f"{witness} fits its second axis, not its first")
-        return either((Role.OTHER, *_BOTH), f"{witness} fits neither of its first two axes")
-    by_outputs = found(Role.CONV, f"{witness} is as long as its first axis")
-    if not may_be_transposed:
-        return by_outputs
-    if known := config.family_role(layer.name):
-        return known
-    is_even = any(size % 2 == 0 for size in window)
+class Kernels:
+    def __init__(self, layers: Collection[Layer], config: Config) -> None:
+        self._config = config
+        self._widths = {layer.weight[0] for layer in layers if layer.weight}
+        self._transposed: dict[tuple[str, Shape], str] = {}
+        """For each family of namesakes, one that its shapes show to be transposed."""
+        self._before_widening: set[Layer] = set()
+        """Runs of layers that keep their channels, between two convolutions of which the second widens."""
+        self._suspects: dict[tuple[str, Shape, bool], str] = {}
+        """For each kind of layer with an even window, one whose place suggests that it is transposed."""
+        for layer in layers:
+            if layer.has_even_window:
+                path = vocabulary.kinds("path", layer.name)
+                if _trend(path) in _RISING or _transposed_parent(layer):
+                    self._suspects.setdefault(_twins(layer, path), layer.name)
+            if _shown(layer) == Role.CONV_TRANSPOSE:
+                self._transposed.setdefault(_namesakes(layer), layer.name)
+            elif _shown(layer) == Role.CONV and layer.weight[0] > layer.weight[1]:
+                self._before_widening.update(_run_before(layer))
+
+    def find(self, layer: Layer) -> Finding:
+        """The finding for a weight of 3 to 5 axes, groups aside: a depthwise convolution is a CONV here."""
+        first, second, *window = layer.weight
+        own, path = vocabulary.kinds("module", layer.own_name), vocabulary.kinds("path", layer.name)
+        outputs, witness = layer.outputs
+        # A transposed convolution has `second` outputs in each group, and its groups divide `first`.
+        may_be_transposed = not outputs or (outputs % second == 0 and first % (outputs // second) == 0)
+        if outputs not in (0, first):
+            if may_be_transposed:
+                return found(Role.CONV_TRANSPOSE, f"{witness} fits its second axis, not its first")
+            return either((Role.OTHER, *_BOTH), f"{witness} fits neither of its first two axes")
+        by_outputs = found(Role.CONV, f"{witness} is as long as its first axis")
+        if not may_be_transposed:
+            return by_outputs
+        if known := self._config.family_role(layer.name) or _by_own_name(layer, own, path):
+            return known
+        if not outputs and max(window) > _WIDEST_WINDOW and "conv" not in layer.own_name.lower():
+            if "experts" in path and len(window) == 1:
+                return found(Role.OTHER, "one matrix for each expert")
+            return either((Role.OTHER, *_BOTH), "it has no bias, and its last axes are long for a window")
+        if not outputs and (chained := _by_chain(layer) or _by_norm(layer, path)):
+            return chained
+        if outputs and first != second and not (layer.has_even_window and "enlarging" in path):
+            return by_outputs
+        return self._doubted(layer, own, path, self._by_name(layer, own, path))
+
+    def _by_name(self, layer: Layer, own: dict[str, str], path: dict[str, str]) -> Finding:
+        if layer.is_pointwise and (own or layer.bias_length or len(layer.weight) > 3):
+            return found(Role.CONV, "its window is a single point")
+        trend, is_even = _trend(path), layer.has_even_window
+        if is_even and (word := _transposed_parent(layer)):
+            return found(Role.CONV_TRANSPOSE, f"it is under {word}, and its window is even")
+        if is_even and trend == "enlarging":
+            return found(Role.CONV_TRANSPOSE, f"its name says {path[trend]}, and its window is even")
+        if is_even and trend == "decoding":
+            if any(_is_alike(layer, each, Role.CONV_TRANSPOSE) for each in (layer.earlier, layer.later)):
+                return found(Role.CONV_TRANSPOSE, "it has the even window of the transposed convolution beside it")
+            reason = f"an even window under {path[trend]} may be a transposed convolution's"
+            return either((*_BOTH[::-1], *_or_no_kernel(layer, own, path)), reason)
+        if "upsampling" in own:
+            return either(_BOTH, "both kinds of convolution are used to upsample, and no bias tells which this is")
+        if word := own.get("convolution") or own.get("depthwise") or own.get("grouped") or path.get("reducing"):
+            return found(Role.CONV, f"its name says {word}")
+        if "encoding" in path and not trend and not is_even:
+            return found(Role.CONV, f"an odd window under {path['encoding']}")
+        if layer in self._before_widening and trend != "enlarging":
+            return found(Role.CONV, "it lies between two convolutions with its window, and the second one widens")
+        if layer.outputs[0]:
+            return either(_BOTH, f"{layer.outputs[1]} fits both of its first two axes, and its name is not a known one")
+        return either((*_BOTH, *_or_no_kernel(layer, own, path)), "it has no bias, and its name is not a known one")
+
+    def _doubted(self, layer: Layer, own: dict[str, str], path: dict[str, str], finding: Finding) -> Finding:
+        """Many models call both kinds conv, so that word counts for nothing against a sign of the other kind."""
+        if [reading.role for reading in finding.readings] != [Role.CONV] or layer.is_pointwise:
+            return finding
+        first, second = layer.weight[:2]
+        if namesake := self._transposed.get(_namesakes(layer)):
+            return either(_BOTH[::-1], f"its shapes do not tell, and {namesake} is a transposed convolution")
+        if (twin := self._suspects.get(_twins(layer, path))) and not path.keys() & {"reducing", "input"}:
+            return either(_BOTH, f"its shapes do not tell, and it has the even window of {twin}")
+        if _trend(path) in _RISING and all(each and each.is_pointwise for each in (layer.earlier, layer.later)):
+            return either(_BOTH, f"the middle of a bottleneck under {path[_trend(path)]} may be of either kind")
+        if word := _transposed_parent(layer):
+            return either(_BOTH[::-1], f"its shapes do not tell, and it is under {word}")
+        if second == 1 < first and _trend(path) == "enlarging" and "depthwise" not in path:
+            return either(_BOTH, f"a depthwise layer under {path['enlarging']} may be of either kind")
+        is_unfed = second <= _MOST_IMAGE_CHANNELS or second not in self._widths
+        if "last" in own and not layer.outputs[0] and first != second and is_unfed and "depthwise" not in own:
+            return either(_BOTH[::-1], f"its name says {own['last']}, so its {second} channels may be its outputs")
+        return finding
+
+
+def _by_own_name(layer: Layer, own: dict[str, str], path: dict[str, str]) -> Finding | None:
     if "transposed" in own:
         return found(Role.CONV_TRANSPOSE, f"its name says {own['transposed']}")
-    if "convolution" in own and "t" in vocabulary.words(layer.own_name):
-        return either(_BOTH[::-1] if is_even else _BOTH, "the t in its name may stand for transposed or for time")
-    if not outputs and max(window) > _WIDEST_WINDOW and "conv" not in layer.own_name.lower():
-        if "experts" in path and len(window) == 1:
-            return found(Role.OTHER, "one matrix for each expert")
-        return either((Role.OTHER, *_BOTH), "it has no bias, and its last axes are long for a window")
-    if not outputs and (chained := _by_chain(layer)):
-        return chained
-    if outputs and first != second and not (is_even and "enlarging" in path):
-        return by_outputs
-    return _by_name(layer, own, path, is_even)
+    if "convolution" not in own or "t" not in vocabulary.words(layer.own_name):
+        return None
+    if "convT" in layer.own_name or "ConvT" in layer.own_name:
+        return found(Role.CONV_TRANSPOSE, "its name says convT")
+    if layer.has_even_window and _trend(path) in _RISING:
+        return found(Role.CONV_TRANSPOSE, f"its name has a t, and its window is even under {path[_trend(path)]}")
+    return either(_BOTH[::-1] if layer.has_even_window else _BOTH, "the t in its name may mean transposed or time")
+
+
+def _or_no_kernel(layer: Layer, own: dict[str, str], path: dict[str, str]) -> tuple[Role, ...]:
+    is_window = max(layer.weight[2:]) <= _USUAL_WINDOW and "experts" not in path and "norm" not in own
+    return () if is_window or layer.outputs[0] or "convolution" in own else (Role.OTHER,)
 
 
 def _by_chain(layer: Layer) -> Finding | None:
@@ -51,27 +133,58 @@ def _by_chain(layer: Layer) -> Finding | None:
                 roles.add(Role.CONV)
             if earlier.weight[1] == later.weight[0]:
                 roles.add(Role.CONV_TRANSPOSE)
-    if roles == {Role.CONV} and not layer.own_name:
-        return found(Role.CONV, "its channels chain with those of the layer beside it")
-    if roles == {Role.CONV_TRANSPOSE} and layer.weight[-1] % 2 == 0:
+    if len(roles) != 1:
+        return None
+    (role,) = roles
+    is_confirmed = layer.is_numbered and any(_is_alike(layer, each, role) for each in (layer.earlier, layer.later))
+    if is_confirmed or (role == Role.CONV and not layer.own_name):
+        return found(role, "its channels chain with those of the layer beside it")
+    if role == Role.CONV_TRANSPOSE and layer.has_even_window:
         return either(_BOTH[::-1], "it has no bias, and its channels chain as a transposed convolution's do")
     return None
 
 
-def _by_name(layer: Layer, own: dict[str, str], path: dict[str, str], is_even: bool) -> Finding:
-    if layer.is_pointwise and (own or layer.bias_length or len(layer.weight) > 3):
-        return found(Role.CONV, "its window is a single point")
-    trend = next((kind for kind in reversed(path) if kind in ("reducing", "enlarging", "decoding")), "")
-    if is_even and trend == "enlarging":
-        return found(Role.CONV_TRANSPOSE, f"its name says {path[trend]}, and its window is even")
-    if is_even and trend == "decoding":
-        return either(_BOTH[::-1], f"an even window under {path[trend]} may be a transposed convolution's")
-    if "upsampling" in own:
-        return either(_BOTH, "both kinds of convolution are used to upsample, and no bias tells which this is")
-    if word := own.get("convolution") or own.get("depthwise") or own.get("grouped") or path.get("reducing"):
-        return found(Role.CONV, f"its name says {word}")
-    if "encoding" in path and not is_even and not trend:
-        return found(Role.CONV, f"an odd window under {path['encoding']}")
-    if layer.outputs[0]:
-        return either(_BOTH, f"{layer.outputs[1]} fits both of its first two axes, and its name is not a known one")
-    return either((*_BOTH, Role.OTHER), "it has no bias, and its name is not a known one")
+def _by_norm(layer: Layer, path: dict[str, str]) -> Finding | None:
+    """The norm that is named with a layer may still come before it, so alone it proves no transposed convolution."""
+    first, second = layer.weight[:2]
+    if first == second or second == 1 or layer.norm_beside != second or layer.is_pointwise:
+        return None
+    if layer.has_even_window and _trend(path) in _RISING:
+        return found(Role.CONV_TRANSPOSE, "the norm beside it fits its second axis, and its window is even")
+    return either(_BOTH[::-1], "the norm beside it fits its second axis, and this model's norms follow their layers")
+
+
+def _shown(layer: Layer) -> Role | None:
+    """The kind of convolution that a layer's outputs show, whatever its name."""
+    outputs = layer.outputs[0] or layer.norm_beside
+    if len(layer.weight) < 3 or layer.weight[0] == layer.weight[1]:
+        return None
+    return {layer.weight[0]: Role.CONV, layer.weight[1]: Role.CONV_TRANSPOSE}.get(outputs)
+
+
+def _is_alike(layer: Layer, other: Layer | None, role: Role) -> bool:
+    return other is not None and other.weight[2:] == layer.weight[2:] and _shown(other) == role
+
+
+def _run_before(layer: Layer) -> list[Layer]:
+    run, earlier = [], layer.earlier
+    while earlier and earlier.weight == (layer.weight[1], *layer.weight[1:]):
+        run.append(earlier)
+        earlier = earlier.earlier
+    return run if _is_alike(layer, earlier, Role.CONV) else []
+
+
+def _namesakes(layer: Layer) -> tuple[str, Shape]:
+    return vocabulary.without_numbers(layer.name), layer.weight[2:]
+
+
+def _twins(layer: Layer, path: dict[str, str]) -> tuple[str, Shape, bool]:
+    return vocabulary.without_numbers(layer.own_name), layer.weight[2:], "contracting" in path
+
+
+def _transposed_parent(layer: Layer) -> str | None:
+    return vocabulary.kinds("module", layer.parent_name).get("transposed")
+
+
+def _trend(path: dict[str, str]) -> str:
+    return next((kind for kind in reversed(path) if kind in ("reducing", "enlarging", "decoding")), "")

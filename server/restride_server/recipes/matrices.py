@@ -20,11 +20,11 @@ class Matrices:
         """How many layers read each number of channels."""
         for layer in layers:
             self._inputs.update(layer.weight[1:2] or layer.weight)
-            if len(layer.weight) == 2 and (shown := _order_by_shape(layer)):
+            if len(layer.weight) == 2 and (shown := order_by_shape(layer)):
                 self._orders[layer.own_name in vocabulary.EITHER_ORDER].setdefault(shown.readings[0].role, layer.name)
 
     def find(self, layer: Layer) -> Finding:
-        if shown := _order_by_shape(layer):
+        if shown := order_by_shape(layer):
             return shown
         if known := self._config.family_role(layer.name):
             return known
@@ -48,6 +48,8 @@ class Matrices:
         kind = next((kind for kind in reversed(own) if kind in _BY_KIND or kind == "unclear"), None)
         if kind == "unclear":
             return either((Role.EMBEDDING, Role.DENSE), f"both tables and dense layers are named {own[kind]}")
+        if kind == "dense" and "embedding" in own and own.get("vague") == own[kind]:
+            return either((Role.EMBEDDING, Role.DENSE), f"its name says both {own['embedding']} and {own[kind]}")
         if kind == "embedding" and "subject" not in own and self._may_project(layer):
             return either((Role.DENSE, Role.EMBEDDING), f"its name says {own[kind]}, but it is shaped as a projection")
         if kind:
@@ -56,7 +58,19 @@ class Matrices:
             return found(Role.DENSE, f"its name says {word}")
         if _is_chained(layer):
             return found(Role.DENSE, "its axes chain with those of the layer beside it")
-        return either((Role.DENSE, Role.EMBEDDING, Role.DENSE_IO), "it has no bias, and its name is not a known one")
+        rows, columns = layer.weight
+        later = layer.later
+        if (
+            not layer.own_name
+            and not layer.earlier
+            and later
+            and later.bias_length
+            and rows != columns == later.weight[1]
+        ):
+            return found(Role.EMBEDDING, "it begins a series whose next layer reads one of its rows")
+        is_tall = "subject" in own or (rows > columns and self._inputs[columns] > 1 > self._inputs[rows])
+        roles = (Role.EMBEDDING, Role.DENSE) if is_tall else (Role.DENSE, Role.EMBEDDING)
+        return either((*roles, Role.DENSE_IO), "it has no bias, and its name is not a known one")
 
     def _may_project(self, layer: Layer) -> bool:
         """A table's rows are as long as what other layers read. A projection has that many rows instead."""
@@ -74,7 +88,7 @@ class Matrices:
         return found(role, f"stored in the same order as {example}")
 
 
-def _order_by_shape(layer: Layer) -> Finding | None:
+def order_by_shape(layer: Layer) -> Finding | None:
     rows, columns = layer.weight
     if rows == columns:
         return None

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 
 from restride_server.recipes import vocabulary
 from restride_server.recipes.checkpoint import MAGNITUDES, WEIGHTS, Layer, gather_layers, split_name
 from restride_server.recipes.config import Config
 from restride_server.recipes.groups import Groups
-from restride_server.recipes.kernels import find_kernel
+from restride_server.recipes.kernels import Kernels
 from restride_server.recipes.matrices import Matrices
 from restride_server.recipes.roles import Finding, Role, Shape, either, found, unknown
+from restride_server.recipes.spellings import Spellings
 
 _TORCH_MATRICES = re.compile(r"(in|q|k|v)_proj_weight|weight_(ih|hh|hr)(_l\d+)?(_reverse)?")
 """The matrices of MultiheadAttention and of the recurrent layers, which PyTorch applies as Linear does."""
@@ -17,9 +19,11 @@ _TORCH_MATRICES = re.compile(r"(in|q|k|v)_proj_weight|weight_(ih|hh|hr)(_l\d+)?(
 
 class NameEvidence:
     def __init__(self, shapes: Mapping[str, Shape], config: Config) -> None:
+        self._shapes = shapes
         self._layers = gather_layers(shapes)
         self._config = config
         self._matrices = Matrices(self._layers.values(), config)
+        self._kernels = Kernels(self._layers.values(), config)
         self._groups = Groups(self._layers.values(), config)
         self._is_pytorch = any(layer.weight for layer in self._layers.values())
 
@@ -38,7 +42,11 @@ class NameEvidence:
             return found(Role.OTHER, f"its name says {words['other']}")
         if self._is_pytorch and (self._config.given or (layer_name and "suspect" not in words)):
             return found(Role.OTHER, "PyTorch's layers call their weights 'weight', and this has another name")
-        return unknown(shape, "its name is not that of a PyTorch layer's weight")
+        return self._spellings.find(name, shape)
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self._shapes, self._config)
 
     def _weight(self, layer: Layer) -> Finding:
         if f"{layer.name}.weight" in self._layers:
@@ -49,7 +57,7 @@ class NameEvidence:
             return found(Role.OTHER, "its bias has the same shape, as in a layer norm")
         if len(layer.weight) == 2:
             return self._matrices.find(layer)
-        return self._groups.refine(layer, find_kernel(layer, self._config))
+        return self._groups.refine(layer, self._kernels.find(layer))
 
     def _empty(self, layer: Layer) -> Finding:
         if len(layer.weight) == 2:

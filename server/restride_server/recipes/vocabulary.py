@@ -23,9 +23,13 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+def without_numbers(name: str) -> str:
+    return _NUMBER.sub("#", name)
+
+
 def kinds(section: str, name: str) -> dict[str, str]:
     """The kinds of a section that `name` has a word of, each with that word. The kind of the last word comes last."""
-    return _kinds(section, _NUMBER.sub("#", name))
+    return _kinds(section, without_numbers(name))
 
 
 @lru_cache(maxsize=4096)
