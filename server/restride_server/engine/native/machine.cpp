@@ -1,6 +1,7 @@
 #include "machine.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -26,12 +27,7 @@ std::string setting(const char* name) {
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> runnable;
 #ifdef RESTRIDE_X86_PATHS
-#ifdef RESTRIDE_AVX512_EMULATION
-  const bool has_avx512 = __builtin_cpu_supports("avx2");
-#else
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
-#endif
-  if (has_avx512) runnable.push_back(&avx512_kernels);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) runnable.push_back(&avx512_kernels);
   if (__builtin_cpu_supports("avx2")) runnable.push_back(&avx2_kernels);
 #endif
   runnable.push_back(&portable_kernels);
@@ -46,6 +42,31 @@ const Kernels& choose_kernels() {
     names += (names.empty() ? "" : ", ") + std::string(kernels->name);
   }
   throw std::invalid_argument("RESTRIDE_KERNEL is '" + wanted + "', but this CPU runs only: " + names);
+}
+
+Streaming choose_streaming() {
+  const std::string wanted = setting("RESTRIDE_STREAM");
+  if (wanted.empty() || wanted == "auto") return Streaming::kAuto;
+  if (wanted == "always") return Streaming::kAlways;
+  if (wanted == "never") return Streaming::kNever;
+  throw std::invalid_argument("RESTRIDE_STREAM is '" + wanted + "', but must be auto, always or never");
+}
+
+// On the Xeons of the Skylake family, a streamed line holds one of the core's ten fill buffers all the way to the
+// memory. They are the ones with AVX-512 but without its byte permutes.
+bool streams_slowly() {
+#ifdef RESTRIDE_X86_PATHS
+  return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bw") && !__builtin_cpu_supports("avx512vbmi");
+#else
+  return false;
+#endif
+}
+
+Index level_2_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const Index reported = sysconf(_SC_LEVEL2_CACHE_SIZE); reported > 0) return reported;
+#endif
+  return 512 << 10;
 }
 
 int configured_threads() {
@@ -91,9 +112,9 @@ int quota_cpus(const std::string& folder) {
 
 }  // namespace
 
-const Kernels& chosen_kernels() {
-  static const Kernels& kernels = choose_kernels();
-  return kernels;
+Machine this_machine() {
+  static const Index cache_bytes = level_2_bytes();
+  return {choose_kernels(), choose_streaming(), streams_slowly(), cache_bytes};
 }
 
 int thread_count() {

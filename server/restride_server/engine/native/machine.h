@@ -1,12 +1,21 @@
-// What this process may use of the machine. Both functions throw std::invalid_argument for a setting that is wrong.
+// What this process may use of the machine. A function here throws std::invalid_argument for a setting that is wrong.
 #pragma once
 
 #include "simd/kernels.h"
 
 namespace restride {
 
-// The kernels that RESTRIDE_KERNEL names, or else the fastest that this CPU runs.
-const Kernels& chosen_kernels();
+enum class Streaming { kAuto, kAlways, kNever };
+
+// What a copy is compiled for.
+struct Machine {
+  const Kernels& kernels;  // Those that RESTRIDE_KERNEL names, or else the fastest that this CPU runs.
+  Streaming streaming;     // RESTRIDE_STREAM.
+  bool streams_slowly;     // One core writes long runs faster through the cache than past it.
+  Index level_2_bytes;     // Of one core's second-level cache.
+};
+
+Machine this_machine();
 
 // RESTRIDE_THREADS, or else the CPUs that the calling thread's affinity and the cgroup's quota allow.
 int thread_count();

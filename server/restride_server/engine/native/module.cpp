@@ -169,7 +169,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("scratch_bytes", [](const PythonProgram& self) { return self.program.scratch_bytes(); })
       .def("run", &PythonProgram::run, "inputs"_a, "outputs"_a, "cancel"_a = nb::none());
 
-  module.def("kernel_path", [] { return chosen_kernels().name; });
+  module.def("kernel_path", [] { return this_machine().kernels.name; });
   module.def("thread_count", &thread_count);
   module.def("cgroup_cpus", &cgroup_cpus);
   module.def("bytes_to_boundary", &bytes_to_boundary);

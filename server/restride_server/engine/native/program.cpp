@@ -9,9 +9,7 @@
 #include <stdexcept>
 
 #include "bounds.h"
-#include "machine.h"
 #include "pool.h"
-#include "tune.h"
 
 namespace restride {
 namespace {
@@ -138,7 +136,7 @@ Origin Program::reserve(Origin origin, Index size_bytes, std::string_view consta
 
 const Schedule& Program::schedule_for(const Axes& axes) {
   auto& schedule = schedules_[{reinterpret_cast<const char*>(axes.data()), axes.size() * sizeof(Axis)}];
-  if (!schedule) schedule = std::make_unique<Schedule>(axes, chosen_kernels());
+  if (!schedule) schedule = std::make_unique<Schedule>(axes, machine_);
   return *schedule;
 }
 

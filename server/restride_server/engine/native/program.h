@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "machine.h"
 #include "plan.h"
 #include "schedule.h"
 
@@ -50,6 +51,7 @@ class Program {
   static void run_range(const Stage& stage, Index begin, Index end, const Buffers& buffers, Workspace& workspace,
                         const CancelFlag& cancel);
 
+  const Machine machine_ = this_machine();
   // The first stage has all the copies that leave the scratch alone, and each other copy has its own.
   std::vector<Stage> stages_{1};
   // By the bytes of their axes: a model repeats few shapes many times.

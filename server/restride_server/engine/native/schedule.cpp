@@ -11,44 +11,6 @@
 namespace restride {
 namespace {
 
-using Loop = Schedule::Loop;
-
-Loop loop_along(const Axis& outer, Index inner_size) {
-  const auto at = [&](Index index) { return Offsets{index * outer.source_stride, index * outer.destination_stride}; };
-  return {divide_up(outer.size, inner_size), at(inner_size), at(outer.size - inner_size)};
-}
-
-Offsets offsets_at(const Loop& loop, Index i) {
-  return i + 1 < loop.count ? Offsets{i * loop.step.source, i * loop.step.destination} : loop.last;
-}
-
-// Counts through nested loops.
-class Odometer {
- public:
-  Odometer(const std::vector<Loop>& loops, Index position) : loops_(loops) {
-    for (std::size_t i = 0; i < loops.size(); ++i) {
-      indices_[i] = position % loops[i].count;
-      position /= loops[i].count;
-    }
-  }
-
-  // The offsets of this position. Then moves to the next, which after the last is the first.
-  Offsets take() {
-    Offsets sum{0, 0};
-    bool carries = true;
-    for (std::size_t i = 0; i < loops_.size(); ++i) {
-      const Offsets offsets = offsets_at(loops_[i], indices_[i]);
-      sum = {sum.source + offsets.source, sum.destination + offsets.destination};
-      if (carries && (carries = ++indices_[i] == loops_[i].count)) indices_[i] = 0;
-    }
-    return sum;
-  }
-
- private:
-  const std::vector<Loop>& loops_;
-  Index indices_[64];  // Each loop at least doubles a copy's size.
-};
-
 // One side of a box, laid out in a buffer as padded runs.
 struct Buffered {
   Axes box;                   // With that side's strides those of the buffer.
@@ -80,25 +42,28 @@ Buffered lay_out(const Axes& box, Index Axis::*stride, Index enough_bytes) {
   return buffered;
 }
 
-// The lines of a tile's source, in the order that memory delivers fastest: several pages at a time.
-std::vector<Index> lines_of(const Axes& tile) {
-  const Index kPageBytes = TUNE(page, 1<<20), kPagesAtOnce = TUNE(pages, 8);
-  const Buffered source = lay_out(tile, &Axis::source_stride, volume(tile));
+// The lines of one side of a tile, in the order that memory delivers fastest: from several pages at a time.
+std::vector<Index> lines_of(const Axes& tile, Index Axis::*stride) {
+  const Index kPageBytes = TUNE(page, 4096), kPagesAtOnce = TUNE(pages, 4);
+  if (run_bytes_of(tile, stride) < kLineBytes) return {};
+  const Buffered side = lay_out(tile, stride, volume(tile));
   struct Piece {
-    Index begin, end;
+    Index first, last;  // Bytes.
   };
   std::vector<Piece> pieces;
-  for (const Offsets& run : source.runs) {
-    for (Index at = 0; at < source.run_bytes; at += kPageBytes) {
-      pieces.push_back({run.source + at, run.source + std::min(at + kPageBytes, source.run_bytes)});
+  for (const Offsets& run : side.runs) {
+    for (Index at = 0; at < side.run_bytes; at += kPageBytes) {
+      pieces.push_back({run.source + at, run.source + std::min(at + kPageBytes, side.run_bytes) - 1});
     }
   }
   std::vector<Index> lines;
   for (std::size_t first = 0; first < pieces.size(); first += kPagesAtOnce) {
-    const std::size_t last = std::min<std::size_t>(first + kPagesAtOnce, pieces.size());
-    for (Index at = 0; at < std::min(kPageBytes, source.run_bytes); at += kLineBytes) {
-      for (std::size_t i = first; i < last; ++i) {
-        if (pieces[i].begin + at < pieces[i].end) lines.push_back(pieces[i].begin + at);
+    const std::size_t end = std::min<std::size_t>(first + kPagesAtOnce, pieces.size());
+    // A run that does not start on a line has its last byte in one line more.
+    for (Index at = 0; at < std::min(kPageBytes, side.run_bytes) + kLineBytes - 1; at += kLineBytes) {
+      for (std::size_t i = first; i < end; ++i) {
+        const Piece& piece = pieces[i];
+        if (piece.first + at < piece.last + kLineBytes) lines.push_back(std::min(piece.first + at, piece.last));
       }
     }
   }
@@ -120,55 +85,38 @@ Workspace& Workspace::of_this_thread() {
   return *workspace;
 }
 
-Schedule::Schedule(const Axes& axes, const Kernels& kernels) : kernels_(kernels) {
-  Tiling tiling = choose_tiling(axes);
-  Axes &tile = tiling.tile, &strip = tiling.strip;
-  tile_bytes_ = volume(tile);
-  for (std::size_t i = 0; i < axes.size(); ++i) {
-    if (tile[i].size == axes[i].size) continue;
-    tile_loops_.push_back(loop_along(axes[i], tile[i].size));
-    tile_count_ *= tile_loops_.back().count;
-  }
-  if (tiling.prefetches) prefetched_lines_ = lines_of(tile);
-  prefetched_count_ = Index(prefetched_lines_.size());
-
-  Index source_origin = 0;
-  if (tiling.gathers) {
-    Buffered gathered = lay_out(tile, &Axis::source_stride, 4 * kLineBytes);
-    if (gathered.run_bytes >= kLineBytes && gathered.size_bytes <= Workspace::kGatheredBytes) {
-      gathered_runs_ = std::move(gathered.runs);
-      gathered_run_bytes_ = gathered.run_bytes;
-      source_origin = gathered.origin;
-      tile = gathered.box;
-      for (std::size_t i = 0; i < axes.size(); ++i) strip[i].source_stride = tile[i].source_stride;
-    }
-  }
-  place_strips(axes, tile, strip);
-  for (PlacedStrip& placed : strips_) placed.offsets.source += source_origin;
-
-  writing_ = tiling.writing;
-  if (writing_ == Writing::kStaged || writing_ == Writing::kStreamed) {
-    const Buffered staged = lay_out(strip, &Axis::destination_stride, volume(strip));
-    const Index run_count = Index(staged.runs.size()), slot_count = (strips_.back().first_slot + 1) * run_count;
-    if (staged.run_bytes >= kLineBytes && staged.size_bytes + 2 * kLineBytes <= Workspace::kStagedBytes &&
-        slot_count <= Unwritten::kSlots) {
-      for (const Offsets& run : staged.runs) staged_runs_.push_back({run.destination, run.source});
-      for (PlacedStrip& placed : strips_) placed.first_slot *= run_count;
-      staged_run_bytes_ = staged.run_bytes;
-      staged_bytes_ = round_up(staged.size_bytes, kLineBytes) + kLineBytes;
-      slot_count_ = slot_count;
-      prefetched_lines_.resize(prefetched_count_ + staged.run_bytes / kLineBytes + 2);
-      strip = staged.box;
-    } else {
-      writing_ = Writing::kDirect;
-    }
-  }
-  kernel_.emplace(strip, kernels, writing_ == Writing::kLongStream);
+Schedule::Schedule(const Axes& axes, const Machine& machine) : kernels_(machine.kernels) {
+  Tiling tiling = choose_tiling(axes, machine);
+  streams_ = tiling.streams;
+  fuses_ = TUNE(fuse, 1) || axes[0].size >= kLongRunBytes;
+  place_tiles(axes, tiling.tile);
+  place_strips(axes, tiling.tile, tiling.strip);
+  if (tiling.gathers) plan_gathering(tiling.strip);
+  kernel_.emplace(tiling.strip, kernels_);
+  if (streams_) plan_staging(tiling.strip);
+  if (tiling.prefetches) plan_prefetching(tiling.tile);
   if (TUNE(debug, 0)) {
-    for (std::size_t i = 0; i < axes.size(); ++i) std::printf("%ld/%ld/%ld(%ld) ", strip[i].size, tile[i].size, axes[i].size, axes[i].source_stride);
-    std::printf("gather %ld x %ld, write %d: %ld x %ld, pf %ld\n", gathered_runs_.size(), gathered_run_bytes_, int(writing_), staged_runs_.size(), staged_run_bytes_, prefetched_lines_.size());
+    for (std::size_t i = 0; i < axes.size(); ++i) std::printf("%ld/%ld/%ld(%ld) ", tiling.strip[i].size, tiling.tile[i].size, axes[i].size, axes[i].source_stride);
+    std::printf("gather %ld x %ld, write %d: %ld x %ld, pf %ld pace %ld shift %d near %d\n", gathered_runs_.size(), gathered_run_bytes_, int(streams_), staged_runs_.size(), staged_run_bytes_, line_count_, pace_, shifts_, is_near_);
     std::fflush(stdout);
   }
+}
+
+void Schedule::place_tiles(const Axes& whole, const Axes& tile) {
+  constexpr Index kPiecesForASpare = 8;
+  tile_bytes_ = volume(tile);
+  Index later_strides = 0;
+  for (std::size_t i = 0; i < whole.size(); ++i) {
+    if (!tile_loops_.empty()) later_strides |= whole[i].destination_stride;
+    if (tile[i].size < whole[i].size) tile_loops_.push_back(loop_along(whole[i], tile[i].size));
+  }
+  if (tile_loops_.empty()) return;
+  Loop& first = tile_loops_[0];
+  const Index stride = first.axis.destination_stride;
+  shifts_ = stride < kLineBytes && kLineBytes % stride == 0 && first.count >= TUNE(spare, kPiecesForASpare) &&
+            (later_strides | first.piece_size * stride) % kLineBytes == 0;
+  if (shifts_) first.count = divide_up(first.axis.size + kLineBytes / stride - 1, first.piece_size);
+  for (const Loop& loop : tile_loops_) tile_count_ *= loop.count;
 }
 
 // Strips that follow each other along the first axis that cuts the destination continue each other's runs, so they
@@ -183,59 +131,115 @@ void Schedule::place_strips(const Axes& whole, const Axes& tile, const Axes& str
     if (!sharing) sharing = count;
   }
   Odometer odometer(loops, 0);
-  for (Index i = 0; i < count; ++i) strips_.push_back({odometer.take(), sharing ? i / sharing : 0});
+  for (Index i = 0; i < count; ++i, odometer.advance()) {
+    strips_.push_back({odometer.offsets(), sharing ? i / sharing : 0});
+  }
+}
+
+// Makes the source of `strip` the gathered buffer, if it fits there.
+void Schedule::plan_gathering(Axes& strip) {
+  Buffered gathered = lay_out(strip, &Axis::source_stride, 4 * kLineBytes);
+  if (gathered.run_bytes < kLineBytes || gathered.size_bytes > Workspace::kGatheredBytes) return;
+  gathered_runs_ = std::move(gathered.runs);
+  gathered_run_bytes_ = gathered.run_bytes;
+  gathered_origin_ = gathered.origin;
+  strip = gathered.box;
+}
+
+void Schedule::plan_staging(Axes strip) {
+  if (strip[0].size >= kLongRunBytes) return;
+  const Buffered staged = lay_out(strip, &Axis::destination_stride, volume(strip));
+  const Index run_count = Index(staged.runs.size()), slot_count = (strips_.back().first_slot + 1) * run_count;
+  if (staged.run_bytes < kLineBytes || staged.size_bytes + 2 * kLineBytes > Workspace::kStagedBytes ||
+      slot_count > Unwritten::kSlots) {
+    streams_ = false;
+    return;
+  }
+  for (const Offsets& run : staged.runs) staged_runs_.push_back({run.destination, run.source});
+  for (PlacedStrip& placed : strips_) placed.first_slot *= run_count;
+  staged_run_bytes_ = staged.run_bytes;
+  staged_bytes_ = round_up(staged.size_bytes, kLineBytes) + kLineBytes;
+  slot_count_ = slot_count;
+  staging_kernel_.emplace(staged.box, kernels_);
+  staged_pace_bytes_ = round_up(divide_up(volume(strip), blocks_per_strip()), kLineBytes);
+}
+
+void Schedule::plan_prefetching(const Axes& tile) {
+  const std::vector<Index> read = lines_of(tile, &Axis::source_stride);
+  const std::vector<Index> written = streams_ ? std::vector<Index>() : lines_of(tile, &Axis::destination_stride);
+  line_count_ = Index(std::max(read.size(), written.size()));
+  const auto pace_for = [&](Index blocks) { return divide_up(line_count_, blocks * Index(strips_.size())); };
+  pace_ = pace_for(blocks_per_strip());
+  streamed_pace_ = pace_for(kernel_->streamed_block_count() + Index(gathered_runs_.size()) / kGatheredAtOnce);
+  is_near_ = line_count_ * kLineBytes * (streams_ ? 1 : 2) <= TUNE(near, 20 << 10);
+  lines_.resize(line_count_ + std::max(pace_, streamed_pace_));
+  for (std::size_t i = 0; i < read.size(); ++i) lines_[i].source = read[i];
+  for (std::size_t i = 0; i < written.size(); ++i) lines_[i].destination = written[i];
+}
+
+Index Schedule::blocks_per_strip() const {
+  return (staging_kernel_ ? staging_kernel_ : kernel_)->block_count() + Index(gathered_runs_.size()) / kGatheredAtOnce;
 }
 
 void Schedule::run(const Byte* source, Byte* destination, Index first, Index last, Workspace& workspace,
                    const CancelFlag& cancel) const {
   const Runs gathered{gathered_runs_.data(), Index(gathered_runs_.size()), gathered_run_bytes_};
-  const Runs staged{staged_runs_.data(), Index(staged_runs_.size()), staged_run_bytes_};
-  const Index lines_per_strip = divide_up(prefetched_count_, Index(strips_.size()));
-  Lookahead ahead{};
-
-  // A staged strip is written only after the next one has been made. Reading it back at once would wait for its own
-  // stores, which queue behind the streamed ones.
+  Traffic traffic{};
+  Traffic::Behind& behind = traffic.behind;
+  behind.run_bytes = staged_run_bytes_;
+  behind.unwritten = &workspace.unwritten;
+  // One strip is made while the one before is streamed.
   Byte *making = workspace.staged + kLineBytes, *made = making + staged_bytes_;
-  Byte* made_destination = nullptr;
-  Index made_slot = 0;
-  const auto write_made = [&] {
-    if (!made_destination) return;
-    if (writing_ == Writing::kStaged) return kernels_.copy_runs(staged, made, made_destination);
-    kernels_.stream_runs(staged, made, made_destination, workspace.unwritten, made_slot, ahead);
+  const auto drain = [&] {
+    if (behind.to != behind.end || behind.next_run != behind.end_run) kernels_.drain(behind);
+    behind.pace_bytes = 0;
   };
 
-  Odometer odometer(tile_loops_, first);
-  Offsets next = odometer.take();
-  for (Index i = first; i < last && !cancel.load(std::memory_order_relaxed); ++i) {
-    const Byte* from = source + next.source;
-    Byte* const to = destination + next.destination;
-    next = odometer.take();
-    ahead = {source + next.source, prefetched_lines_.data(), prefetched_lines_.data() + prefetched_count_};
-    if (gathered.count) {
-      kernels_.copy_runs(gathered, from, workspace.gathered);
-      from = workspace.gathered;
-    }
+  const Index past_line = Index(reinterpret_cast<std::uintptr_t>(destination) % kLineBytes);
+  Odometer odometer(tile_loops_, first, shifts_ ? past_line / tile_loops_[0].axis.destination_stride : 0);
+  Index i = first;
+  const auto find_next = [&] {
+    for (; odometer.repeats(); ++i) odometer.advance();
+    return odometer.offsets();
+  };
+  for (Offsets next = find_next(); i < last && !cancel.load(std::memory_order_relaxed);) {
+    const Offsets tile = next;
+    odometer.advance();
+    ++i;
+    next = find_next();
+    traffic.ahead = {source + next.source, streams_ ? nullptr : destination + next.destination,
+                     lines_.data(),        lines_.data() + (i < last ? line_count_ : 0),
+                     pace_,                is_near_};
+
     for (const PlacedStrip& strip : strips_) {
-      if (writing_ != Writing::kStreamed) {
-        for (Index line = 0; line < lines_per_strip && ahead.next != ahead.end; ++line) {
-          __builtin_prefetch(ahead.base + *ahead.next++, 0, 2);
-        }
+      const Byte* from = source + tile.source + strip.offsets.source;
+      Byte* const to = destination + tile.destination + strip.offsets.destination;
+      if (gathered.count) {
+        kernels_.gather(gathered, from, workspace.gathered, traffic);
+        from = workspace.gathered + gathered_origin_;
       }
-      if (staged.count) {
-        (*kernel_)(from + strip.offsets.source, making);
-        write_made();
+      if (streams_ && fuses_ && kernel_->can_stream_to(to)) {
+        drain();
+        traffic.ahead.pace = streamed_pace_;
+        kernel_->stream(from, to, traffic);
+      } else if (staging_kernel_) {
+        staging_kernel_->write(from, making, traffic);
+        drain();
         std::swap(making, made);
-        made_destination = to + strip.offsets.destination;
-        made_slot = strip.first_slot;
+        behind.pace_bytes = staged_pace_bytes_;
+        behind.next_run = staged_runs_.data();
+        behind.end_run = behind.next_run + staged_runs_.size();
+        behind.staged = made;
+        behind.destination = to;
+        behind.next_slot = strip.first_slot;
       } else {
-        (*kernel_)(from + strip.offsets.source, to + strip.offsets.destination);
+        kernel_->write(from, to, traffic);
       }
     }
   }
-  write_made();
-  if (writing_ == Writing::kStreamed || writing_ == Writing::kLongStream) {
-    kernels_.finish_stream(workspace.unwritten, slot_count_);
-  }
+  if (!streams_) return;
+  drain();
+  kernels_.finish_stream(workspace.unwritten, slot_count_);
 }
 
 }  // namespace restride

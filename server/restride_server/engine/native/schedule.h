@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "loops.h"
 #include "strip.h"
 #include "tiling.h"
 
@@ -14,7 +15,7 @@ using CancelFlag = std::atomic<bool>;
 
 // The buffers that a tile passes through. Each thread has one.
 struct Workspace {
-  static constexpr Index kGatheredBytes = 512 << 10;
+  static constexpr Index kGatheredBytes = 64 << 10;
   static constexpr Index kStagedBytes = 64 << 10;
 
   // The calling thread's, made on first use. Throws std::bad_alloc.
@@ -28,7 +29,7 @@ struct Workspace {
 class Schedule {
  public:
   // `axes` is simplified.
-  Schedule(const Axes& axes, const Kernels& kernels);
+  Schedule(const Axes& axes, const Machine& machine);
 
   Index tile_count() const { return tile_count_; }
   Index tile_bytes() const { return tile_bytes_; }
@@ -37,36 +38,36 @@ class Schedule {
   void run(const Byte* source, Byte* destination, Index first, Index last, Workspace& workspace,
            const CancelFlag& cancel) const;
 
-  // The positions of a box along one axis of a larger one.
-  struct Loop {
-    Index count;
-    Offsets step;
-    Offsets last;  // Of the last position, which may overlap the one before.
-  };
-
  private:
   struct PlacedStrip {
-    Offsets offsets;  // From the tile's origin; in the gathered buffer, if there is one.
+    Offsets offsets;  // From the tile's origin.
     Index first_slot;
   };
 
+  void place_tiles(const Axes& whole, const Axes& tile);
   void place_strips(const Axes& whole, const Axes& tile, const Axes& strip);
+  void plan_gathering(Axes& strip);
+  void plan_staging(Axes strip);
+  void plan_prefetching(const Axes& tile);
+  Index blocks_per_strip() const;
 
   const Kernels& kernels_;
-  std::vector<Loop> tile_loops_;  // Innermost first.
+  std::vector<Loop> tile_loops_;
   Index tile_count_ = 1, tile_bytes_;
-
-  std::vector<Index> prefetched_lines_;
-  Index prefetched_count_ = 0;
-  std::vector<Offsets> gathered_runs_;
-  Index gathered_run_bytes_ = 0;
-
+  bool shifts_ = false;  // The tiles move along their first loop, to start on lines of the destination.
   std::vector<PlacedStrip> strips_;
-  std::optional<StripKernel> kernel_;
 
-  Writing writing_;
+  std::vector<Offsets> lines_;  // Of a tile, and then spare entries.
+  Index line_count_ = 0, pace_ = 1, streamed_pace_ = 1;
+  bool is_near_ = false;
+
+  std::vector<Offsets> gathered_runs_;
+  Index gathered_run_bytes_ = 0, gathered_origin_ = 0;
+
+  bool streams_, fuses_;
+  std::optional<StripKernel> kernel_, staging_kernel_;
   std::vector<Offsets> staged_runs_;
-  Index staged_bytes_ = 0, staged_run_bytes_ = 0, slot_count_ = 0;
+  Index staged_bytes_ = 0, staged_run_bytes_ = 0, staged_pace_bytes_ = 0, slot_count_ = 0;
 };
 
 }  // namespace restride

@@ -4,7 +4,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
-#include "tune.h"
+#include <tuple>
+#include <utility>
 
 namespace restride {
 namespace {
@@ -37,18 +38,18 @@ std::vector<Index> offsets_of(const Axes& group, Index Offsets::*side) {
 }
 
 // The transpose that does the least work, where a block that overlaps its neighbour costs as much as a whole one.
-Kernel cheapest_transpose(const Kernels& kernels, Index side, Index rows, Index columns) {
-  Kernel best = nullptr;
+std::pair<Kernel, Index> cheapest_transpose(const Kernels& kernels, Index side, Index rows, Index columns) {
+  std::pair<Kernel, Index> best{nullptr, 1};  // With its number of blocks.
   Index best_cost = std::numeric_limits<Index>::max();
   const auto consider = [&](Kernel kernel, Index block_rows, Index block_columns, Index block_cost) {
-    const Index cost = divide_up(rows, block_rows) * divide_up(columns, block_columns) * block_cost;
-    if (rows >= block_rows && columns >= block_columns && cost < best_cost) best = kernel, best_cost = cost;
+    const Index blocks = divide_up(rows, block_rows) * divide_up(columns, block_columns), cost = blocks * block_cost;
+    if (rows >= block_rows && columns >= block_columns && cost < best_cost) best = {kernel, blocks}, best_cost = cost;
   };
   for (Index i = 0; i < kernels.vector_count; ++i) {
     const VectorKernels& vectors = kernels.vectors[i];
     // The shuffles cost the same at every size. Each lane adds a load, or a store, which is dearer.
     consider(vectors.tall[floor_log2(side) - 1], side * vectors.lanes, side, 6 + 2 * vectors.lanes);
-    consider(vectors.wide[floor_log2(side) - 1], side, side * vectors.lanes, 6 + TUNE(wide,3) * vectors.lanes);
+    consider(vectors.wide[floor_log2(side) - 1], side, side * vectors.lanes, 6 + 3 * vectors.lanes);
   }
   return best;
 }
@@ -93,14 +94,15 @@ Axis take_walk(Axes& axes) {
 
 }  // namespace
 
-StripKernel::StripKernel(Axes axes, const Kernels& kernels, bool streams) {
+StripKernel::StripKernel(Axes axes, const Kernels& kernels) {
   const Offsets origin = simplify(axes);
   strip_.width_bytes = axes[0].size;
   axes.erase(axes.begin());
   if (!choose_transpose(axes, origin, kernels) && !choose_fill(axes, origin, kernels)) {
     choose_move(axes, origin, kernels);
   }
-  if (streams) kernel_ = kernels.stream_long;
+  block_count_ *= Index(repeats_.size());
+  streamed_block_count_ *= Index(repeats_.size());
   strip_.repeats = repeats_.data();
   strip_.repeat_count = Index(repeats_.size());
   strip_.row_offsets = row_offsets_.data();
@@ -121,10 +123,12 @@ bool StripKernel::choose_transpose(Axes axes, Offsets origin, const Kernels& ker
   }
   const Index rows = strip_.rows = volume(row_axes), columns = strip_.columns = volume(column_axes);
 
-  if ((kernel_ = cheapest_transpose(kernels, kLaneBytes / width, rows, columns))) {
+  std::tie(kernel_, block_count_) = cheapest_transpose(kernels, kLaneBytes / width, rows, columns);
+  if (kernel_) {
     row_offsets_ = offsets_of(row_axes, &Offsets::source);
     column_offsets_ = offsets_of(column_axes, &Offsets::destination);
     repeats_ = enumerate(axes, origin);
+    choose_streaming_transpose(kernels);
     return true;
   }
 
@@ -147,9 +151,22 @@ bool StripKernel::choose_transpose(Axes axes, Offsets origin, const Kernels& ker
     strip_.columns = pixels.size;
     row_offsets_ = offsets_of(row_axes, &Offsets::source);
   }
+  block_count_ = divide_up(pixels.size * width, vectors->lanes * kLaneBytes);
   axes.insert(axes.begin(), pixel_axes.begin() + 1, pixel_axes.end());
   repeats_ = enumerate(axes, origin);
   return true;
+}
+
+void StripKernel::choose_streaming_transpose(const Kernels& kernels) {
+  const Index column_bytes = strip_.rows * strip_.width_bytes, side = kLaneBytes / strip_.width_bytes;
+  Index all_offsets = column_bytes;
+  for (const Index offset : column_offsets_) all_offsets |= offset;
+  for (const Offsets& repeat : repeats_) all_offsets |= repeat.destination;
+  // An overlapping block would send its lines to the memory twice.
+  if (all_offsets % kLineBytes != 0 || 8 * round_up(strip_.columns, side) > 9 * strip_.columns) return;
+  streaming_kernel_ = kernels.stream_tall[floor_log2(side) - 1];
+  streaming_mask_ = kLineBytes - 1;
+  streamed_block_count_ = column_bytes / kLineBytes * divide_up(strip_.columns, side);
 }
 
 bool StripKernel::choose_fill(Axes axes, Offsets origin, const Kernels& kernels) {
@@ -174,6 +191,7 @@ void StripKernel::choose_move(Axes axes, Offsets origin, const Kernels& kernels)
   repeats_ = enumerate(axes, origin);
   kernel_ = width <= kLaneBytes && is_power_of_two(width) ? for_run(kernels.move_exactly, width)
                                                           : for_run(kernels.move, width);
+  if (width >= kLongRunBytes) streaming_kernel_ = kernels.stream_long;
 }
 
 }  // namespace restride

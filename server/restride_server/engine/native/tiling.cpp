@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "strip.h"
 #include "tune.h"
 
 namespace restride {
@@ -126,52 +127,80 @@ Index run_bytes_of(const Axes& box, Index Axis::*stride) {
   return run_bytes;
 }
 
-Tiling choose_tiling(const Axes& axes) {
+namespace {
+
+Tiling cached_tiling(const Axes& axes, const Machine& machine) {
+  Tiling tiling;
+  Box box(axes);
+  box.grow_run(kSource, TUNE(drs, 64));
+  box.grow_run(kDestination, TUNE(drd, 128));
+  box.grow_volume(kSource, TUNE(dstrip, 4 << 10));
+  tiling.strip = box.axes();
+  box.keep_as_step();
+  // The tile whose runs are longest on both sides, since each new run is a wait for the memory.
+  const Index most = TUNE(dtile, std::clamp<Index>(machine.level_2_bytes / 8, 32 << 10, 128 << 10)), enough = TUNE(drun, 2048);
+  double best_cost = std::numeric_limits<double>::max();
+  for (Index source_bytes = 128; source_bytes <= enough; source_bytes *= 2) {
+    Box rows = box;
+    rows.grow_run(kSource, source_bytes);
+    if (!tiling.tile.empty() && 2 * volume(rows.axes()) > 3 * most) break;
+    Box tile = rows;
+    tile.grow_run(kDestination, enough);
+    if (volume(tile.axes()) > most) (tile = rows).grow_volume(kDestination, most);
+    tile.grow_volume(kDestination, TUNE(dmin, 8 << 10));
+    const auto cost_of = [&](auto side) { return 1 / double(std::min(run_bytes_of(tile.axes(), side), enough)); };
+    const double cost = cost_of(kSource) + cost_of(kDestination) * double(TUNE(dw, 15)) / 10;
+    if (cost < best_cost) best_cost = cost, tiling.tile = tile.axes();
+  }
+  tiling.gathers = TUNE(gather, axes[0].size < 32 && crowds_a_set(tiling.strip, kSource, 512));
+  tiling.prefetches = TUNE(pf, volume(axes) >= (128 << 10));
+  return tiling;
+}
+
+Tiling streamed_tiling(const Axes& axes) {
+  Tiling tiling;
+  const auto strip_with = [&](Index source_bytes) {
+    Box box(axes);
+    box.grow_run(kSource, source_bytes);
+    box.grow_run(kDestination, TUNE(rd, 128));
+    const Axes whole_runs = closed(axes, box.axes());
+    if (volume(whole_runs) <= TUNE(close, 12 << 10)) box.grow_run(kDestination, volume(whole_runs));
+    box.grow_volume(kSource, TUNE(strip, 4 << 10));
+    return box;
+  };
+  Box box = strip_with(TUNE(srs, kLaneBytes));
+  tiling.gathers = TUNE(gather, axes[0].size < 32 && crowds_a_set(box.axes(), kSource, 512));
+  if (tiling.gathers) box = strip_with(TUNE(grs, kLineBytes));
+  tiling.strip = box.axes();
+  box.keep_as_step();
+  box.grow_volume(kSource, TUNE(tile, 16 << 10));
+  Box largest = box;
+  largest.grow_volume(kSource, TUNE(gtile, 128 << 10));
+  box.grow_run(kSource, TUNE(rs, 4096));
+  tiling.tile = volume(box.axes()) < volume(largest.axes()) ? box.axes() : largest.axes();
+  tiling.prefetches = TUNE(pf, 1);
+  tiling.streams = true;
+  return tiling;
+}
+
+}  // namespace
+
+Tiling choose_tiling(const Axes& axes, const Machine& machine) {
   const Index bytes = volume(axes), width = axes[0].size;
   if (bytes <= TUNE(one, 16 << 10)) return {axes, axes};
 
-  const bool is_large = bytes >= TUNE(large, 6 << 20);
-  const bool streams = is_large && run_bytes_of(axes, kDestination) >= 256;
-  Box box(axes);
-  if (width >= (streams ? TUNE(longrun, 16 << 10) : 1024)) {
+  const bool streams = TUNE(st, machine.streaming == Streaming::kAuto ? bytes >= (8 << 20) : machine.streaming == Streaming::kAlways) && run_bytes_of(axes, kDestination) >= 256;
+  if (width >= (streams ? kLongRunBytes : TUNE(dlong, 1024))) {
+    Box box(axes);
     box.grow_volume(kDestination, streams ? 256 << 10 : 64 << 10);
-    return {box.axes(), box.axes(), false, false, streams ? Writing::kLongStream : Writing::kDirect};
+    return {box.axes(), box.axes(), false, false, streams};
   }
-
-  Tiling tiling;
-  const Index source_bytes = streams ? TUNE(srs, kLaneBytes) : TUNE(drs, 64);
-  box.grow_run(kSource, source_bytes);
-  box.grow_run(kDestination, streams ? TUNE(rd, width == 1 ? 256 : 512) : TUNE(drd, 256));
-  if (const Axes whole_runs = closed(axes, box.axes()); streams && volume(whole_runs) <= TUNE(close, 12 << 10)) {
-    box.grow_run(kDestination, volume(whole_runs));
+  if (!streams) return cached_tiling(axes, machine);
+  if (machine.streams_slowly && machine.streaming == Streaming::kAuto && TUNE(st, 0) == 0) {
+    Tiling cached = cached_tiling(axes, machine);
+    if (run_bytes_of(cached.tile, kDestination) >= TUNE(keep, 1024)) return cached;
   }
-  box.grow_volume(kSource, streams ? TUNE(strip, 1 << 10) : TUNE(dstrip, 8 << 10));
-  tiling.strip = box.axes();
-
-  box.keep_as_step();
-  box.grow_volume(kSource, TUNE(tile, 16 << 10));
-  Box large = box;
-  large.grow_volume(kSource, streams ? TUNE(gtile, 128 << 10) : TUNE(dgtile, 32 << 10));
-  const Index run_bytes = run_bytes_of(large.axes(), kSource);
-  const bool reads_lines = run_bytes >= kLineBytes;
-  const bool is_scattered = volume(large.axes()) / run_bytes > TUNE(few, 24);
-  tiling.gathers = reads_lines && width < 32 && ((TUNE(always, 0) && is_scattered) || crowds_a_set(tiling.strip, kSource, 512));
-  tiling.gathers = TUNE(gather, tiling.gathers) && reads_lines;
-  if (is_scattered) {
-    box.grow_volume(kSource, volume(large.axes()));
-  } else {
-    box.grow_run(kSource, TUNE(rs, 2048));
-  }
-  tiling.tile = box.axes();
-  tiling.prefetches = TUNE(pf, is_large) && reads_lines;
-
-  const Index written_run_bytes = run_bytes_of(tiling.strip, kDestination);
-  if (streams && written_run_bytes >= 2 * kLineBytes) {
-    tiling.writing = Writing::kStreamed;
-  } else if (written_run_bytes >= kLineBytes && TUNE(stage, width < kLaneBytes && crowds_a_set(tiling.strip, kDestination, 64))) {
-    tiling.writing = Writing::kStaged;
-  }
-  return tiling;
+  return streamed_tiling(axes);
 }
 
 }  // namespace restride

@@ -2,16 +2,9 @@
 #pragma once
 
 #include "axes.h"
+#include "machine.h"
 
 namespace restride {
-
-// How the destination is written.
-enum class Writing {
-  kDirect,      // By the kernel.
-  kStaged,      // From a staging buffer, because the strip's runs would evict each other.
-  kStreamed,    // From a staging buffer, past the cache.
-  kLongStream,  // By the kernel, past the cache.
-};
 
 // A tile is what is read at a time, and a strip is the part of it that is written at a time. Both are boxes: the
 // copy's axes with smaller sizes. Where a box does not divide an axis, the last one overlaps its neighbour, so that
@@ -19,13 +12,13 @@ enum class Writing {
 struct Tiling {
   Axes tile;
   Axes strip;
-  bool gathers = false;  // Each tile is first copied to a buffer, from which its strips are read.
+  bool gathers = false;  // Each strip is first copied to a buffer, because its rows would evict each other.
   bool prefetches = false;
-  Writing writing = Writing::kDirect;
+  bool streams = false;  // The destination is written past the cache.
 };
 
 // `axes` is simplified.
-Tiling choose_tiling(const Axes& axes);
+Tiling choose_tiling(const Axes& axes, const Machine& machine);
 
 // The length of the contiguous runs that one side of a box consists of.
 Index run_bytes_of(const Axes& box, Index Axis::*stride);

@@ -45,8 +45,9 @@ const Kernels RESTRIDE_TABLE(RESTRIDE_PATH) = {
     {fill<1>, fill<2>, fill<4>, fill<8>, fill<16>, fill<32>, fill<64>},
     {move_exactly<1>, move_exactly<2>, move_exactly<4>, move_exactly<8>, move_exactly<16>},
     stream_long,
-    copy_runs,
-    stream_runs,
+    {stream_tall<2>, stream_tall<4>, stream_tall<8>, stream_tall<16>},
+    gather,
+    drain,
     finish_stream,
 };
 

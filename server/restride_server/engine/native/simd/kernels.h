@@ -26,20 +26,11 @@ struct Strip {
   Index run_bytes;
 };
 
-using Kernel = void (*)(const Strip& strip, const Byte* source, Byte* destination);
-
 // Contiguous runs of one length, between a tensor and a buffer.
 struct Runs {
   const Offsets* offsets;
   Index count;
   Index run_bytes;
-};
-
-// Lines to ask the memory for, ahead of their use.
-struct Lookahead {
-  const Byte* base;
-  const Index* next;
-  const Index* end;  // Followed by spare entries, one for each line that a run touches.
 };
 
 // What a stream of runs has not written yet, because only whole lines can bypass the cache (see stream.h).
@@ -60,6 +51,39 @@ struct Unwritten {
   Index next_fragment;
 };
 
+// What the memory is given to do while a kernel computes: a little after each of its blocks (see traffic.h).
+struct Traffic {
+  // The lines of the next tile.
+  struct Ahead {
+    const Byte* source;
+    const Byte* destination;  // Null if it bypasses the cache.
+    const Offsets* next;
+    const Offsets* end;  // Followed by `pace` spare entries.
+    Index pace;          // Entries for each block.
+    bool is_near;        // They fit the first-level cache.
+  } ahead;
+
+  // The strip before, on its way from a staging buffer past the cache.
+  struct Behind {
+    // The whole lines that are left of the current run.
+    const Byte* from;
+    Byte* to;
+    Byte* end;
+    Index pace_bytes;  // For each block. Zero if nothing is staged.
+
+    // The other runs, each of a line or more. `staged` has a spare line at each end.
+    const Offsets* next_run;
+    const Offsets* end_run;
+    Index run_bytes;
+    const Byte* staged;
+    Byte* destination;
+    Index next_slot;
+    Unwritten* unwritten;
+  } behind;
+};
+
+using Kernel = void (*)(const Strip& strip, const Byte* source, Byte* destination, Traffic& traffic);
+
 // The kernels for vectors of one size. Each array is indexed by log2 of the rows of its square block, less one.
 struct VectorKernels {
   Index lanes;
@@ -68,6 +92,8 @@ struct VectorKernels {
   Kernel split[4];  // Few columns, from a dense source: pixels to planes.
   Kernel weave[4];  // Few rows, to a dense destination: planes to pixels.
 };
+
+constexpr Index kGatheredAtOnce = 8;
 
 struct Kernels {
   const char* name;
@@ -78,11 +104,11 @@ struct Kernels {
   Kernel fill[7];
   Kernel move_exactly[5];  // Runs of 1, 2, 4, 8 and 16 bytes.
   Kernel stream_long;      // A move of long runs that bypasses the cache.
-  // Runs of a line or more, through the cache.
-  void (*copy_runs)(const Runs& runs, const Byte* source, Byte* destination);
-  // Runs of a line or more, past the cache. `staged` has a spare line at each end. Run i uses `first_slot` + i.
-  void (*stream_runs)(const Runs& runs, const Byte* staged, Byte* destination, Unwritten& unwritten, Index first_slot,
-                      Lookahead& lookahead);
+  Kernel stream_tall[4];   // A transpose that bypasses the cache. Every column is whole, aligned lines.
+  // Copies runs of a line or more into a buffer. A block is kGatheredAtOnce of them.
+  void (*gather)(const Runs& runs, const Byte* source, Byte* buffer, Traffic& traffic);
+  // Streams all that is left of a staged strip.
+  void (*drain)(Traffic::Behind& behind);
   // Writes what is left, and orders all streamed stores before any later store.
   void (*finish_stream)(Unwritten& unwritten, Index slot_count);
 };

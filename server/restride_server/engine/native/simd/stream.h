@@ -4,7 +4,6 @@
 #pragma once
 
 #include "kernels.h"
-#include "move.h"
 #include "vector.h"
 
 namespace restride {
@@ -63,65 +62,52 @@ __attribute__((noinline)) void start_afresh(Unwritten& unwritten, Index slot, co
   if (past_line(to)) postpone(unwritten, from, to, kLineBytes - past_line(to));
 }
 
-void stream_runs(const Runs& runs, const Byte* staged, Byte* destination, Unwritten& unwritten, Index first_slot,
-                 Lookahead& lookahead) {
-  const Index run_bytes = runs.run_bytes;
-  const Byte* const ahead = lookahead.base;
-  const Index* next = lookahead.next;
-  // One request for each line written: a burst of them would overflow the core's queue, and be dropped.
-  const auto prefetch = [&] { __builtin_prefetch(ahead + *next++, 0, 3); };
-  Index slot = first_slot;
-  for (const Offsets *run = runs.offsets, *end = run + runs.count; run != end; ++run, ++slot) {
-    const Byte* from = staged + run->source;
-    Byte* to = destination + run->destination;
-    Byte* const run_end = to + run_bytes;
+// Streams about `quota_bytes` of a staged strip. A run's ragged ends are dealt with as it is opened.
+__attribute__((noinline)) void stream_runs(Traffic::Behind& behind, Index quota_bytes) {
+  const Byte* from = behind.from;
+  Byte *to = behind.to, *end = behind.end;
+  for (;;) {
+    for (; to != end && quota_bytes > 0; from += kLineBytes, to += kLineBytes, quota_bytes -= kLineBytes) {
+      stream_line(from, to);
+    }
+    if (quota_bytes <= 0 || behind.next_run == behind.end_run) break;
+
+    Unwritten& unwritten = *behind.unwritten;
+    const Offsets run = *behind.next_run++;
+    const Index slot = behind.next_slot++;
+    from = behind.staged + run.source;
+    to = behind.destination + run.destination;
+    Byte* const run_end = to + behind.run_bytes;
+    end = run_end - past_line(run_end);
     const Index held_bytes = past_line(to);
-    if (next > lookahead.end) next = lookahead.end;
     if (unwritten.tail_ends[slot] == to) {
       stream_joined(unwritten.tails[slot], held_bytes, from - held_bytes, to - held_bytes);
+      quota_bytes -= kLineBytes;
     } else if (held_bytes || unwritten.tail_ends[slot]) {
       start_afresh(unwritten, slot, from, to);
     }
     if (held_bytes) {
-      prefetch();
       from += kLineBytes - held_bytes;
       to += kLineBytes - held_bytes;
     }
-    for (const Byte* last = run_end - kLineBytes; to <= last; from += kLineBytes, to += kLineBytes) {
-      stream_line(from, to);
-      prefetch();
-    }
-    if (to != run_end) {
-      copy_exactly<kLineBytes>(from, unwritten.tails[slot]);
+    if (end != run_end) {
+      copy_exactly<kLineBytes>(from + (end - to), unwritten.tails[slot]);
       unwritten.tail_ends[slot] = run_end;
     } else if (held_bytes) {
       unwritten.tail_ends[slot] = nullptr;
     }
   }
-  lookahead.next = next;
+  behind.from = from;
+  behind.to = to;
+  behind.end = end;
 }
+
+void drain(Traffic::Behind& behind) { stream_runs(behind, INT64_MAX); }
 
 void finish_stream(Unwritten& unwritten, Index slot_count) {
   for (Index slot = 0; slot < slot_count; ++slot) release_slot(unwritten, slot);
   for (Unwritten::Fragment& fragment : unwritten.fragments) write_fragment(fragment);
   fence_streamed_stores();
-}
-
-// Runs of many lines need no staging. Each is read as several streams.
-void stream_long(const Strip& strip, const Byte* source, Byte* destination) {
-  constexpr Index kParts = 4;
-  const Index run_bytes = strip.run_bytes;
-  for_each_run(strip, source, destination, [run_bytes](const Byte* from, Byte* to) {
-    Index at = (kLineBytes - past_line(to)) % kLineBytes;
-    __builtin_memcpy(to, from, at);
-    const Index part_bytes = (run_bytes - at) / (kParts * kLineBytes) * kLineBytes;
-    for (const Index end = at + part_bytes; at < end; at += kLineBytes) {
-      RESTRIDE_UNROLL
-      for (Index part = 0; part < kParts; ++part) stream_line(from + at + part * part_bytes, to + at + part * part_bytes);
-    }
-    for (at += (kParts - 1) * part_bytes; at + kLineBytes <= run_bytes; at += kLineBytes) stream_line(from + at, to + at);
-    __builtin_memcpy(to + at, from + at, run_bytes - at);
-  });
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "traffic.h"
 #include "vector.h"
 
 namespace restride {
@@ -24,9 +25,19 @@ RESTRIDE_INLINE void transpose_squares(typename Vector<kLanes>::Type (&v)[kSide]
   }
 }
 
+// Each vector gets one column of kSide * kLanes rows.
+template <int kSide, int kLanes>
+RESTRIDE_INLINE void load_columns(const Byte* from, const Index* rows, typename Vector<kLanes>::Type (&v)[kSide]) {
+  RESTRIDE_UNROLL
+  for (int i = 0; i < kSide; ++i) {
+    v[i] = Vector<kLanes>::load_lanes([&](int lane) { return from + rows[lane * kSide + i]; });
+  }
+  transpose_squares<kSide, kLanes>(v);
+}
+
 // Loads lanes and stores whole vectors. Needs kSide * kLanes rows and kSide columns.
 template <int kSide, int kLanes>
-void transpose_tall(const Strip& strip, const Byte* source, Byte* __restrict destination) {
+RESTRIDE_KERNEL transpose_tall(const Strip& strip, const Byte* source, Byte* __restrict destination, Traffic& traffic) {
   using V = Vector<kLanes>;
   constexpr Index kWidth = kLaneBytes / kSide;
   for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
@@ -38,21 +49,44 @@ void transpose_tall(const Strip& strip, const Byte* source, Byte* __restrict des
       for (int i = 0; i < kSide; ++i) to[i] = destination + origin.destination + strip.column_offsets[column + i];
       for_each_step(strip.rows, kSide * kLanes, [&](Index row) {
         typename V::Type v[kSide];
-        RESTRIDE_UNROLL
-        for (int i = 0; i < kSide; ++i) {
-          v[i] = V::load_lanes([&](int lane) { return from + strip.row_offsets[row + lane * kSide + i]; });
-        }
-        transpose_squares<kSide, kLanes>(v);
+        load_columns<kSide, kLanes>(from, strip.row_offsets + row, v);
         RESTRIDE_UNROLL
         for (int i = 0; i < kSide; ++i) V::store(to[i] + row * kWidth, v[i]);
+        keep_busy(traffic);
       });
+    });
+  }
+}
+
+// The same past the cache, which needs all the parts of a line to be stored together.
+template <int kSide>
+RESTRIDE_KERNEL stream_tall(const Strip& strip, const Byte* source, Byte* __restrict destination, Traffic& traffic) {
+  constexpr Index kWidth = kLaneBytes / kSide, kParts = kLineBytes / kWidestBytes;
+  for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
+    const Offsets origin = strip.repeats[repeat];
+    for_each_step(strip.columns, kSide, [&](Index column) {
+      const Byte* from = source + origin.source + column * kWidth;
+      for (Index row = 0; row < strip.rows; row += kLineBytes / kWidth) {
+        Widest::Type v[kParts][kSide];
+        RESTRIDE_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          load_columns<kSide, RESTRIDE_LANES>(from, strip.row_offsets + row + part * kWidestBytes / kWidth, v[part]);
+        }
+        RESTRIDE_UNROLL
+        for (int i = 0; i < kSide; ++i) {
+          Byte* to = destination + origin.destination + row * kWidth + strip.column_offsets[column + i];
+          RESTRIDE_UNROLL
+          for (int part = 0; part < kParts; ++part) Widest::stream(to + part * kWidestBytes, v[part][i]);
+        }
+        keep_busy(traffic);
+      }
     });
   }
 }
 
 // Loads whole vectors and stores lanes. Needs kSide rows and kSide * kLanes columns.
 template <int kSide, int kLanes>
-void transpose_wide(const Strip& strip, const Byte* source, Byte* __restrict destination) {
+RESTRIDE_KERNEL transpose_wide(const Strip& strip, const Byte* source, Byte* __restrict destination, Traffic& traffic) {
   using V = Vector<kLanes>;
   constexpr Index kWidth = kLaneBytes / kSide;
   for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
@@ -71,6 +105,7 @@ void transpose_wide(const Strip& strip, const Byte* source, Byte* __restrict des
         for (int i = 0; i < kSide; ++i) {
           V::store_lanes([&](int lane) { return to + strip.column_offsets[column + lane * kSide + i]; }, v[i]);
         }
+        keep_busy(traffic);
       });
     });
   }
@@ -82,7 +117,7 @@ void transpose_wide(const Strip& strip, const Byte* source, Byte* __restrict des
 // so the last one is loaded or stored with the lane that ends where the block does: nothing past it is touched.
 
 template <int kSide, int kLanes>
-void split_pixels(const Strip& strip, const Byte* source, Byte* __restrict destination) {
+RESTRIDE_KERNEL split_pixels(const Strip& strip, const Byte* source, Byte* __restrict destination, Traffic& traffic) {
   using V = Vector<kLanes>;
   const Index channels = strip.columns, block_bytes = channels * kLaneBytes, piece_bytes = block_bytes / kSide;
   const auto sort = V::repeat(strip.shuffles[0]), sort_last = V::repeat(strip.shuffles[1]);
@@ -107,12 +142,13 @@ void split_pixels(const Strip& strip, const Byte* source, Byte* __restrict desti
       for (int i = 0; i < kSide; ++i) {
         if (i <= kSide / 2 || i < channels) V::store(planes[i] + plane_offset, v[i]);
       }
+      keep_busy(traffic);
     });
   }
 }
 
 template <int kSide, int kLanes>
-void weave_planes(const Strip& strip, const Byte* source, Byte* __restrict destination) {
+RESTRIDE_KERNEL weave_planes(const Strip& strip, const Byte* source, Byte* __restrict destination, Traffic& traffic) {
   using V = Vector<kLanes>;
   const Index channels = strip.rows, block_bytes = channels * kLaneBytes, piece_bytes = block_bytes / kSide;
   const auto mix = V::repeat(strip.shuffles[0]), mix_last = V::repeat(strip.shuffles[1]);
@@ -135,6 +171,7 @@ void weave_planes(const Strip& strip, const Byte* source, Byte* __restrict desti
       }
       V::store_lanes([&](int lane) { return to + (lane + 1) * block_bytes - kLaneBytes; },
                      V::shuffle(v[kSide - 1], mix_last) | V::shuffle(v[kSide - 2], mix_before_last));
+      keep_busy(traffic);
     });
   }
 }

@@ -6,15 +6,14 @@
 
 #include "../types.h"
 
-#if defined(RESTRIDE_AVX512_EMULATION)
-#include RESTRIDE_AVX512_EMULATION
-#elif defined(__x86_64__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
 #define RESTRIDE_INLINE inline __attribute__((always_inline))
+#define RESTRIDE_KERNEL __attribute__((flatten)) void
 #define RESTRIDE_UNROLL _Pragma("GCC unroll 16")
 
 namespace restride {
@@ -174,6 +173,17 @@ struct Vector<4> {
 using Widest = Vector<RESTRIDE_LANES>;
 constexpr Index kWidestBytes = RESTRIDE_LANES * kLaneBytes;
 
+template <int kBytes>
+RESTRIDE_INLINE void copy_exactly(const Byte* from, Byte* to) {
+  if constexpr (kBytes <= kLaneBytes) {
+    __builtin_memcpy(to, from, kBytes);
+  } else {
+    using V = Vector<(kBytes < kWidestBytes ? kBytes : kWidestBytes) / kLaneBytes>;
+    RESTRIDE_UNROLL
+    for (Index i = 0; i < kBytes; i += sizeof(typename V::Type)) V::store(to + i, V::load(from + i));
+  }
+}
+
 RESTRIDE_INLINE void fence_streamed_stores() {
 #ifdef __x86_64__
   _mm_sfence();
@@ -184,11 +194,7 @@ RESTRIDE_INLINE void fence_streamed_stores() {
 template <class Body>
 RESTRIDE_INLINE void for_each_step(Index size, Index step, Body body) {
   const Index last = size - step;
-  for (Index i = 0;; i += step) {
-    if (i > last) i = last;
-    body(i);
-    if (i == last) return;
-  }
+  for (Index i = 0; i < size; i += step) body(i < last ? i : last);
 }
 
 }  // namespace
