@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -245,5 +246,5 @@ def test_a_message_too_long_for_a_status_arrives_whole(server):
         with pytest.raises(ValueError) as caught, restride.connect(address) as client:
             client.pack(named, preset="flax")
         messages.append(str(caught.value))
-    assert len(messages[0].encode()) > 3000
+    assert len(urllib.parse.quote(messages[0])) > 5000
     assert messages[1] == messages[0]

@@ -34,7 +34,7 @@ _OPTIONS = (
     ("grpc.so_reuseport", 0),
     # Otherwise flow control buffers far ahead of the reader, outside the budget.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.lookahead_bytes", 2 << 20),
     ("grpc.keepalive_permit_without_calls", 1),
     # A client looks its name up again only when a connection ends. Calls in flight go on for as long as they need.
     ("grpc.max_connection_age_ms", 120_000),

@@ -26,7 +26,7 @@ _UNWATCHED_BYTES = 64 << 10
 _INLINE_TENSORS = 64
 _SHORT_DESCRIPTION_BYTES = 32 << 10
 # A slower sender reads on, but no longer keeps others from being read.
-_INTAKE_SECONDS = 0.25
+_INTAKE_SECONDS = 1.0
 
 
 def unary_handler(resources: Resources, operation: Operation[Any, Any]) -> "grpc.RpcMethodHandler[Any, Any]":
@@ -59,26 +59,28 @@ def _release_once_sent(call: Call) -> None:
 
 async def _read_request(call: Call) -> bytes:
     """A message's size is known only once it is in memory, so only a few are read at a time."""
-    intake, inside = call.resources.intake, True
+    intake, held_bytes = call.resources.intake, 0
 
-    def leave() -> None:
-        nonlocal inside
-        if inside:
-            inside = False
-            intake.release(call.resources.settings.message_limit_bytes)
+    def hold(size_bytes: int) -> None:
+        nonlocal held_bytes
+        intake.release(held_bytes - size_bytes)
+        held_bytes = size_bytes
 
     await intake.acquire(call.resources.settings.message_limit_bytes)
-    overstay = asyncio.get_running_loop().call_later(_INTAKE_SECONDS, leave)
+    held_bytes = call.resources.settings.message_limit_bytes
+    overstay = asyncio.get_running_loop().call_later(_INTAKE_SECONDS, hold, 0)
     try:
         message = await call.read()
         overstay.cancel()
         if message is None:
             raise InputError("MALFORMED_MESSAGE", "the call has no request message.")
-        await call.admit_request(len(message), 0, 0 if inside else len(message))
+        # After an overstay this may overdraw the intake, which then stays shut for longer.
+        hold(max(held_bytes, len(message)))
+        await call.admit_request(len(message), 0, 0)
         return message
     finally:
         overstay.cancel()
-        leave()
+        hold(0)
 
 
 async def _answer(operation: Operation[Any, Any], call: Call) -> bytes:
