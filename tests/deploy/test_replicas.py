@@ -1,0 +1,68 @@
+"""The SDK's own balancing, with no proxy: over a list of addresses, and over a name as a headless service has it."""
+
+import socket
+import socketserver
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pytest
+
+import restride
+from tests.deploy.proxy import free_address
+from tests.servers import start_server
+
+HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """As pods have it: one port, and an address each."""
+    port = free_address().rpartition(":")[2]
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        yield list(pool.map(stack.enter_context, [start_server("--listen", f"{host}:{port}") for host in HOSTS]))
+
+
+class AnswerWithAllHosts(socketserver.BaseRequestHandler):
+    def handle(self):
+        query, connection = self.request
+        question = query[12 : query.index(0, 12) + 5]
+        hosts = HOSTS if question.endswith(b"\0\1\0\1") else []
+        records = [struct.pack("!HHHIH", 0xC00C, 1, 1, 5, 4) + socket.inet_aton(host) for host in hosts]
+        header = query[:2] + struct.pack("!5H", 0x8180, 1, len(records), 0, 0)
+        connection.sendto(b"".join([header, question, *records]), self.client_address)
+
+
+@contextmanager
+def headless_service(servers):
+    with socketserver.UDPServer(("127.0.0.1", 0), AnswerWithAllHosts) as dns:
+        threading.Thread(target=dns.serve_forever, args=[0.05]).start()
+        try:
+            yield f"dns://127.0.0.1:{dns.server_address[1]}/restride.test:{servers[0].address.rpartition(':')[2]}"
+        finally:
+            dns.shutdown()
+
+
+@contextmanager
+def listed(servers):
+    yield ",".join(server.address for server in servers)
+
+
+@pytest.mark.parametrize("addressing", [listed, headless_service])
+def test_one_prepare_reaches_all_three_servers(servers, addressing, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_grpc_proxy", "restride.test")
+    first = np.arange(512 * 256 * 9, dtype=np.float32).reshape(512, 256, 3, 3)
+    weights = {f"conv{index}.weight": first + index for index in range(12)}
+    np.savez(tmp_path / "model.npz", **weights)
+
+    before = [server.metric("restride_calls_total", operation="Pack", code="OK") for server in servers]
+    with addressing(servers) as address, restride.connect(address, shared_memory=False) as client:
+        client.prepare(tmp_path / "model.npz", tmp_path / "prepared.safetensors", preset="channels-last")
+    for server, count in zip(servers, before, strict=True):
+        assert server.metric("restride_calls_total", operation="Pack", code="OK") > count
+
+    prepared = restride.load(tmp_path / "prepared.safetensors")
+    for name, weight in weights.items():
+        assert np.array_equal(prepared[name], weight.transpose(0, 2, 3, 1))
