@@ -42,7 +42,7 @@ check-client: $(DEVELOPMENT)
 	scripts/check-client.sh newest
 
 check-large: $(DEVELOPMENT)
-	$(PYTHON) -m pytest tests/rpc/check_large.py
+	$(PYTHON) -m pytest tests/rpc/check_large.py tests/deploy/check_long_stream.py
 
 fuzz: $(DEVELOPMENT)
 	$(INSTALL) atheris

@@ -29,4 +29,5 @@ if grep -E '^(grpcio-|prometheus|uvloop)' "$scratch/versions.txt"; then
 fi
 
 "${install[@]}" --constraint "$scratch/versions.txt" pytest pytest-asyncio hypothesis aiohttp prometheus-client
-"$python" -m pytest -q tests/compatibility/check_client_alone.py tests/examples/test_async_service.py "$@"
+"$python" -m pytest -q -k "not embedded" tests/compatibility/check_client_alone.py tests/compatibility/test_files.py \
+  tests/calls tests/transport tests/examples/test_async_service.py "$@"

@@ -1,4 +1,4 @@
-"""A stream that outlasts Traefik's default time-out of 60 seconds. `make test-long-stream` runs it."""
+"""A stream that outlasts Traefik's default time-out of 60 seconds. `make check-large` runs it."""
 
 import time
 
