@@ -70,6 +70,10 @@ def test_whatever_caffe2_runs_gives_the_same_and_the_rest_is_refused(caffe2, op_
     # Caffe2 fails on this one scalar by accident: it asks for the size of axis 0.
     operators = [each for each in operators if each != op("Float16UniformFill")]
 
+    # Its release build doesn't count a quantized fill's values, and reads past their end.
+    if op_type.startswith("Int8"):
+        operators = [each for each in operators if "found 6 values" not in str(ours(INPUTS + each))]
+
     def summary(result):
         if isinstance(result, str):
             return "refused"

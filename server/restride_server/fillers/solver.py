@@ -21,6 +21,7 @@ _ROUNDS = 6
 _SINGLE_MOVES = 6
 _SHORTLIST = 256
 _LAST_RESORT = 20.0
+"""The cost of shrinking an axis to one element, or none."""
 
 
 class Solver:
@@ -81,7 +82,9 @@ class Solver:
         valid = candidates[self._evaluate(behind, dict.fromkeys(sizes, candidates))[behind[-1]] == 1]
         if not len(valid):
             return None
-        costs = np.max([_cost(default, valid) for default in {symbol.default for symbol in move}], axis=0)
+        defaults = {symbol.default for symbol in move}
+        costs = np.max([_distance(default, valid) for default in defaults], axis=0)
+        costs += _LAST_RESORT * sum(valid < min(default, 2) for default in defaults)
         nearest = np.argsort(costs, kind="stable")[:_SHORTLIST]
         valid, costs, changes = valid[nearest], costs[nearest], np.zeros(len(nearest))
         ahead = self._reach(sizes, lambda size: size.users)
@@ -130,8 +133,7 @@ def _moves(free: Sequence[Symbol]) -> list[Sequence[Symbol]]:
     return [*(group for group in groups if len(group) > 1), *([symbol] for symbol in free[::-1][:_SINGLE_MOVES])]
 
 
-def _cost(default: float, sizes: Array) -> Array:
-    """How far each size is from the default. Round sizes are a little nearer, and degenerate ones far off."""
+def _distance(default: float, sizes: Array) -> Array:
+    """How far each size is from the default. Round sizes are a little nearer."""
     whole = sizes.astype(np.int64) | 32
-    distance = np.abs(np.log(np.maximum(sizes, 0.5) / max(default, 1))) - 0.05 * np.log2(whole & -whole)
-    return np.asarray(distance + _LAST_RESORT * (sizes < min(default, 2)))
+    return np.asarray(np.abs(np.log(np.maximum(sizes, 0.5) / max(default, 1))) - 0.05 * np.log2(whole & -whole))

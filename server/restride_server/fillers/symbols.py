@@ -96,6 +96,8 @@ class Symbols:
 
     def suggest(self, dim: Dim, role: str) -> None:
         """Takes the first operator's word on what an axis is. `adopt_roles` then changes its default."""
+        if isinstance(dim, Size) and dim.operation == "add" and not isinstance(dim.arguments[1], Size):
+            dim = dim.arguments[0]  # Padding doesn't change what an axis counts.
         symbol = self._by_size.get(dim)
         if symbol is not None and not symbol.settled:
             symbol.role, symbol.settled = role, True

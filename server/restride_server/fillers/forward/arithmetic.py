@@ -117,6 +117,8 @@ def _follow_top(step: Step) -> None:
         out.top, out.ramp = a.top + b.top if operator == "Add" else a.top - b.top, a.ramp
     elif operator == "Add" and a.data is not None and a.data.size == 1:
         out.top, out.ramp = a.top + b.top, b.ramp
+    elif operator == "Add" and not out.fed:
+        out.top = a.top + b.top
     elif operator == "Mul" and (1 in (a.top, b.top) or (a.ramp and value_of(b.top) > 0)):
         out.top = a.top * b.top
     elif operator == "Not" or operator in _COMPARISONS:

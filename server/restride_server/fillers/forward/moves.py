@@ -144,7 +144,12 @@ def split(step: Step, default_axis: int = 0) -> None:
 
 def slices(step: Step) -> Iterator[tuple[int, Dim, Dim, int]]:
     """The axis, start, end and stride of each cut of a Slice."""
-    starts, ends = step.values(1, "starts"), step.values(2, "ends")
+    # Bounds that a loop picks from a list come in an unknown number. That is one for each axis, or else one.
+    unknown = [UNKNOWN] * (len(step.values(3)) or 1)
+    starts, ends = (
+        unknown if step[slot].shape == (UNKNOWN,) else step.values(slot, name)
+        for slot, name in ((1, "starts"), (2, "ends"))
+    )
     axes = [range(len(step[0].dims))[axis] for axis in step.integers(3, "axes") or range(len(starts))]
     return zip(axes, starts, ends, step.integers(4) or [1] * len(axes), strict=True)
 
@@ -190,8 +195,12 @@ def gather(step: Step, attribute: str = "axis") -> None:
     x, indices, out = step[0], step[1], step.out
     axis = range(len(x.dims))[step.integer(attribute)]
     step.fit(indices.top + 1, x.dims[axis], "positions")
-    if indices.source is not None and len(indices.shape or ()) > 1:
-        step.symbols.settle(indices.dims[-1])
+    if x.fed and x.top == 1 and isinstance(indices.top, Size):
+        step.match(indices.top + 1, x.dims[axis], "positions in its mask", Force.PREFERRED)
+    if indices.source is not None:
+        step.symbols.suggest(x.dims[axis], "sequence")
+        if len(indices.shape or ()) > 1:
+            step.symbols.settle(indices.dims[-1])
     out.uniform = x.uniform
     if not indices.fed:
         out.plain, out.alike = x.plain, x.alike
