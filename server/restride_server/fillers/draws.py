@@ -15,19 +15,27 @@ def chunks(out: Array, step: int = CHUNK) -> Iterator[Array]:
     return (out[start : start + step] for start in range(0, len(out), step))
 
 
-def uniform(rng: np.random.Generator, out: Array, low: float, high: float) -> None:
-    """Floats from low to high. They stay inside, if the array's dtype holds both ends exactly."""
+def uniform(rng: np.random.Generator, out: Array, low: float | Array, high: float | Array) -> None:
+    """Floats from low to high. They stay inside, if the array's dtype holds both ends exactly.
+
+    Bounds that are vectors, of at most a chunk, repeat along the array.
+    """
     middle, half = low / 2 + high / 2, high / 2 - low / 2
-    single = out.itemsize <= 4 and 1e-20 < half < 1e20
+    single = out.itemsize <= 4 and np.all((half == 0) | ((half > 1e-20) & (half < 1e20)))
     work, bits = (np.dtype(np.float32), 32) if single else (np.dtype(np.float64), 64)
-    for part in chunks(out):
+    terms = [np.asarray(each, work) for each in (half / 2.0 ** (bits - 1), middle, low, high)]
+    for part in chunks(out, len(low) if isinstance(low, np.ndarray) else CHUNK):
+        scale, offset, least, most = (each[: len(part)] if each.ndim else each for each in terms)
         # Raw bits are cheaper than NumPy's floats, and the same in every version of it.
         raw = rng.bit_generator.random_raw(-(-len(part) * bits // 64)).view(f"i{bits // 8}")[: len(part)]
         values = part if out.dtype == work else np.empty(len(part), work)
         np.copyto(values, raw, casting="unsafe")
-        values *= half / 2.0 ** (bits - 1)
-        values += middle
-        values.clip(low, high, out=values)
+        values *= scale
+        values += offset
+        if least.ndim:  # NumPy's clip is slow with vectors.
+            np.minimum(np.maximum(values, least, out=values), most, out=values)
+        else:
+            values.clip(least, most, out=values)
         if values is not part:
             part[:] = values
 

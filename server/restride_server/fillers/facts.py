@@ -34,6 +34,8 @@ class Fact:
     """The value of every element, where they are all alike."""
     top: Dim = UNKNOWN
     """The greatest element, where it follows from sizes alone."""
+    tops: tuple[Dim, ...] = ()
+    """The same for each column, if it stacks coordinates along its last axis."""
     ramp: bool = False
     """Set if it counts positions, up to `top`."""
     plain: bool = False

@@ -16,6 +16,7 @@ from restride_server.fillers.symbols import Symbol
 _CANDIDATES = np.unique(
     np.concatenate([np.arange(4097), np.arange(4096, 1 << 16, 32), np.arange(0, 1 << 20, 1000)])
 ).astype(np.float64)
+_SIDES, _SIDES_BESIDE = np.union1d(np.arange(2.0, 32), np.arange(32, 513, 8)), np.arange(2.0, 4097)
 _LARGEST = 1 << 24
 _ROUNDS = 6
 _SINGLE_MOVES = 6
@@ -62,6 +63,8 @@ class Solver:
         named = [term.value if isinstance(term, Size) else term for term in requirement.terms]
         candidates = np.append(_CANDIDATES, [int(value) for value in named if 0 < value < _LARGEST])
         trials = [trial for move in _moves(free) if (trial := self._try(move, behind, candidates))]
+        if not trials and requirement.force >= Force.NEEDED:
+            return self._move_apart(requirement, [each for each in free if each.size.value > 1][-2:], behind)
         if not trials:
             return False
         change, _, move, value = min(trials, key=lambda trial: trial[:2])
@@ -72,6 +75,21 @@ class Solver:
             symbol.reason = f"to suit {requirement.subject}"
         self.assign({symbol.size: value for symbol in move})
         return True
+
+    def _move_apart(self, requirement: Requirement, pair: Sequence[Symbol], behind: Sequence[Size]) -> bool:
+        """Gives two symbols a size each, as for an image whose number of patches is no square."""
+        if len(pair) < 2:
+            return False
+        first, second = pair
+        for side in _SIDES[np.argsort(_distance(second.default, _SIDES), kind="stable")]:
+            if self._budget <= 0:
+                break
+            holds = self._evaluate(behind, {first.size: _SIDES_BESIDE, second.size: side})[behind[-1]] == 1
+            if len(valid := _SIDES_BESIDE[holds]):
+                first.reason = second.reason = f"to suit {requirement.subject}"
+                self.assign({first.size: valid[np.argmin(_distance(first.default, valid))], second.size: side})
+                return True
+        return False
 
     def _try(
         self, move: Sequence[Symbol], behind: Sequence[Size], candidates: Array

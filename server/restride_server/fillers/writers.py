@@ -33,6 +33,9 @@ def write_range(out: Array, shape: Sequence[int], dtype: DType, choice: Choice, 
     if np.any(choice.whole) and len(out) <= _MOST_STRATIFIED and np.all(np.abs(low) + np.abs(high) < _EXACT):
         columns = np.broadcast_shapes(np.shape(low), np.shape(high), (1,) * len(shape))
         out[:] = _scaled(_stratified(shape, columns, seed, name), low, high, choice.whole).ravel()
+    elif by_column and not np.any(choice.whole) and (period := _period(shape, low, high)) <= draws.CHUNK:
+        rows = draws.CHUNK // period * period
+        draws.uniform(rng, out, *(np.broadcast_to(each, shape).flat[:rows] for each in (low, high)))
     elif by_column:
         bounds = [np.broadcast_to(each, shape).flat for each in (low, high, choice.whole)]
         for index, part in enumerate(draws.chunks(out)):
@@ -44,6 +47,12 @@ def write_range(out: Array, shape: Sequence[int], dtype: DType, choice: Choice, 
         draws.integers(rng, out, min(int(low), most), min(int(high), most))
     else:
         draws.uniform(rng, out, float(low), float(high))
+
+
+def _period(shape: Sequence[int], low: Bound, high: Bound) -> int:
+    """The number of elements after which the bounds repeat."""
+    columns = np.broadcast_shapes(np.shape(low), np.shape(high), (1,) * len(shape))
+    return math.prod(shape[next((axis for axis, size in enumerate(columns) if size > 1), len(shape)) :])
 
 
 def _representable(low: Bound, high: Bound, dtype: DType) -> tuple[Bound, Bound]:

@@ -8,7 +8,7 @@ from restride_server.fillers.facts import Step, run_rule
 
 _ONNX_RULES = moves.RULES | arithmetic.RULES | masks.RULES | indices.RULES | weights.RULES
 # Whatever their input holds, these give values that are valid where an exporter uses them.
-_HARMLESS = frozenset(("ArgMax", "ArgMin", "NonZero", "Shape", "Size", "IndexHash", "Unique", "IsNaN", "IsInf"))
+_HARMLESS = frozenset(("ArgMax", "ArgMin", "Shape", "Size", "IndexHash", "Unique", "IsNaN", "IsInf"))
 
 
 def propagate(steps: Sequence[Step], *, caffe2_net: bool) -> None:

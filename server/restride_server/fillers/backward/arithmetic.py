@@ -137,6 +137,11 @@ def _share(step: Step, demand: Demand) -> None:
 
 
 def _difference(step: Step, demand: Demand) -> None:
+    maker = step[0].maker
+    if demand.pattern and maker is not None and maker.node.op_type == "CumSum" and maker[0] is step[1]:
+        # Where each run starts, from where it ends.
+        step.ask(0, Demand(pattern=demand.pattern))
+        return
     safe = demand.flat().loosened().safe
     if safe is None or not math.isfinite(safe.low):
         return
@@ -190,7 +195,7 @@ def _divide(step: Step) -> None:
         _ask(step, 0, affine(demand, 1 / divisor, 0))
     elif demand.integral:
         step.doubt(0)
-    elif step[0].source is not None:
+    else:
         _factor(step, 0, demand)
 
 

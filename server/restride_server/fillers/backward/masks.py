@@ -119,4 +119,11 @@ def _against_number(step: Step, slot: int) -> Demand:
     return NOTHING if value is None else usually(usage, value, value, reason)
 
 
-RULES = table({"Where": _where, "Not And Or BitwiseAnd BitwiseOr": _logic, " ".join(_RELATIONS): _compare})
+def _non_zero(step: Step) -> None:
+    if step[0].integer:
+        step.ask(0, switched(True, f"a mask that keeps everything at {step}", Usage.FLAG))
+
+
+RULES = table(
+    {"Where": _where, "Not And Or BitwiseAnd BitwiseOr": _logic, " ".join(_RELATIONS): _compare, "NonZero": _non_zero}
+)

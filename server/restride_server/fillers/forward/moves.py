@@ -122,6 +122,8 @@ def concat(step: Step, default_axis: int = 0) -> None:
             if dims[position] is UNKNOWN or not isinstance(dim, Size):
                 dims[position] = dim
     out.shape = tuple(dims)
+    if axis == len(dims) - 1 and all(each.dims[-1] == 1 for each in step.inputs):
+        out.tops = tuple(each.top for each in step.inputs)
     if len(dims) == 1 and fixed(dims[0]) <= MOST_TRACED and any(each.data is not None for each in step.inputs):
         out.hold(np.array([value for slot in range(len(step.inputs)) for value in step.values(slot)], object))
 
@@ -160,7 +162,8 @@ def _position(bound: Dim, size: Dim, lowest: int) -> Dim:
         return 0 if bound == 0 else size + lowest if bound > 0 else lowest
     if decide(at_most(bound, -1)):
         return greatest(size + bound, lowest)
-    return least(bound, size + lowest)
+    # An axis is taken to have a first element, so that a cut of just that broadcasts.
+    return 1 if bound == 1 and not lowest and size != 0 else least(bound, size + lowest)
 
 
 def _slice(step: Step) -> None:
@@ -191,16 +194,27 @@ def _slice(step: Step) -> None:
         out.hold(x.data[tuple(index)])
 
 
+def _look_up(step: Step, rows: Dim, top: Dim) -> None:
+    """For an axis of input 0 that input 1 indexes, with values up to `top`."""
+    step.fit(top + 1, rows, "positions")
+    if step[0].fed and step[0].top == 1 and isinstance(top, Size):
+        step.match(top + 1, rows, "positions in its mask", Force.PREFERRED)
+    if step[1].source is not None:
+        step.symbols.suggest(rows, "sequence")
+
+
+def _look_up_coordinates(step: Step, axes: Sequence[Dim]) -> None:
+    tops = step[1].tops or [step[1].top if len(axes) == 1 else UNKNOWN] * len(axes)
+    for rows, top in zip(axes, tops, strict=True):
+        _look_up(step, rows, top)
+
+
 def gather(step: Step, attribute: str = "axis") -> None:
     x, indices, out = step[0], step[1], step.out
     axis = range(len(x.dims))[step.integer(attribute)]
-    step.fit(indices.top + 1, x.dims[axis], "positions")
-    if x.fed and x.top == 1 and isinstance(indices.top, Size):
-        step.match(indices.top + 1, x.dims[axis], "positions in its mask", Force.PREFERRED)
-    if indices.source is not None:
-        step.symbols.suggest(x.dims[axis], "sequence")
-        if len(indices.shape or ()) > 1:
-            step.symbols.settle(indices.dims[-1])
+    _look_up(step, x.dims[axis], indices.top)
+    if indices.source is not None and len(indices.shape or ()) > 1:
+        step.symbols.settle(indices.dims[-1])
     out.uniform = x.uniform
     if not indices.fed:
         out.plain, out.alike = x.plain, x.alike
@@ -225,6 +239,8 @@ def _fit_indices(step: Step) -> None:
     for axis, (dim, size) in enumerate(zip(step[1].dims, step[0].dims, strict=True)):
         if axis != step.axis():
             step.fit(dim, size, f"elements on axis {axis}")
+        else:
+            _look_up(step, size, step[1].top)
 
 
 def _scatter_elements(step: Step) -> None:
@@ -239,12 +255,14 @@ def _gather_nd(step: Step) -> None:
     batch = step.integer("batch_dims")
     for dim, size in zip(outer[:batch], step[0].dims, strict=False):
         step.match(dim, size, "rows of indices")
-    step.out.shape = (*outer, *step[0].dims[batch + fixed(depth) :])
+    step.out.shape, step.out.uniform = (*outer, *step[0].dims[batch + fixed(depth) :]), step[0].uniform
+    _look_up_coordinates(step, step[0].dims[batch : batch + fixed(depth)])
 
 
 def _scatter_nd(step: Step) -> None:
     step.out.shape = step[0].shape
     *outer, depth = step[1].dims
+    _look_up_coordinates(step, step[0].dims[: fixed(depth)])
     for dim, size in zip(step[2].dims, (*outer, *step[0].dims[fixed(depth) :]), strict=True):
         step.match(dim, size, "updates")
 
