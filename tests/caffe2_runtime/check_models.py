@@ -19,6 +19,8 @@ MODELS = {
         {"data": [500, 16], "scale_bias": [500, 2], "weights": [80], "indices": [80], "lengths": [7]},
     ),
     "lengths_sum": ("glow_lengths_sum", False, {"data": [8, 2, 3], "lengths": [4]}),
+    "lengths_to_ranges": ("glow_lengths_to_ranges", False, {"input": [4]}),
+    "partitioned": ("glow_partitioned", False, dict.fromkeys(["mm0_in", "mm1_in", "add_in"], (10, 10))),
     "fc": ("glow_fc", True, {"inputs": [2, 3]}),
     "conv": ("glow_conv_nchw", True, {"gpu_0/data_0": [1, 1, 3, 3]}),
 }
@@ -66,6 +68,9 @@ SPARSE_OPERATORS = {
     "SparseLengthsWeightedSum": ["table", "weights", "indices", "lengths"],
     "LengthsMean": ["rows", "lengths"],
     "LengthsWeightedSum": ["rows", "weights", "lengths"],
+    "SparseLengthsPositionalWeightedSum": ["table", "weights", "indices", "lengths"],
+    "LengthsGather": ["rows", "lengths", "indices"],
+    "SparseUnsortedSegmentWeightedSum": ["table", "weights", "indices", "segments"],
     "Gather": ["table", "indices"],
     "SortedSegmentSum": ["rows", "segments"],
     "UnsortedSegmentSum": ["rows", "segments"],
@@ -76,3 +81,11 @@ SPARSE_OPERATORS = {
 @pytest.mark.parametrize(("op_type", "inputs"), SPARSE_OPERATORS.items(), ids=SPARSE_OPERATORS)
 def test_a_sparse_operator_runs(caffe2, embedded, op_type, inputs):
     check(caffe2, embedded, op(op_type, inputs=inputs), shapes={name: SHAPES[name] for name in inputs})
+
+
+def test_a_recommender_that_weighs_by_position_runs(caffe2, embedded):
+    net = op("LengthsRangeFill", "positions", ["lengths"]) + op("Gather", "weights", ["by_position", "positions"])
+    net += op("SparseLengthsWeightedSum", "bags", ["table", "weights", "indices", "lengths"])
+    net += op("FC", "scores", ["bags", "w", "b"]) + op("Sigmoid", inputs=["scores"])
+    shapes = {"by_position": [7], "table": [1000, 8], "indices": [60], "lengths": [9], "w": [1, 8], "b": [1]}
+    check(caffe2, embedded, net, (9, 1), shapes=shapes)

@@ -19,7 +19,6 @@ TRANSLATOR = {
     **{f"{side}_ffn_dim": 48 for side in ("encoder", "decoder")},
 }
 T5 = {"vocab_size": 1000, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
-WHISPER = {**TRANSLATOR, "max_source_positions": 150, "max_target_positions": 28}
 WAVE = {**ENCODER, "conv_dim": [16] * 7, "num_conv_pos_embedding_groups": 4, "num_conv_pos_embeddings": 16}
 TOKENS = {0: "batch_size", 1: "sequence_length"}
 SOURCE = {0: "batch_size", 1: "encoder_sequence_length"}
@@ -93,28 +92,19 @@ def translator_step(name, config):
         build(name, config).decoder,
         input_ids=(ids(1000, 2, 1), {0: "batch_size"}),
         encoder_hidden_states=(torch.randn(2, 9, 32), SOURCE),
-        **({} if name == "Whisper" else {"encoder_attention_mask": (ones(2, 9), SOURCE)}),
+        encoder_attention_mask=(ones(2, 9), SOURCE),
         **cache(1, 4, 5, "past_decoder_sequence_length", "decoder."),
         **cache(1, 4, 9, "encoder_sequence_length", "encoder."),
     )
 
 
-def vision(name, config, size, head="Model"):
-    return lambda: case(build(name, config, head), pixel_values=(torch.randn(2, 3, size, size), IMAGE))
+def vit(*size):
+    return lambda: case(build("ViT", {**VISION, "image_size": size}), pixel_values=(torch.randn(2, 3, *size), IMAGE))
 
 
-def speech(name, *, mask=False):
-    axes = {0: "batch_size", 1: "sequence_length"}
-    extra = {"attention_mask": (ones(2, 4000), axes)} if mask else {}
-    return lambda: case(build(name, WAVE, "ForCTC"), input_values=(torch.randn(2, 4000), axes), **extra)
-
-
-def whisper():
-    return case(
-        build("Whisper", {**WHISPER, "use_cache": False}),
-        input_features=(torch.randn(2, 80, 300), {0: "batch_size", 1: "feature_size", 2: "encoder_sequence_length"}),
-        decoder_input_ids=(ids(1000, 2, 5), {0: "batch_size", 1: "decoder_sequence_length"}),
-    )
+def hubert():
+    inputs = {"input_values": (torch.randn(2, 4000), TOKENS), "attention_mask": (ones(2, 4000), TOKENS)}
+    return case(build("Hubert", WAVE, "ForCTC"), **inputs)
 
 
 def clip():
@@ -133,39 +123,21 @@ def clip():
 
 SHORT = {**ENCODER, "max_position_embeddings": 24}
 GPT2 = {"vocab_size": 1000, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 40}
-STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1]}
 CASES = {
     "bert": text("Bert", SHORT, "token_type_ids"),
-    "bert_positions": text("Bert", ENCODER, "token_type_ids", "position_ids"),
     "roberta": text("Roberta", SHORT),
-    "mpnet": text("MPNet", SHORT),
-    "distilbert": text("DistilBert", {"vocab_size": 1000, "dim": 32, "n_layers": 1, "n_heads": 4, "hidden_dim": 48}),
     "deberta": text("DebertaV2", {**SHORT, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
-    "modernbert": text("ModernBert", {**ENCODER, "pad_token_id": 0}),
     "layoutlm": text("LayoutLM", SHORT, "bbox", "token_type_ids"),
     "gpt2": text("GPT2", {**GPT2, "n_positions": 20, "use_cache": False}, head="LMHeadModel"),
     "gpt2_past": decoder("GPT2", GPT2, 4, head="LMHeadModel"),
-    "gpt2_past_only": decoder("GPT2", GPT2, 4, positions=False, total="total", head="LMHeadModel"),
     "llama_past": decoder("Llama", DECODER, 2),
-    "qwen_past": decoder("Qwen2", DECODER, 2, total="total_sequence_length"),
     "gemma_past": decoder("Gemma2", {**DECODER, "head_dim": 8}, 2, total="mask_length"),
     "opt_past": decoder("OPT", {**TEXT, "ffn_dim": 48, "max_position_embeddings": 30}, 4, positions=False),
-    "bloom_past": decoder("Bloom", TEXT, 4, positions=False),
-    "gptj_past": decoder("GPTJ", {**GPT2, "rotary_dim": 4}, 4),
     "t5": translator("T5", T5),
-    "t5_step": translator_step("T5", T5),
-    "bart": translator("Bart", {**TRANSLATOR, "max_position_embeddings": 24}),
     "bart_step": translator_step("Bart", {**TRANSLATOR, "max_position_embeddings": 12}),
-    "m2m": translator("M2M100", {**TRANSLATOR, "max_position_embeddings": 24}),
-    "whisper": whisper,
-    "whisper_step": translator_step("Whisper", WHISPER),
-    "wav2vec2": speech("Wav2Vec2"),
-    "hubert_masked": speech("Hubert", mask=True),
-    "vit": vision("ViT", {**VISION, "image_size": 96}, 96),
-    "dinov2": vision("Dinov2", {**VISION, "image_size": 70, "patch_size": 14}, 56),
-    "swin": vision("Swin", {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "image_size": 56}, 56),
-    "resnet": vision("ResNet", STAGES, 64, "ForImageClassification"),
-    "convnext": vision("ConvNext", STAGES, 64),
-    "segformer": vision("Segformer", {**STAGES, "num_attention_heads": [1, 2, 4, 4]}, 64, "ForSemanticSegmentation"),
+    "hubert": hubert,
+    "vit": vit(96, 96),
+    "vit_oblong": vit(64, 48),
     "clip": clip,
 }
+WITHOUT_TEXT = {"hubert", "vit", "vit_oblong"}

@@ -42,6 +42,7 @@ def fill(client, case):
     return array.ravel(), getattr(tensor, "quantization", None)
 
 
+@pytest.mark.filterwarnings("ignore:.*zero bytes")
 def test_exact_fills_are_what_caffe2_makes(cases, client):
     exact = [case for case in cases if case["kind"] == "exact" and case["dtype"] != "string"]
     assert len(exact) > 40

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from restride import dtypes
 from tests.fillers.graphs import model, run_filled, session, spreads_over
 
 LOOKUP = "y = Gather(table, i)"
@@ -100,3 +101,28 @@ def test_weights_that_are_inputs_keep_a_deep_net_from_vanishing_or_overflowing(e
     layers = " ".join(layer.format(n, n + 1) for n in range(60))
     source = model(f"(float[8, 256] x0, {weights}) => (x60) {{ {layers} }}")
     assert 0.01 < session(source).run(None, embedded.fill_inputs(source).tensors)[0].std() < 1000
+
+
+def test_many_floats_keep_to_the_domains_of_their_own_columns(embedded):
+    text = "(float[20001, 6] x) => (y, z) { a, b = Split<axis=1, num_outputs=2>(x) y = Log(a) z = Asin(b) }"
+    x = run_filled(embedded, model(text), 1)["x"][0]
+    assert x.min(0) == pytest.approx([0.5] * 3 + [-1] * 3, abs=0.01) and x.max(0) == pytest.approx([1] * 6, abs=0.01)
+
+
+def test_a_mask_that_selects_rows_keeps_them_all(embedded):
+    source = model("(bool[n] m, float[n, 4] x) => (y) { i = NonZero(m) t = Transpose(i) y = GatherND(x, t) }")
+    assert run_filled(embedded, source, 3)["m"].all()
+
+
+def test_lengths_that_become_offsets_sum_to_the_items(embedded):
+    text = """(int64[5] lengths, float[40] x) => (y) { ends = CumSum(lengths, axis) starts = Sub(ends, lengths)
+        start = Gather(starts, two) end = Gather(ends, two) y = Slice(x, start, end, zero) }"""
+    assert (run_filled(embedded, model(text, axis=0, zero=[0], two=[2]), 3)["lengths"].sum(1) == 40).all()
+
+
+@pytest.mark.parametrize("count", [99, 20_000])
+def test_every_element_type_is_filled_with_finite_values_that_vary(embedded, count):
+    source = model(f"(float[{count}] x) => (y) {{ y = Identity(x) }}")
+    for dtype in (each.numpy for each in dtypes.ALL if each.in_numpy):
+        x = embedded.fill_inputs(source, dtypes={"x": dtype}).tensors["x"]
+        assert x.dtype == dtype and np.isfinite(x.astype(complex)).all() and len(set(x.tolist())) > 1, dtype

@@ -5,7 +5,7 @@ alone, and together, which keeps an image square. The move that breaks least els
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,20 @@ from restride_server.fillers.symbols import Symbol
 _CANDIDATES = np.unique(
     np.concatenate([np.arange(4097), np.arange(4096, 1 << 16, 32), np.arange(0, 1 << 20, 1000)])
 ).astype(np.float64)
-_SIDES, _SIDES_BESIDE = np.union1d(np.arange(2.0, 32), np.arange(32, 513, 8)), np.arange(2.0, 4097)
+_SIDES = np.union1d(np.arange(2.0, 32), np.arange(32, 1025, 8))
 _LARGEST = 1 << 24
 _ROUNDS = 6
 _SINGLE_MOVES = 6
 _SHORTLIST = 256
 _LAST_RESORT = 20.0
 """The cost of shrinking an axis to one element, or none."""
+
+
+class _Trial(NamedTuple):
+    change: float
+    """In the penalty."""
+    cost: float
+    values: dict[Size, float]
 
 
 class Solver:
@@ -62,42 +69,40 @@ class Solver:
         # A size that the requirement itself names may lie beyond the usual candidates.
         named = [term.value if isinstance(term, Size) else term for term in requirement.terms]
         candidates = np.append(_CANDIDATES, [int(value) for value in named if 0 < value < _LARGEST])
-        trials = [trial for move in _moves(free) if (trial := self._try(move, behind, candidates))]
-        if not trials and requirement.force >= Force.NEEDED:
-            return self._move_apart(requirement, [each for each in free if each.size.value > 1][-2:], behind)
-        if not trials:
+        trials = [trial for move in _moves(free) if (trial := self._try(move, behind, candidates, {}))]
+        best = min(trials, key=lambda trial: trial[:2], default=None)
+        if best is None or best.change >= 0:
+            if requirement.force is Force.PREFERRED:
+                return False
+            # A needed repair may break something that a later move mends.
+            best = self._try_apart(free, behind) or best
+        if best is None:
             return False
-        change, _, move, value = min(trials, key=lambda trial: trial[:2])
-        # A needed repair may break something that a later move mends.
-        if requirement.force is Force.PREFERRED and change >= 0:
-            return False
-        for symbol in move:
-            symbol.reason = f"to suit {requirement.subject}"
-        self.assign({symbol.size: value for symbol in move})
+        for size in best.values:
+            self._symbols[size].reason = f"to suit {requirement.subject}"
+        self.assign(best.values)
         return True
 
-    def _move_apart(self, requirement: Requirement, pair: Sequence[Symbol], behind: Sequence[Size]) -> bool:
+    def _try_apart(self, free: Sequence[Symbol], behind: Sequence[Size]) -> _Trial | None:
         """Gives two symbols a size each, as for an image whose number of patches is no square."""
-        if len(pair) < 2:
-            return False
-        first, second = pair
-        for side in _SIDES[np.argsort(_distance(second.default, _SIDES), kind="stable")]:
+        large = [symbol for symbol in free if symbol.size.value > 1]
+        if len(large) < 2:
+            return None
+        for side in _SIDES[np.argsort(_distance(large[-1].default, _SIDES), kind="stable")]:
             if self._budget <= 0:
                 break
-            holds = self._evaluate(behind, {first.size: _SIDES_BESIDE, second.size: side})[behind[-1]] == 1
-            if len(valid := _SIDES_BESIDE[holds]):
-                first.reason = second.reason = f"to suit {requirement.subject}"
-                self.assign({first.size: valid[np.argmin(_distance(first.default, valid))], second.size: side})
-                return True
-        return False
+            trial = self._try([large[-2]], behind, _SIDES, {large[-1].size: side})
+            if trial and trial.change < 0:
+                return trial
+        return None
 
     def _try(
-        self, move: Sequence[Symbol], behind: Sequence[Size], candidates: Array
-    ) -> tuple[float, float, Sequence[Symbol], float] | None:
-        """The best common size for these symbols: the change in penalty, its cost, the symbols and the size."""
+        self, move: Sequence[Symbol], behind: Sequence[Size], candidates: Array, beside: dict[Size, Any]
+    ) -> _Trial | None:
+        """The best common size for these symbols, with others moved as `beside` says."""
         sizes = [symbol.size for symbol in move]
         candidates = candidates[candidates >= max(symbol.least for symbol in move)]
-        valid = candidates[self._evaluate(behind, dict.fromkeys(sizes, candidates))[behind[-1]] == 1]
+        valid = candidates[self._evaluate(behind, beside | dict.fromkeys(sizes, candidates))[behind[-1]] == 1]
         if not len(valid):
             return None
         defaults = {symbol.default for symbol in move}
@@ -105,12 +110,12 @@ class Solver:
         costs += _LAST_RESORT * sum(valid < min(default, 2) for default in defaults)
         nearest = np.argsort(costs, kind="stable")[:_SHORTLIST]
         valid, costs, changes = valid[nearest], costs[nearest], np.zeros(len(nearest))
-        ahead = self._reach(sizes, lambda size: size.users)
-        for size, values in self._evaluate(ahead, dict.fromkeys(sizes, valid)).items():
+        ahead = self._reach([*sizes, *beside], lambda size: size.users)
+        for size, values in self._evaluate(ahead, beside | dict.fromkeys(sizes, valid)).items():
             if other := self._requirements.get(size):
                 changes += int(other.force) * (other.holds - (values == 1) * 1.0)
         best = int(np.argmin(changes))
-        return changes[best], costs[best], move, valid[best]
+        return _Trial(changes[best], costs[best], beside | dict.fromkeys(sizes, valid[best]))
 
     def _behind(self, condition: Dim) -> list[Size]:
         return self._reach([condition], lambda size: size.arguments)

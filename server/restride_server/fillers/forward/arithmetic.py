@@ -6,9 +6,10 @@ from functools import partial, reduce
 
 import numpy as np
 
+from restride import dtypes
 from restride.dtypes import Array
 from restride.files.model import values_of
-from restride.v1.tensor_pb2 import DataType, Tensor
+from restride.v1.tensor_pb2 import Tensor
 from restride_server.fillers.facts import MOST_TRACED, Fact, Step, table
 from restride_server.fillers.sizes import (
     UNKNOWN,
@@ -25,11 +26,12 @@ from restride_server.fillers.sizes import (
 )
 
 _ONNX_BOOL = 9
-_ONNX_INTEGERS = {2, 3, 4, 5, 6, 7, _ONNX_BOOL, 12, 13}
+_ONNX_INTEGERS = {2, 3, 4, 5, 6, 7, _ONNX_BOOL, 12, 13, 21, 22, 25, 26}
+_INTEGERS = {dtype.code for dtype in dtypes.ALL if dtype.name == "bool" or "int" in dtype.name}
 
 
 def is_integer(code: int) -> bool:
-    return code == DataType.DATA_TYPE_BOOL or DataType.DATA_TYPE_UINT8 <= code <= DataType.DATA_TYPE_INT64
+    return code in _INTEGERS
 
 
 def learn_stored(fact: Fact, tensor: Tensor) -> None:
@@ -121,7 +123,7 @@ def _follow_top(step: Step) -> None:
         out.top = a.top + b.top
     elif operator == "Mul" and (1 in (a.top, b.top) or (a.ramp and value_of(b.top) > 0)):
         out.top = a.top * b.top
-    elif operator == "Not" or operator in _COMPARISONS:
+    elif operator in ("Not", "And", "Or", "Xor", *_COMPARISONS):
         out.top = 1
 
 
