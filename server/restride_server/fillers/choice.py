@@ -44,9 +44,8 @@ def _needed(demand: Demand, dtype: DType) -> Interval:
     needed = _inward(type_range(dtype) & demand.needed, is_integer(dtype.code))
     if needed.empty:
         flat = needed.flat()
-        raise contradiction(
-            f"it must be at least {flat.low:.10g} ({flat.low_reason}), and at most {flat.high:.10g} ({flat.high_reason})."
-        )
+        least, most = f"{flat.low:.10g} ({flat.low_reason})", f"{flat.high:.10g} ({flat.high_reason})"
+        raise contradiction(f"it must be at least {least}, and at most {most}.")
     return needed
 
 
@@ -85,15 +84,14 @@ def choose(demand: Demand, dtype: DType, guess: Interval | None, length: float |
     low, high = _default(demand, dtype)
     if integer and np.any(is_open) and not np.all(is_open) and not window.flat().empty:
         # Integers that nothing reads are like those beside them.
-        low, high, is_open = window.flat().low, window.flat().high, np.where(is_open, False, False)
+        low, high, is_open = window.flat().low, window.flat().high, np.zeros_like(is_open)
         window = _with_default(window, low, high)
     window = _inward(_with_default(window, low, high), whole)
     if not integer:
         # Past this, not every integer is a number of the type.
         exact = 2.0 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1)
-        allowed = _inward(
-            allowed & between(*(np.where(whole, end, end * math.inf)[()] for end in (-exact, exact)), ""), whole
-        )
+        most = np.where(whole, exact, math.inf)[()]
+        allowed = _inward(allowed & between(-most, most, ""), whole)
     chosen = _moved_into(window, allowed)
     moved = (chosen.low != window.low) | (chosen.high != window.high)
     needed = demand.needed or _ANYTHING

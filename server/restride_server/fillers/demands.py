@@ -152,9 +152,12 @@ class Demand:
         )
 
     @property
+    def intervals(self) -> list[Interval]:
+        return [each for each in (self.needed, self.safe, self.usual.interval if self.usual else None) if each]
+
+    @property
     def by_column(self) -> bool:
-        intervals = (self.needed, self.safe, self.usual and self.usual.interval)
-        return any(np.ndim(each.low) or np.ndim(each.high) for each in intervals if each)
+        return any(np.ndim(each.low) or np.ndim(each.high) for each in self.intervals)
 
     @property
     def bounded(self) -> bool:

@@ -56,11 +56,9 @@ def random_blob(slot: Slot, analysis: Analysis, around: hints.Neighbours, seed: 
 
 def _fits(demand: Demand, shape: tuple[int, ...]) -> bool:
     """Whether the columns of its bounds are its own. They may not be in a graph whose shapes don't agree."""
-    intervals = filter(None, (demand.needed, demand.safe, demand.usual and demand.usual.interval))
+    columns = [np.shape(end) for each in demand.intervals for end in (each.low, each.high)]
     try:
-        return (
-            np.broadcast_shapes(shape, *(np.shape(end) for each in intervals for end in (each.low, each.high))) == shape
-        )
+        return np.broadcast_shapes(shape, *columns) == shape
     except ValueError:
         return False
 

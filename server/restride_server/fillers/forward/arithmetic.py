@@ -93,18 +93,21 @@ def _each(function: Callable[..., Dim], *operands: Array) -> Array:
 def elementwise(step: Step) -> None:
     out, operator = step.out, step.node.op_type
     out.integer = operator in _COMPARISONS or step[1 if operator == "Where" else 0].integer
+    fold: Callable[..., Dim] | None
     fold = _whole_quotient if operator == "Div" and out.integer else _FOLDS.get(operator)
     if len(step.inputs) != _ARITIES.get(operator, 2):
         fold = None
-    if fold and all(each.uniform is not None for each in step.inputs):
-        value = fold(*(each.uniform for each in step.inputs))
+    uniform = [each.uniform for each in step.inputs if each.uniform is not None]
+    if fold and len(uniform) == len(step.inputs):
+        value = fold(*uniform)
         out.uniform = None if isinstance(value, Size) else value
     if fold and out.origin is not None:
         alike = [
             each.alike if each.fed else each.top if each.data is not None and each.data.size == 1 else None
             for each in step.inputs
         ]
-        out.alike = None if None in alike else fold(*alike)
+        known = [each for each in alike if each is not None]
+        out.alike = fold(*known) if len(known) == len(alike) else None
     _follow_top(step)
     out.shape = step.broadcast(*(each.dims for each in step.inputs))
     operands = [each.data for each in step.inputs if each.data is not None]
@@ -187,8 +190,9 @@ def _range(step: Step) -> None:
         out.fed, out.origin = False, None
     if delta == 1:
         out.top, out.ramp = limit - 1, True
-    if not any(isinstance(each, Size) for each in (start, count, delta)) and count <= MOST_TRACED:
-        out.hold(np.arange(count) * delta + start)
+    if not any(isinstance(each, Size) for each in (start, count, delta)) and value_of(count) <= MOST_TRACED:
+        values = np.arange(value_of(count)) * value_of(delta) + value_of(start)
+        out.hold(values.astype(np.int64) if out.integer else values)
 
 
 def _cumulative_sum(step: Step) -> None:

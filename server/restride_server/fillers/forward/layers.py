@@ -199,8 +199,8 @@ def _attention(step: Step) -> None:
             step.broadcast(step[3].dims[-1:], [cached_length(step, 1, 4)])
         return
     quantized = step.node.op_type == "QAttention"
-    hidden = step.attribute("qkv_hidden_sizes").ints[2:] or [quotient(step[1].dims[1], 3)]
-    step.out.shape = (*step[0].dims[:-1], hidden[0])
+    sizes = step.attribute("qkv_hidden_sizes").ints
+    step.out.shape = (*step[0].dims[:-1], sizes[2] if sizes else quotient(step[1].dims[1], 3))
     step.match(step[0].dims[-1], step[1].dims[0], "features")
     mask = step[5 if quantized else 3].dims
     if len(mask) in (2, 3):
