@@ -28,6 +28,7 @@ if grep -E '^(grpcio-|prometheus|uvloop)' "$scratch/versions.txt"; then
   exit 1
 fi
 
-"${install[@]}" --constraint "$scratch/versions.txt" pytest pytest-asyncio hypothesis aiohttp prometheus-client
+"${install[@]}" --constraint "$scratch/versions.txt" \
+  pytest pytest-asyncio pytest-timeout hypothesis aiohttp prometheus-client
 "$python" -m pytest -q -k "not embedded" tests/compatibility/check_client_alone.py tests/compatibility/test_files.py \
   tests/calls tests/transport tests/examples/test_async_service.py "$@"

@@ -76,7 +76,6 @@ def command_facts(name, command):
             yield f"{subject}: defaults to {default.value if isinstance(default, enum.Enum) else default!r}"
         if parameter.envvar:
             yield f"{subject}: reads {parameter.envvar}"
-        yield from (f"{subject}: accepts {choice}" for choice in getattr(parameter.type, "choices", ()))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -58,7 +59,10 @@ def mixed_call(client, number):
 def test_no_call_fails_while_one_server_is_killed_and_another_is_stopped(deployment, shared_memory, transport):
     address, servers = deployment
     killed, stopped, survivor = servers
-    with restride.connect(address, token=TOKEN, shared_memory=shared_memory) as client, ThreadPoolExecutor(8) as pool:
+    with (
+        restride.connect(address, token=TOKEN, timeout=60, shared_memory=shared_memory) as client,
+        ThreadPoolExecutor(8) as pool,
+    ):
 
         def call(number):
             if number == CALLS * 3 // 10:
@@ -100,6 +104,19 @@ def test_a_client_with_one_connection_and_no_retries_is_spread_and_misses_no_ser
         servers[1].process.terminate()
         while servers[1].process.poll() is None:
             call()
+
+
+def test_a_call_goes_on_when_its_server_dies_before_the_first_reply(deployment):
+    address, servers = deployment
+    with restride.connect(address, token=TOKEN, timeout=60) as client, ThreadPoolExecutor() as pool:
+        for _ in servers:
+            mixed_call(client, 4)
+        servers[0].process.send_signal(signal.SIGSTOP)
+        calls = [pool.submit(mixed_call, client, 0) for _ in servers]
+        wait_until(lambda: sum(call.done() for call in calls) == 2)
+        servers[0].process.kill()
+        for call in calls:
+            call.result(20)
 
 
 def test_a_call_waits_for_a_server_that_is_still_starting(program, compose):

@@ -23,16 +23,17 @@ from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, HeaderPa
 _ACCEPTS_SHARED_MEMORY = RequestHeader(accepts_shared_memory=True).SerializeToString()
 # The server finds room for a header in parts before it reads more than the first.
 _WHOLE_HEADER_BYTES = 64 << 10
+_IDLE_SECONDS = 1.0
 
 
 def call_exchange(
     endpoint: Endpoint, call: Call[Request, Response], shared: SharedMemory | None
 ) -> tuple[Response, Sequence[Array]]:
-    outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-    outbox.put(_header_frames(call, shared is not None))
-    stream = endpoint.exchange(chain.from_iterable(iter(outbox.get, None)), call.seconds_left(), call.metadata)
+    rest: queue.SimpleQueue[Iterable[bytes]] = queue.SimpleQueue()
+    requests = chain(_header_frames(call, shared is not None), _once_ready(rest))
+    stream = endpoint.exchange(requests, call.seconds_left(), call.metadata)
     with ExitStack() as stack:
-        stack.callback(outbox.put, None)
+        stack.callback(rest.put, ())
         stack.callback(stream.cancel)
         if call.cancellation:
             stack.enter_context(call.cancellation.stopping(stream.cancel))
@@ -48,10 +49,9 @@ def call_exchange(
 
         placement = shared and stack.enter_context(shared.placing(header.shared_memory, call.inputs, outputs))
         if placement:
-            outbox.put([ExchangeRequest(placement=placement).SerializeToString(), frames.end_frame(0)])
+            rest.put([ExchangeRequest(placement=placement).SerializeToString(), frames.end_frame(0)])
         else:
-            outbox.put(_data_frames(call.inputs, header.chunk_bytes or CHUNK_BYTES))
-        outbox.put(None)
+            rest.put(_data_frames(call.inputs, header.chunk_bytes or CHUNK_BYTES))
         _receive(replies, () if placement else outputs)
         # Leaving before the status has come would count at the server as a cancellation.
         stream.code()
@@ -68,6 +68,18 @@ def _header_frames(call: Call[Any, Any], accepts_shared_memory: bool) -> Iterabl
     cuts = [0, *range(_WHOLE_HEADER_BYTES, len(header), CHUNK_BYTES), len(header)]
     parts = (HeaderPart(total_bytes=len(header), data=header[begin:end]) for begin, end in pairwise(cuts))
     return (ExchangeRequest(header_part=part).SerializeToString() for part in parts)
+
+
+def _once_ready(rest: "queue.SimpleQueue[Iterable[bytes]]") -> Iterator[bytes]:
+    """Until then, empty frames: a proxy written in Go reports that its server died only once the client sends more."""
+    while True:
+        try:
+            ready = rest.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            yield b""
+        else:
+            yield from ready
+            return
 
 
 def _data_frames(inputs: Sequence[Array], chunk_bytes: int) -> Iterator[bytes]:

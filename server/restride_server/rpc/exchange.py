@@ -68,7 +68,9 @@ async def _exchange(call: Call) -> None:
 
 
 async def _read_frame(call: Call) -> bytes:
-    frame = await call.read()
+    """The next frame that is not empty."""
+    while (frame := await call.read()) == b"":
+        pass
     if frame is None:
         raise frames.cut_short()
     return frame

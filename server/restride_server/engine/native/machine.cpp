@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
@@ -110,17 +111,25 @@ int quota_cpus(const std::string& folder) {
   return int(std::min<Index>(divide_up(quota, period), kMostThreads));
 }
 
+// A static that a call initialises has a lock, which stays taken in a child that is forked meanwhile.
+template <auto kFind>
+Index found_once() {
+  static std::atomic<Index> found{-1};
+  if (found < 0) found = kFind();
+  return found;
+}
+
+int own_quota_cpus() { return cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup"); }
+
 }  // namespace
 
 Machine this_machine() {
-  static const Index cache_bytes = level_2_bytes();
-  return {choose_kernels(), choose_streaming(), streams_slowly(), cache_bytes};
+  return {choose_kernels(), choose_streaming(), streams_slowly(), found_once<level_2_bytes>()};
 }
 
 int thread_count() {
-  static const int configured = configured_threads();
-  static const int quota = cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup");
-  if (configured) return configured;
+  if (const Index configured = found_once<configured_threads>()) return int(configured);
+  const int quota = int(found_once<own_quota_cpus>());
   return quota ? std::min(quota, affinity_cpus()) : affinity_cpus();
 }
 
