@@ -1,12 +1,9 @@
 #include "schedule.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
-
-#include "tune.h"
 
 namespace restride {
 namespace {
@@ -44,7 +41,7 @@ Buffered lay_out(const Axes& box, Index Axis::*stride, Index enough_bytes) {
 
 // The lines of one side of a tile, in the order that memory delivers fastest: from several pages at a time.
 std::vector<Index> lines_of(const Axes& tile, Index Axis::*stride) {
-  const Index kPageBytes = TUNE(page, 4096), kPagesAtOnce = TUNE(pages, 4);
+  constexpr Index kPageBytes = 4096, kPagesAtOnce = 4;
   if (run_bytes_of(tile, stride) < kLineBytes) return {};
   const Buffered side = lay_out(tile, stride, volume(tile));
   struct Piece {
@@ -88,18 +85,12 @@ Workspace& Workspace::of_this_thread() {
 Schedule::Schedule(const Axes& axes, const Machine& machine) : kernels_(machine.kernels) {
   Tiling tiling = choose_tiling(axes, machine);
   streams_ = tiling.streams;
-  fuses_ = TUNE(fuse, 1) || axes[0].size >= kLongRunBytes;
   place_tiles(axes, tiling.tile);
   place_strips(axes, tiling.tile, tiling.strip);
   if (tiling.gathers) plan_gathering(tiling.strip);
   kernel_.emplace(tiling.strip, kernels_);
   if (streams_) plan_staging(tiling.strip);
   if (tiling.prefetches) plan_prefetching(tiling.tile);
-  if (TUNE(debug, 0)) {
-    for (std::size_t i = 0; i < axes.size(); ++i) std::printf("%ld/%ld/%ld(%ld) ", tiling.strip[i].size, tiling.tile[i].size, axes[i].size, axes[i].source_stride);
-    std::printf("gather %ld x %ld, write %d: %ld x %ld, pf %ld pace %ld shift %d near %d\n", gathered_runs_.size(), gathered_run_bytes_, int(streams_), staged_runs_.size(), staged_run_bytes_, line_count_, pace_, shifts_, is_near_);
-    std::fflush(stdout);
-  }
 }
 
 void Schedule::place_tiles(const Axes& whole, const Axes& tile) {
@@ -113,7 +104,7 @@ void Schedule::place_tiles(const Axes& whole, const Axes& tile) {
   if (tile_loops_.empty()) return;
   Loop& first = tile_loops_[0];
   const Index stride = first.axis.destination_stride;
-  shifts_ = stride < kLineBytes && kLineBytes % stride == 0 && first.count >= TUNE(spare, kPiecesForASpare) &&
+  shifts_ = stride < kLineBytes && kLineBytes % stride == 0 && first.count >= kPiecesForASpare &&
             (later_strides | first.piece_size * stride) % kLineBytes == 0;
   if (shifts_) first.count = divide_up(first.axis.size + kLineBytes / stride - 1, first.piece_size);
   for (const Loop& loop : tile_loops_) tile_count_ *= loop.count;
@@ -165,13 +156,14 @@ void Schedule::plan_staging(Axes strip) {
 }
 
 void Schedule::plan_prefetching(const Axes& tile) {
+  constexpr Index kNearBytes = 20 << 10;
   const std::vector<Index> read = lines_of(tile, &Axis::source_stride);
   const std::vector<Index> written = streams_ ? std::vector<Index>() : lines_of(tile, &Axis::destination_stride);
   line_count_ = Index(std::max(read.size(), written.size()));
   const auto pace_for = [&](Index blocks) { return divide_up(line_count_, blocks * Index(strips_.size())); };
   pace_ = pace_for(blocks_per_strip());
   streamed_pace_ = pace_for(kernel_->streamed_block_count() + Index(gathered_runs_.size()) / kGatheredAtOnce);
-  is_near_ = line_count_ * kLineBytes * (streams_ ? 1 : 2) <= TUNE(near, 20 << 10);
+  is_near_ = line_count_ * kLineBytes * (streams_ ? 1 : 2) <= kNearBytes;
   lines_.resize(line_count_ + std::max(pace_, streamed_pace_));
   for (std::size_t i = 0; i < read.size(); ++i) lines_[i].source = read[i];
   for (std::size_t i = 0; i < written.size(); ++i) lines_[i].destination = written[i];
@@ -218,7 +210,7 @@ void Schedule::run(const Byte* source, Byte* destination, Index first, Index las
         kernels_.gather(gathered, from, workspace.gathered, traffic);
         from = workspace.gathered + gathered_origin_;
       }
-      if (streams_ && fuses_ && kernel_->can_stream_to(to)) {
+      if (streams_ && kernel_->can_stream_to(to)) {
         drain();
         traffic.ahead.pace = streamed_pace_;
         kernel_->stream(from, to, traffic);

@@ -64,7 +64,7 @@ class Schedule {
   std::vector<Offsets> gathered_runs_;
   Index gathered_run_bytes_ = 0, gathered_origin_ = 0;
 
-  bool streams_, fuses_;
+  bool streams_;
   std::optional<StripKernel> kernel_, staging_kernel_;
   std::vector<Offsets> staged_runs_;
   Index staged_bytes_ = 0, staged_run_bytes_ = 0, staged_pace_bytes_ = 0, slot_count_ = 0;

@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "strip.h"
-#include "tune.h"
 
 namespace restride {
 namespace {
@@ -129,78 +128,114 @@ Index run_bytes_of(const Axes& box, Index Axis::*stride) {
 
 namespace {
 
+// The sizes below were found by measuring, on AMD Zen 3 and Intel Skylake.
+constexpr Index kOneStripBytes = 16 << 10;     // A copy up to this size is not cut at all.
+constexpr Index kStripBytes = 4 << 10;         // Leaves the first-level cache room for the lines that are on their way.
+constexpr Index kPrefetchedBytes = 128 << 10;  // A smaller copy is over before prefetching pays.
+constexpr Index kStreamedBytes = 16 << 20;     // With its source, a smaller result may well stay in the last cache.
+constexpr Index kWideBytes = 32;               // An element that is moved whole, and needs no neighbours in a vector.
+
+Index run_count_of(const Axes& box, Index Axis::*stride) { return volume(box) / run_bytes_of(box, stride); }
+
+bool needs_gathering(const Axes& strip) { return strip[0].size < kWideBytes && crowds_a_set(strip, kSource, 512); }
+
 Tiling cached_tiling(const Axes& axes, const Machine& machine) {
+  constexpr Index kLongEnoughBytes = 2048, kLeastTileBytes = 8 << 10;
+  const Index most_bytes = std::clamp<Index>(machine.level_2_bytes / 8, 32 << 10, 128 << 10);
   Tiling tiling;
   Box box(axes);
-  box.grow_run(kSource, TUNE(drs, 64));
-  box.grow_run(kDestination, TUNE(drd, 128));
-  box.grow_volume(kSource, TUNE(dstrip, 4 << 10));
+  box.grow_run(kSource, kLineBytes);
+  box.grow_run(kDestination, 2 * kLineBytes);
+  box.grow_volume(kSource, kStripBytes);
   tiling.strip = box.axes();
   box.keep_as_step();
   // The tile whose runs are longest on both sides, since each new run is a wait for the memory.
-  const Index most = TUNE(dtile, std::clamp<Index>(machine.level_2_bytes / 8, 32 << 10, 128 << 10)), enough = TUNE(drun, 2048);
   double best_cost = std::numeric_limits<double>::max();
-  for (Index source_bytes = 128; source_bytes <= enough; source_bytes *= 2) {
+  for (Index source_bytes = 2 * kLineBytes; source_bytes <= kLongEnoughBytes; source_bytes *= 2) {
     Box rows = box;
     rows.grow_run(kSource, source_bytes);
-    if (!tiling.tile.empty() && 2 * volume(rows.axes()) > 3 * most) break;
+    if (!tiling.tile.empty() && 2 * volume(rows.axes()) > 3 * most_bytes) break;
     Box tile = rows;
-    tile.grow_run(kDestination, enough);
-    if (volume(tile.axes()) > most) (tile = rows).grow_volume(kDestination, most);
-    tile.grow_volume(kDestination, TUNE(dmin, 8 << 10));
-    const auto cost_of = [&](auto side) { return 1 / double(std::min(run_bytes_of(tile.axes(), side), enough)); };
-    const double cost = cost_of(kSource) + cost_of(kDestination) * double(TUNE(dw, 15)) / 10;
+    tile.grow_run(kDestination, kLongEnoughBytes);
+    if (volume(tile.axes()) > most_bytes) (tile = rows).grow_volume(kDestination, most_bytes);
+    tile.grow_volume(kDestination, kLeastTileBytes);
+    const auto cost_of = [&](auto side) {
+      return 1 / double(std::min(run_bytes_of(tile.axes(), side), kLongEnoughBytes));
+    };
+    const double cost = cost_of(kSource) + 1.5 * cost_of(kDestination);
     if (cost < best_cost) best_cost = cost, tiling.tile = tile.axes();
   }
-  tiling.gathers = TUNE(gather, axes[0].size < 32 && crowds_a_set(tiling.strip, kSource, 512));
-  tiling.prefetches = TUNE(pf, volume(axes) >= (128 << 10));
+  tiling.gathers = needs_gathering(tiling.strip);
+  tiling.prefetches = volume(axes) >= kPrefetchedBytes;
   return tiling;
 }
 
-Tiling streamed_tiling(const Axes& axes) {
-  Tiling tiling;
-  const auto strip_with = [&](Index source_bytes) {
-    Box box(axes);
-    box.grow_run(kSource, source_bytes);
-    box.grow_run(kDestination, TUNE(rd, 128));
-    const Axes whole_runs = closed(axes, box.axes());
-    if (volume(whole_runs) <= TUNE(close, 12 << 10)) box.grow_run(kDestination, volume(whole_runs));
-    box.grow_volume(kSource, TUNE(strip, 4 << 10));
-    return box;
+Box streamed_strip(const Axes& axes, Index source_run_bytes) {
+  constexpr Index kOneRunBytes = 40 << 10;  // A strip up to this size is worth making one run of.
+  Box box(axes);
+  box.grow_run(kSource, source_run_bytes);
+  box.grow_run(kDestination, axes[0].size >= kWideBytes ? 1024 : 2 * kLineBytes);
+  const Index one_run_bytes = volume(closed(axes, box.axes()));
+  if (one_run_bytes <= kOneRunBytes) box.grow_run(kDestination, one_run_bytes);
+  box.grow_volume(kSource, kStripBytes);
+  return box;
+}
+
+// Whether the source is read as a few long streams, which the processor follows by itself.
+bool reads_in_order(const Axes& axes, const Axes& tile) {
+  const auto is_long = [](const Axis& axis) {
+    return std::abs(axis.source_stride) < kLineBytes && axis.size * std::abs(axis.source_stride) >= (64 << 10);
   };
-  Box box = strip_with(TUNE(srs, kLaneBytes));
-  tiling.gathers = TUNE(gather, axes[0].size < 32 && crowds_a_set(box.axes(), kSource, 512));
-  if (tiling.gathers) box = strip_with(TUNE(grs, kLineBytes));
+  return run_count_of(tile, kSource) <= 4 && std::any_of(axes.begin(), axes.end(), is_long);
+}
+
+Tiling streamed_tiling(const Axes& axes, const Machine& machine) {
+  constexpr Index kLeastTileBytes = 16 << 10, kMostTileBytes = 128 << 10, kPageBytes = 4096;
+  Tiling tiling;
+  Box box = streamed_strip(axes, kLaneBytes);
+  tiling.gathers = needs_gathering(box.axes());
+  if (tiling.gathers) box = streamed_strip(axes, kLineBytes);
   tiling.strip = box.axes();
   box.keep_as_step();
-  box.grow_volume(kSource, TUNE(tile, 16 << 10));
+  box.grow_volume(kSource, kLeastTileBytes);
   Box largest = box;
-  largest.grow_volume(kSource, TUNE(gtile, 128 << 10));
-  box.grow_run(kSource, TUNE(rs, 4096));
+  largest.grow_volume(kSource, kMostTileBytes);
+  box.grow_run(kSource, kPageBytes);
   tiling.tile = volume(box.axes()) < volume(largest.axes()) ? box.axes() : largest.axes();
-  tiling.prefetches = TUNE(pf, 1);
+  tiling.prefetches = machine.streams_slowly || !reads_in_order(axes, tiling.tile);
   tiling.streams = true;
   return tiling;
+}
+
+// Short streamed runs pay only as whole lines, and to few places at a time.
+bool streams_well(const Axes& axes, const Tiling& tiling) {
+  const Index run_bytes = run_bytes_of(tiling.strip, kDestination);
+  const bool has_whole_lines = std::all_of(axes.begin(), axes.end(), [&](const Axis& axis) {
+    return axis.destination_stride < run_bytes || axis.destination_stride % kLineBytes == 0;
+  });
+  return run_bytes >= 512 || (has_whole_lines && run_count_of(tiling.tile, kDestination) <= 128);
 }
 
 }  // namespace
 
 Tiling choose_tiling(const Axes& axes, const Machine& machine) {
   const Index bytes = volume(axes), width = axes[0].size;
-  if (bytes <= TUNE(one, 16 << 10)) return {axes, axes};
+  if (bytes <= kOneStripBytes) return {axes, axes};
 
-  const bool streams = TUNE(st, machine.streaming == Streaming::kAuto ? bytes >= (8 << 20) : machine.streaming == Streaming::kAlways) && run_bytes_of(axes, kDestination) >= 256;
-  if (width >= (streams ? kLongRunBytes : TUNE(dlong, 1024))) {
+  const bool is_forced = machine.streaming == Streaming::kAlways;
+  const bool is_large = machine.streaming == Streaming::kAuto && bytes >= kStreamedBytes;
+  const bool may_stream = (is_forced || is_large) && run_bytes_of(axes, kDestination) >= 4 * kLineBytes;
+  if (width >= (may_stream ? kLongRunBytes : 1024)) {
     Box box(axes);
-    box.grow_volume(kDestination, streams ? 256 << 10 : 64 << 10);
-    return {box.axes(), box.axes(), false, false, streams};
+    box.grow_volume(kDestination, may_stream ? 256 << 10 : 64 << 10);
+    return {box.axes(), box.axes(), false, false, may_stream};
   }
-  if (!streams) return cached_tiling(axes, machine);
-  if (machine.streams_slowly && machine.streaming == Streaming::kAuto && TUNE(st, 0) == 0) {
-    Tiling cached = cached_tiling(axes, machine);
-    if (run_bytes_of(cached.tile, kDestination) >= TUNE(keep, 1024)) return cached;
-  }
-  return streamed_tiling(axes);
+  const Tiling cached = cached_tiling(axes, machine);
+  if (!may_stream) return cached;
+  const Tiling streamed = streamed_tiling(axes, machine);
+  const bool pays =
+      machine.streams_slowly ? run_bytes_of(cached.tile, kDestination) < 1024 : streams_well(axes, streamed);
+  return is_forced || pays ? streamed : cached;
 }
 
 }  // namespace restride
