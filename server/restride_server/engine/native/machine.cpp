@@ -124,7 +124,9 @@ int own_quota_cpus() { return cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup")
 }  // namespace
 
 Machine this_machine() {
-  return {choose_kernels(), choose_streaming(), streams_slowly(), found_once<level_2_bytes>()};
+  // A Skylake's last cache is hardly faster than its memory.
+  const bool is_slow = streams_slowly();
+  return {choose_kernels(), choose_streaming(), is_slow, found_once<level_2_bytes>(), is_slow ? 0 : 8 << 20};
 }
 
 int thread_count() {

@@ -13,6 +13,7 @@ struct Machine {
   Streaming streaming;     // RESTRIDE_STREAM.
   bool streams_slowly;     // One core writes long runs faster through the cache than past it.
   Index level_2_bytes;     // Of one core's second-level cache.
+  Index cold_bytes;        // A job of this size waits for its data unless it prefetches.
 };
 
 Machine this_machine();

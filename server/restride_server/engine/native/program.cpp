@@ -148,7 +148,7 @@ void Program::run(const std::vector<Span>& inputs, const std::vector<Span>& outp
   for (const Stage& stage : stages_) run_stage(stage, buffers, cancel);
 }
 
-void Program::run_stage(const Stage& stage, const Buffers& buffers, const CancelFlag& cancel) {
+void Program::run_stage(const Stage& stage, const Buffers& buffers, const CancelFlag& cancel) const {
   Workspace& own_workspace = Workspace::of_this_thread();
   const int thread_limit = stage.end < 2 * kBytesPerThread ? 1 : thread_count();
   if (thread_limit == 1) return run_range(stage, 0, stage.end, buffers, own_workspace, cancel);
@@ -170,7 +170,8 @@ void Program::run_stage(const Stage& stage, const Buffers& buffers, const Cancel
 
 // Runs the tiles that start at the positions from `begin` up to `end`.
 void Program::run_range(const Stage& stage, Index begin, Index end, const Buffers& buffers, Workspace& workspace,
-                        const CancelFlag& cancel) {
+                        const CancelFlag& cancel) const {
+  const bool is_cold = work_bytes_ >= machine_.cold_bytes;
   auto step = std::upper_bound(stage.steps.begin(), stage.steps.end(), begin,
                                [](Index position, const Step& step) { return position < step.begin; });
   if (step != stage.steps.begin()) --step;
@@ -180,7 +181,7 @@ void Program::run_range(const Stage& stage, Index begin, Index end, const Buffer
     if (step->schedule) {
       const Index first = divide_up(std::max<Index>(begin - step->begin, 0), step->tile_bytes);
       const Index last = std::min(divide_up(end - step->begin, step->tile_bytes), step->schedule->tile_count());
-      if (first < last) step->schedule->run(source, destination, first, last, workspace, cancel);
+      if (first < last) step->schedule->run(source, destination, first, last, is_cold, workspace, cancel);
     } else if (step->begin >= begin) {
       std::memcpy(destination, source, step->tile_bytes);
     }

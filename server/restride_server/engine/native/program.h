@@ -47,9 +47,9 @@ class Program {
 
   Origin reserve(Origin origin, Index size_bytes, std::string_view constant);
   const Schedule& schedule_for(const Axes& axes);
-  static void run_stage(const Stage& stage, const Buffers& buffers, const CancelFlag& cancel);
-  static void run_range(const Stage& stage, Index begin, Index end, const Buffers& buffers, Workspace& workspace,
-                        const CancelFlag& cancel);
+  void run_stage(const Stage& stage, const Buffers& buffers, const CancelFlag& cancel) const;
+  void run_range(const Stage& stage, Index begin, Index end, const Buffers& buffers, Workspace& workspace,
+                 const CancelFlag& cancel) const;
 
   const Machine machine_ = this_machine();
   // The first stage has all the copies that leave the scratch alone, and each other copy has its own.

@@ -173,7 +173,7 @@ Index Schedule::blocks_per_strip() const {
   return (staging_kernel_ ? staging_kernel_ : kernel_)->block_count() + Index(gathered_runs_.size()) / kGatheredAtOnce;
 }
 
-void Schedule::run(const Byte* source, Byte* destination, Index first, Index last, Workspace& workspace,
+void Schedule::run(const Byte* source, Byte* destination, Index first, Index last, bool is_cold, Workspace& workspace,
                    const CancelFlag& cancel) const {
   const Runs gathered{gathered_runs_.data(), Index(gathered_runs_.size()), gathered_run_bytes_};
   Traffic traffic{};
@@ -200,7 +200,7 @@ void Schedule::run(const Byte* source, Byte* destination, Index first, Index las
     ++i;
     next = find_next();
     traffic.ahead = {source + next.source, streams_ ? nullptr : destination + next.destination,
-                     lines_.data(),        lines_.data() + (i < last ? line_count_ : 0),
+                     lines_.data(),        lines_.data() + (is_cold && i < last ? line_count_ : 0),
                      pace_,                is_near_};
 
     for (const PlacedStrip& strip : strips_) {

@@ -35,7 +35,8 @@ class Schedule {
   Index tile_bytes() const { return tile_bytes_; }
 
   // Copies the tiles from `first` up to `last`, or fewer once `cancel` is set. Threads may run any tiles at once.
-  void run(const Byte* source, Byte* destination, Index first, Index last, Workspace& workspace,
+  // Only a job that `is_cold`, too large to lie in a fast cache, gains by prefetching.
+  void run(const Byte* source, Byte* destination, Index first, Index last, bool is_cold, Workspace& workspace,
            const CancelFlag& cancel) const;
 
  private:

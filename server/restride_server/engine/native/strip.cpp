@@ -50,6 +50,9 @@ std::pair<Kernel, Index> cheapest_transpose(const Kernels& kernels, Index side, 
     // The shuffles cost the same at every size. Each lane adds a load, or a store, which is dearer.
     consider(vectors.tall[floor_log2(side) - 1], side * vectors.lanes, side, 6 + 2 * vectors.lanes);
     consider(vectors.wide[floor_log2(side) - 1], side, side * vectors.lanes, 6 + 3 * vectors.lanes);
+    if (side <= 4) {
+      consider(vectors.broad[floor_log2(side) - 1], side * vectors.lanes, 2 * side, 8 + 3 * vectors.lanes);
+    }
   }
   return best;
 }

@@ -130,8 +130,8 @@ namespace {
 
 // The sizes below were found by measuring, on AMD Zen 3 and Intel Skylake.
 constexpr Index kOneStripBytes = 16 << 10;     // A copy up to this size is not cut at all.
-constexpr Index kStripBytes = 4 << 10;         // Leaves the first-level cache room for the lines that are on their way.
-constexpr Index kPrefetchedBytes = 128 << 10;  // A smaller copy is over before prefetching pays.
+constexpr Index kStripBytes = 4 << 10;         // With two staging buffers, it leaves the first-level cache room.
+constexpr Index kPrefetchedBytes = 128 << 10;  // A smaller copy is over before prefetching could pay.
 constexpr Index kStreamedBytes = 16 << 20;     // With its source, a smaller result may well stay in the last cache.
 constexpr Index kWideBytes = 32;               // An element that is moved whole, and needs no neighbours in a vector.
 
@@ -146,7 +146,7 @@ Tiling cached_tiling(const Axes& axes, const Machine& machine) {
   Box box(axes);
   box.grow_run(kSource, kLineBytes);
   box.grow_run(kDestination, 2 * kLineBytes);
-  box.grow_volume(kSource, kStripBytes);
+  box.grow_volume(kSource, 2 * kStripBytes);
   tiling.strip = box.axes();
   box.keep_as_step();
   // The tile whose runs are longest on both sides, since each new run is a wait for the memory.
@@ -225,7 +225,7 @@ Tiling choose_tiling(const Axes& axes, const Machine& machine) {
   const bool is_forced = machine.streaming == Streaming::kAlways;
   const bool is_large = machine.streaming == Streaming::kAuto && bytes >= kStreamedBytes;
   const bool may_stream = (is_forced || is_large) && run_bytes_of(axes, kDestination) >= 4 * kLineBytes;
-  if (width >= (may_stream ? kLongRunBytes : 1024)) {
+  if (width >= (may_stream ? kLongRunBytes : 4096)) {
     Box box(axes);
     box.grow_volume(kDestination, may_stream ? 256 << 10 : 64 << 10);
     return {box.axes(), box.axes(), false, false, may_stream};

@@ -21,6 +21,7 @@ constexpr VectorKernels kVectorKernels = {
     kLanes,
     {transpose_tall<2, kLanes>, transpose_tall<4, kLanes>, transpose_tall<8, kLanes>, transpose_tall<16, kLanes>},
     {transpose_wide<2, kLanes>, transpose_wide<4, kLanes>, transpose_wide<8, kLanes>, transpose_wide<16, kLanes>},
+    {transpose_tall<2, kLanes, 2>, transpose_tall<4, kLanes, 2>},
     {split_pixels<2, kLanes>, split_pixels<4, kLanes>, split_pixels<8, kLanes>, split_pixels<16, kLanes>},
     {weave_planes<2, kLanes>, weave_planes<4, kLanes>, weave_planes<8, kLanes>, weave_planes<16, kLanes>},
 };

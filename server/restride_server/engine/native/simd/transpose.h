@@ -35,23 +35,26 @@ RESTRIDE_INLINE void load_columns(const Byte* from, const Index* rows, typename 
   transpose_squares<kSide, kLanes>(v);
 }
 
-// Loads lanes and stores whole vectors. Needs kSide * kLanes rows and kSide columns.
-template <int kSide, int kLanes>
+// Loads lanes and stores whole vectors. Needs kSide * kLanes rows and kSide * kAcross columns.
+template <int kSide, int kLanes, int kAcross = 1>
 RESTRIDE_KERNEL transpose_tall(const Strip& strip, const Byte* source, Byte* __restrict destination, Traffic& traffic) {
   using V = Vector<kLanes>;
-  constexpr Index kWidth = kLaneBytes / kSide;
+  constexpr Index kWidth = kLaneBytes / kSide, kColumns = kSide * kAcross;
   for (Index repeat = 0; repeat < strip.repeat_count; ++repeat) {
     const Offsets origin = strip.repeats[repeat];
-    for_each_step(strip.columns, kSide, [&](Index column) {
+    for_each_step(strip.columns, kColumns, [&](Index column) {
       const Byte* from = source + origin.source + column * kWidth;
-      Byte* to[kSide];
+      Byte* to[kColumns];
       RESTRIDE_UNROLL
-      for (int i = 0; i < kSide; ++i) to[i] = destination + origin.destination + strip.column_offsets[column + i];
+      for (int i = 0; i < kColumns; ++i) to[i] = destination + origin.destination + strip.column_offsets[column + i];
       for_each_step(strip.rows, kSide * kLanes, [&](Index row) {
-        typename V::Type v[kSide];
-        load_columns<kSide, kLanes>(from, strip.row_offsets + row, v);
+        typename V::Type v[kAcross][kSide];
         RESTRIDE_UNROLL
-        for (int i = 0; i < kSide; ++i) V::store(to[i] + row * kWidth, v[i]);
+        for (int i = 0; i < kAcross; ++i) {
+          load_columns<kSide, kLanes>(from + i * kLaneBytes, strip.row_offsets + row, v[i]);
+        }
+        RESTRIDE_UNROLL
+        for (int i = 0; i < kColumns; ++i) V::store(to[i] + row * kWidth, v[i / kSide][i % kSide]);
         keep_busy(traffic);
       });
     });
