@@ -59,7 +59,8 @@ class ChunkCursor:
 
     def frames(self, buffers: Iterable[memoryview], chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
         """The frames that carry the next bytes."""
-        pieces, room = [], chunk_bytes
+        pieces: list[memoryview] = []
+        room = chunk_bytes
         for buffer in buffers:
             while len(buffer) >= room:
                 yield self._frame([*pieces, buffer[:room]], chunk_bytes)

@@ -49,7 +49,7 @@ class Call:
             raise self._stalled("sent") from None
         except grpc.aio.BaseError:
             raise asyncio.CancelledError from None
-        if message is grpc.aio.EOF:  # type: ignore[attr-defined]
+        if message is grpc.aio.EOF:
             return None
         # Each 16 KiB earns a second, so that a trickle cannot hold memory for ever.
         self._read_seconds = max(0.0, self._read_seconds + time.monotonic() - start - len(message) / (16 << 10))

@@ -54,7 +54,8 @@ def _release_once_sent(call: Call) -> None:
     task = asyncio.current_task()
     assert task
     watchdog = task.get_loop().call_later(call.resources.settings.stall_seconds, task.cancel)
-    task.add_done_callback(lambda _: (watchdog.cancel(), call.release()))
+    task.add_done_callback(lambda _: watchdog.cancel())
+    task.add_done_callback(lambda _: call.release())
 
 
 async def _read_request(call: Call) -> bytes:
