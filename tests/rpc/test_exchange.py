@@ -43,11 +43,12 @@ def test_results_come_while_the_input_is_still_being_sent(stub):
     assert data == channels_last(array).tobytes()[: len(data)] != b""
 
 
-def test_a_client_may_send_everything_before_it_reads(server):
-    array, sent = noise(24, 4, 512, 512), threading.Event()
+@pytest.mark.parametrize(("images", "chunk_bytes"), [(24, MIB), (12, 1000)])
+def test_a_client_may_send_everything_before_it_reads(server, images, chunk_bytes):
+    array, sent = noise(images, 4, 512, 512), threading.Event()
 
     def frames():
-        yield from (header(array.shape), *chunks(array), end(array.size))
+        yield from (header(array.shape), *chunks(array, chunk_bytes), end(array.size))
         sent.set()
 
     with stub_of(server, ("grpc.http2.bdp_probe", 0)) as stub:

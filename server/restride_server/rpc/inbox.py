@@ -12,6 +12,8 @@ from restride_server.engine import allocate
 from restride_server.rpc.call import Call
 
 _NOTHING = memoryview(b"")
+# The budget covers the chunks' bytes. Shorter ones would cost more than those, so they are joined.
+_SHORT_BYTES = 16 << 10
 
 
 class Inbox:
@@ -20,8 +22,8 @@ class Inbox:
     def __init__(self, call: Call, sizes_bytes: Sequence[int], first_frame: bytes) -> None:
         self._call = call
         self._cursor = frames.ChunkCursor(sizes_bytes)
-        # The budget covers the chunks' bytes. This bounds what very small ones cost besides.
-        self._chunks: asyncio.Queue[memoryview | None] = asyncio.Queue(1024 + self._cursor.total_bytes // 4096)
+        self._chunks: asyncio.Queue[memoryview | None] = asyncio.Queue()
+        self._joined = bytearray()
         self._rest = _NOTHING
         self._reader = asyncio.create_task(self._read(first_frame))
 
@@ -37,12 +39,20 @@ class Inbox:
                         raise out_of_turn(message, "a chunk or the end")
                     chunk = message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data)
                 if data := self._cursor.accept(*chunk):
-                    await self._chunks.put(data)
+                    self._keep(data)
                 frame = await self._call.read()
             raise frames.cut_short()
         finally:
             if self._chunks.empty():
                 self._chunks.put_nowait(None)
+
+    def _keep(self, data: memoryview) -> None:
+        if self._joined or len(data) < _SHORT_BYTES:
+            self._joined += data
+            if len(self._joined) < _SHORT_BYTES and self._cursor.position < self._cursor.total_bytes:
+                return
+            data, self._joined = memoryview(self._joined), bytearray()
+        self._chunks.put_nowait(data)
 
     async def _next(self) -> memoryview:
         if self._reader.done():
