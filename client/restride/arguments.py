@@ -43,6 +43,8 @@ def shape(value: object) -> tuple[int, ...]:
 
 def sizes(value: object) -> dict[str, int]:
     """The logical sizes of layout letters, by upper-case letter."""
+    if value is None:
+        return {}
     if not isinstance(value, Mapping):
         raise wrong_type("sizes", value, 'a mapping such as {"C": 7}')
     by_letter = {text("a key of sizes", letter).upper(): whole("a size", size) for letter, size in value.items()}

@@ -39,6 +39,11 @@ class InputError(Error, ValueError):
         super().__init__(reason, message, status)
 
 
+def out_of_memory(size_bytes: int, purpose: str) -> Error:
+    message = f"this process cannot allocate {size_bytes} bytes for {purpose}."
+    return Error("OUT_OF_MEMORY", message, "RESOURCE_EXHAUSTED")
+
+
 def printable(text: str) -> str:
     """A user's text with its control characters escaped, so that it stays text in a terminal or a log."""
     if text.isprintable():

@@ -47,7 +47,7 @@ class Tensor:
             object.__setattr__(self, "device", as_device(self.device))
         if not isinstance(self.quantization, Quantization | None):
             raise arguments.wrong_type("quantization", self.quantization, "a restride.Quantization")
-        object.__setattr__(self, "sizes", arguments.sizes(self.sizes or {}))
+        object.__setattr__(self, "sizes", arguments.sizes(self.sizes))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         """The stored elements, without their labels."""
@@ -81,7 +81,11 @@ def quantization_message(quantization: Quantization) -> tensor_pb2.Quantization:
     zero_points = _vector("zero_point", 0 if quantization.zero_point is None else quantization.zero_point)
     if not all(-(2**63) <= value < 2**63 and value == int(value) for value in zero_points):
         raise InputError("INVALID_QUANTIZATION", "a zero point must be a whole number that fits in 64 bits.")
-    message = tensor_pb2.Quantization(scale=_vector("scale", quantization.scale), zero_point=map(int, zero_points))
+    try:
+        scales = [float(value) for value in _vector("scale", quantization.scale)]
+    except OverflowError:
+        raise InputError("INVALID_QUANTIZATION", "a scale must fit in a float64.") from None
+    message = tensor_pb2.Quantization(scale=scales, zero_point=map(int, zero_points))
     if isinstance(quantization.axis, str):
         message.axis = arguments.text("axis", quantization.axis)
     elif quantization.axis is not None:

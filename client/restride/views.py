@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from restride import dtypes
 from restride.dtypes import Array, DType
-from restride.errors import InputError
+from restride.errors import InputError, out_of_memory
 from restride.v1.tensor_pb2 import Tensor
 
 # Whether strides collide is NP-hard in general. This is some milliseconds' worth of NumPy's search.
@@ -81,10 +81,16 @@ def is_dense(array: Array) -> bool:
 
 def dense(array: Array) -> Array:
     """The array, or a copy without the bytes between its elements. A broadcast stays one."""
-    if is_dense(array):
-        return array
-    once = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-    return np.broadcast_to(once.copy(order="K"), array.shape)
+    return array if is_dense(array) else compacted(array)
+
+
+def compacted(array: Array) -> Array:
+    """A dense copy in native byte order. A broadcast stays one."""
+    once = array[*(slice(None) if stride else slice(1) for stride in array.strides), ...]
+    try:
+        return np.broadcast_to(once.astype(dtypes.from_numpy(array.dtype).numpy, order="K"), array.shape)
+    except MemoryError:
+        raise out_of_memory(once.nbytes, "a copy of an input") from None
 
 
 def check_no_overlap(shape: Sequence[int], strides_bytes: Sequence[int], width_bytes: int) -> None:

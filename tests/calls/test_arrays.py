@@ -108,3 +108,25 @@ def test_pairs_of_4_bit_values_are_copied_but_keep_their_layout(client, torch):
     assert result.dtype == pairs.dtype and torch.equal(result.view(torch.uint8), pairs.view(torch.uint8))
     with refused("PACKED_DATA"):
         client.convert_layout(pairs, "OI", "IO")
+
+
+def test_a_broadcast_in_the_other_byte_order_is_not_written_out_first(client):
+    row = np.arange(3, dtype=">f4")
+    assert client.relayout(np.broadcast_to(row, (2, 3))).tolist() == [[0, 1, 2]] * 2
+    assert client.relayout(row[1, ...]).tolist() == 1
+    with refused("MEMORY_LIMIT_EXCEEDED"):
+        client.relayout(np.broadcast_to(row, (1 << 44, 3)))
+
+
+def test_a_tensor_around_another_keeps_the_labels_that_it_does_not_replace(embedded):
+    inner = Tensor(iota((2, 1, 4)), "OI4i", "cpu:1", sizes={"I": 3})
+    result = embedded.convert_layout(Tensor(inner, device="cpu:2"), None, "IO")
+    assert (result.array.shape, str(result.device)) == ((3, 2), "cpu:2")
+    with refused("DEVICE_NOT_CPU"):
+        embedded.relayout(Tensor(Tensor(iota((2,)), device="cuda")))
+
+
+def test_empty_takes_what_numpy_takes(embedded):
+    assert embedded.empty(np.int64(4)).shape == (4,)
+    with refused("INVALID_ARGUMENT", "dtype"):
+        embedded.empty(4, "f4,,")

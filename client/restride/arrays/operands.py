@@ -36,9 +36,14 @@ def take(value: Any) -> Operand:
         return Operand(value, dtypes.from_numpy(value.dtype))
     if isinstance(value, Tensor):
         inner = take(value.array)
-        if inner.labels is not None:
-            quantization = value.quantization or inner.labels.quantization
-            value = Tensor(value.array, value.layout, value.device, quantization, sizes=value.sizes)
+        if (own := inner.labels) is not None:
+            value = Tensor(
+                value.array,
+                value.layout or own.layout,
+                value.device or own.device,
+                value.quantization or own.quantization,
+                sizes=value.sizes or own.sizes,
+            )
         return Operand(inner.array, inner.dtype, inner.form | Form.LABELLED, value)
     try:
         if not is_torch(value):
@@ -74,7 +79,7 @@ def readable(operand: Operand, in_process: bool) -> Array:
     """The operand's values as a transport can take them: where they lie, if possible."""
     array = operand.array
     if not array.dtype.isnative:
-        array = array.astype(operand.dtype.numpy)
+        return views.compacted(array)
     return array if in_process and views.has_whole_strides(array) else views.dense(array)
 
 

@@ -40,10 +40,11 @@ def convert_layout(
     `sizes` gives the logical sizes that a blocked or merged `source` hides. For a `Tensor` that has a layout, `source`
     may be None.
     """
+    sizes = arguments.sizes(sizes)
     if type(x) is not np.ndarray or out is not None or target_device is not None:
         return _convert_layout(session, x, source, target, sizes, target_device, out)[0]
     # For a small array, describing it and reading the response take far longer than the copy. So both are remembered.
-    key = x.dtype, x.shape, x.strides, str(source), str(target), *(arguments.sizes(sizes).items() if sizes else ())
+    key = x.dtype, x.shape, x.strides, str(source), str(target), *sizes.items()
     if known := _conversions.get(key):
         request, shape = known
         return np.ndarray(shape, x.dtype, session.invoke(CONVERT_LAYOUT, request, (x,))[1][0])
@@ -60,7 +61,7 @@ def _convert_layout(
     x: Any,
     source: str | None,
     target: str,
-    sizes: Mapping[str, int] | None,
+    sizes: Mapping[str, int],
     target_device: Device | str | None,
     out: Any,
 ) -> tuple[Any, ConvertLayoutRequest]:
@@ -74,7 +75,7 @@ def _convert_layout(
         request = ConvertLayoutRequest.FromString(request.SerializeToString())
         copy.write_labels(request.tensor, request)
         request.tensor.layout = source
-        request.tensor.sizes.update(arguments.sizes(sizes or {}))
+        request.tensor.sizes.update(sizes)
         if target_device is not None:
             request.target_device.CopyFrom(to_message(as_device(target_device)))
         if isinstance(out, Tensor) and out.layout:
@@ -97,11 +98,12 @@ def relayout(session: Session, view: Any, *, out: Any = None) -> Any:
 
 def empty(session: Session, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
     """An uninitialised array that this client moves at the least cost: in shared memory, if the server can map it."""
-    shape = arguments.shape([shape] if isinstance(shape, int) else shape)
+    shape = arguments.shape([shape] if isinstance(shape, int | np.integer) else shape)
     try:
-        element = dtypes.from_numpy(np.dtype(dtype))
-    except TypeError:
+        numpy = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
         raise arguments.wrong_type("dtype", dtype, "a NumPy dtype") from None
+    element = dtypes.from_numpy(numpy)
     size_bytes = limits.checked_count(shape, element.width_bytes) * element.width_bytes
     return np.ndarray(shape, element.numpy, session.transport.allocate(size_bytes))
 

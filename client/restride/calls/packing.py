@@ -78,7 +78,7 @@ def split(session: Session, pack: Pack) -> dict[str, Any]:
         raise arguments.wrong_type("pack", pack, "a restride.Pack")
     request = SplitRequest(manifest=pack.manifest)
     arrays, bucket_forms = [], []
-    for index, bucket in enumerate(pack.buckets):
+    for index, bucket in enumerate(arguments.items("buckets", pack.buckets, "a list of tensors")):
         with about(f"bucket {index}"):
             operand = operands.take(bucket)
         operand = operand._replace(array=np.asarray(operand.array, order="C"))

@@ -8,7 +8,7 @@ from typing import Generic
 import numpy as np
 
 from restride.dtypes import Array
-from restride.errors import Error
+from restride.errors import Error, out_of_memory
 from restride.operations import Operation, Request, Response
 from restride.transport.interface import Cancellation
 
@@ -50,6 +50,5 @@ def aligned_empty(size_bytes: int, alignment_bytes: int) -> Array:
     try:
         block = np.empty(size_bytes + alignment_bytes, np.uint8)
     except MemoryError:
-        message = f"this process cannot allocate {size_bytes} bytes for a result."
-        raise Error("OUT_OF_MEMORY", message, "RESOURCE_EXHAUSTED") from None
+        raise out_of_memory(size_bytes, "a result") from None
     return np.ndarray(size_bytes, np.uint8, block, -address_of(block) % alignment_bytes)

@@ -1,6 +1,5 @@
 """Memory that a server on the same host can map: a sealed memfd, and the handshake that hands it over."""
 
-import fcntl
 import mmap
 import os
 import socket
@@ -22,6 +21,8 @@ class Segment:
     """A server keeps a segment mapped for as long as the connection that brought it stays open."""
 
     def __init__(self, size_bytes: int) -> None:
+        import fcntl  # Windows has none, and never gets here.
+
         self.size_bytes = size_bytes
         self._lock = threading.Lock()
         self._attachments: dict[str, tuple[socket.socket, bytes]] = {}

@@ -50,6 +50,8 @@ def read_pem(source: Pem) -> bytes:
         # A key's text, given where its path belongs, must not end up in a message.
         name = "PEM text, given as a path" if "-----BEGIN" in str(source) else shown(source)
         raise InputError("INVALID_TLS", f"cannot read {name}: {error.strerror}.") from None
+    except (TypeError, ValueError):
+        raise InputError("INVALID_TLS", f"this {type(source).__name__} is neither a path nor PEM bytes.") from None
     if b"-----BEGIN" not in pem:
         name = "the bytes given" if isinstance(source, bytes) else shown(source)
         raise InputError("INVALID_TLS", f"found no -----BEGIN line in {name}. Expected a certificate or a key as PEM.")

@@ -5,6 +5,8 @@ from restride.errors import InputError
 
 def bearer(token: str) -> str | None:
     """The value of the `authorization` header, or None for no token. A file's trailing newline is no part of one."""
+    if not isinstance(token, str):
+        raise InputError("INVALID_TOKEN", f"the token is of type {type(token).__name__}. Expected a string.")
     token = token.strip()
     if not (token.isascii() and token.isprintable()):
         raise InputError("INVALID_TOKEN", "the token has characters that no header can hold. Expected printable ASCII.")
