@@ -106,6 +106,19 @@ def test_padding_holds_the_zero_point_of_its_index(client, dtype):
     assert client.convert_layout(unsized, None, "IO").array.shape == (4, 3)
 
 
+def test_one_zero_point_serves_a_whole_axis(client):
+    x = iota((3, 2), "int8")
+    result = client.convert_layout(Tensor(x, quantization=Quantization(0.5, 5, "O")), "OI", "OI4i2o")
+    assert same_bits(result.array, lay_out(x, "OI", "OI4i2o", padding=np.array([[5], [5], [5], [0]])))
+    long = Tensor(np.empty((1 << 44, 0), np.int8), quantization=Quantization(0.5, 5, "O"))
+    assert client.convert_layout(long, "OI", "OI8o").array.shape == (1 << 41, 0, 8)
+
+
+def test_vectors_do_not_fit_an_empty_axis(client):
+    with refused("INVALID_QUANTIZATION", "2 scales", "0 indices"):
+        client.convert_layout(Tensor(iota((0, 3)), quantization=Quantization([1, 2], [1, 2], "O")), "OI", "OI4i")
+
+
 @pytest.mark.parametrize(
     "quantization",
     [
@@ -114,6 +127,7 @@ def test_padding_holds_the_zero_point_of_its_index(client, dtype):
         Quantization(1, 256),
         Quantization(1, 0.5),
         Quantization("1", 0),
+        Quantization(10**400, 0),
         Quantization([1, 2, 3], 0, 3),
     ],
 )
@@ -141,6 +155,7 @@ def test_a_quantization_that_does_not_fit_is_refused(client, quantization):
         ("LAYOUT_MISMATCH", "NCHW", "NHWC", {"out": Tensor(np.empty((1, 3, 4, 2), "int32"), "NWHC")}),
         ("INVALID_ARGUMENT", None, "NHWC", {}),
         ("INVALID_ARGUMENT", "NCHW", "NHWC", {"sizes": {"C": 2.0}}),
+        ("INVALID_ARGUMENT", "NCHW", "NHWC", {"sizes": np.array([1, 2])}),
         ("LIMIT_EXCEEDED", "NCHW", "NHWC" + "9" * 40 + "c", {}),
         ("LIMIT_EXCEEDED", "NCHW", "NHWC" + "1c" * 100, {}),
         ("MEMORY_LIMIT_EXCEEDED", "NCHW", "NHWC1000000000000c", {}),

@@ -19,7 +19,7 @@ from restride_server.layouts.strided import Strided
 
 
 class Padding(NamedTuple):
-    """What padding holds: one element for each index of `letters`, row-major. Where those are padding too, zero."""
+    """What padding holds: one element, or one for each index of `letters`, row-major. Where those are padding, zero."""
 
     values: bytes
     letters: str = ""
@@ -107,7 +107,8 @@ def _fills(width_bytes: int, change: Change, writer: _Side, padding: Padding) ->
     """For each padded letter in turn: its padding, within the data of the letters before it."""
     sizes, blocks = change.sizes, {letter: math.prod(change.target.blocks(letter)) for letter in change.sizes}
     ranges = {letter: range(size + -size % blocks[letter]) for letter, size in sizes.items()}
-    strides = contiguous_strides([sizes[letter] for letter in padding.letters], width_bytes)
+    step_bytes = width_bytes if len(padding.values) > width_bytes else 0
+    strides = contiguous_strides([sizes[letter] for letter in padding.letters], step_bytes)
     values = _Side(Constant(padding.values), 0, {k: {1: v} for k, v in zip(padding.letters, strides, strict=True)})
     zero = _Side(Constant(bytes(width_bytes)), 0, {})
     for letter in sorted(sizes, key=lambda letter: letter not in padding.letters):

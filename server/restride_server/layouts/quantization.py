@@ -60,12 +60,8 @@ def padding_of(quantization: Quantization, dtype: DType, change: Change) -> Padd
     """For the target of a change, whose quantization this is."""
     if not any(quantization.zero_point) or not any(axis.block for axis in change.target.axes):
         return None
-    letters = axis_letters(quantization, change.target)
-    count = math.prod(change.sizes[letter] for letter in letters)
-    if len(quantization.zero_point) < count and not any(map(change.target.blocks, letters)):
-        letters, count = "", 1
     values = np.array(quantization.zero_point[:]).astype(dtype.numpy)
-    return Padding(np.broadcast_to(values, count).tobytes(), letters)
+    return Padding(values.tobytes(), axis_letters(quantization, change.target))
 
 
 def _position(quantization: Quantization, rank: int) -> int | None:
@@ -78,7 +74,7 @@ def _position(quantization: Quantization, rank: int) -> int | None:
 
 def _check(quantization: Quantization, dtype: DType, length: int | None) -> None:
     for name, count in (("scales", len(quantization.scale)), ("zero points", len(quantization.zero_point) or 1)):
-        if count not in (1, length) and length != 0:
+        if count not in (1, length):
             expected = "no axis is named" if length is None else f"its axis has {length} indices"
             raise _invalid(f"it has {count} {name}, but {expected}")
     if any(quantization.zero_point):
