@@ -18,7 +18,13 @@ from restride_server.service.job import Job
 
 _BY_FIELD = {field.name: operation for operation, field in frames.HEADER_FIELDS.items()}
 # Even a short request can ask these for slow work.
-_MAY_BE_SLOW = (operations.FILL_INPUTS, operations.FILL_PARAMETERS, operations.PLAN_PACK, operations.PACK)
+_MAY_BE_SLOW = (
+    operations.FILL_INPUTS,
+    operations.FILL_PARAMETERS,
+    operations.PLAN_PACK,
+    operations.PACK,
+    operations.SPLIT,
+)
 _QUICK_BYTES = 2048
 _ALIGNMENT_BYTES = 64
 

@@ -1,19 +1,23 @@
 """The handlers of PlanPack, Pack and Split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from restride import dtypes
 from restride.errors import InputError, about, prefixed, shown
 from restride.pack import source_name
 from restride.v1 import pack_pb2 as messages
 from restride.v1.tensor_pb2 import NamedTensor, Tensor
-from restride_server.engine import Copy, Input, Output
+from restride_server.engine import Copy, Input, Output, Plan
 from restride_server.layouts.conversion import Conversion
 from restride_server.layouts.relayout import plan_zeros
 from restride_server.layouts.strided import described, source_view
 from restride_server.packing.manifest import copy_description, plan_manifest, tie_owners
 from restride_server.packing.placement import checked_conversions, invalid, span_owners
 from restride_server.service.job import Job, copy_job
+
+# A plan is made before its job is admitted, so it may not outgrow its request.
+_PIECES_A_CALL, _PIECES_A_TENSOR = 20_000, 16
 
 
 def plan_pack(request: messages.PlanPackRequest) -> Job[messages.PlanPackResponse]:
@@ -29,31 +33,48 @@ def pack(request: messages.PackRequest) -> Job[messages.PackResponse]:
         manifest, conversions = plan_manifest(tensors, request.options)
     response = messages.PackResponse(manifest=manifest, buckets=map(_bucket_tensor, manifest.buckets))
     sizes_bytes = [bucket.size_bytes for bucket in manifest.buckets]
-    return copy_job(response, sizes_bytes, tuple(_pack_copies(tensors, manifest, conversions)))
+    return copy_job(response, sizes_bytes, _bounded(_pack_copies(tensors, manifest, conversions), len(tensors)))
 
 
 def split(request: messages.SplitRequest) -> Job[messages.SplitResponse]:
     manifest = request.manifest
     conversions = checked_conversions(manifest)
     _check_buckets(request.buckets, manifest)
-    entries = list(manifest.tensors)
+    entries, owners = list(manifest.tensors), span_owners(manifest, conversions)
     response = messages.SplitResponse()
-    plan: list[Copy] = []
-    for index, (entry, converted, owner) in enumerate(
-        zip(entries, conversions, span_owners(manifest, conversions), strict=True)
-    ):
+    for index, (entry, converted, owner) in enumerate(zip(entries, conversions, owners, strict=True)):
         named = response.tensors.add(name=source_name(entry))
         copy_description(entry.source, named.tensor)
         if owner != index:
             named.tied_to = source_name(entries[owner])
-            continue
-        named.tensor.size_bytes = converted.before.size_bytes
+        else:
+            named.tensor.size_bytes = converted.before.size_bytes
+    plan = _bounded(_split_copies(entries, conversions, owners), len(entries))
+    return copy_job(response, [named.tensor.size_bytes for named in response.tensors], plan)
+
+
+def _bounded(copies: Iterable[Copy], tensor_count: int) -> Plan:
+    most = _PIECES_A_CALL + _PIECES_A_TENSOR * tensor_count
+    plan = tuple(islice(copies, most + 1))
+    if len(plan) > most:
+        raise InputError(
+            "LIMIT_EXCEEDED",
+            f"the ragged edges of these {tensor_count} tensors make more pieces than their limit of {most}. "
+            "Block fewer axes, or send fewer tensors in one call.",
+        )
+    return plan
+
+
+def _split_copies(
+    entries: Sequence[messages.ManifestEntry], conversions: Sequence[Conversion], owners: Sequence[int]
+) -> Iterator[Copy]:
+    for index in sorted(set(owners)):
+        entry, converted = entries[index], conversions[index]
         stored = converted.after.contiguous(Input(entry.bucket), entry.offset_bytes)
         try:
-            plan += converted.plan_back(stored, converted.before.contiguous(Output(index)))
+            yield from converted.plan_back(stored, converted.before.contiguous(Output(index)))
         except InputError as error:
             raise prefixed(entry.name, error) from None
-    return copy_job(response, [named.tensor.size_bytes for named in response.tensors], tuple(plan))
 
 
 def _pack_copies(
