@@ -59,8 +59,9 @@ async def test_a_cancelled_call_writes_nothing_afterwards(address):
     async with restride.connect_async(address) as client:
         task = asyncio.create_task(client.relayout(Slow(), out=out))
         await asyncio.to_thread(reading.wait, 10)
-        task.cancel()
-        await asyncio.sleep(0.05)
+        for _ in range(3):
+            task.cancel()
+            await asyncio.sleep(0.02)
         assert not task.done()
         cancelled.set()
         with pytest.raises(asyncio.CancelledError):

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from restride.calls import devices, flat, info, layouts, packing
@@ -134,7 +135,10 @@ class AsyncClient:
     empty = _awaitable(layouts.empty)
 
     async def close(self) -> None:
-        await self._in_thread(lambda session: session.transport.close())
+        import asyncio
+
+        # Not in this client's own threads, which may all be held by the calls that closing ends.
+        await asyncio.to_thread(self._session.transport.close)
         if pool := self._pools.pop(os.getpid(), None):
             pool.shutdown(wait=False)
 
@@ -158,5 +162,7 @@ class AsyncClient:
             work.cancel()
             cancellation.cancel()
             # Once the caller goes on, nothing may still write into its arrays.
-            await asyncio.gather(result, return_exceptions=True)
+            while not result.done():
+                with suppress(asyncio.CancelledError, Exception):
+                    await asyncio.shield(result)
             raise

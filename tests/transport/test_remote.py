@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import restride
+from restride.transport.remote import RemoteTransport
 from restride.v1.exchange_pb2 import ExchangeResponse
 from tests.servers import start_server, wait_until
 from tests.transport.fakes import ARRAY, EXPECTED, convert, converts, fake_server, right_answer
@@ -49,6 +50,30 @@ def test_a_bad_timeout_is_refused(dead_address, timeout):
     assert failure(dead_address, timeout=timeout).reason == "INVALID_TIMEOUT"
 
 
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"token": b"secret"}, "INVALID_TOKEN"),
+        ({"tls": restride.Tls(ca=3)}, "INVALID_TLS"),
+        ({"tls": restride.Tls(ca="secret\0")}, "INVALID_TLS"),
+    ],
+)
+def test_a_secret_of_the_wrong_type_is_refused_and_not_shown(dead_address, options, reason):
+    error = failure(dead_address, **options)
+    assert error.reason == reason and "secret" not in error.message
+
+
+def test_a_system_without_fcntl_or_memfd_streams(server):
+    script = f"""
+import os, sys
+sys.modules["fcntl"] = None
+vars(os).pop("memfd_create", None)
+import numpy as np, restride
+assert restride.connect("{server.address}").relayout(np.ones((999, 999)).T).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
 def test_an_http_proxy_does_not_capture_loopback(server, dead_address, monkeypatch):
     for name in ("no_proxy", "no_grpc_proxy"):
         monkeypatch.delenv(name, raising=False)
@@ -70,6 +95,23 @@ def test_a_closed_client_says_so(server):
     with pytest.raises(restride.Error) as caught:
         convert(client)
     assert caught.value.reason == "CLIENT_CLOSED"
+
+
+def test_a_call_that_is_closed_under_says_so(server, monkeypatch):
+    client, attempt = restride.connect(server.address), RemoteTransport._attempt
+    monkeypatch.setattr(RemoteTransport, "_attempt", lambda *arguments: client.close() or attempt(*arguments))
+    with pytest.raises(restride.Error) as caught:
+        convert(client)
+    assert caught.value.reason == "CLIENT_CLOSED"
+
+
+async def test_closing_ends_the_calls_that_hold_every_thread(dead_address, monkeypatch):
+    monkeypatch.setattr("restride.client._ASYNC_CALLS", 2)
+    client = restride.connect_async(dead_address, timeout=30)
+    calls = asyncio.gather(*(client.server_info() for _ in range(3)), return_exceptions=True)
+    await asyncio.sleep(0.05)
+    await asyncio.wait_for(client.close(), 10)
+    assert [error.reason for error in await calls] == ["CLIENT_CLOSED"] * 3
 
 
 def test_calls_are_spread_over_the_living_servers(server, dead_address):

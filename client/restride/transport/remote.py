@@ -108,6 +108,10 @@ class RemoteTransport:
                     raise
                 endpoint.rest()
                 _pause(pause_seconds, cancellation)
+            except Exception:
+                # Another thread may have closed the channel or a segment under this call.
+                self._check_open()
+                raise
             else:
                 self._answered = True
                 return result
