@@ -123,8 +123,9 @@ def place(manifest: Manifest) -> Placement:
 
 def frame(manifest: Manifest) -> Frame:
     """Lays out the file, and blanks the manifest's digests."""
-    for message in (manifest.file, *manifest.tensors):
-        message.digest = manifest_text.BLANK_DIGEST
+    manifest.file.digest = manifest_text.BLANK_DIGEST
+    for entry in manifest.tensors:
+        entry.digest = manifest_text.BLANK_DIGEST
     placement = place(manifest)
     alignment_bytes = file_alignment_bytes(manifest)
     for compressed in (False, True):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,8 +114,8 @@ class Cutter:
         """Padding holds zero points, so a piece needs its own."""
         shape = [self._sizes[letter] for letter in letters]
         index = tuple(slice(box[letter].start, box[letter].stop) for letter in letters)
-        scale, zero_point = (
-            np.reshape(values, shape)[index].ravel().tolist() if len(values) > 1 else values
-            for values in (whole.scale[:], whole.zero_point[:])
-        )
-        return Quantization(scale=scale, zero_point=zero_point, axis=letters)
+
+        def cut(values: list[Any]) -> list[Any]:
+            return np.reshape(values, shape)[index].ravel().tolist() if len(values) > 1 else values
+
+        return Quantization(scale=cut(whole.scale[:]), zero_point=cut(whole.zero_point[:]), axis=letters)

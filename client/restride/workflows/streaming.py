@@ -47,7 +47,7 @@ def _larger_bytes(entry: ManifestEntry) -> int:
 
 def _slabs(changes: Changes, entry: ManifestEntry, index: int, array: Array) -> Iterator[Part]:
     def change_slab(piece: Piece) -> list[Part]:
-        return [(index, *changes.make([piece.entry], [piece.array]))]
+        return [(index, changes.make([piece.entry], [piece.array])[0])]
 
     if not entry.HasField("transform"):
         return ((index, rows) for rows in np.array_split(array, _MOST_SLABS))
