@@ -1,5 +1,7 @@
+import base64
 import json
 import random
+import zlib
 
 import numpy as np
 import pytest
@@ -161,3 +163,21 @@ def test_a_manifest_in_protobufs_own_spelling_is_the_same_manifest(prepared):
 
     edit_manifest(prepared, respell)
     assert verify(prepared) == expected
+
+
+def test_a_small_compressed_manifest_cannot_stand_for_millions_of_entries(tmp_path):
+    packed = zlib.compress(Manifest(tensors=[{}]).SerializeToString() * 2_000_000)
+    manifest = {"format_version": 1, "file": {"compressed_manifest": base64.b64encode(packed).decode()}}
+    write_raw(tmp_path / "p", {"__metadata__": {"restride": json.dumps(manifest)}})
+    with pytest.raises(restride.Error, match="does not end within") as caught:
+        restride.load(tmp_path / "p")
+    assert caught.value.reason == "DAMAGED_MANIFEST"
+
+
+def test_a_manifest_that_compresses_very_well_is_still_read(embedded, tmp_path, monkeypatch):
+    np.save(tmp_path / "w.npy", iota(3))
+    (tmp_path / "config.json").write_text("{}" + " " * 200_000)
+    monkeypatch.setattr(limits, "HEADER_BYTES", limits.HEADER_BYTES._replace(most=200_100))
+    embedded.prepare(tmp_path / "w.npy", tmp_path / "p")
+    assert "compressed_manifest" in read_raw(tmp_path / "p")[0]["__metadata__"]["restride"]
+    assert_same(restride.load(tmp_path / "p"), {"w": iota(3)})

@@ -17,6 +17,8 @@ from restride.v1.tensor_pb2 import DataType, Quantization
 BLANK_DIGEST = "0" * 16
 
 _MOST_INFLATED_BYTES = 1 << 30
+# zlib alone would let a few kilobytes stand for millions of entries.
+_MOST_INFLATION = 32
 _DTYPE_NAMES = {code: name for name, code in DataType.items()}
 
 
@@ -60,7 +62,8 @@ def seal(manifest: Manifest) -> str:
 def to_compressed_text(manifest: Manifest) -> str:
     """For a manifest whose plain text would not fit in a header."""
     wrapper = Manifest(format_version=manifest.format_version)
-    wrapper.file.compressed_manifest = zlib.compress(manifest.SerializeToString(deterministic=True))
+    serialized = manifest.SerializeToString(deterministic=True)
+    wrapper.file.compressed_manifest = zlib.compress(serialized).ljust(len(serialized) // _MOST_INFLATION + 1, b"\0")
     return to_text(wrapper)
 
 
@@ -103,8 +106,12 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         manifest = json_format.ParseDict(fields, Manifest(), ignore_unknown_fields=True)
     if not (compressed := manifest.file.compressed_manifest):
         return manifest
+    most_bytes, inflater = min(_MOST_INFLATION * len(compressed), _MOST_INFLATED_BYTES), zlib.decompressobj()
     try:
-        return Manifest.FromString(zlib.decompressobj().decompress(compressed, _MOST_INFLATED_BYTES))
+        serialized = inflater.decompress(compressed, most_bytes)
+        if not inflater.eof:
+            raise _damaged(f"its compressed form does not end within {most_bytes} bytes.")
+        return Manifest.FromString(serialized)
     except (DecodeError, zlib.error) as error:
         raise _damaged(shown(error)) from None
 
