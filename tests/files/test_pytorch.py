@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 import restride
+from restride.files import pytorch
 
 
 def weights():
@@ -151,3 +152,22 @@ def test_a_checkpoint_that_was_zipped_again_gives_the_same_values(embedded, tmp_
             new.writestr(name, old.read(name))
     embedded.prepare(tmp_path / "z", tmp_path / "p")
     assert_equal(restride.load(tmp_path / "p", framework="torch"), weights())
+
+
+def test_a_list_that_a_checkpoint_holds_many_times_is_looked_through_once(embedded, tmp_path, monkeypatch):
+    looks, holds_more = [], pytorch._holds_more
+    monkeypatch.setattr(pytorch, "_holds_more", lambda value: looks.append(value) or holds_more(value))
+    torch.save({"w": torch.ones(1), "history": [list(range(100))] * 100}, tmp_path / "m.pt")
+    assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p").file.left_out) == 100
+    assert len(looks) == 4
+
+
+def test_a_small_checkpoint_cannot_spell_endless_names(embedded, tmp_path):
+    key = ("a",)
+    for _ in range(16):
+        key = (key, key)
+    torch.save({"w": torch.ones(1), key: 1}, tmp_path / "m.pt")
+    assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p").file.left_out[0]) < 100
+    torch.save({"w": torch.ones(1), "k" * 100_000: [[None] * 50] * 50}, tmp_path / "m.pt")
+    with pytest.raises(restride.Error, match="characters in a checkpoint's names"):
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import reprlib
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,9 @@ from restride.tensor import quantization_message
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
 _DEEPEST_NESTING = 32
+_NAME_CHARACTERS = limits.Limit("name_characters", limits.HEADER_BYTES.most, "characters in a checkpoint's names")
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring = 2, 200
 # What torch says of a pickle that only the unrestricted loader takes. 149 opens a pickle of protocol 4 or 5.
 _NEEDS_CODE = re.compile(r"GLOBAL (\S+)|TorchScript|legacy \.tar format|Unsupported operand 149")
 _QUANTIZED_DTYPES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
@@ -87,7 +91,7 @@ def _unwrap(checkpoint: Any) -> tuple[Any, list[str]]:
         wrapper = next((key for key in _WRAPPERS if isinstance(checkpoint.get(key), Mapping)), None)
         if wrapper is None:
             break
-        left_out += [str(key) for key in checkpoint if key != wrapper]
+        left_out += [_key_text(key) for key in checkpoint if key != wrapper]
         checkpoint = checkpoint[wrapper]
     return checkpoint, left_out
 
@@ -95,24 +99,33 @@ def _unwrap(checkpoint: Any) -> tuple[Any, list[str]]:
 def _leaves(root: Any) -> Iterator[tuple[str, Any]]:
     """Everything inside nested mappings and sequences, with its keys joined by dots."""
     stack: list[tuple[tuple[str, ...], Any]] = [((), root)]
-    visited = 0
+    # A pickle can hold a container or a key many times over, and a container inside itself.
+    visited = characters = 0
+    holds_more: dict[int, bool] = {}
     while stack:
         keys, value = stack.pop()
-        # A pickle can hold a container many times over, or inside itself.
-        limits.TENSORS.check(visited)
         if len(keys) > _DEEPEST_NESTING:
             raise InputError("LIMIT_EXCEEDED", f"the checkpoint nests more than {_DEEPEST_NESTING} levels deep.")
-        items = value.items() if isinstance(value, Mapping) else enumerate(value) if _holds_more(value) else None
-        if items is None:
-            yield ".".join(keys), value
+        if id(value) not in holds_more:
+            holds_more[id(value)] = _holds_more(value)
+        if holds_more[id(value)]:
+            limits.TENSORS.check(visited := visited + len(value))
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            stack += reversed([((*keys, _key_text(key)), child) for key, child in items])
         else:
-            children = [((*keys, str(key)), child) for key, child in items]
-            visited += len(children)
-            stack += reversed(children)
+            _NAME_CHARACTERS.check(characters := characters + sum(map(len, keys)))
+            yield ".".join(keys), value
 
 
 def _holds_more(value: Any) -> bool:
-    return isinstance(value, list | tuple) and not all(isinstance(item, int | float | str) for item in value)
+    if isinstance(value, list | tuple):
+        return not all(isinstance(item, int | float | str) for item in value)
+    return isinstance(value, Mapping)
+
+
+def _key_text(key: Any) -> str:
+    """The whole text of a tuple doubles with each level at which it holds another twice."""
+    return _SHORT.repr(key) if isinstance(key, tuple) else str(key)
 
 
 def _stored(torch: Any, name: str, tensor: Any, owners: dict[object, str]) -> StoredTensor:
