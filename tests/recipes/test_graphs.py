@@ -8,6 +8,7 @@ from torch import nn
 
 import restride
 from restride.v1.graph_pb2 import Attribute, Graph, GraphFormat, Node, Value
+from tests.fillers.graphs import model
 from tests.recipes.plans import change, packed, plan, refusal
 
 KERNEL, MATRIX = (6, 4, 3, 3), (4, 4)
@@ -130,3 +131,21 @@ def test_an_int8_caffe2_model_is_already_channels_last(embedded, shared, tmp_pat
     manifest = embedded.prepare(source, tmp_path / "out.safetensors", preset="channels-last")
     assert {"conv", "depthwise"} <= {entry.role for entry in manifest.tensors}
     assert not any(entry.HasField("transform") for entry in manifest.tensors)
+
+
+@pytest.mark.parametrize("rules", [[], [{"match": "w", "role": "conv_transpose"}]])
+def test_a_window_is_flipped_even_if_a_graph_stores_its_axes_in_the_targets_order(embedded, tmp_path, rules):
+    stored = np.arange(72, dtype=np.float32).reshape(3, 3, 2, 4)
+    text = "(float[1, 2, 5, 5] x) => (y) { t = Transpose<perm = [2, 3, 0, 1]>(w) y = ConvTranspose(x, t) }"
+    (tmp_path / "m.onnx").write_bytes(model(text, w=stored))
+    embedded.prepare(tmp_path / "m.onnx", tmp_path / "p", preset="flax", recipe={"rule": rules})
+    assert np.array_equal(restride.load(tmp_path / "p")["w"], stored[::-1, ::-1])
+
+
+def test_a_weight_that_comes_out_of_a_branch_is_not_left_alone_in_silence():
+    branch = in_onnx(node("Identity", "w", "inner"))
+    branch.outputs.add(name="inner")
+    choice = node("If", "x", "chosen", then_branch=(branch,), else_branch=(branch,))
+    graph = in_onnx(choice, node("Conv", "x chosen"))
+    assert "Conv reads it only after If" in refusal("ROLE_UNDECIDED", plan, {"w": KERNEL}, "flax", graph=graph)
+    assert plan({"w": KERNEL}, "flax", graph=in_onnx(choice, node("Add", "x chosen")))["w"].role == "other"

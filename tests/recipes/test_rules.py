@@ -201,3 +201,8 @@ def test_any_names_and_shapes_give_a_plan_or_a_refusal(tensors, preset, role):
         assert [each.name for each in plan(shapes, preset, layouts=layouts, rules=rules).values()] == list(shapes)
     except restride.Error as error:
         assert isinstance(error, ValueError)
+
+
+def test_a_role_does_not_excuse_a_layout_of_another_rank():
+    rules = [{"match": "w", "role": "depthwise"}]
+    assert "OIHW has 4 axes" in refusal("RANK_MISMATCH", plan, {"w": ()}, "flax", layouts={"w": "OIHW"}, rules=rules)

@@ -36,7 +36,7 @@ class Layer:
     norm_length: int = 0
     """The length of the batch norm that comes next in an nn.Sequential."""
     norm_beside: int = 0
-    """The length of the norm that is named with it, as bn2 is with conv2, in a model whose norms follow their layers."""
+    """The length of the norm that is named with it, as bn2 is with conv2, where norms follow their layers."""
     norm_before: int = 0
     """The same in a model whose norms come first."""
 

@@ -69,13 +69,21 @@ class GraphEvidence:
         for named in graph.initializers:
             scope.setdefault(named.name, _Computed("", []))
         for node in graph.nodes:
+            branches = []
             for subgraph in (each for holder in node.attributes for each in holder.graphs):
                 formal = () if self._overwrites else (value.name for value in subgraph.inputs)
-                self._walk(subgraph, scope.new_child(dict.fromkeys(formal)), depth + 1)
+                inner = scope.new_child(dict.fromkeys(formal))
+                self._walk(subgraph, inner, depth + 1)
+                branches.append([inner.get(value.name) for value in subgraph.outputs])
             result = self._visit(node, [scope.get(name) if name else _Computed("", []) for name in node.inputs])
             for position, name in enumerate(node.outputs):
                 if node.inputs or name not in self._shapes:
                     scope[name] = _Computed("", []) if position and isinstance(result, _View) else result
+            if node.op_type == "If" and not self._overwrites:
+                # Which branch runs is open, so a weight that comes out of one is only known to be some weight.
+                for name, *choices in zip(node.outputs, *branches, strict=False):
+                    constants = [each for each in choices if each]
+                    scope[name] = _Computed(node.op_type, constants) if len(constants) == len(choices) else None
 
     def _visit(self, node: Node, operands: list[_View | _Computed | None]) -> _View | _Computed | None:
         """Notes how the node uses stored tensors, and gives what is known of its output."""

@@ -53,6 +53,10 @@ class Evidence:
         shape, layout = self._in_pytorch_order(name), self._layouts.get(name, "")
         if layout and not weight_rank(layout):
             raise _foreign(layout)
+        if layout and (axes := len(grammar.parse(layout).axes)) != len(shape):
+            raise InputError(
+                "RANK_MISMATCH", f"its layout {shown(layout)} has {axes} axes, but its shape {shape} has {len(shape)}."
+            )
         rank = (layout and weight_rank(layout)) or len(shape)
         if rank not in RANKS[role]:
             raise InputError(
@@ -76,7 +80,7 @@ class Evidence:
                 f"{reason} calls it depthwise, so its second axis must be 1, but its shape is {shape}. "
                 'For a grouped convolution, use role = "conv" with sizes = { G = groups }.',
             )
-        return Finding((Reading(role, groups, layout),), reason)
+        return Finding((Reading(role, groups, layout, name in self._layouts),), reason)
 
     def _from_model(self, name: str) -> Finding:
         shape = self._in_pytorch_order(name)
@@ -105,7 +109,7 @@ class Evidence:
             kernels = [each for each in kernels if each.role == Role.CONV_TRANSPOSE] or [Reading(Role.CONV_TRANSPOSE)]
         else:
             kernels = [each for each in kernels if each.role != Role.CONV_TRANSPOSE]
-        return Finding(tuple(each._replace(layout=layout) for each in kernels), reason)
+        return Finding(tuple(each._replace(layout=layout, is_stated=True) for each in kernels), reason)
 
     def _in_pytorch_order(self, name: str) -> Shape:
         """The shape that the names are read with: a convolution's, if a stated layout allows one."""

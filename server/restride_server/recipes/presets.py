@@ -86,7 +86,7 @@ def change_for(preset: Preset, reading: Reading, rank: int) -> Change | Lacking 
     if rank not in entry.get("ranks", RANKS[role]):
         return Lacking(f"{'grouped ' if grouped else ''}{rank - 2}-D {_LAYERS[role]}")
     source, target, flip = (entry.get(key, "").replace("*", WINDOW_LETTERS[rank]) for key in ("from", "to", "flip"))
-    if reading.layout.upper() == target.upper():
+    if reading.layout.upper() == target.upper() and (reading.is_stated or not flip):
         return None
     if reading.layout:
         source = _reordered(source, pytorch_order(role, rank), reading.layout)

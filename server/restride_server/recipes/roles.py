@@ -36,6 +36,8 @@ class Reading(NamedTuple):
     groups: int = 1
     layout: str = ""
     """The order of its axes, if that is not PyTorch's."""
+    is_stated: bool = False
+    """Set if the tensor itself states that layout. In a target's layout, it is then taken to be flipped already."""
 
 
 @dataclass(frozen=True, slots=True)
