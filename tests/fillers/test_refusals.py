@@ -78,3 +78,20 @@ def test_a_fill_operator_is_held_to_the_servers_budget():
         with refused("MEMORY_LIMIT_EXCEEDED"):
             client.fill_parameters(None, init_net=op("GaussianFill", shape=[20 << 20]).encode())
         assert client.fill_parameters(None, init_net=op("GaussianFill", shape=[1 << 20]).encode()).nbytes == 4 << 20
+
+
+def test_a_range_of_large_integers_is_kept_or_refused(embedded):
+    source = model("(int64[100] x) => (y) { y = Identity(x) }")
+    low, high = 2**60 + 1, 2**60 + 1000
+    values = embedded.fill_inputs(source, ranges={"x": (low, high)}).tensors["x"]
+    assert low <= int(values.min()) < int(values.max()) <= high
+    with pytest.raises(restride.Error, match="Widen it"):
+        embedded.fill_inputs(source, ranges={"x": (low, low + 8)})
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["= SpaceToDepth<blocksize = 2>(x)", "k = Constant<value = int64 {-9223372036854775808}>() y = OneHot(x, k, x)"],
+)
+def test_a_malformed_node_is_left_for_the_runtime_to_refuse(embedded, body):
+    assert embedded.fill_inputs(model(f"(float[1, 1, 2, 2] x) => () {{ {body} }}")).names == ["x"]

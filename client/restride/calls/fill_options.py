@@ -1,8 +1,10 @@
 """Turns a caller's overrides into FillOptions. The engine checks what they mean."""
 
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -34,7 +36,13 @@ def fill_options(
             options.dtypes[name] = _type_name(dtype)
     for name, bounds in _items("ranges", ranges):
         with _expecting(f"the range of {shown(name)}", bounds, "two numbers, (low, high)"):
-            options.ranges[name].low, options.ranges[name].high = map(float, _listed(bounds))
+            low, high = _listed(bounds)
+            options.ranges[name].low, options.ranges[name].high = _inward(low, math.inf), _inward(high, -math.inf)
+        if options.ranges[name].low > options.ranges[name].high and float(low) <= float(high):
+            raise InputError(
+                "INVALID_OVERRIDE",
+                f"the range of {shown(name)} is {shown(bounds)}, but no float64 lies in it to bound it. Widen it.",
+            )
     with _expecting("input_dims", input_dims, "a list of shapes for each operator"):
         for listed in () if input_dims is None else input_dims:
             entry = options.input_dims.add()
@@ -63,6 +71,15 @@ def _listed(values: Any) -> list[Any]:
     if isinstance(values, str | bytes):
         raise TypeError
     return list(values)
+
+
+def _inward(bound: Any, direction: float) -> float:
+    """The nearest float64 may lie outside a range of large integers. The engine knows each type's greatest value."""
+    rounded = float(bound)
+    if not isinstance(bound, Integral) or abs(rounded) > 2**64 or int(bound) in (2**63 - 1, 2**64 - 1):
+        return rounded
+    is_outside = rounded < int(bound) if direction > 0 else rounded > int(bound)
+    return math.nextafter(rounded, direction) if is_outside else rounded
 
 
 def _sizes(shape: Any) -> list[int]:

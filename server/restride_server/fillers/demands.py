@@ -50,6 +50,8 @@ class Interval:
 
 
 def between(low: Bound, high: Bound, reason: str) -> Interval:
+    # NumPy takes an int beyond 64 bits for an object.
+    low, high = (float(end) if isinstance(end, int) else end for end in (low, high))
     return Interval(low, high, reason, reason)
 
 

@@ -306,7 +306,7 @@ def _depth_to_space(step: Step) -> None:
 def _space_to_depth(step: Step) -> None:
     (batch, channels, height, width), block = step[0].dims, step.integer("blocksize")
     step.out.shape = (batch, channels * block * block, quotient(height, block), quotient(width, block))
-    step.match(product(step[0].dims), product(step.out.shape), "elements")
+    step.match(product(step[0].dims), product(step.out.dims), "elements")
 
 
 def _split_to_sequence(step: Step) -> None:
