@@ -40,13 +40,17 @@ def open_weights(path: Path) -> Iterator[BinaryIO]:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError("INVALID_FILE", "expected a regular file with a model in it.")
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-            if not start:
-                raise InputError("TRUNCATED_FILE", "the file is empty. Download or copy it again.")
-            if start == _LFS_POINTER:
-                raise InputError("LFS_POINTER", "this is a Git LFS pointer, not the weights. Run: git lfs pull")
+            check_start(file.read(len(_LFS_POINTER)))
             file.seek(0)
             yield file
+
+
+def check_start(start: bytes) -> None:
+    """Refuses the first bytes of what stands in for a model."""
+    if not start:
+        raise InputError("TRUNCATED_FILE", "the file is empty. Download or copy it again.")
+    if start.startswith(_LFS_POINTER):
+        raise InputError("LFS_POINTER", "this is a Git LFS pointer, not the weights. Run: git lfs pull")
 
 
 def map_read_only(file: BinaryIO) -> Array:

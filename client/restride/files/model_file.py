@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from restride.dtypes import Array
 from restride.errors import InputError, about
-from restride.files.mapping import map_read_only, open_weights
+from restride.files.mapping import check_start, map_read_only, open_weights
 
 ModelFile = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -48,7 +48,7 @@ def opened(model: ModelFile) -> Iterator[Content]:
         elif isinstance(model, bytes | bytearray | memoryview):
             stack.enter_context(about("the model's bytes"))
             data = bytes(model)
-            _check_start(data[:64])
+            check_start(data)
             content = Content(np.frombuffer(data, np.uint8), None)
         else:
             raise not_a_model(f"found an object of type {type(model).__name__}, which is neither a path nor bytes")
@@ -56,10 +56,3 @@ def opened(model: ModelFile) -> Iterator[Content]:
             yield content
         except DecodeError:
             raise not_a_model("the content is damaged, or of another format") from None
-
-
-def _check_start(start: bytes) -> None:
-    if not start:
-        raise InputError("TRUNCATED_FILE", "there are none. Download or copy the model again.")
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError("LFS_POINTER", "this is a Git LFS pointer, not the model. Run: git lfs pull")
