@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.files.net_text import op
@@ -64,3 +65,11 @@ def test_a_refusal_leaves_the_output_untouched(run_cli, lookup, tmp_path, flags,
     result = run_cli("fill", lookup, tmp_path / "out.npz", *flags)
     assert result.exit_code == exit_code and words in result.stderr
     assert (tmp_path / "out.npz").read_text() == "before"
+
+
+def test_the_output_never_replaces_a_file_of_the_model(run_cli, lookup, tmp_path):
+    onnx.save(onnx.load(lookup), lookup, save_as_external_data=True, location="weights")
+    for file in (lookup, tmp_path / "weights"):
+        before = file.read_bytes()
+        assert "OUTPUT_IS_SOURCE" in run_cli("fill", tmp_path, file).stderr
+        assert file.read_bytes() == before

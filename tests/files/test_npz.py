@@ -1,7 +1,10 @@
+import zipfile
+
 import numpy as np
 import pytest
 
 import restride
+from restride.files.npz_writer import write_npz
 from tests.files.models import assert_same, flip_bit, iota, small_model
 
 
@@ -45,3 +48,36 @@ def test_a_damaged_member_is_named_and_leaves_no_output(embedded, tmp_path):
         embedded.prepare(tmp_path / "m.npz", tmp_path / "p")
     assert caught.value.reason == "INVALID_FILE"
     assert [path.name for path in tmp_path.iterdir()] == ["m.npz"]
+
+
+@pytest.mark.parametrize("shape", [(-1, -1), (True,), (0, 1 << 70)])
+@pytest.mark.parametrize("name", ["w.npy", "w.npz"])
+def test_a_shape_that_no_array_has_is_refused(embedded, tmp_path, shape, name):
+    with open(tmp_path / "w.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        file.write(bytes(4))
+    with zipfile.ZipFile(tmp_path / "w.npz", "w") as archive:
+        archive.write(tmp_path / "w.npy", "w.npy")
+    with pytest.raises(restride.Error, match=name) as caught:
+        embedded.prepare(tmp_path / name, tmp_path / "p")
+    assert caught.value.reason in ("INVALID_FILE", "LIMIT_EXCEEDED")
+
+
+def test_an_archive_that_was_zipped_by_hand_is_read_unless_it_is_damaged(embedded, tmp_path):
+    np.save(tmp_path / "w.npy", iota(50))
+    with zipfile.ZipFile(tmp_path / "m.npz", "w", zipfile.ZIP_LZMA) as archive:
+        archive.write(tmp_path / "w.npy", "fc/w.npy")
+        archive.mkdir("fc")
+        archive.writestr("__MACOSX/fc/._w.npy", "attributes")
+    embedded.prepare(tmp_path / "m.npz", tmp_path / "p")
+    assert_same(restride.load(tmp_path / "p"), {"fc/w": iota(50)})
+    flip_bit(tmp_path / "m.npz", 47, 255)
+    with pytest.raises(restride.Error, match="damaged"):
+        embedded.prepare(tmp_path / "m.npz", tmp_path / "p")
+
+
+@pytest.mark.parametrize("name", ["a\0b", "a.npy", "a" * 70_000], ids=["nul", "shadowed", "long"])
+def test_a_name_that_would_not_be_read_back_is_not_written(tmp_path, name):
+    with pytest.raises(restride.Error, match="cannot hold the name"):
+        write_npz(tmp_path / "out.npz", {"a": iota(1), name: iota(2)})
+    assert not list(tmp_path.iterdir())

@@ -4,12 +4,14 @@ import os
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.numpy
 import torch
 
 import restride
 from tests.files.models import assert_same, iota, read_raw, small_model, write_raw
+from tests.fillers.graphs import model as onnx_model
 
 FORMATS = pytest.mark.parametrize("format", ["bundle", "safetensors"])
 
@@ -256,3 +258,53 @@ def test_a_name_that_is_no_unicode_is_refused(embedded, tmp_path):
 def test_a_file_of_another_format_is_told_which_ones_are_read(embedded, tmp_path):
     (tmp_path / "m.gguf").write_bytes(b"GGUF\3" + bytes(100))
     assert "safetensors" in refusal(embedded, tmp_path / "m.gguf", tmp_path / "p").message
+
+
+def test_the_output_never_replaces_a_file_beside_the_model_that_it_is_read_from(embedded, tmp_path):
+    graph = onnx.load_from_string(onnx_model("(float[2, 3] x) => (y) { y = MatMul(x, w) }", w=(3, 400)))
+    onnx.save(graph, tmp_path / "onnx.bin", "protobuf", save_as_external_data=True, location="weights")
+    (tmp_path / "a_init.pbtxt").write_text('op { type: "ConstantFill" output: "w" }')
+    (tmp_path / "a_predict.pbtxt").write_text('op { type: "Relu" input: "w" output: "y" }')
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('[[rule]]\nmatch = "w"\nrole = "other"')
+    pairs = "onnx.bin weights", "a_predict.pbtxt a_init.pbtxt", "a_init.pbtxt a_predict.pbtxt", "onnx.bin recipe.toml"
+    for source, output in map(str.split, pairs):
+        assert refusal(embedded, tmp_path / source, tmp_path / output, recipe=recipe).reason == "OUTPUT_IS_SOURCE"
+
+
+def test_earlier_outputs_in_a_folder_do_not_hide_its_model(embedded, tmp_path):
+    for step, name in enumerate(["flax.safetensors", "mlx.safetensors", "flax.safetensors"]):
+        torch.save({"step": torch.tensor(step)}, tmp_path / "pytorch_model.bin")
+        embedded.prepare(tmp_path, tmp_path / name)
+        assert restride.load(tmp_path / name)["step"] == step
+    (tmp_path / "pytorch_model.bin").unlink()
+    (tmp_path / "mlx.safetensors").unlink()
+    assert embedded.prepare(tmp_path, tmp_path / "again").tensors[0].name == "step"
+
+
+@pytest.mark.parametrize("path", [None, 3, b"model.safetensors", "a\0b", "\ud800", "folder/"], ids=ascii)
+def test_what_is_no_path_of_a_file_is_refused(embedded, source, tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    assert refusal(embedded, path, tmp_path / "p").reason in ("INVALID_SOURCE", "FILE_NOT_FOUND")
+    embedded.prepare(source, "p")
+    for call in (embedded.prepare, embedded.restore):
+        with pytest.raises(restride.Error) as caught:
+            call("p", path)
+        assert caught.value.reason == "CANNOT_WRITE"
+
+
+def test_a_bad_index_is_named_once(embedded, tmp_path):
+    index = tmp_path / "m.index.json"
+    for text in ('{"weight_map":', json.dumps({"weight_map": {"w": "x" * 300}})):
+        index.write_text(text)
+        assert refusal(embedded, index, tmp_path / "p").message.count("m.index.json") == 1
+
+
+def test_a_tensor_that_no_memory_can_hold_is_refused(embedded, tmp_path):
+    graph = onnx.load_from_string(onnx_model("(float[1] x) => (y) { y = Add(x, w) }"))
+    values, indices = (onnx.numpy_helper.from_array(iota(1, dtype=dtype), "w") for dtype in (np.float32, np.int64))
+    graph.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [1 << 23, 1 << 22]))
+    onnx.save(graph, tmp_path / "m.onnx")
+    assert refusal(embedded, tmp_path / "m.onnx", tmp_path / "p").reason == "OUT_OF_MEMORY"
+    with pytest.raises(restride.Error, match="w: reading it takes more memory"):
+        embedded.fill_parameters(tmp_path / "m.onnx")

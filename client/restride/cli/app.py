@@ -19,7 +19,7 @@ app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)
 app.command("layout")(layout.command)
 app.command("device")(device.command)
-app.command("fill")(fill.fill)
+app.command("fill")(fill.command)
 app.command("serve")(serve.command)
 app.command("health")(health.command)
 

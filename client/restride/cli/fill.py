@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from restride.cli.options import Json, Server, open_client
-from restride.cli.output import format_bytes, print_json, print_table, print_text
+from restride.cli.output import counted, format_bytes, print_json, print_table, print_text
 from restride.errors import printable, shown
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def _flag(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
-def fill(
+def command(
     model: Annotated[
         str, typer.Argument(help="An ONNX model, a Caffe2 net or folder, or hf:owner/name with an optional /file.")
     ],
@@ -44,6 +44,9 @@ def fill(
     """Write inputs that a model runs on, and say where each one's values came from."""
     import numpy as np
 
+    from restride.files.atomic import check_spares, output_path
+    from restride.files.graphs import files_of
+    from restride.files.locate import locate
     from restride.files.npz_writer import write_npz
 
     overrides: dict[str, Any] = {
@@ -52,15 +55,20 @@ def fill(
         "dtypes": _by_name("--dtype", dtype, str.strip, "NAME=int64"),
         "ranges": _by_name("--range", range, _bounds, "NAME=LOW,HIGH"),
     }
+    target = output_path(output)
+    predict, init, data = paths = [
+        None if name is None else locate(name, prefer_graph=True) for name in (model, init_net, data_net)
+    ]
     with open_client(server) as client, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         filled = client.fill_inputs(
-            model, data_net=data_net, include_parameters=include_parameters, init_net=init_net, seed=seed, **overrides
+            predict, data_net=data, include_parameters=include_parameters, init_net=init, seed=seed, **overrides
         )
     for warning in caught:
         print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
     arrays = {name: np.asarray(getattr(tensor, "array", tensor)) for name, tensor in filled.tensors.items()}
-    write_npz(output, arrays)
+    check_spares(target, (file for path in paths if path for file in files_of(path)))
+    write_npz(target, arrays)
     if json:
         tensors = [_described(array, filled.evidence[name]) for name, array in arrays.items()]
         print_json({"output": output, "nbytes": filled.nbytes, "seed": seed, "tensors": tensors})
@@ -69,8 +77,7 @@ def fill(
         ["name", "dtype", "shape", "range", "evidence"],
         [_row(array, filled.evidence[name]) for name, array in arrays.items()],
     )
-    count = f"{len(arrays)} tensor{'' if len(arrays) == 1 else 's'}"
-    print_text(f"Wrote {printable(output)}: {count}, {format_bytes(filled.nbytes)}.")
+    print_text(f"Wrote {printable(output)}: {counted(len(arrays), 'tensor')}, {format_bytes(filled.nbytes)}.")
     if unproven := [name for name, evidence in filled.evidence.items() if not evidence.proven]:
         print_text(f"Set an unproven range with, for example, --range {shown(unproven[0])}=LOW,HIGH.")
 
@@ -100,7 +107,7 @@ def _sizes(text: str) -> list[int]:
 
 
 def _bounds(text: str) -> tuple[float, float]:
-    low, high = map(float, _parts(text))
+    low, high = (int(part) if part.strip().lstrip("+-").isdecimal() else float(part) for part in _parts(text))
     return low, high
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from restride import dtypes
-from restride.cli.output import format_bytes, print_json, print_table, print_text
+from restride.cli.output import counted, format_bytes, print_json, print_table, print_text
 from restride.device import Device
 from restride.errors import printable, shown
 from restride.files import bundle
@@ -18,10 +18,6 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 _NUMBER = re.compile(r"(\d+)")
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
 _BULKY_FIELDS = ("source_header", "config_json", "graph")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def summary(manifest: Manifest) -> str:

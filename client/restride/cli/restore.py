@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from restride.cli.options import Json, Server, open_client
-from restride.cli.output import print_json, print_text, progress_bar
+from restride.cli.output import counted, print_json, print_text, progress_bar
 from restride.errors import printable
 
 
@@ -16,8 +16,6 @@ def command(
     json: Json = False,
 ) -> None:
     """Write a prepared file's tensors as they were. A safetensors source comes back byte for byte."""
-    from restride.cli.plan import counted
-
     with open_client(server) as client, progress_bar("Restoring") as report:
         manifest = client.restore(prepared, output, progress=report)
     verbatim = manifest.file.HasField("source_header")

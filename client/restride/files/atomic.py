@@ -4,7 +4,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,16 +14,38 @@ from restride.errors import Error, InputError, shown
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def output_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses what cannot be the path of a file to write."""
+    try:
+        target = Path(path)
+        is_path = b"\0" not in os.fsencode(target)
+    except (TypeError, UnicodeError):
+        is_path = False
+    if not is_path:
+        raise InputError("CANNOT_WRITE", f"the output is {shown(repr(path))}. Expected a path.")
+    if os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(target):
+        raise InputError("CANNOT_WRITE", f"{shown(path)}: this is a folder. Name a file to write.")
+    if os.path.exists(target) and not target.is_file():
+        raise InputError("CANNOT_WRITE", f"{shown(path)}: this is no regular file. Name a file to write.")
+    return target
+
+
+def check_spares(output: Path, sources: Iterable[str | os.PathLike[str]]) -> None:
+    """Refuses an output that is one of `sources`, under any name. They are looked at only if the output exists."""
+    if os.path.isfile(output) and any(os.path.exists(file) and output.samefile(file) for file in sources):
+        raise InputError(
+            "OUTPUT_IS_SOURCE",
+            f"{shown(output)}: this file is part of the source, and would be lost. Choose another output.",
+        )
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, synced to disk, if the block succeeds.
 
     A symbolic link is replaced, and what it points at is left alone: that may be a blob in a shared cache.
     """
-    target = Path(path)
-    if os.path.exists(target) and not target.is_file():
-        kind = "a folder" if target.is_dir() else "no regular file"
-        raise InputError("CANNOT_WRITE", f"{shown(path)}: this is {kind}. Name a file to write.")
+    target = output_path(path)
     temporary = target.parent / f".restride-{secrets.token_hex(8)}.partial"
     try:
         with open(temporary, "x+b") as file:

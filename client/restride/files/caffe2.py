@@ -32,8 +32,12 @@ def read_net(net: ModelFile) -> Model:
         return caffe2_graph.parse(content)
 
 
-def holds_model(folder: Path) -> bool:
-    return bool(_find(folder, _INIT) or _find(folder, _PREDICT))
+def files_of(path: Path) -> list[Path]:
+    """The nets that a folder or either net's file may stand for."""
+    if path.is_dir() or _has_standard_name(path):
+        folder = path if path.is_dir() else path.parent
+        return [file for stem in (_INIT, _PREDICT) for file in folder.glob(f"{stem}.*")]
+    return [path, *filter(None, (_init_beside(path), _predict_beside(path)))]
 
 
 def read_folder(folder: Path) -> Model:
@@ -70,22 +74,32 @@ def _find(folder: Path, stem: str) -> Path | None:
     return found[0] if found else None
 
 
+def _has_standard_name(path: Path) -> bool:
+    return path.name.startswith((f"{_INIT}.", f"{_PREDICT}."))
+
+
 def _beside(path: Path, stem: str, *names: str) -> Path | None:
     """The other net of a pair: the folder's own for a standard name, else the first of `names` that exists."""
     twins = (path.with_name(name) for name in names if name not in (path.name, ""))
-    standard = path.name.startswith((f"{_INIT}.", f"{_PREDICT}."))
-    return _find(path.parent, stem) if standard else next(filter(os.path.isfile, twins), None)
+    return _find(path.parent, stem) if _has_standard_name(path) else next(filter(os.path.isfile, twins), None)
+
+
+def _init_beside(path: Path) -> Path | None:
+    return _beside(path, _INIT, path.name.replace("predict", "init"), f"{path.stem}_init{path.suffix}")
+
+
+def _predict_beside(path: Path) -> Path | None:
+    return _beside(path, _PREDICT, path.name.replace("init", "predict"), path.name.replace("_init", ""))
 
 
 def _pair(path: Path) -> tuple[Path, Path | None]:
     """The init net and the predict net that a folder or either file stands for."""
-    name = path.name
     if path.is_dir():
         init, predict = _find(path, _INIT), _find(path, _PREDICT)
-    elif _INIT_NAME.search(name) or all("Fill" in node.op_type for node in read_net(path).graph.nodes):
-        return path, _beside(path, _PREDICT, name.replace("init", "predict"), name.replace("_init", ""))
+    elif _INIT_NAME.search(path.name) or all("Fill" in node.op_type for node in read_net(path).graph.nodes):
+        return path, _predict_beside(path)
     else:
-        init, predict = _beside(path, _INIT, name.replace("predict", "init"), f"{path.stem}_init{path.suffix}"), path
+        init, predict = _init_beside(path), path
     if init is None:
         raise InputError(
             "FILE_NOT_FOUND",

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 from restride.files import caffe2, caffe2_graph, onnx
-from restride.files.caffe2 import holds_model, read_net
+from restride.files.caffe2 import read_net
 from restride.files.model import Model
 from restride.files.model_file import ModelFile, not_a_model, opened
 from restride.files.source import Source
 from restride.transport.interface import Session
 
-__all__ = ["ModelFile", "holds_model", "read_model", "read_net", "read_source"]
+__all__ = ["ModelFile", "files_of", "read_model", "read_net", "read_source"]
 
 
 def read_model(model: ModelFile) -> Model:
@@ -33,3 +33,12 @@ def read_source(session: Session, path: str | os.PathLike[str]) -> Source:
     with opened(path) as content:
         is_onnx = content.is_onnx
     return onnx.read_source(path) if is_onnx else caffe2.read_source(session, path)
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files that an ONNX or Caffe2 model is made of."""
+    if path.is_dir():
+        return caffe2.files_of(path)
+    with opened(path) as content:
+        is_onnx = content.is_onnx
+    return [path, *(path.parent / name for name in onnx.external_locations(path))] if is_onnx else caffe2.files_of(path)

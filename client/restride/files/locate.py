@@ -9,11 +9,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from restride.errors import Error, InputError, shown
+from restride.files.bundle import MANIFEST_KEY
+from restride.files.mapping import open_weights
+from restride.files.safetensors import read_header
 
 _HUB_NAME = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.*))?")
 _SHARD_NAME = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.")
 INDEX_SUFFIX = ".index.json"
 _CAFFE2_NETS = ("init_net.*", "predict_net.*")
+_ANY_SAFETENSORS = "*.safetensors"
 
 # In order of preference. A folder's model is whatever the first pattern with a match finds.
 _WEIGHTS = (
@@ -21,7 +25,7 @@ _WEIGHTS = (
     "model.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
     "*.safetensors.index.json",
-    "*.safetensors",
+    _ANY_SAFETENSORS,
     "pytorch_model.bin",
     "*.bin.index.json",
     "*model.bin",
@@ -33,12 +37,15 @@ _WEIGHTS = (
 _GRAPHS = ("predict_net.*", "model.onnx", "onnx/model.onnx", "*.onnx", "onnx/*.onnx")
 
 
-def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False) -> Path:
+def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer_unprepared: bool = False) -> Path:
     """The model file that `source` means: a file, a folder or `hf:owner/name[@revision][/file]`.
 
     A sharded model gives its index, and a Caffe2 model its folder. So does a folder with no file that we know by name.
+    With `prefer_unprepared`, earlier outputs that lie in a folder don't hide the model that they were made from.
     """
-    text = os.fspath(source)
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str):
+        raise InputError("INVALID_SOURCE", f"the source is {shown(repr(source))}. Expected a path, or hf:owner/name.")
     if text.startswith("hf:"):
         return _download(text, prefer_graph)
     path = Path(text)
@@ -51,14 +58,21 @@ def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False) -> Pat
     if not path.is_dir():
         return path
     names = [file.relative_to(path).as_posix() for pattern in ("*", "onnx/*") for file in path.glob(pattern)]
-    name = _choose(text, [name for name in names if not (path / name).is_dir()], prefer_graph)
+    names = [name for name in names if not os.path.isdir(path / name)]
+    outputs = set()
+    if prefer_unprepared and not any(_matches(names, each) for each in _WEIGHTS[: _WEIGHTS.index(_ANY_SAFETENSORS)]):
+        outputs = {name for name in _matches(names, _ANY_SAFETENSORS) if _is_prepared(path / name)}
+    others = [name for name in names if name not in outputs]
+    name = _choose(text, others, prefer_graph) or _choose(text, names, prefer_graph)
     return path if name is None or _is_caffe2(name) else path / name
 
 
 def shard_names(index: Path) -> dict[str, str]:
     """The file that holds each tensor of a sharded model."""
+    with open_weights(index) as opened:
+        content = opened.read()
     try:
-        shards = json.loads(index.read_bytes())["weight_map"]
+        shards = json.loads(content)["weight_map"]
         files = {PurePosixPath(file) for file in shards.values()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise InputError(
@@ -70,6 +84,14 @@ def shard_names(index: Path) -> dict[str, str]:
                 "INVALID_FILE", f"{shown(index)}: the shard {shown(file)} lies outside the index's folder."
             )
     return dict(shards)
+
+
+def _is_prepared(path: Path) -> bool:
+    try:
+        with open_weights(path) as file:
+            return MANIFEST_KEY in read_header(file).metadata
+    except InputError:
+        return False
 
 
 def _is_caffe2(name: str) -> bool:

@@ -7,13 +7,23 @@ from collections.abc import Mapping
 from numpy.lib import format as npy
 
 from restride.dtypes import Array
+from restride.errors import InputError, shown
 from restride.files.atomic import replacing
 
 _USER_DEFINED = 2
+_MOST_NAME_BYTES = 0xFFFF
 
 
 def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
     """The same arrays give the same file. A type that NumPy lacks, such as bfloat16, is written as raw bytes."""
+    for name in arrays:
+        # zip cuts a name at a NUL, and NumPy looks "x.npy" up as the file that holds "x".
+        shadowed = name.endswith(".npy") and name.removesuffix(".npy") in arrays
+        if "\0" in name or len(f"{name}.npy".encode()) > _MOST_NAME_BYTES or shadowed:
+            raise InputError(
+                "CANNOT_WRITE",
+                f"{shown(path)}: an .npz file cannot hold the name {shown(name)}. In Python, fill_inputs gives it.",
+            )
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             plain = array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == _USER_DEFINED else array

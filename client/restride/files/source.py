@@ -1,9 +1,11 @@
 """What every reader gives: the tensors of a model, unread until they are asked for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from restride.dtypes import Array, DType
+from restride.errors import Error, shown
 from restride.v1.graph_pb2 import Graph
 from restride.v1.tensor_pb2 import Quantization
 
@@ -37,3 +39,13 @@ class Source:
 
     def read(self, indices: Sequence[int]) -> Sequence[Array]:
         return self.read_together(indices) if self.read_together else [self.tensors[index].read() for index in indices]
+
+
+@contextmanager
+def within_memory(subject: object) -> Iterator[None]:
+    """A sparse, broadcast or compressed tensor may be far larger than its file."""
+    try:
+        yield
+    except MemoryError as error:
+        message = f"{shown(subject)}: reading it takes more memory than there is. {shown(error)}"
+        raise Error("OUT_OF_MEMORY", message.rstrip(), "RESOURCE_EXHAUSTED") from None

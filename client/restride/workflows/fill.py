@@ -14,6 +14,7 @@ from restride.errors import InputError, about, shown
 from restride.files.graphs import ModelFile, read_model, read_net
 from restride.files.locate import locate
 from restride.files.model import Model
+from restride.files.source import within_memory
 from restride.filled import Evidence, Filled
 from restride.operations import FILL_INPUTS, FILL_PARAMETERS
 from restride.tensor import Quantization, Tensor
@@ -121,7 +122,7 @@ def _received(tensor: tensor_pb2.Tensor, buffer: Array) -> tuple[Array, tensor_p
 def _stored(evidence: fill_pb2.Evidence, nets: Sequence[Model | None]) -> tuple[Array, tensor_pb2.Quantization | None]:
     for net in nets:
         if net is not None and (stored := net.stored.get(evidence.name)):
-            with about(evidence.name):
+            with about(evidence.name), within_memory(evidence.name):
                 return np.array(stored.read(), order="C"), stored.quantization
     raise InputError("INVALID_FILE", f"{shown(evidence.name)}: its values are not in the model's file.")
 

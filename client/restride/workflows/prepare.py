@@ -3,20 +3,22 @@
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
 from restride.calls.packing import pack_options
 from restride.device import Device
 from restride.errors import InputError, about, shown
 from restride.files import bundle
-from restride.files.locate import INDEX_SUFFIX, locate
+from restride.files.atomic import check_spares, output_path
+from restride.files.locate import locate
+from restride.files.source import within_memory
 from restride.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest
 from restride.workflows.batches import stoppable
 from restride.workflows.changes import Changes
 from restride.workflows.planning import plan_file
-from restride.workflows.sources import file_format, files_of, open_source
+from restride.workflows.sources import irreplaceable_files, open_source
 from restride.workflows.writing import Progress, Writer
 
 
@@ -46,27 +48,16 @@ def prepare(
     options = pack_options(
         session, alignment=alignment, device=device, preset=preset, recipe=recipe, max_bucket_size=max_bucket_size
     )
-    path = locate(source)
-    model = open_source(session, path)
-    with about(source), about(recipe) if isinstance(recipe, str | os.PathLike) else nullcontext():
-        manifest = plan_file(session, model, options, format)
-    if not dry_run:
-        _check_source_survives(path, Path(output))
-        Writer(Changes(session, undo=False), manifest.tensors, model.read, progress).write_prepared(
-            Path(output), manifest
-        )
+    target = None if dry_run else output_path(output)
+    path = locate(source, prefer_unprepared=True)
+    recipe_files = [recipe] if isinstance(recipe, str | os.PathLike) else []
+    with within_memory(source):
+        model = open_source(session, path)
+        with about(source), about(recipe) if recipe_files else nullcontext():
+            manifest = plan_file(session, model, options, format)
+        if target is not None:
+            check_spares(target, chain(recipe_files, irreplaceable_files(path)))
+            Writer(Changes(session, undo=False), manifest.tensors, model.read, progress).write_prepared(
+                target, manifest
+            )
     return manifest
-
-
-def _check_source_survives(source: Path, output: Path) -> None:
-    """Only a safetensors file may be replaced by its prepared form: no other comes back byte for byte."""
-    if not os.path.isfile(output):
-        return
-    if output.samefile(source) and not source.name.endswith(INDEX_SUFFIX) and file_format(source) == "safetensors":
-        return
-    if any(file.exists() and output.samefile(file) for file in files_of(source)):
-        raise InputError(
-            "OUTPUT_IS_SOURCE",
-            f"{shown(output)}: this file is part of the source, and `restore` could not bring it back. "
-            "Choose another output.",
-        )

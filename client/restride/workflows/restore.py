@@ -1,10 +1,10 @@
 """Undoes `prepare`."""
 
 import os
-from pathlib import Path
 
 from restride.errors import InputError, about
 from restride.files import safetensors
+from restride.files.atomic import output_path
 from restride.files.bundle import open_prepared
 from restride.files.locate import locate
 from restride.files.source import Source
@@ -28,17 +28,17 @@ def restore(
 
     A safetensors source comes back byte for byte, and any other as one safetensors file. Every digest is checked.
     """
-    session = stoppable(session)
+    session, target = stoppable(session), output_path(output)
     file = open_prepared(locate(prepared))
     model = restored_source(session, file)
     writer = Writer(Changes(session, undo=True), file.manifest.tensors, file.read, progress)
     if model.safetensors_header is None:
-        writer.write_prepared(Path(output), plan_file(session, model, PackOptions(), "safetensors"))
+        writer.write_prepared(target, plan_file(session, model, PackOptions(), "safetensors"))
     else:
         header = model.safetensors_header.encode()
         with about(file.path):
             spans = _source_spans(model, safetensors.parse_header(header))
-        writer.write_plain(Path(output), safetensors.framed(header, safetensors.LENGTH_BYTES + len(header)), spans)
+        writer.write_plain(target, safetensors.framed(header, safetensors.LENGTH_BYTES + len(header)), spans)
     return file.manifest
 
 

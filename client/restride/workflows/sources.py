@@ -1,9 +1,9 @@
 """Opens a model of any format. A prepared file opens as the source that it was made from."""
 
 import json
-import zipfile
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.workflows.changes import Changes
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_ONNX_FIRST_BYTE = 8
 _OTHER_FORMATS = "Restride also reads safetensors, .npz, .npy and PyTorch checkpoints."
 
 
@@ -50,7 +51,9 @@ def file_format(path: Path) -> str:
     if start.startswith(b"\x93NUMPY"):
         return "npy"
     if start.startswith(b"PK"):
-        return "npz" if _is_npz(path) else "pytorch"
+        return "npz" if npz.is_npz(path) else "pytorch"
+    if start[0] == _ONNX_FIRST_BYTE and path.suffix in _TORCH_SUFFIXES:
+        return "graph"
     if start.startswith(b"\x80") or path.suffix in _TORCH_SUFFIXES:
         return "pytorch"
     return path.suffix[1:] if path.suffix in (".safetensors", ".npy", ".npz") else "graph"
@@ -65,18 +68,17 @@ def manifest_of(path: Path) -> Manifest | None:
         return bundle.read_manifest(header)[0] if bundle.MANIFEST_KEY in header.metadata else None
 
 
-def files_of(path: Path) -> list[Path]:
-    """The files that the model at `path` is read from."""
-    if path.is_dir():
-        return list(path.glob("*_net.*"))
-    beside = {"config.json"}
+def irreplaceable_files(path: Path) -> Iterator[Path]:
+    """The model's files that `restore` cannot give back byte for byte: all but a lone safetensors file."""
+    yield path.parent / "config.json"
     if path.name.endswith(INDEX_SUFFIX):
-        beside.update(shard_names(path).values())
-    elif path.suffix == ".onnx":
-        from restride.files.onnx import external_locations
+        yield from (path, *(path.parent / name for name in set(shard_names(path).values())))
+    elif (format := file_format(path)) == "graph":
+        from restride.files import graphs
 
-        beside.update(external_locations(path))
-    return [path, *(path.parent / name for name in beside), *path.parent.glob("*_net.pb*")]
+        yield from graphs.files_of(path)
+    elif format != "safetensors":
+        yield path
 
 
 def restored_source(session: Session, prepared: bundle.Prepared) -> Source:
@@ -125,16 +127,6 @@ def _check_names(source: Source) -> None:
             raise InputError("INVALID_FILE", f"the name {shown(name)} is not valid Unicode.")
 
 
-def _is_npz(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return all(name.endswith(npz.SUFFIX) for name in archive.namelist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        raise InputError(
-            "TRUNCATED_FILE", f"{shown(path)}: the zip archive is truncated or damaged: it has no valid directory."
-        ) from None
-
-
 def _open_file(session: Session, path: Path) -> Source:
     match file_format(path):
         case "safetensors":
@@ -169,11 +161,10 @@ def _open_safetensors(session: Session, path: Path) -> Source:
 
 
 def _open_shards(session: Session, index: Path) -> Source:
-    with reading(index):
-        homes = shard_names(index)
+    homes = shard_names(index)
     files = sorted(set(homes.values()))
     for file in files:
-        if not (index.parent / file).is_file():
+        if not os.path.isfile(index.parent / file):
             raise InputError("MISSING_SHARD", f"{shown(index)}: the shard {shown(file)} is missing.", "NOT_FOUND")
     shards = {file: _open_file(session, index.parent / file) for file in files}
     # Some writers repeat a tensor in several shards. The index says which copy counts.
