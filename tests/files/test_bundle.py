@@ -11,6 +11,7 @@ from google.protobuf import json_format
 
 import restride
 from restride import limits
+from restride.files import bundle
 from restride.files import manifest as manifest_text
 from restride.v1.pack_pb2 import Manifest
 from restride.workflows.verify import verify
@@ -181,3 +182,12 @@ def test_a_manifest_that_compresses_very_well_is_still_read(embedded, tmp_path, 
     embedded.prepare(tmp_path / "w.npy", tmp_path / "p")
     assert "compressed_manifest" in read_raw(tmp_path / "p")[0]["__metadata__"]["restride"]
     assert_same(restride.load(tmp_path / "p"), {"w": iota(3)})
+
+
+@pytest.mark.parametrize("field", ["device_option", "graph"])
+def test_bytes_that_another_writer_sealed_must_still_parse(embedded, prepared, tmp_path, field):
+    manifest, (header, data) = bundle.open_prepared(prepared).manifest, read_raw(prepared)
+    setattr(manifest.file if field == "graph" else manifest, field, b"\xff")
+    header["__metadata__"]["restride"] = manifest_text.seal(manifest)
+    with pytest.raises(restride.Error, match=f"q: the manifest is damaged: its {field} does not parse"):
+        embedded.restore(write_raw(tmp_path / "q", header, data), tmp_path / "r")

@@ -11,6 +11,8 @@ from google.protobuf.message import DecodeError
 
 from restride.errors import InputError, shown
 from restride.pack import check_format_version
+from restride.v1.device_pb2 import DeviceOption
+from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.tensor_pb2 import DataType, Quantization
 
@@ -78,7 +80,18 @@ def from_text(text: str) -> Manifest:
     # As it was written, with any fields that a later Restride added, or else as it would be written now.
     if not _is_sealed(text, manifest.file.digest) and not _is_sealed(to_text(manifest), manifest.file.digest):
         raise _damaged("it does not match its own digest.")
+    try:
+        DeviceOption.FromString(manifest.device_option)
+    except DecodeError:
+        raise _damaged("its device_option does not parse.") from None
     return manifest
+
+
+def graph_of(manifest: Manifest) -> Graph | None:
+    try:
+        return Graph.FromString(manifest.file.graph) if manifest.file.graph else None
+    except DecodeError:
+        raise _damaged("its graph does not parse.") from None
 
 
 def _damaged(cause: str) -> InputError:

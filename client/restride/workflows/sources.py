@@ -13,11 +13,11 @@ from restride.dtypes import Array
 from restride.errors import InputError, about, shown
 from restride.files import bundle, npz, safetensors
 from restride.files.locate import INDEX_SUFFIX, shard_names
+from restride.files.manifest import graph_of
 from restride.files.mapping import map_read_only, open_weights, reading
 from restride.files.source import Source, StoredTensor
 from restride.pack import source_name
 from restride.transport.interface import Session
-from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.workflows.changes import Changes
 
@@ -87,6 +87,8 @@ def restored_source(session: Session, prepared: bundle.Prepared) -> Source:
     entries, file = prepared.manifest.tensors, prepared.manifest.file
     source_names = {entry.name: source_name(entry) for entry in entries}
     changes = Changes(session, undo=True)
+    with about(prepared.path):
+        graph = graph_of(prepared.manifest)
 
     def read_together(indices: Sequence[int]) -> Sequence[Array]:
         return changes.make([entries[index] for index in indices], prepared.read(indices))
@@ -108,7 +110,7 @@ def restored_source(session: Session, prepared: bundle.Prepared) -> Source:
 
     return Source(
         [stored(index, entry) for index, entry in enumerate(entries)],
-        graph=Graph.FromString(file.graph) if file.graph else None,
+        graph=graph,
         config_json=file.config_json,
         safetensors_header=file.source_header if file.HasField("source_header") else None,
         metadata=dict(file.metadata),
