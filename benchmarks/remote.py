@@ -21,7 +21,7 @@ CASES = {
     "1KiB": ((1, 4, 8, 8), 200),
     "1MiB": ((4, 64, 32, 32), 60),
     "24.5MiB": ((8, 64, 112, 112), 15),
-    "1GiB": ((256, 64, 128, 128), 1),
+    "1GiB": ((256, 64, 128, 128), 3),
 }
 TCP, SHARED, IN_PLACE = "Restride, TCP", "Restride, default (shared memory)", "Restride, arrays from `client.empty`"
 PLAIN, FLIGHT, FLIGHT_BY_IMAGE = "plain unary service", "Flight, one batch", "Flight, a batch an image"

@@ -12,6 +12,8 @@ from restride.errors import Error, InputError
 from restride.v1.exchange_pb2 import End, ExchangeRequest, RequestHeader
 
 CHUNK_BYTES = 1 << 20
+MOST_CHUNK_BYTES = (4 << 20) - 64
+"""With its frame, this is within the limit that gRPC clients have by default."""
 
 HEADER_FIELDS = {
     operation: field
@@ -71,10 +73,14 @@ class ChunkCursor:
             yield self._frame(pieces, chunk_bytes - room)
 
     def _frame(self, pieces: Sequence[memoryview], size_bytes: int) -> bytes:
+        return b"".join((self.head(size_bytes), *pieces))
+
+    def head(self, size_bytes: int) -> bytes:
+        """What comes before the data in the frame that carries the next bytes."""
         buffer, offset_bytes = self._place()
         self.position += size_bytes
         fields = b"".join((_BUFFER, _varint(buffer), _OFFSET, _varint(offset_bytes), _DATA, _varint(size_bytes)))
-        return b"".join((_CHUNK, _varint(len(fields) + size_bytes), fields, *pieces))
+        return b"".join((_CHUNK, _varint(len(fields) + size_bytes), fields))
 
     def _place(self) -> tuple[int, int]:
         buffer = bisect_right(self._starts, self.position) - 1

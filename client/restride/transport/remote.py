@@ -25,9 +25,8 @@ from restride.transport.tokens import bearer
 from restride.transport.unary import call_unary
 from restride.views import span
 
-# Up to these sizes, one message each way is quicker than a stream, and than shared memory.
-_UNARY_BYTES = 1 << 20
-_UNSHARED_BYTES = 256 << 10
+# Up to this size, one message each way is quicker than a stream, and than shared memory.
+_UNARY_BYTES = 256 << 10
 # The size of their results cannot be told from their requests.
 _ALWAYS_STREAMED = (operations.FILL_INPUTS, operations.FILL_PARAMETERS)
 
@@ -136,8 +135,6 @@ class RemoteTransport:
         if call.operation in _ALWAYS_STREAMED or (call.inputs and self._requires_shared):
             return False
         size_bytes = max(sum(map(len, call.inputs)), sum(map(len, call.outputs or ())))
-        if size_bytes > _UNSHARED_BYTES and self._allows_shared and not self._shared.out_of_reach:
-            return False
         return bool(size_bytes + call.request.ByteSize() <= _UNARY_BYTES + 4096)
 
     def _pause_after(self, error: Error, failures: int, first_failure: float, deadline: float | None) -> float | None:
@@ -166,7 +163,7 @@ class RemoteTransport:
             raise Error("CLIENT_CLOSED", "the client is closed. Connect again.") from None
 
     def allocate(self, size_bytes: int) -> Array:
-        worthwhile = size_bytes > (0 if self._requires_shared else _UNSHARED_BYTES)
+        worthwhile = size_bytes > (0 if self._requires_shared else _UNARY_BYTES)
         array = self._shared.allocate(size_bytes) if self._allows_shared and worthwhile else None
         return aligned_empty(size_bytes, 64) if array is None else array
 

@@ -12,6 +12,7 @@ import numpy as np
 from restride.dtypes import Array
 from restride.errors import Error
 from restride.transport.call import address_of
+from restride.transport.copying import copy_all
 from restride.transport.segments import Segment, connect
 from restride.v1.exchange_pb2 import Placement, SharedMemoryOffer
 
@@ -87,14 +88,10 @@ class SharedMemory:
                 for index, home in enumerate(homes)
                 if not home
             ]
-            for index, place in staged:
-                if index < len(inputs):
-                    place[:] = buffers[index]
+            copy_all([(buffers[index], place) for index, place in staged if index < len(inputs)])
             segments = [places[home or staging] for home in homes]
             yield Placement(segment_keys=keys, segments=segments, offsets_bytes=offsets)
-            for index, place in staged:
-                if index >= len(inputs):
-                    buffers[index][:] = place
+            copy_all([(place, buffers[index]) for index, place in staged if index >= len(inputs)])
             finished = True
         finally:
             if staging:

@@ -1,6 +1,6 @@
 """The executor: the only code that moves tensor bytes. docs/executor.md explains how."""
 
-from restride_server.engine._native import CancelFlag, Program, kernel_path, thread_count
+from restride_server.engine._native import CancelFlag, Program, blank_bytes, kernel_path, thread_count
 from restride_server.engine.memory import allocate
 from restride_server.engine.plan import Buffer, Constant, Copy, Input, Output, Plan, Scratch, View
 
@@ -16,6 +16,7 @@ __all__ = [
     "Scratch",
     "View",
     "allocate",
+    "blank_bytes",
     "kernel_path",
     "thread_count",
 ]

@@ -1,5 +1,8 @@
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from restride_server.engine.plan import Plan
 
 class CancelFlag:
@@ -34,3 +37,6 @@ def thread_count() -> int:
 
 def bytes_to_boundary(buffer: object, alignment_bytes: int, /) -> int:
     """The distance from the buffer's lowest address to the next multiple of `alignment_bytes`."""
+
+def blank_bytes(size_bytes: int) -> tuple[bytes, NDArray[np.uint8]]:
+    """New, uninitialised bytes, and an array through which to fill them before anything else sees them."""

@@ -1,6 +1,6 @@
 """The Exchange RPC: one operation of any size. docs/rpc.md specifies it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -9,12 +9,13 @@ from typing import Any
 import grpc
 
 from restride import limits
+from restride.dtypes import Array
 from restride.errors import Error
 from restride.operations import Operation
 from restride.transport import frames
 from restride.transport.statuses import CUT_MARK, status_text
 from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, Placement, RequestHeader, ResponseHeader
-from restride_server.engine import Plan
+from restride_server.engine import Plan, blank_bytes
 from restride_server.rpc import planning
 from restride_server.rpc.call import Call
 from restride_server.rpc.inbox import Inbox, out_of_turn
@@ -48,7 +49,8 @@ async def _exchange(call: Call) -> None:
     header, header_bytes = await _read_header(call)
     operation, request = planning.request_in(header)
     call.operation = operation.name
-    quick = planning.is_quick(operation, header_bytes)
+    await call.admit_plan(planning.tensor_count(operation, request), 0, header_bytes)
+    quick = planning.is_quick(operation, request, header_bytes)
     planned = await resources.workers.plan(lambda: planning.plan(operation, request), inline=quick)
     call.input_bytes, call.output_bytes = sum(planned.input_sizes_bytes), sum(planned.job.output_sizes_bytes)
     await call.admit_job(call.input_bytes + call.output_bytes + planned.job.scratch_bytes)
@@ -134,7 +136,7 @@ _remembered_slabs = lru_cache(32)(_slabs)
 
 def _best_chunk_bytes(steps: Sequence[Planned], message_limit_bytes: int) -> int:
     """A chunk that is exactly one slab is read where it lies."""
-    most_bytes = min(2 * frames.CHUNK_BYTES, message_limit_bytes - 64)
+    most_bytes = min(frames.MOST_CHUNK_BYTES, message_limit_bytes - 64)
     sizes_bytes = {sum(step.input_sizes_bytes) for step in steps[:-1] or steps}
     if len(sizes_bytes) == 1 and frames.CHUNK_BYTES // 4 <= min(sizes_bytes) <= most_bytes:
         return min(sizes_bytes)
@@ -147,13 +149,24 @@ async def _run_in_chunks(call: Call, planned: Planned, steps: Sequence[Planned],
         for job, sizes_bytes in steps:
             block = await inbox.take(sum(sizes_bytes))
             inputs = [block[begin:end] for begin, end in pairwise([0, *accumulate(sizes_bytes)])]
-            outputs = planning.allocate_outputs(job.output_sizes_bytes)
+            outputs, replies = _outputs_and_frames(job.output_sizes_bytes, cursor)
             await call.resources.workers.run(job, inputs, outputs)
             del block, inputs
-            for frame in cursor.frames(output.data for output in outputs):
+            for frame in replies:
                 await call.write(frame)
         await inbox.finish()
     await call.write(frames.end_frame(cursor.position))
+
+
+def _outputs_and_frames(sizes_bytes: Sequence[int], cursor: frames.ChunkCursor) -> tuple[list[Array], Iterable[bytes]]:
+    """Memory for a step's results, and the frames to send once it is filled. If it can, it lies in its frame."""
+    if len(sizes_bytes) == 1 and 0 < sizes_bytes[0] <= frames.MOST_CHUNK_BYTES:
+        head = cursor.head(sizes_bytes[0])
+        frame, memory = blank_bytes(len(head) + sizes_bytes[0])
+        memory.data[: len(head)] = head
+        return [memory[len(head) :]], [frame]
+    outputs = planning.allocate_outputs(sizes_bytes)
+    return outputs, cursor.frames(output.data for output in outputs)
 
 
 async def _run_in_place(call: Call, planned: Planned, placement: Placement) -> None:

@@ -1,5 +1,6 @@
 // The Python face of the executor. _native.pyi documents it.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include <optional>
 #include <stdexcept>
@@ -150,6 +151,14 @@ std::uintptr_t bytes_to_boundary(nb::handle buffer, std::uintptr_t alignment_byt
   return -reinterpret_cast<std::uintptr_t>(held.hold(buffer, 0).data) & (alignment_bytes - 1);
 }
 
+nb::tuple blank_bytes(Index size_bytes) {
+  if (size_bytes < 1) throw std::invalid_argument("blank bytes need a size");  // Python shares the empty ones.
+  const nb::object bytes = nb::steal(PyBytes_FromStringAndSize(nullptr, size_bytes));
+  if (!bytes) throw nb::python_error();
+  const nb::ndarray<nb::numpy, Byte> array(PyBytes_AS_STRING(bytes.ptr()), {std::size_t(size_bytes)}, bytes);
+  return nb::make_tuple(bytes, array);
+}
+
 }  // namespace
 }  // namespace restride
 
@@ -172,5 +181,6 @@ NB_MODULE(_native, module) {
   module.def("kernel_path", [] { return this_machine().kernels.name; });
   module.def("thread_count", &thread_count);
   module.def("cgroup_cpus", &cgroup_cpus);
+  module.def("blank_bytes", &blank_bytes);
   module.def("bytes_to_boundary", &bytes_to_boundary);
 }
