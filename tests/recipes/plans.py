@@ -73,7 +73,10 @@ def roles_of(model):
     for name, tensor in model.state_dict().items():
         owner, _, parameter = name.replace("parametrizations.weight.original", "weight_").rpartition(".")
         is_weight = parameter in ("weight", "weight_0", "weight_1", "weight_g", "weight_v") and tensor.ndim > 1
-        roles[name] = role_of(model.get_submodule(owner)) if is_weight else "other"
+        module = model.get_submodule(owner)
+        roles[name] = role_of(module) if is_weight else "other"
+        if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase) and tensor.ndim == 2:
+            roles[name] = "dense"
     return roles
 
 

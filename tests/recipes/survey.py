@@ -14,7 +14,6 @@ from tests.recipes.plans import MOVES, misplanned, plan, roles_of, shapes_of
 
 # These classes are no nn.Linear, but apply their weight as it does.
 LINEAR_IN_EFFECT = ("Router", "Gate", "Gating", "QuantLinear")
-TORCH_MATRICES = ("in_proj_weight", "weight_ih", "weight_hh")
 
 
 def families():
@@ -46,7 +45,7 @@ def truth(model, shapes):
             is_linear = parameter == "weight" and any(
                 word in type(model.get_submodule(owner)).__name__ for word in LINEAR_IN_EFFECT
             )
-            if is_linear or parameter.startswith(TORCH_MATRICES):
+            if is_linear:
                 roles[name] = "dense"
     return roles
 

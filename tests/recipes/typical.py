@@ -180,6 +180,11 @@ def video_resnet():
     return named(stem=unit(3, 64), layer1=[named(conv1=unit(64, 64), conv2=unit(64, 64))], fc=nn.Linear(64, 400))
 
 
+def acoustic_model():
+    layers = [(1, 250, 250), (250, 250, 48), (250, 250, 7), (250, 2000, 32), (2000, 40, 1)]
+    return named(model=[nn.Conv1d(*layer) for layer in layers])
+
+
 def text_cnn():
     convs = [nn.Conv2d(1, 100, (window, 128)) for window in (3, 4, 5)]
     return named(embed=nn.Embedding(5000, 128), convs=convs, fc1=nn.Linear(300, 2))
@@ -227,5 +232,5 @@ MODELS = [
     *(lenet, vgg, numbered_cnn, numbered_cnn_with_norms, numbered_mlp, numbered_text_classifier, resnext, densenet),
     *(mobilenet, efficientnet, convnext, vision_transformer, clip, yolo, unet, autoencoder, dcgan_generator),
     *(dcgan_discriminator, cyclegan, pose_estimator, super_resolution, hifigan, video_resnet, text_cnn),
-    *(lstm_language_model, torch_transformer, nanogpt, llama, recommender, peft_lora, kohya_lora),
+    *(lstm_language_model, torch_transformer, nanogpt, llama, recommender, peft_lora, kohya_lora, acoustic_model),
 ]

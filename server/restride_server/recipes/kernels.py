@@ -21,8 +21,9 @@ class Kernels:
         self._widths = {layer.weight[0] for layer in layers if layer.weight}
         self._transposed: dict[tuple[str, Shape], str] = {}
         """For each family of namesakes, one that its shapes show to be transposed."""
-        self._before_widening: set[Layer] = set()
-        """Runs of layers that keep their channels, between two convolutions of which the second widens."""
+        self._before_widening: dict[Layer, bool] = {}
+        """Runs of layers that keep their channels before a convolution that widens, and whether the window is that of
+        the convolutions at both ends."""
         self._suspects: dict[tuple[str, Shape, bool], str] = {}
         """For each kind of layer with an even window, one whose place suggests that it is transposed."""
         for layer in layers:
@@ -80,8 +81,13 @@ class Kernels:
             return found(Role.CONV, f"its name says {word}")
         if "encoding" in path and not trend and not is_even:
             return found(Role.CONV, f"an odd window under {path['encoding']}")
-        if layer in self._before_widening and trend != "enlarging":
+        if self._before_widening.get(layer) and trend != "enlarging":
             return found(Role.CONV, "it lies between two convolutions with its window, and the second one widens")
+        if layer in self._before_widening and not (trend or self._transposed):
+            return found(Role.CONV, "it leads to a convolution that widens, and nothing is transposed")
+        follows_alike = layer.is_numbered and _is_alike(layer, layer.earlier, Role.CONV)
+        if follows_alike and not (trend or is_even or self._transposed):
+            return found(Role.CONV, "it has the odd window of the convolution before it, and nothing is transposed")
         if layer.outputs[0]:
             return either(_BOTH, f"{layer.outputs[1]} fits both of its first two axes, and its name is not a known one")
         return either((*_BOTH, *_or_no_kernel(layer, own, path)), "it has no bias, and its name is not a known one")
@@ -166,12 +172,13 @@ def _is_alike(layer: Layer, other: Layer | None, role: Role) -> bool:
     return other is not None and other.weight[2:] == layer.weight[2:] and _shown(other) == role
 
 
-def _run_before(layer: Layer) -> list[Layer]:
+def _run_before(layer: Layer) -> dict[Layer, bool]:
     run, earlier = [], layer.earlier
-    while earlier and earlier.weight == (layer.weight[1], *layer.weight[1:]):
+    while earlier and earlier.weight[:2] == (layer.weight[1],) * 2:
         run.append(earlier)
         earlier = earlier.earlier
-    return run if _is_alike(layer, earlier, Role.CONV) else []
+    one_window = _is_alike(layer, earlier, Role.CONV) and all(each.weight[2:] == layer.weight[2:] for each in run)
+    return dict.fromkeys(run, one_window)
 
 
 def _namesakes(layer: Layer) -> tuple[str, Shape]:
