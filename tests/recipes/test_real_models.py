@@ -30,6 +30,10 @@ FAMILIES = """
     DPTForDepthEstimation BeitForSemanticSegmentation VideoMAEForPreTraining SpeechT5ForTextToSpeech SpeechT5HifiGan
     VitsModel DacModel Wav2Vec2ConformerForCTC
 """.split()  # noqa: SIM905
+SETTINGS = {
+    "BeitForSemanticSegmentation": {"out_indices": [3, 5, 7, 11]},
+    "Wav2Vec2ConformerForCTC": {"vocab_size": 32},
+}
 
 
 def published_shapes(repository):
@@ -121,8 +125,7 @@ def on_meta(class_name, **settings):
 
 @pytest.mark.parametrize("class_name", FAMILIES)
 def test_another_family_needs_no_rule(class_name):
-    settings = {"out_indices": [3, 5, 7, 11]} if class_name.startswith("Beit") else {}
-    model, config = on_meta(class_name, **settings)
+    model, config = on_meta(class_name, **SETTINGS.get(class_name, {}))
     shapes, roles = shapes_of(model), roles_of(model)
     for preset in PRESETS:
         assert misplanned(plan(shapes, preset, config=config), shapes, roles, preset) == []
