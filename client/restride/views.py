@@ -11,7 +11,7 @@ from restride.dtypes import Array, DType
 from restride.errors import InputError, out_of_memory
 from restride.v1.tensor_pb2 import Tensor
 
-# Whether strides collide is NP-hard in general. This is some milliseconds' worth of NumPy's search.
+# Whether strides collide is NP-hard in general. This keeps NumPy's search to a fraction of a second.
 _OVERLAP_STEPS = 200_000
 
 

@@ -8,9 +8,13 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import restride
+from restride.operations import CONVERT_LAYOUT, RELAYOUT
 from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
+from restride.v1.layout_pb2 import ConvertLayoutRequest, RelayoutRequest
 from restride.v1.pack_pb2 import PlanOffsetsRequest
 from restride_server.rpc.admission import Budget
+from restride_server.rpc.planning import is_quick
+from tests.refusals import refused
 from tests.rpc.wire import (
     MIB,
     channel_to,
@@ -74,6 +78,21 @@ def test_a_job_that_can_never_fit_is_refused_with_the_limit_and_the_flag(small_s
             job(client)
     assert (caught.value.code.name, caught.value.reason) == ("RESOURCE_EXHAUSTED", "MEMORY_LIMIT_EXCEEDED")
     assert small_server.memory_bytes() < before_bytes + 8 * MIB
+
+
+@pytest.mark.parametrize("count", [70_000, 300_000], ids=["unary", "stream"])
+def test_a_plan_that_can_never_fit_is_refused_before_it_is_made(small_server, count):
+    with restride.connect(small_server.address) as client, refused("MEMORY_LIMIT_EXCEEDED", f"{count} tensors"):
+        client.split_flat(np.ones(0), [0, 0] * count, [(0,)] * count)
+
+
+def test_a_short_request_that_is_slow_to_plan_stays_off_the_event_loop():
+    letters = "ABCDEFGHIJ"
+    ragged = ConvertLayoutRequest(tensor={"layout": letters}, target_layout=letters + "2" + "2".join(letters))
+    interleaved = RelayoutRequest(destination={"strides_elements": [2, 3]})
+    assert not is_quick(CONVERT_LAYOUT, ragged, ragged.ByteSize())
+    assert not is_quick(RELAYOUT, interleaved, interleaved.ByteSize())
+    assert is_quick(CONVERT_LAYOUT, to_channels_last((1, 2, 3, 4)), 30)
 
 
 def test_the_queue_is_bounded_and_health_still_answers(small_server):

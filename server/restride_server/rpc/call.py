@@ -22,6 +22,9 @@ _PLANNING_FACTOR = 32
 # Data in a request is held this many times over: by gRPC, by Python and by protobuf.
 _HELD_FACTOR = 3
 _FREE_REQUEST_BYTES = 32 << 10
+# The least that a tensor takes in a plan, however few bytes describe it.
+_PLANNED_TENSOR_BYTES = 1 << 10
+_FREE_TENSORS = 1024
 
 Result = TypeVar("Result")
 
@@ -75,16 +78,27 @@ class Call:
         return Error("PEER_STALLED", message, "DEADLINE_EXCEEDED")
 
     async def admit_request(self, data_bytes: int, description_bytes: int, held_bytes: int) -> None:
-        """Waits for the memory to hold and plan a request. One that may need it all is planned alone.
-
-        This replaces what the call was granted before, since waiting for more while holding some could deadlock.
-        """
-        size_bytes, planning = data_bytes + description_bytes, self.resources.planning
+        """Waits for the memory to hold and plan a request. One that may need it all is planned alone."""
+        size_bytes = data_bytes + description_bytes
         if size_bytes > _FREE_REQUEST_BYTES:
             self.resources.budget.check(size_bytes * _HELD_FACTOR, f"a request of {size_bytes} bytes needs")
+            await self._lease_planning(data_bytes * _HELD_FACTOR + description_bytes * _PLANNING_FACTOR, held_bytes)
+
+    async def admit_plan(self, tensor_count: int, data_bytes: int, description_bytes: int) -> None:
+        """As `admit_request`, once the request has been parsed."""
+        if tensor_count > _FREE_TENSORS or description_bytes > _FREE_REQUEST_BYTES:
+            plan_bytes = tensor_count * _PLANNED_TENSOR_BYTES
+            self.resources.budget.check(plan_bytes, f"the plan of {tensor_count} tensors needs")
+            plan_bytes = max(plan_bytes, description_bytes * _PLANNING_FACTOR)
+            await self._lease_planning(data_bytes * _HELD_FACTOR + plan_bytes, data_bytes + description_bytes)
+
+    async def _lease_planning(self, size_bytes: int, held_bytes: int) -> None:
+        """This replaces what the call was granted before, since waiting for more while holding some could deadlock."""
+        planning = self.resources.planning
+        size_bytes = min(size_bytes, planning.limit_bytes)
+        if self._leases != [(planning, size_bytes)]:
             self.release()
-            need_bytes = data_bytes * _HELD_FACTOR + description_bytes * _PLANNING_FACTOR
-            await self._lease(planning, min(need_bytes, planning.limit_bytes), held_bytes)
+            await self._lease(planning, size_bytes, held_bytes)
 
     async def admit_job(self, size_bytes: int) -> None:
         await self._lease(self.resources.budget, size_bytes, 0)

@@ -1,7 +1,8 @@
 """From a request as it came over the wire to a checked job. Nothing here needs a connection."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from restride import limits, operations
@@ -25,7 +26,14 @@ _MAY_BE_SLOW = (
     operations.PACK,
     operations.SPLIT,
 )
-_QUICK_BYTES = 2048
+_QUICK_BYTES, _QUICK_LETTERS = 2048, 24
+_PLANNED: dict[object, Callable[[Any], Sized]] = {
+    operations.PACK_FLAT: attrgetter("parts"),
+    operations.SPLIT_FLAT: attrgetter("parts"),
+    operations.PLAN_PACK: attrgetter("tensors"),
+    operations.PACK: attrgetter("tensors"),
+    operations.SPLIT: attrgetter("manifest.tensors"),
+}
 _ALIGNMENT_BYTES = 64
 
 
@@ -34,9 +42,21 @@ class Planned(NamedTuple):
     input_sizes_bytes: Sequence[int]
 
 
-def is_quick(operation: Operation[Any, Any], request_bytes: int) -> bool:
+def is_quick(operation: Operation[Any, Any], request: Any, request_bytes: int) -> bool:
     """Whether the event loop may plan this itself."""
-    return request_bytes <= _QUICK_BYTES and operation not in _MAY_BE_SLOW
+    if request_bytes > _QUICK_BYTES or operation in _MAY_BE_SLOW:
+        return False
+    # Each ragged block doubles the copies, and the proof that a destination doesn't overlap itself is a search.
+    if operation is operations.CONVERT_LAYOUT and len(request.tensor.layout + request.target_layout) > _QUICK_LETTERS:
+        return False
+    return operation not in (operations.CONVERT_LAYOUT, operations.RELAYOUT) or not request.destination.strides_elements
+
+
+def tensor_count(operation: Operation[Any, Any], request: Any) -> int:
+    """How many tensors the request's plan will have."""
+    count = len(_PLANNED[operation](request)) if operation in _PLANNED else 0
+    limits.TENSORS.check(count)
+    return count
 
 
 def take_data(operation: Operation[Any, Any], request: Any) -> list[bytes]:

@@ -24,7 +24,6 @@ _RESULT_COPIES = 4
 # A response this short leaves at once, whether or not the client reads.
 _UNWATCHED_BYTES = 64 << 10
 _INLINE_TENSORS = 64
-_SHORT_DESCRIPTION_BYTES = 32 << 10
 # A slower sender reads on, but no longer keeps others from being read.
 _INTAKE_SECONDS = 1.0
 
@@ -94,9 +93,8 @@ async def _answer(operation: Operation[Any, Any], call: Call) -> bytes:
     data = await resources.workers.plan(lambda: planning.take_data(operation, request), inline=not many)
     call.input_bytes = sum(map(len, data))
     description_bytes = message_bytes - call.input_bytes
-    if description_bytes > _SHORT_DESCRIPTION_BYTES:
-        await call.admit_request(call.input_bytes, description_bytes, message_bytes)
-    quick = planning.is_quick(operation, description_bytes)
+    await call.admit_plan(planning.tensor_count(operation, request), call.input_bytes, description_bytes)
+    quick = planning.is_quick(operation, request, description_bytes)
     job = (await resources.workers.plan(lambda: planning.plan(operation, request), inline=quick)).job
     if operation is operations.GET_SERVER_INFO:
         job = planning.with_settings(job, resources.settings)
