@@ -19,8 +19,13 @@ def torch():
 
 class OnlyDlpack:
     def __init__(self, inner, device=1):
-        self.__dlpack__ = inner.__dlpack__
-        self.__dlpack_device__ = lambda: (device, 0)
+        self._inner, self._device = inner, device
+
+    def __dlpack__(self, **options):
+        return self._inner.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._device, 0
 
 
 class OnlyArray:

@@ -6,7 +6,8 @@ import random
 import re
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -16,6 +17,7 @@ from restride.errors import InputError, shown
 from restride.transport.tls import Tls, read_pem, tls_from_environment
 
 SERVICE = "restride.v1.RestrideService"
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
 CONNECTION_OPTIONS = (
     # A dead peer is found only if both ends allow these pings, so the server takes the same options.
@@ -109,6 +111,14 @@ class Endpoint:
     def rest(self) -> None:
         """Leaves the next calls to the other endpoints, if there are any."""
         self.rests_until = time.monotonic() + _REST_SECONDS
+
+    @contextmanager
+    def reconnecting(self) -> Iterator[None]:
+        """Keeps a call waiting. With none, an older grpcio moves a new connection on only every five seconds."""
+        with ExitStack() as stack:
+            with suppress(ValueError):  # The channel is closed.
+                stack.callback(self.channel.unary_unary(HEALTH_CHECK).future(b"", wait_for_ready=True).cancel)
+            yield
 
 
 class Rotation:

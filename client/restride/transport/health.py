@@ -6,7 +6,7 @@ import grpc
 from google.protobuf.wrappers_pb2 import Int32Value
 
 from restride.errors import shown
-from restride.transport.channels import Dialer
+from restride.transport.channels import HEALTH_CHECK, Dialer
 from restride.transport.frames import parse
 from restride.transport.statuses import error_from
 
@@ -16,7 +16,7 @@ _STATUSES = {1: "SERVING", 2: "NOT_SERVING"}
 def health_of(target: str, timeout_seconds: float) -> str:
     """SERVING, NOT_SERVING or UNKNOWN. TLS is as the environment has it."""
     with Dialer(None).open(target) as channel:
-        check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+        check: Any = channel.unary_unary(HEALTH_CHECK)
         try:
             reply: bytes = check(b"", timeout_seconds)
         except grpc.RpcError as failure:

@@ -106,7 +106,8 @@ class RemoteTransport:
                 if pause_seconds is None:
                     raise
                 endpoint.rest()
-                _pause(pause_seconds, cancellation)
+                with endpoint.reconnecting():
+                    _pause(pause_seconds, cancellation)
             except Exception:
                 # Another thread may have closed the channel or a segment under this call.
                 self._check_open()
