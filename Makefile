@@ -12,7 +12,8 @@ BENCH ?= relayout remote prepare model_files fill
 
 setup: $(BUILT)
 
-demo: $(BUILT)
+demo:
+	@$(PYTHON) -c "import restride_server.engine" 2> /dev/null || $(MAKE) setup
 	$(PYTHON) examples/demo.py $(if $(MODEL),"$(MODEL)")
 
 test: $(DEVELOPMENT)

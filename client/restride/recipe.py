@@ -39,7 +39,9 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
         with open(path, "rb") as file:
             content = file.read(RECIPE_BYTES.most + 1)
     except FileNotFoundError:
-        raise InputError("FILE_NOT_FOUND", "there is no such recipe file.", "NOT_FOUND") from None
+        raise InputError(
+            "FILE_NOT_FOUND", "there is no such recipe file. A preset is given as preset.", "NOT_FOUND"
+        ) from None
     except (OSError, ValueError) as error:
         raise InputError("INVALID_RECIPE", f"the recipe cannot be read: {shown(error)}.") from None
     RECIPE_BYTES.check(len(content))

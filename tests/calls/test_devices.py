@@ -128,3 +128,8 @@ def test_bad_devices_are_refused(client):
         client.convert_device("cuda:1", index=2)
     with refused("LIMIT_EXCEEDED"):
         client.convert_device("cuda:" + "1" * 5000)
+
+
+def test_a_torch_device_is_respelled(client):
+    torch = pytest.importorskip("torch")
+    assert client.convert_device(torch.device("cuda", 1), target="paddle").text == "gpu:1"

@@ -111,6 +111,15 @@ def test_a_source_that_could_not_be_brought_back_is_never_replaced(embedded, tmp
     assert refusal(embedded, tmp_path, tmp_path / "m.pt").reason == "OUTPUT_IS_SOURCE"
 
 
+def test_a_checkpoint_is_never_replaced_by_a_safetensors_file(embedded, source, tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "m.pt")
+    assert refusal(embedded, source, tmp_path / "m.pt").reason == "OUTPUT_HAS_OTHER_FORMAT"
+    embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+    with pytest.raises(restride.Error, match="would be replaced"):
+        embedded.restore(tmp_path / "p", tmp_path / "m.pt")
+    assert torch.load(tmp_path / "m.pt")["w"].tolist() == [1, 1]
+
+
 def test_a_dry_run_gives_the_plan_and_writes_nothing(embedded, source, tmp_path):
     planned = embedded.prepare(source, tmp_path / "p", preset="flax", dry_run=True)
     assert list(tmp_path.iterdir()) == [source]

@@ -33,7 +33,7 @@ def convert_device(
 ) -> ConvertedDevice:
     """Respells a device for another framework. `index` serves the dialects that keep it beside the text."""
     request = ConvertDeviceRequest(
-        text=arguments.text("the device", text),
+        text=arguments.text("the device", str(text) if type(text).__module__ == "torch" else text),
         source=arguments.text("source", source),
         target=arguments.text("target", target),
         index=None if index is None else arguments.whole("index", index, bits=32),

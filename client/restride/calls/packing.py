@@ -123,7 +123,7 @@ def pack_options(
 
 
 def _pairs(named: Any) -> list[tuple[Any, Any]]:
-    expected = "a mapping from names to tensors"
+    expected = "a mapping from names to tensors, such as a module's state_dict()"
     pairs = list(named.items()) if isinstance(named, Mapping) else arguments.items("named", named, expected)
     limits.TENSORS.check(len(pairs))
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from restride.errors import Error, InputError, shown
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_OTHER_FORMATS = (".ckpt", ".npy", ".npz", ".onnx", ".pb", ".pt", ".pth")
 
 
 def output_path(path: str | os.PathLike[str]) -> Path:
@@ -37,6 +38,19 @@ def check_spares(output: Path, sources: Iterable[str | os.PathLike[str]]) -> Non
             "OUTPUT_IS_SOURCE",
             f"{shown(output)}: this file is part of the source, and would be lost. Choose another output.",
         )
+
+
+def check_not_another_format(output: Path) -> None:
+    """Refuses to put a safetensors file in the place of a model that its name says is in another format."""
+    if output.suffix.lower() in _OTHER_FORMATS:
+        with suppress(OSError), output.open("rb") as file:
+            # The header of a safetensors file follows its length.
+            if file.read(9)[8:] not in (b"", b"{"):
+                raise InputError(
+                    "OUTPUT_HAS_OTHER_FORMAT",
+                    f"{shown(output)}: this file would be replaced by a safetensors file, which its readers cannot "
+                    "open. Choose another output, such as one that ends in .safetensors.",
+                )
 
 
 @contextmanager

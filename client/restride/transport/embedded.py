@@ -16,8 +16,8 @@ except ModuleNotFoundError as error:
         raise
     raise Error(
         "ENGINE_NOT_INSTALLED",
-        "only the client is installed, so there is no engine to embed. Give a server's address, or install the "
-        "distribution `restride` in place of `restride-client`.",
+        "only the client is installed, so there is no engine to embed. Give a server's address (--server on the "
+        "command line), or install the distribution `restride` in place of `restride-client`.",
     ) from None
 
 

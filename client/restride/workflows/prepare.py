@@ -10,7 +10,7 @@ from restride.calls.packing import pack_options
 from restride.device import Device
 from restride.errors import InputError, about, shown
 from restride.files import bundle
-from restride.files.atomic import check_spares, output_path
+from restride.files.atomic import check_not_another_format, check_spares, output_path
 from restride.files.locate import locate
 from restride.files.source import within_memory
 from restride.transport.interface import Session
@@ -57,6 +57,7 @@ def prepare(
             manifest = plan_file(session, model, options, format)
         if target is not None:
             check_spares(target, chain(recipe_files, irreplaceable_files(path)))
+            check_not_another_format(target)
             Writer(Changes(session, undo=False), manifest.tensors, model.read, progress).write_prepared(
                 target, manifest
             )

@@ -4,7 +4,7 @@ import os
 
 from restride.errors import InputError, about
 from restride.files import safetensors
-from restride.files.atomic import output_path
+from restride.files.atomic import check_not_another_format, output_path
 from restride.files.bundle import open_prepared
 from restride.files.locate import locate
 from restride.files.source import Source
@@ -29,6 +29,7 @@ def restore(
     A safetensors source comes back byte for byte, and any other as one safetensors file. Every digest is checked.
     """
     session, target = stoppable(session), output_path(output)
+    check_not_another_format(target)
     file = open_prepared(locate(prepared))
     model = restored_source(session, file)
     writer = Writer(Changes(session, undo=True), file.manifest.tensors, file.read, progress)

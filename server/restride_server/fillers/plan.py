@@ -219,7 +219,8 @@ def _refuse_unsized(names: Sequence[str]) -> None:
         raise InputError(
             "MISSING_SHAPE",
             f"the model gives no shape for {', '.join(map(shown, names[:_MOST_LISTED]))}{more}. Give each as in "
-            f"--shape {shown(names[0])}=1,3,224,224, or in Python with shapes=.",
+            f"--shape {shown(names[0])}=SIZE,SIZE,..., or in Python with shapes=. A Caffe2 net's parameters can come "
+            "from --init-net instead.",
         )
 
 

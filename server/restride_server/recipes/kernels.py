@@ -84,10 +84,7 @@ class Kernels:
         if self._before_widening.get(layer) and trend != "enlarging":
             return found(Role.CONV, "it lies between two convolutions with its window, and the second one widens")
         if layer in self._before_widening and not (trend or self._transposed):
-            return found(Role.CONV, "it leads to a convolution that widens, and nothing is transposed")
-        follows_alike = layer.is_numbered and _is_alike(layer, layer.earlier, Role.CONV)
-        if follows_alike and not (trend or is_even or self._transposed):
-            return found(Role.CONV, "it has the odd window of the convolution before it, and nothing is transposed")
+            return found(Role.CONV, "it leads to a convolution that widens, and no shape shows a transposed one")
         if layer.outputs[0]:
             return either(_BOTH, f"{layer.outputs[1]} fits both of its first two axes, and its name is not a known one")
         return either((*_BOTH, *_or_no_kernel(layer, own, path)), "it has no bias, and its name is not a known one")

@@ -68,7 +68,7 @@ def _literal(name: str) -> str:
 def _rule(pattern: str, members: list[Undecided]) -> str:
     first = members[0]
     likeliest, *others = first.finding.readings
-    alternatives = ", ".join(dict.fromkeys(map(_in_words, others)))
+    alternatives = ", ".join(dict.fromkeys(_in_words(other, likeliest) for other in others))
     quoted = pattern.replace("\\", "\\\\").replace('"', '\\"')
     lines = [
         "",
@@ -86,8 +86,9 @@ def _needs_groups(reading: Reading, shape: Shape) -> bool:
     return reading.groups > 1 and (reading.role != Role.DEPTHWISE or reading.groups != shape[0])
 
 
-def _in_words(reading: Reading) -> str:
-    groups = f" with sizes = {{ G = {reading.groups} }}" if reading.groups > 1 else ""
+def _in_words(reading: Reading, likeliest: Reading) -> str:
+    ungrouped = " with one group" if reading.role == likeliest.role and likeliest.groups > 1 else ""
+    groups = f" with sizes = {{ G = {reading.groups} }}" if reading.groups > 1 else ungrouped
     return f"{reading.role}{groups}" + (f" stored as {reading.layout}" if reading.layout else "")
 
 
