@@ -3,23 +3,23 @@
 Anything but a result or a `restride.Error` is a crash. Arguments go to libFuzzer, as in `-max_total_time=600`.
 """
 
+import gc
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 
 import atheris
+import numpy as np
 
-with atheris.instrument_imports(include=["restride", "restride_server"]):
-    import numpy as np
-
-    from fuzz.requests import VALID, mutated
-    from restride import Error, layout
-    from restride.transport import frames
-    from restride.v1.device_pb2 import ConvertDeviceRequest
-    from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
-    from restride_server.rpc import planning
-    from restride_server.service import fill  # noqa: F401 (instrumented only if it is imported here)
-    from restride_server.service.slabs import cut_into_slabs
+from fuzz.requests import VALID, mutated
+from restride import Error, layout
+from restride.transport import frames
+from restride.v1.device_pb2 import ConvertDeviceRequest
+from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
+from restride_server.rpc import planning
+from restride_server.service import fill  # noqa: F401 (instrumented only if it is imported here)
+from restride_server.service.slabs import cut_into_slabs
 
 _DIALECTS = ["torch", "paddle", "megengine", "tensorflow", "jax", "dlpack", "onnxruntime"]
 _RUNS_BELOW_BYTES = 1 << 18
@@ -82,6 +82,10 @@ def try_input(given: bytes) -> None:
 
 
 if __name__ == "__main__":
+    # instrument_imports silently does nothing under the loader of an editable install.
+    for each in gc.get_objects():
+        if type(each) is FunctionType and str(each.__module__).startswith("restride"):
+            atheris.instrument_func(each)
     findings = Path("build/fuzz")
     findings.mkdir(parents=True, exist_ok=True)
     bounds = ["-seed=1", "-max_total_time=60", "-timeout=20", "-max_len=128", "-len_control=0", "-rss_limit_mb=2048"]

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from restride.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from restride.client import AsyncClient, Client, connect, connect_async
     from restride.device import ConvertedDevice, Device, DeviceType
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from restride.v1.pack_pb2 import Manifest
     from restride.workflows.verify import verify
 
-__version__ = "0.1.0"
 
 __all__ = [
     "AsyncClient",

@@ -117,7 +117,8 @@ class Endpoint:
         """Keeps a call waiting. With none, an older grpcio moves a new connection on only every five seconds."""
         with ExitStack() as stack:
             with suppress(ValueError):  # The channel is closed.
-                stack.callback(self.channel.unary_unary(HEALTH_CHECK).future(b"", wait_for_ready=True).cancel)
+                check: Any = self.channel.unary_unary(HEALTH_CHECK)
+                stack.callback(check.future(b"", wait_for_ready=True).cancel)
             yield
 
 

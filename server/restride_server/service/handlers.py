@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from cachetools import FIFOCache
 
-import restride
 from restride import limits, operations
 from restride.operations import Operation, Request, Response
 from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
+from restride.version import __version__
 from restride_server.engine import Constant, kernel_path, thread_count
 from restride_server.service import devices, fill, flat, layouts, packing
 from restride_server.service.job import Job
@@ -24,9 +24,7 @@ _JOB_BYTES, _COPY_BYTES = 4096, 1536
 def _server_info(request: GetServerInfoRequest) -> Job[GetServerInfoResponse]:
     stated = {limit.name: limit.most for limit in limits.ALL}
     return Job(
-        GetServerInfoResponse(
-            version=restride.__version__, limits=stated, kernel_path=kernel_path(), threads=thread_count()
-        )
+        GetServerInfoResponse(version=__version__, limits=stated, kernel_path=kernel_path(), threads=thread_count())
     )
 
 
