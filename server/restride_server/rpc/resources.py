@@ -9,9 +9,8 @@ from restride_server.rpc.segments import Segments
 from restride_server.rpc.settings import Settings
 from restride_server.rpc.workers import Workers
 
-_IDLE_SECONDS = 0.5
-# Shedding a segment frees nothing while its client holds it, and mapping it again takes as long as a copy.
-_CHECKS_BEFORE_SHEDDING = 6
+# Getting memory back takes as long as a copy, so a short pause between calls must not return it.
+_IDLE_SECONDS = 1.5
 _LEAST_INTAKE = 4
 # Small calls that arrive together wait only for the event loop, which is no cause to refuse them.
 _BURST_CALLS = 4096
@@ -47,14 +46,12 @@ class Resources:
             self.segments.shed(self.budget.limit_bytes - self.budget.used_bytes + size_bytes)
 
     async def return_idle_memory(self) -> None:
-        quiet_checks = 0
         while True:
             before_bytes = self.admitted_bytes
             await asyncio.sleep(_IDLE_SECONDS)
             quiet = self.admitted_bytes - before_bytes < 1 << 20 and self.budget.used_bytes < 1 << 20
-            quiet_checks = quiet_checks + 1 if quiet else 0
             if quiet and self.admitted_bytes >= 1 << 20 and not self.planning.used_bytes:
                 self.admitted_bytes = 0
+                if self.segments:
+                    self.segments.shed(0)
                 memory.return_freed_buffers()
-            if quiet_checks >= _CHECKS_BEFORE_SHEDDING and self.segments:
-                self.segments.shed(0)

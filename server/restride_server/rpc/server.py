@@ -34,7 +34,6 @@ _OPTIONS = (
     ("grpc.so_reuseport", 0),
     # Otherwise flow control buffers far ahead of the reader, outside the budget.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 2 << 20),
     ("grpc.keepalive_permit_without_calls", 1),
     # A client looks its name up again only when a connection ends. Calls in flight go on for as long as they need.
     ("grpc.max_connection_age_ms", 120_000),
@@ -56,6 +55,17 @@ def serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
         uvloop.run(_serve(settings, on_ready))
 
 
+def _options(settings: Settings) -> list[tuple[str, int]]:
+    # A window of two chunks keeps a stream flowing. But each waiting call may fill its own, outside the budget.
+    window_bytes = settings.memory_limit_bytes // (2 * settings.queue_limit + 1)
+    return [
+        *CONNECTION_OPTIONS,
+        *_OPTIONS,
+        ("grpc.http2.lookahead_bytes", min(max(window_bytes, 2 << 20), 8 << 20)),
+        ("grpc.max_receive_message_length", settings.message_limit_bytes),
+    ]
+
+
 async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -64,7 +74,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     authorization = bearer(settings.token)
     server = grpc.aio.server(
         interceptors=[TokenCheck(authorization, resources)] if authorization else None,
-        options=[*CONNECTION_OPTIONS, *_OPTIONS, ("grpc.max_receive_message_length", settings.message_limit_bytes)],
+        options=_options(settings),
     )
     handlers = {operation.name: unary_handler(resources, operation) for operation in operations.ALL}
     handlers["Exchange"] = exchange_handler(resources)
