@@ -108,6 +108,10 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None]) -> None:
     await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
     unfinished_calls = resources.active_calls
     await server.stop(0 if unfinished_calls else 1)
+    for task in (*chores, drained, impatient):
+        task.cancel()
+    # gRPC prints a traceback for each call that is still winding down when the loop closes.
+    await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()} | {drained}, timeout=1)
     log(logging.INFO, "stopped", unfinished_calls=unfinished_calls)
 
 
