@@ -14,7 +14,7 @@ import numpy as np
 
 from fuzz.requests import VALID, mutated
 from restride import Error
-from restride.protocol import frames
+from restride.remote.protocol import frames
 from restride.tensors import layout
 from restride.v1.device_pb2 import ConvertDeviceRequest
 from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader

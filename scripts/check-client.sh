@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 case ${1:-} in
-  oldest) resolution=lowest-direct calls=(tests/sdk/calls tests/sdk/transport) ;;
+  oldest) resolution=lowest-direct calls=(tests/api/calls tests/remote) ;;
   newest) resolution=highest calls=() ;;  # `make test` runs those on the newest dependencies.
   *) echo "usage: $0 oldest|newest [pytest's arguments]" >&2; exit 2 ;;
 esac

@@ -23,4 +23,4 @@ without_compiler=(env PATH="$scratch/venv/bin" RESTRIDE_TEST_WHEEL="$wheel")
 # Some tests unpack the released commit.
 ln -s "$(command -v git)" "$(command -v tar)" "$scratch/venv/bin"
 "${without_compiler[@]}" python -m pytest -q tests/install/check_wheel.py tests/cli/test_{device,layout,options}.py \
-  tests/compatibility/test_files.py tests/rpc/test_server.py tests/sdk/calls/test_{layouts,packing}.py "$@"
+  tests/compatibility/test_files.py tests/rpc/test_server.py tests/api/calls/test_{layouts,packing}.py "$@"

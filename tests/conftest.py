@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import restride
-from restride.protocol import memfd
+from restride.remote.protocol import memfd
 from tests.compatibility import released as release
 from tests.s3 import start_s3
 from tests.servers import start_server

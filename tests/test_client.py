@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import restride
+from tests.api.calls.oracle import iota, same_bits
 from tests.refusals import refused
-from tests.sdk.calls.oracle import iota, same_bits
 
 
 @pytest.fixture(params=["embedded", "remote"])

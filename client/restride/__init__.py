@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 from restride.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from restride.client import AsyncClient, Client, connect, connect_async
+    from restride.api.client import AsyncClient, Client, connect, connect_async
+    from restride.api.filled import Evidence, Filled
+    from restride.api.load import load
+    from restride.api.pack import Pack
+    from restride.api.store.weights import Weights
+    from restride.api.verify import verify
     from restride.errors import Error, InputError
     from restride.reasons import Reason
-    from restride.sdk.filled import Evidence, Filled
-    from restride.sdk.load import load
-    from restride.sdk.models.weights import Weights
-    from restride.sdk.pack import Pack
-    from restride.sdk.transport.tls import Tls
-    from restride.sdk.verify import verify
+    from restride.remote.transport.tls import Tls
     from restride.tensors.device import ConvertedDevice, Device, DeviceType
     from restride.tensors.tensor import Quantization, Tensor
     from restride.v1.device_pb2 import DeviceOption
@@ -47,19 +47,19 @@ __all__ = [
 
 # Each name is imported on first use, so that the command line and the bare stubs start quickly.
 _MODULES = {
-    "client": ("AsyncClient", "Client", "connect", "connect_async"),
+    "api.client": ("AsyncClient", "Client", "connect", "connect_async"),
     "tensors.device": ("ConvertedDevice", "Device", "DeviceType"),
     "errors": ("Error", "InputError"),
     "reasons": ("Reason",),
-    "sdk.load": ("load",),
-    "sdk.filled": ("Evidence", "Filled"),
-    "sdk.models.weights": ("Weights",),
-    "sdk.pack": ("Pack",),
+    "api.load": ("load",),
+    "api.filled": ("Evidence", "Filled"),
+    "api.store.weights": ("Weights",),
+    "api.pack": ("Pack",),
     "tensors.tensor": ("Quantization", "Tensor"),
-    "sdk.transport.tls": ("Tls",),
+    "remote.transport.tls": ("Tls",),
     "v1.device_pb2": ("DeviceOption",),
     "v1.pack_pb2": ("Manifest",),
-    "sdk.verify": ("verify",),
+    "api.verify": ("verify",),
 }
 
 if not TYPE_CHECKING:

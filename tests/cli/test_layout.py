@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.sdk.calls.oracle import iota, lay_out, same_bits
+from tests.api.calls.oracle import iota, lay_out, same_bits
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import tomllib
 import numpy as np
 import pytest
 
-from restride.sdk.recipe import shipped_recipes
+from restride.recipes.parse import shipped_recipes
 from tests.formats.models import iota
 
 RECIPE = """

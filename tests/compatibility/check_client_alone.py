@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import restride
-from restride.sdk.recipe import shipped_recipes
+from restride.recipes.parse import shipped_recipes
 from tests.servers import start_server
 
 
@@ -17,7 +17,7 @@ def test_connecting_with_no_address_says_what_to_install():
 
 
 def test_the_shipped_recipes_are_installed():
-    sources = Path(__file__).parents[2] / "client/restride/sdk/recipes"
+    sources = Path(__file__).parents[2] / "client/restride/recipes/shipped"
     installed = shipped_recipes().values()
     assert {path.name for path in installed} == {path.name for path in sources.iterdir()}
     assert sources not in {path.parent for path in installed}

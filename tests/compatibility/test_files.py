@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import restride
-from restride.mapping.manifest import FORMAT_VERSION
+from restride.manifest.maps import FORMAT_VERSION
 from tests.formats.models import assert_same, iota, small_model
 from tests.refusals import refused
 

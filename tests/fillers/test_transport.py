@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from restride.sdk.transport.interface import Session
+from restride.remote.transport.interface import Session
 from restride.v1 import fill_pb2
 from restride.v1.service_pb2_grpc import RestrideServiceStub
 from tests.fillers.graphs import model

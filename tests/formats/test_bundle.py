@@ -11,10 +11,10 @@ from google.protobuf import json_format
 
 import restride
 from restride import limits
+from restride.api.verify import verify
 from restride.formats.prepared import open_prepared
-from restride.mapping import manifest_text
-from restride.mapping.manifest import FORMAT_VERSION
-from restride.sdk.verify import verify
+from restride.manifest import text as manifest_text
+from restride.manifest.maps import FORMAT_VERSION
 from restride.v1.pack_pb2 import Manifest
 from tests.formats.models import assert_same, edit_manifest, flip_bit, iota, read_raw, small_model, write_raw
 

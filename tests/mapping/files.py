@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from restride.manifest.maps import to_manifest
 from restride.mapping.boxes import Box
 from restride.mapping.conversion import Conversion
-from restride.mapping.manifest import to_manifest
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
-from restride.sdk.transport.embedded import EmbeddedTransport
-from restride.sdk.transport.interface import Session
-from restride.sdk.writing import Writer
+from restride.pipeline.writing import Writer
+from restride.remote.transport.embedded import EmbeddedTransport
+from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
 from restride.tensors.spec import checked_spec
 

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from restride.manifest.maps import from_manifest, to_manifest
 from restride.mapping.boxes import Box, intersect, run
 from restride.mapping.compose import compose
 from restride.mapping.conversion import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.layouts import Padding, block_padding, digits_of, moves
-from restride.mapping.manifest import from_manifest, to_manifest
 from restride.mapping.restrict import restrict
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
 from restride.mapping.validate import losses, validate
-from restride.sdk.pipeline import deliver
+from restride.pipeline.run import deliver
 from restride.tensors import layout
 from restride.tensors.views import contiguous_strides
 from tests.mapping.files import joining_map, spec_of

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from restride.sdk.recipe import shipped_recipes
+from restride.recipes.parse import shipped_recipes
 
 HERE = Path(__file__).parent
 

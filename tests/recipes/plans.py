@@ -9,12 +9,12 @@ import pytest
 from torch import nn
 
 import restride
-from restride.sdk.modules import describe_layers
-from restride.sdk.recipe import load_recipe
+from restride.arrays.modules import describe_layers
+from restride.recipes.parse import load_recipe
+from restride.recipes.planner import plan_map
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.recipe_pb2 import Transform
 from restride.v1.tensor_pb2 import DataType, NamedTensor, Tensor
-from restride_server.recipes.planner import plan_map
 
 # For each role that a target changes: where its first two axes go, with ... for the window, and whether that flips.
 MOVES = {

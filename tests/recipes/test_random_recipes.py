@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from restride.sdk import pipeline
-from restride_server.recipes.patterns import Pattern
+from restride.pipeline import run as pipeline
+from restride.recipes.patterns import Pattern
 from tests.formats.models import assert_same
 from tests.mapping.oracle import LAYOUTS, laid_out
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import restride
-from restride.sdk.recipe import load_recipe
-from restride_server.recipes.patterns import NameIndex
-from restride_server.recipes.presets import NAMES
+from restride.recipes.parse import load_recipe
+from restride.recipes.patterns import NameIndex
+from restride.recipes.presets import NAMES
 from tests.recipes.plans import change, packed, plan, refusal
 
 TEXT = """preset = "flax"  # é

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import restride
-from restride.protocol.connections import SERVICE
+from restride.remote.protocol.connections import SERVICE
 from restride.v1.exchange_pb2 import ExchangeRequest, HeaderPart, RequestHeader
 from restride.v1.fill_pb2 import FillInputsRequest
 from tests.rpc.loads import plan_of, whole_budget_held

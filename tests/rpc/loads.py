@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
 
-from restride.protocol.connections import SERVICE
+from restride.remote.protocol.connections import SERVICE
 from restride.v1.exchange_pb2 import ExchangeRequest, HeaderPart
 from restride.v1.pack_pb2 import PlanPackRequest
 from restride.v1.service_pb2 import GetServerInfoRequest

@@ -8,7 +8,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import restride
-from restride.protocol.operations import CONVERT_LAYOUT, RELAYOUT
+from restride.remote.protocol.operations import CONVERT_LAYOUT, RELAYOUT
 from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
 from restride.v1.layout_pb2 import ConvertLayoutRequest, RelayoutRequest
 from restride.v1.pack_pb2 import PlanOffsetsRequest

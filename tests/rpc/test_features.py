@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import restride
-from restride.protocol import frames, operations
-from restride.protocol.features import Feature
-from restride.sdk.transport.remote import RemoteTransport
+from restride.remote.protocol import frames, operations
+from restride.remote.protocol.features import Feature
+from restride.remote.transport.remote import RemoteTransport
 from restride.v1.device_pb2 import OptionToDeviceRequest
 from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, RequestHeader
 from restride.v1.layout_pb2 import ConvertLayoutResponse

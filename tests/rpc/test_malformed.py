@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fuzz.requests import VALID, mutated
-from restride.protocol import operations
+from restride.remote.protocol import operations
 from restride.v1.exchange_pb2 import ExchangeRequest, HeaderPart, Placement
 from tests.rpc.wire import MIB, channel_to, chunk, end, header
 from tests.servers import wait_until

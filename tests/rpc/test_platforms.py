@@ -21,8 +21,8 @@ import mmap, psutil
 for name in ("sched_getaffinity", "posix_fallocate", "posix_fadvise", "O_TMPFILE", "pipe2", "eventfd", "pidfd_open"):
     delattr(os, name)
 del mmap.MAP_POPULATE
-import restride.protocol.memfd
-restride.protocol.memfd.SUPPORTED = False
+import restride.remote.protocol.memfd
+restride.remote.protocol.memfd.SUPPORTED = False
 """
 PROGRAM = """
 import sys, numpy as np, restride

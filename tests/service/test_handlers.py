@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from restride.protocol import operations
+from restride.remote.protocol import operations
 from restride.v1.layout_pb2 import RelayoutRequest
 from restride.v1.pack_pb2 import PackRequest, PlanPackRequest
 from restride.v1.tensor_pb2 import DATA_TYPE_INT4, DATA_TYPE_INT32, NamedTensor, Tensor

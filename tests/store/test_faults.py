@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 import restride
-from restride.protocol import frames
-from restride.sdk.transport.models import remote, streams
-from restride.sdk.transport.models.download import Download
+from restride.remote.protocol import frames
+from restride.remote.transport.models import remote, streams
+from restride.remote.transport.models.download import Download
 from restride.v1.model_pb2 import PublishResponse
 from restride_server.rpc.models.serving import Serving
 from restride_server.store import cache, garbage, publishing

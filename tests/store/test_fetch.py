@@ -11,9 +11,10 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import restride
-from restride.sdk import memory, results
-from restride.sdk.arrays.staging import StagedTensor
-from restride.sdk.models import fetch, publish
+from restride.api.store import fetch, publish
+from restride.arrays.staging import StagedTensor
+from restride.pipeline import memory
+from restride.pipeline import sinks as results
 from tests.refusals import failed, refused
 from tests.store.models import SHARDED, assert_same, filled, layers
 

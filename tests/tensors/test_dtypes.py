@@ -33,7 +33,7 @@ def test_other_numpy_types_are_refused(numpy):
 
 def test_calls_on_builtin_types_do_not_import_ml_dtypes():
     assert not imports_ml_dtypes(
-        "import restride.cli.app, restride.sdk.transport.health\n"
+        "import restride.cli.app, restride.remote.transport.health\n"
         "client = restride.connect()\n"
         "client.convert_device('cuda:1', source='torch', target='jax')\n"
         "client.convert_layout(client.empty((2, 3), 'float16'), 'HW', 'WH')"

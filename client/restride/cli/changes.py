@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from restride.mapping.manifest import source_name, sources_of, stored_spec
+from restride.manifest.maps import source_name, sources_of, stored_spec
 from restride.tensors import dtypes
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.v1.tensor_pb2 import Tensor

@@ -12,7 +12,7 @@ from restride.cli.output import counted, format_bytes, print_json, print_table, 
 from restride.errors import printable, sanitize
 
 if TYPE_CHECKING:
-    from restride.sdk.filled import Evidence
+    from restride.api.filled import Evidence
     from restride.tensors.dtypes import Array
 
 _Value = TypeVar("_Value")
@@ -45,9 +45,9 @@ def command(
     import numpy as np
 
     from restride.formats.graphs import files_of
-    from restride.formats.io.atomic import check_not_a_source, output_path
     from restride.formats.locate import locate
     from restride.formats.npz_writer import write_npz
+    from restride.io.atomic import check_not_a_source, output_path
 
     overrides: dict[str, Any] = {
         "shapes": _by_name("--shape", shape, _sizes, "NAME=1,3,224,224"),

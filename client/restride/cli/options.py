@@ -11,7 +11,7 @@ import restride
 from restride.errors import sanitize
 
 if TYPE_CHECKING:
-    from restride.client import Client
+    from restride.api.client import Client
 
 
 class Format(StrEnum):

@@ -7,9 +7,9 @@ from restride.cli.changes import HEADER, changes_of, masked, pattern, rows
 from restride.cli.output import counted, format_bytes, print_json, print_table, print_text
 from restride.errors import sanitize
 from restride.formats import bundle
-from restride.mapping.manifest_text import to_fields
+from restride.manifest.text import to_fields
 from restride.mapping.validate import describe_losses
-from restride.sdk.evidence import rests_on_name
+from restride.pipeline.evidence import rests_on_name
 from restride.tensors import dtypes
 from restride.tensors.device import Device
 from restride.v1.device_pb2 import DeviceOption

@@ -17,7 +17,7 @@ def command(
     json: Json = False,
 ) -> None:
     """List the recipes that come with Restride, or print one. Use it as a starting point for your own."""
-    from restride.sdk.recipe import did_you_mean, shipped_recipes
+    from restride.recipes.parse import did_you_mean, shipped_recipes
 
     texts = {each: path.read_text("utf-8") for each, path in shipped_recipes().items()}
     if name and name not in texts:

@@ -11,7 +11,7 @@ from restride.cli.options import parse_size
 from restride.errors import sanitize
 
 if TYPE_CHECKING:
-    from restride.client import Client
+    from restride.api.client import Client
 
 StoreServer = Annotated[
     str | None,

@@ -15,8 +15,8 @@ def command(
     json: Json = False,
 ) -> None:
     """Check a prepared file for damage. This covers its header, padding and tensors, and needs no server."""
+    from restride.api.verify import verify
     from restride.cli.plan import summary
-    from restride.sdk.verify import verify
 
     with progress_bar("Verifying") as report:
         manifest = verify(prepared, progress=report)

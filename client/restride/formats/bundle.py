@@ -12,8 +12,8 @@ from restride import limits
 from restride.errors import InputError, sanitize
 from restride.formats import safetensors
 from restride.formats.safetensors import Entry, Header
-from restride.mapping import manifest_text
-from restride.mapping.manifest import from_manifest, stored_spec
+from restride.manifest import text as manifest_text
+from restride.manifest.maps import from_manifest, stored_spec
 from restride.mapping.tensor_map import TensorMap
 from restride.reasons import Reason
 from restride.tensors import dtypes

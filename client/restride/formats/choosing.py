@@ -22,9 +22,9 @@ from typing import NamedTuple
 from restride.errors import InputError, sanitize, warn
 from restride.formats.bundle import MANIFEST_KEY
 from restride.formats.companions import companions
-from restride.formats.io.memory_map import open_weights
 from restride.formats.safetensors import Header, read_header
 from restride.formats.shards import INDEX_NAME, Index, is_index, read_index
+from restride.io.memory_map import open_weights
 from restride.reasons import Reason
 
 _SAFETENSORS, _NPZ = "*.safetensors", "*.npz"

@@ -6,9 +6,9 @@ from enum import Enum, auto
 from pathlib import Path
 
 from restride.errors import InputError, sanitize
-from restride.formats.io.memory_map import open_weights
 from restride.formats.npz import SUFFIX, array_members
 from restride.formats.shards import INDEX_NAME, is_index
+from restride.io.memory_map import open_weights
 from restride.reasons import Reason
 
 

@@ -20,12 +20,12 @@ from restride.errors import InputError, error_context, sanitize
 from restride.formats import bundle, safetensors
 from restride.formats.companions import CONFIG, TEMPLATES_FOLDER, companions
 from restride.formats.folder_checks import check_replaceable
-from restride.formats.io.appending import write_at_start
-from restride.formats.io.atomic import as_path, new_file, replacing_folder
-from restride.formats.io.memory_map import read_chunks
 from restride.formats.locate import list_files
 from restride.formats.shards import WEIGHT_MAP
-from restride.mapping import manifest_text
+from restride.io.appending import write_at_start
+from restride.io.atomic import as_path, new_file, replacing_folder
+from restride.io.memory_map import read_chunks
+from restride.manifest import text as manifest_text
 from restride.reasons import Reason
 from restride.v1.pack_pb2 import Manifest
 

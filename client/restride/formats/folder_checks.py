@@ -10,9 +10,9 @@ import xxhash
 from restride.errors import InputError, sanitize
 from restride.formats.bundle import Prepared
 from restride.formats.companions import CONFIG, TEMPLATES_FOLDER, companions
-from restride.formats.io.memory_map import read_chunks, reading
-from restride.formats.io.watching import watching_sources
 from restride.formats.prepared import open_prepared
+from restride.io.memory_map import read_chunks, reading
+from restride.io.watching import watching_sources
 from restride.reasons import Reason
 from restride.v1.pack_pb2 import Manifest
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from restride.errors import InputError, sanitize
 from restride.formats import hub
 from restride.formats.choosing import Listing, choose_model, is_caffe2, warn_if_shard
-from restride.formats.io.memory_map import reading
+from restride.io.memory_map import reading
 from restride.reasons import Reason
 
 

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from restride.errors import InputError, error_context
 from restride.formats.detect import START_BYTES, Format, detect_graph
-from restride.formats.io.memory_map import check_start, map_read_only, open_weights
+from restride.io.memory_map import check_start, map_read_only, open_weights
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 

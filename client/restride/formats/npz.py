@@ -12,8 +12,8 @@ from numpy.lib import format as npy
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.io.memory_map import map_read_only, open_weights, reading
 from restride.formats.source import Source, StoredTensor
+from restride.io.memory_map import map_read_only, open_weights, reading
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from numpy.lib import format as npy
 
 from restride.errors import InputError, sanitize
-from restride.formats.io.atomic import replacing
+from restride.io.atomic import replacing
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 

@@ -16,13 +16,13 @@ from restride.errors import InputError, error_context, sanitize, warn
 from restride.formats import bundle, safetensors
 from restride.formats.companions import CONFIG
 from restride.formats.detect import Format, detect
-from restride.formats.io.memory_map import map_read_only, open_weights, read_chunks, reading
-from restride.formats.marks import SHARD_KEY
 from restride.formats.npz import read_npy, read_npz
 from restride.formats.prepared import has_manifest, open_prepared_shards
 from restride.formats.shards import read_index, read_shards
 from restride.formats.source import RunInitNet, Source, StoredTensor
-from restride.mapping.manifest import storage_of
+from restride.io.memory_map import map_read_only, open_weights, read_chunks, reading
+from restride.manifest.maps import storage_of
+from restride.manifest.marks import SHARD_KEY
 from restride.reasons import Reason
 
 _OTHER_FORMATS = "Restride also reads safetensors, .npz, .npy and PyTorch checkpoints."

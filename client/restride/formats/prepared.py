@@ -8,9 +8,9 @@ from restride.errors import InputError, error_context, sanitize
 from restride.formats import bundle, safetensors
 from restride.formats.bundle import MANIFEST_KEY, DataFile, Prepared
 from restride.formats.detect import Format, detect
-from restride.formats.io.memory_map import map_read_only, open_weights
 from restride.formats.shards import Index, read_index
-from restride.mapping import manifest_text
+from restride.io.memory_map import map_read_only, open_weights
+from restride.manifest import text as manifest_text
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import Manifest

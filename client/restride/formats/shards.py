@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from restride import limits
 from restride.errors import InputError, sanitize
-from restride.formats.io.memory_map import open_weights
 from restride.formats.source import Source
+from restride.io.memory_map import open_weights
 from restride.reasons import Reason
 
 WEIGHT_MAP = "weight_map"

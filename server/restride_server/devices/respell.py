@@ -4,8 +4,8 @@ from restride import limits
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.tensors.device import ConvertedDevice, Device, checked
+from restride.tensors.device_options import to_option
 from restride_server.devices.dialects import DIALECTS, Dialect
-from restride_server.devices.options import to_option
 
 
 def respell(text: str, index: int | None, source: str, target: str) -> ConvertedDevice:

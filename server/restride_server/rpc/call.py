@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import grpc
 
 from restride.errors import Error, InputError, sanitize
-from restride.protocol import features, frames, statuses
 from restride.reasons import Reason
+from restride.remote.protocol import features, frames, statuses
 from restride_server.rpc import metrics
 from restride_server.rpc.admission import check_fits, queue_full, spelled
 from restride_server.rpc.intake import SMALL_REQUEST_BYTES

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from restride.errors import InputError
-from restride.protocol.operations import Operation
 from restride.reasons import Reason
+from restride.remote.protocol.operations import Operation
 from restride.v1.exchange_pb2 import ExchangeRequest
 from restride_server.rpc.admission import NoRoomError
 from restride_server.rpc.call import ServerCall

@@ -6,8 +6,8 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from restride.protocol import frames
-from restride.protocol.operations import Operation
+from restride.remote.protocol import frames
+from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, Placement, RequestHeader, ResponseHeader
 from restride_server.kernel import Plan, blank_bytes

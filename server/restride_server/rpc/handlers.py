@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 
 from restride.errors import Error
-from restride.protocol import operations
-from restride.protocol.frames import HEADER_FIELDS
-from restride.protocol.statuses import CUT_MARK, status_text
+from restride.remote.protocol import operations
+from restride.remote.protocol.frames import HEADER_FIELDS
+from restride.remote.protocol.statuses import CUT_MARK, status_text
 from restride.v1.exchange_pb2 import ExchangeResponse
 from restride_server.rpc import dispatch, metrics
 from restride_server.rpc.call import ServerCall

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from restride import limits
 from restride.errors import InputError
-from restride.protocol import frames
+from restride.remote.protocol import frames
 from restride.v1.exchange_pb2 import HeaderPart
 from restride.varint import read_varint
 from restride_server.rpc.call import ServerCall

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from restride.protocol.operations import Operation
+from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import SharedMemoryOffer
 from restride_server.rpc.planning import Planned

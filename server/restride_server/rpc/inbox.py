@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from restride.protocol import frames
+from restride.remote.protocol import frames
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import ExchangeRequest
 from restride_server.kernel import allocate

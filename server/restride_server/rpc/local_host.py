@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from restride.protocol.operations import Operation
+from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import SharedMemoryOffer
 from restride_server.rpc.admission import NoRoomError

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from restride.protocol.operations import Operation
+from restride.remote.protocol.operations import Operation
 from restride_server.rpc.exchange import exchange
 from restride_server.rpc.host import Host
 from restride_server.rpc.unary import answer

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from restride import limits
 from restride.errors import InputError
-from restride.protocol import frames
-from restride.protocol.operations import Operation
 from restride.reasons import Reason
+from restride.remote.protocol import frames
+from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import RequestHeader
 from restride.v1.service_pb2 import GetServerInfoResponse

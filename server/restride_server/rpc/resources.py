@@ -3,7 +3,7 @@
 import asyncio
 import gc
 
-from restride.protocol import memfd
+from restride.remote.protocol import memfd
 from restride_server.rpc import memory, metrics
 from restride_server.rpc.admission import Budget
 from restride_server.rpc.intake import Intake

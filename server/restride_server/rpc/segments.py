@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from restride.errors import InputError
-from restride.protocol import memfd
-from restride.protocol.handshake import HANDSHAKE_SECONDS, SECRET_BYTES, SOCKET_PREFIX
 from restride.reasons import Reason
+from restride.remote.protocol import memfd
+from restride.remote.protocol.handshake import HANDSHAKE_SECONDS, SECRET_BYTES, SOCKET_PREFIX
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import Placement, SharedMemoryOffer
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from restride.errors import InputError
-from restride.protocol import frames, operations
-from restride.protocol.operations import Operation
 from restride.reasons import Reason
+from restride.remote.protocol import frames, operations
+from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride_server.rpc import planning
 from restride_server.rpc.admission import check_fits, spelled

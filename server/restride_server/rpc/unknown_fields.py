@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from restride.protocol.features import too_old
+from restride.remote.protocol.features import too_old
 
 # These are data that other programs and later versions write, and that the server passes on.
 _OPEN_MESSAGES = {"restride.v1.DeviceOption", "restride.v1.Manifest"}

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from cachetools import FIFOCache
 
 from restride import limits
-from restride.protocol import operations
-from restride.protocol.features import Feature
-from restride.protocol.operations import Operation, Request, Response
+from restride.remote.protocol import operations
+from restride.remote.protocol.features import Feature
+from restride.remote.protocol.operations import Operation, Request, Response
 from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from restride.version import __version__
 from restride_server.kernel import Constant, kernel_path, thread_count

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from restride.protocol.operations import Response
+from restride.remote.protocol.operations import Response
 from restride.tensors.casts import overflowed
 from restride.tensors.dtypes import Array
 from restride_server.kernel import CancelFlag, CastOverflow, Plan, Program

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from restride.errors import InputError, error_context, sanitize
 from restride.mapping import tensor_map
-from restride.mapping.changes import plan_change
 from restride.reasons import Reason
+from restride.recipes.changes import plan_change
 from restride.tensors.device import DeviceType, checked, from_message
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import TensorSpec, spec_of

@@ -7,11 +7,11 @@ from itertools import islice
 import numpy as np
 
 from restride.errors import InputError, error_context, prefixed
+from restride.manifest.parts import read_parts, read_regions
 from restride.mapping.checks import check_inputs
-from restride.mapping.messages import read_parts, read_regions
 from restride.mapping.tensor_map import Input, Output, TensorMap, bounded, too_many_pieces
 from restride.mapping.validate import validate
-from restride.protocol.operations import Response
+from restride.remote.protocol.operations import Response
 from restride.tensors import casts, views
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import spec_of

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from restride.errors import InputError, error_context, prefixed, sanitize
+from restride.manifest.maps import from_manifest, to_manifest
 from restride.mapping.invert import invert
-from restride.mapping.manifest import from_manifest, to_manifest
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.validate import inconsistent
 from restride.reasons import Reason
+from restride.recipes.inputs import inputs_of
+from restride.recipes.planner import plan_map
 from restride.tensors import dtypes
+from restride.tensors.device_options import to_device
 from restride.tensors.spec import copy_description, spec_of
 from restride.v1 import pack_pb2 as messages
 from restride.v1.tensor_pb2 import NamedTensor, Tensor
-from restride_server.devices.options import to_device
 from restride_server.kernel import Input
 from restride_server.lowering.offsets import DEFAULT_ALIGNMENT_BYTES, check_alignment
 from restride_server.lowering.strided import StridedView, contiguous, source_view
-from restride_server.recipes.inputs import inputs_of
-from restride_server.recipes.planner import plan_map
 from restride_server.service.job import Job
 from restride_server.service.maps import map_job
 

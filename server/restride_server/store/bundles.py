@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 
 from restride.formats import bundle, safetensors
-from restride.formats.io.appending import Appender, write_at_start
-from restride.protocol.models import joined_digest
+from restride.io.appending import Appender, write_at_start
+from restride.remote.protocol.models import joined_digest
 from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import Manifest
 from restride_server.store.objects import Step

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from restride.errors import InputError
-from restride.protocol.models import configured_cache_dir
+from restride.remote.protocol.models import configured_cache_dir
 from restride_server.store.bundles import open_bundle
 from restride_server.store.disk import check_room, disk_errors, free_bytes
 from restride_server.store.objects import Step

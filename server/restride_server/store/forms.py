@@ -14,19 +14,19 @@ from cachetools import LRUCache
 from restride import limits
 from restride.errors import InputError, error_context
 from restride.formats import bundle
-from restride.formats.io.appending import Appender
+from restride.io.appending import Appender
+from restride.manifest.maps import from_manifest
 from restride.mapping.conversion import Conversion
-from restride.mapping.manifest import from_manifest
+from restride.pipeline.planning import plan_bundle
+from restride.pipeline.sources import original_of
+from restride.pipeline.writing import Writer
 from restride.reasons import Reason
-from restride.sdk.planning import plan_bundle
-from restride.sdk.sources import original_of
-from restride.sdk.transport.interface import Session
-from restride.sdk.writing import Writer
+from restride.recipes.growth import check_growth
+from restride.remote.transport.interface import Session
 from restride.v1.model_pb2 import FetchHeader, FetchRequest, ModelFiles
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.version import __version__
 from restride_server.lowering.offsets import DEFAULT_ALIGNMENT_BYTES
-from restride_server.recipes.growth import check_growth
 from restride_server.store import records
 from restride_server.store.bundles import PagedBundle, open_bundle
 from restride_server.store.cache import Cache, Entry, entry_name

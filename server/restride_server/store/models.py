@@ -7,7 +7,7 @@ from pathlib import Path
 
 from restride import arguments
 from restride.errors import Error
-from restride.protocol.models import check_name
+from restride.remote.protocol.models import check_name
 from restride.v1.model_pb2 import FetchRequest, PublishHeader
 from restride.v1.pack_pb2 import PackOptions
 from restride_server.store import targets

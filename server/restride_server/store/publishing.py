@@ -10,13 +10,13 @@ import xxhash
 from restride import arguments, limits
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.formats import bundle
-from restride.formats.marks import mark_file
-from restride.protocol.models import check_file_name, check_name
-from restride.protocol.operations import PLAN_PACK
+from restride.manifest.marks import mark_file
+from restride.pipeline.planning import plan_bundle
+from restride.pipeline.sources import original_of
 from restride.reasons import Reason
-from restride.sdk.planning import plan_bundle
-from restride.sdk.sources import original_of
-from restride.sdk.transport.interface import Session
+from restride.remote.protocol.models import check_file_name, check_name
+from restride.remote.protocol.operations import PLAN_PACK
+from restride.remote.transport.interface import Session
 from restride.v1.model_pb2 import PublishHeader
 from restride.v1.pack_pb2 import Manifest, PackOptions, PlanPackRequest
 from restride_server.store import records, targets

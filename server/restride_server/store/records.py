@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from restride.errors import Error, InputError
-from restride.protocol.models import NAME
 from restride.reasons import Reason
+from restride.remote.protocol.models import NAME
 
 FORMAT_VERSION = 1
 VERSIONS, BUNDLES = "versions", "bundles"

@@ -8,10 +8,10 @@ from google.protobuf.message import DecodeError
 
 from restride import limits
 from restride.errors import InputError, error_context
+from restride.formats import wire
 from restride.formats.caffe2.text import parse_text
 from restride.formats.caffe2.values import COPIES, GIVEN_FILLS, Values, given_tensor, sizes, values_in
 from restride.formats.detect import Format
-from restride.formats.io import wire
 from restride.formats.model import Describer, Model
 from restride.formats.model_file import Content, not_a_model
 from restride.formats.schemas.caffe2_pb2 import Caffe2Argument, Caffe2Net, Caffe2Operator

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.errors import InputError, sanitize
-from restride.formats.io.memory_map import map_read_only, open_weights
-from restride.formats.io.watching import watch_file
 from restride.formats.schemas.onnx_pb2 import OnnxTensor
+from restride.io.memory_map import map_read_only, open_weights
+from restride.io.watching import watch_file
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 

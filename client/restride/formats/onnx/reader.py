@@ -1,8 +1,8 @@
 """Reads ONNX models, with no need of the onnx package."""
 
 from restride.errors import InputError
+from restride.formats import wire
 from restride.formats.detect import Format
-from restride.formats.io import wire
 from restride.formats.model import Model
 from restride.formats.model_file import Content, ModelFile, not_a_model, opened
 from restride.formats.onnx.graph import convert

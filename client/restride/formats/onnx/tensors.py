@@ -9,11 +9,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from restride.errors import InputError
-from restride.formats.io.wire import Parsed
 from restride.formats.model import checked_shape
 from restride.formats.onnx.external import ExternalFiles, Place, place_of
 from restride.formats.schemas.onnx_pb2 import OnnxSparseTensor, OnnxTensor
 from restride.formats.source import StoredTensor
+from restride.formats.wire import Parsed
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType

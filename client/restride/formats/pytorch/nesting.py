@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from restride import limits
+from restride.arrays.pytorch import is_torch
 from restride.errors import InputError, sanitize, warn
 from restride.formats.pytorch.loading import needs_code
 from restride.formats.pytorch.stand_ins import Opaque
 from restride.reasons import Reason
-from restride.tensors.pytorch import is_torch
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
 # Training loops often save these as tensors, beside the wrapper.

@@ -4,9 +4,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from restride.arrays.pytorch import from_torch, torch_quantization
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.io.memory_map import reading
-from restride.formats.io.watching import watch_mapping
 from restride.formats.pytorch.loading import (
     distributed_tensors,
     import_torch,
@@ -16,10 +15,11 @@ from restride.formats.pytorch.loading import (
 from restride.formats.pytorch.nesting import holds_tensors, leaves, unwrap
 from restride.formats.pytorch.stand_ins import Opaque
 from restride.formats.source import Source, StoredTensor
+from restride.io.memory_map import reading
+from restride.io.watching import watch_mapping
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
-from restride.tensors.pytorch import from_torch, torch_quantization
 from restride.tensors.tensor import quantization_message
 
 _QUANTIZED_DTYPES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}

@@ -5,7 +5,7 @@ import os
 from functools import partial
 
 from restride import arguments
-from restride.protocol import frames
+from restride.remote.protocol import frames
 from restride.v1.model_pb2 import FetchRequest, FetchResponse
 from restride.v1.pack_pb2 import PackOptions
 from restride_server.kernel import blank_bytes

@@ -9,9 +9,9 @@ import grpc
 from google.protobuf.message import Message
 
 from restride.errors import Error, InputError
-from restride.protocol import frames
-from restride.protocol.models import HEARTBEAT_SECONDS
 from restride.reasons import Reason
+from restride.remote.protocol import frames
+from restride.remote.protocol.models import HEARTBEAT_SECONDS
 from restride.v1.model_pb2 import FetchResponse
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.handlers import stream_handler

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import nullcontext
 from functools import partial
 
-from restride.protocol import frames
+from restride.remote.protocol import frames
 from restride.v1.exchange_pb2 import End
 from restride.v1.model_pb2 import PublishHeader, PublishRequest, PublishResponse
 from restride_server.rpc.call import ServerCall

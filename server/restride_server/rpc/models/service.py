@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from restride import arguments
-from restride.protocol.models import check_name, no_store
+from restride.remote.protocol.models import check_name, no_store
 from restride.v1 import model_pb2
 from restride_server.rpc import metrics
 from restride_server.rpc.call import ServerCall

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from restride.errors import Error
-from restride.protocol.operations import GET_SERVER_INFO, Operation
 from restride.reasons import Reason
-from restride.sdk.transport.embedded import EmbeddedTransport
-from restride.sdk.transport.interface import Cancellation, Session
+from restride.recipes.growth import observing_plans
+from restride.remote.protocol.operations import GET_SERVER_INFO, Operation
+from restride.remote.transport.embedded import EmbeddedTransport
+from restride.remote.transport.interface import Cancellation, Session
 from restride.tensors.dtypes import Array
 from restride.v1.service_pb2 import GetServerInfoResponse
-from restride_server.recipes.growth import observing_plans
 from restride_server.rpc.admission import NoRoomError, check_fits
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.logs import log

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from restride.protocol.operations import Operation
+from restride.remote.protocol.operations import Operation
 from restride_server.rpc.admission import NoRoomError, never_fits
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.host import Cost

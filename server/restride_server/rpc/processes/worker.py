@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from restride.errors import Error
-from restride.protocol import operations
-from restride.protocol.operations import Operation
+from restride.remote.protocol import operations
+from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import SharedMemoryOffer
 from restride_server.rpc import memory

@@ -1,0 +1,1 @@
+"""The public calls, with their docstrings, and the clients that bind them."""

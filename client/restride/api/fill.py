@@ -1,0 +1,188 @@
+"""Fills a model's inputs or parameters. The engine gets the graphs alone, and large stored values stay here."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from restride.api.fill_options import fill_options
+from restride.api.filled import Evidence, Filled
+from restride.errors import InputError, error_context, sanitize
+from restride.formats.graphs import ModelFile, read_model, read_net
+from restride.formats.locate import locate
+from restride.formats.model import Model
+from restride.formats.source import within_memory
+from restride.reasons import Reason
+from restride.remote.protocol.operations import FILL_INPUTS, FILL_PARAMETERS
+from restride.remote.transport.interface import Session
+from restride.tensors import dtypes as element_types
+from restride.tensors.dtypes import Array
+from restride.tensors.tensor import Quantization, Tensor
+from restride.v1 import fill_pb2, tensor_pb2
+
+
+def fill_inputs(
+    session: Session,
+    model: ModelFile | None = None,
+    *,
+    data_net: ModelFile | None = None,
+    include_parameters: bool = False,
+    init_net: ModelFile | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    input_dims: Sequence[Sequence[Sequence[int]]] | None = None,
+    input_types: Sequence[Sequence[Any]] | None = None,
+    seed: int = 0,
+) -> Filled:
+    """Makes inputs that an ONNX model or a Caffe2 net runs on, from its graph alone.
+
+    Args:
+        model: A path, `hf:owner/name[/file]`, or the model's bytes. It may be None if `data_net` is given.
+        data_net: A Caffe2 net of fill operators, whose outputs are the inputs.
+        include_parameters: Whether to fill every blob that no operator produces, parameters included.
+        init_net: A Caffe2 init net, whose outputs are the parameters. A model's folder brings its own.
+        shapes: Shapes, by the tensor's name. A Caffe2 net has none of its own.
+        dims: Sizes of symbolic dimensions, such as `{"batch": 4}`.
+        dtypes: Dtypes, by the tensor's name.
+        ranges: The least and the greatest value, both included, by the tensor's name.
+        input_dims: Shapes in Caffe2's form: for each operator, a list with the shape of each input.
+        input_types: Dtypes in the same form.
+        seed: Decides the random values, together with each tensor's name.
+
+    Returns:
+        The tensors, in the model's order, with the evidence for each one's values and sizes.
+
+    Raises:
+        restride.InputError: The model cannot be read, a shape is missing (`MISSING_SHAPE`), an option names nothing in
+            the model, or no values suit both the graph and the options (`CONTRADICTORY_CONSTRAINTS`).
+
+    Example:
+        >>> import restride
+        >>> net = b'op { type: "Gather" input: ["table", "ids"] output: "rows" }'
+        >>> filled = restride.connect().fill_inputs(net, shapes={"table": [1000, 8], "ids": [5]})
+        >>> filled.tensors["ids"].shape, filled.evidence["ids"].range, filled.evidence["ids"].proven
+        ((5,), (0, 999), True)
+    """
+    options = fill_options(shapes, dims, dtypes, ranges, input_dims, input_types, seed)
+    predict, init = _read_pair(model, init_net)
+    data = _read_net(data_net)
+    request = fill_pb2.FillInputsRequest(options=options, include_parameters=bool(include_parameters))
+    _attach(request, model=predict, init_net=init, data_net=data)
+    filled = _gather(*session.invoke(FILL_INPUTS, request), [data, init, predict])
+    return _warning_if_empty(filled, "inputs")
+
+
+def fill_parameters(
+    session: Session,
+    model: ModelFile | None = None,
+    *,
+    init_net: ModelFile | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    input_dims: Sequence[Sequence[Sequence[int]]] | None = None,
+    input_types: Sequence[Sequence[Any]] | None = None,
+    seed: int = 0,
+) -> Filled:
+    """Gives a model's parameters: stored values as they are, and the rest at random, scaled by fan-in.
+
+    Args:
+        model: A path, `hf:owner/name[/file]`, or the model's bytes. It may be None if `init_net` is given.
+        init_net: A Caffe2 init net, whose outputs are the parameters. A model's folder brings its own.
+        shapes: As in `fill_inputs`.
+        dims: As in `fill_inputs`.
+        dtypes: As in `fill_inputs`.
+        ranges: As in `fill_inputs`.
+        input_dims: As in `fill_inputs`.
+        input_types: As in `fill_inputs`.
+        seed: Decides the random values, together with each tensor's name.
+
+    Returns:
+        The tensors, in the model's order, with the evidence for each one's values and sizes.
+
+    Raises:
+        restride.InputError: The model cannot be read, the init net has an operator that is not a fill, or an option
+            would change a stored value.
+
+    Example:
+        >>> import restride
+        >>> net = b'op { type: "ConstantFill" output: "bias" arg { name: "shape" ints: 2 } arg { name: "value" f: 3 } }'
+        >>> restride.connect().fill_parameters(init_net=net).tensors
+        {'bias': array([3., 3.], dtype=float32)}
+    """
+    options = fill_options(shapes, dims, dtypes, ranges, input_dims, input_types, seed)
+    predict, init = _read_pair(model, init_net)
+    request = fill_pb2.FillParametersRequest(options=options)
+    _attach(request, model=predict, init_net=init)
+    return _warning_if_empty(_gather(*session.invoke(FILL_PARAMETERS, request), [init, predict]), "parameters")
+
+
+def _located(file: ModelFile) -> ModelFile:
+    return locate(file, prefer_graph=True) if isinstance(file, str | os.PathLike) else file
+
+
+def _read_net(net: ModelFile | None) -> Model | None:
+    return None if net is None else read_net(_located(net))
+
+
+def _read_pair(model: ModelFile | None, init_net: ModelFile | None) -> tuple[Model | None, Model | None]:
+    """The model, and the init net that was given or else lies in its folder."""
+    predict = None if model is None else read_model(_located(model))
+    return predict, _read_net(init_net) or (predict and predict.init_net)
+
+
+def _attach(request: Any, **nets: Model | None) -> None:
+    for field, net in nets.items():
+        if net is not None:
+            getattr(request, field).graph.CopyFrom(net.graph)
+
+
+def _gather(
+    response: fill_pb2.FillInputsResponse | fill_pb2.FillParametersResponse,
+    buffers: Sequence[Array],
+    nets: Sequence[Model | None],
+) -> Filled:
+    sent = {named.name: (named.tensor, buffer) for named, buffer in zip(response.tensors, buffers, strict=True)}
+    tensors: dict[str, Any] = {}
+    evidence, size_bytes = {}, 0
+    for each in response.evidence:
+        array, quantization = _stored(each, nets) if each.withheld else _received(*sent[each.name])
+        size_bytes += array.nbytes
+        tensors[each.name] = array if quantization is None else Tensor(array, quantization=_scalars(quantization))
+        bounds = (_plain(each.range.low), _plain(each.range.high)) if each.HasField("range") else None
+        evidence[each.name] = Evidence(each.name, each.proven, bounds, each.reason, each.shape_reason)
+    return Filled(tensors, size_bytes, evidence)
+
+
+def _received(tensor: tensor_pb2.Tensor, buffer: Array) -> tuple[Array, tensor_pb2.Quantization | None]:
+    if not tensor.packed_bits:
+        buffer = buffer.view(element_types.from_code(tensor.dtype).numpy).reshape(tensor.shape)
+    return buffer, tensor.quantization if tensor.HasField("quantization") else None
+
+
+def _stored(evidence: fill_pb2.Evidence, nets: Sequence[Model | None]) -> tuple[Array, tensor_pb2.Quantization | None]:
+    for net in nets:
+        if net is not None and (stored := net.stored.get(evidence.name)):
+            with error_context(evidence.name), within_memory(evidence.name):
+                return np.array(stored.read(), order="C"), stored.quantization
+    raise InputError(Reason.INVALID_FILE, f"{sanitize(evidence.name)}: its values are not in the model's file.")
+
+
+def _scalars(quantization: tensor_pb2.Quantization) -> Quantization:
+    return Quantization(quantization.scale[0], quantization.zero_point[0])
+
+
+def _plain(bound: float) -> float:
+    return int(bound) if bound.is_integer() else bound
+
+
+def _warning_if_empty(filled: Filled, what: str) -> Filled:
+    if not filled.nbytes:
+        cause = "each has an axis of size 0" if filled.tensors else f"the model has no {what}"
+        warnings.warn(f"the filled {what} hold zero bytes: {cause}.", RuntimeWarning, stacklevel=4)
+    return filled

@@ -1,0 +1,173 @@
+"""A caller's tensor as a call works on it, and a result in the form that the caller used."""
+
+import sys
+from collections.abc import Hashable
+from contextlib import suppress
+from enum import Flag, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restride.arrays import dlpack
+from restride.arrays.pytorch import from_torch, is_torch, to_quantized, to_torch, torch_quantization
+from restride.errors import Error, InputError, error_context, sanitize
+from restride.reasons import Reason
+from restride.remote.transport.interface import Transport
+from restride.tensors import dtypes, layout, views
+from restride.tensors.dtypes import Array, DType
+from restride.tensors.tensor import Tensor, labelled, write_labels
+from restride.v1 import tensor_pb2
+
+
+class Form(Flag):
+    NUMPY = 0
+    TORCH = auto()
+    TORCH_QUANTIZED = auto()
+    LABELLED = auto()
+
+
+class Operand(NamedTuple):
+    array: Array
+    """A view of the caller's memory wherever there can be one, in either byte order."""
+    dtype: DType
+    form: Form = Form.NUMPY
+    labels: Tensor | None = None
+
+
+def as_array(value: Any) -> Operand:
+    if type(value) is np.ndarray:
+        return Operand(value, dtypes.from_numpy(value.dtype))
+    if isinstance(value, Tensor):
+        inner = as_array(value.array)
+        if (own := inner.labels) is not None:
+            value = Tensor(
+                value.array,
+                value.layout or own.layout,
+                value.device or own.device,
+                value.quantization or own.quantization,
+                sizes=value.sizes or own.sizes,
+            )
+        return Operand(inner.array, inner.dtype, inner.form | Form.LABELLED, value)
+    try:
+        if not is_torch(value):
+            return as_array(_as_numpy(value))
+        if not value.is_quantized:
+            return Operand(*from_torch(value), Form.TORCH)
+        labels = Tensor(value, quantization=torch_quantization(value))
+        return Operand(*from_torch(value), Form.TORCH | Form.TORCH_QUANTIZED, labels)
+    except Error:
+        raise
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InputError(
+            Reason.NOT_A_TENSOR, f"this {type(value).__name__} cannot be read: {sanitize(error)}"
+        ) from error
+
+
+def _as_numpy(value: Any) -> Array:
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    mlx = sys.modules.get("mlx.core")
+    if mlx and isinstance(value, mlx.array) and value.dtype == mlx.bfloat16:
+        # NumPy cannot read the format that MLX states for this type.
+        return _as_numpy(value.view(mlx.uint16)).view(dtypes.from_name("bfloat16").numpy)
+    with suppress(TypeError, ValueError, RuntimeError, BufferError):
+        return np.asarray(memoryview(value))
+    dlpack.check_on_host(value)
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return dlpack.view(value)
+    raise InputError(
+        Reason.NOT_A_TENSOR,
+        f"this {type(value).__name__} is not a dense tensor. Expected DLPack, the buffer protocol or __array__, "
+        "as a NumPy array or a torch tensor has.",
+    )
+
+
+def readable(operand: Operand, transport: Transport) -> Array:
+    """The operand's values as a transport can take them: where they lie, if possible."""
+    array = operand.array
+    if not array.dtype.isnative:
+        return views.compacted(array)
+    return array if transport.can_carry(array) else views.compacted(array)
+
+
+def writable(value: Any, subject: str = "out") -> Operand:
+    """A caller's destination, once it is known that writing to the array writes to it. Refusals call it `subject`."""
+    if type(value) is np.ndarray:
+        target = as_array(value)
+    else:
+        with error_context(subject):
+            target = as_array(value)
+        if target.array.size and not np.may_share_memory(target.array, as_array(value).array):
+            raise InputError(
+                Reason.OUT_NOT_WRITABLE, f"{subject}, a {type(value).__name__}, gives only copies of its values."
+            )
+    array = target.array
+    flags = array.flags
+    if not flags.c_contiguous:
+        views.check_no_overlap(array.shape, array.strides, array.itemsize)
+    if not flags.writeable:
+        raise InputError(Reason.OUT_NOT_WRITABLE, f"{subject} is read-only. Give a writable array.")
+    return target
+
+
+def describe(operand: Operand, message: tensor_pb2.Tensor, transport: Transport) -> Array:
+    """Writes the operand and its labels into `message`, and returns the array to send with it."""
+    array = readable(operand, transport)
+    views.describe(array, message, operand.dtype)
+    if operand.labels is not None:
+        write_labels(operand.labels, message)
+    return array
+
+
+def storage(value: Any, operand: Operand) -> Hashable:
+    """Equal for tied tensors, as long as the values and their operands live."""
+    value, array = value.array if isinstance(value, Tensor) else value, operand.array
+    if not array.size:
+        # Tensors with no elements often share an address by accident.
+        return id(value)
+    if is_copied_by_torch(value):
+        return value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+    return array.__array_interface__["data"][0], operand.dtype, array.dtype.isnative, array.shape, array.strides
+
+
+def is_copied_by_torch(value: Any) -> bool:
+    """Whether this is a torch tensor whose values are not what its memory holds."""
+    return is_torch(value) and bool(value.is_quantized or value.is_conj() or value.is_neg())
+
+
+def mark_written(value: Any) -> None:
+    """Tells autograd that a torch tensor's memory has changed, so that it refuses a gradient from the old values."""
+    while isinstance(value, Tensor):
+        value = value.array
+    if is_torch(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def typed(buffer: Array, message: tensor_pb2.Tensor) -> Array:
+    """The C-contiguous result that `message` describes."""
+    if message.packed_bits:
+        return buffer
+    return np.ndarray(message.shape[:], dtypes.from_code(message.dtype).numpy, buffer)
+
+
+def wrap_result(array: Array, message: tensor_pb2.Tensor, form: Form) -> Any:
+    if form is Form.NUMPY:
+        return array
+    result = to_torch(array, dtypes.from_code(message.dtype)) if Form.TORCH in form else array
+    if Form.LABELLED in form:
+        return labelled(result, message)
+    return _requantized(labelled(result, message)) if Form.TORCH_QUANTIZED in form else result
+
+
+def _requantized(tensor: Tensor) -> Any:
+    """A quantized torch tensor, or the `Tensor` itself where its axis is blocked or merged, which torch cannot say."""
+    assert tensor.quantization is not None
+    axis = tensor.quantization.axis
+    if isinstance(axis, str):
+        axes = layout.parse(tensor.layout or "").axes
+        if [each for each in axes if set(each.letters) & set(axis)] != [layout.Axis(axis)]:
+            return tensor
+        axis = axes.index(layout.Axis(axis))
+    return to_quantized(tensor.array, tensor.quantization, axis)

@@ -1,0 +1,162 @@
+"""Writes a file or a folder whole or not at all."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from restride.errors import Error, InputError, sanitize, warn
+from restride.io.partials import partial_output, partial_path, remove
+from restride.io.watching import finish_watching
+from restride.reasons import Reason
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_GRAPH_FORMATS = (".onnx", ".pb", ".pbtxt", ".tflite")
+_OTHER_FORMATS = (*_GRAPH_FORMATS, ".ckpt", ".gguf", ".h5", ".keras", ".msgpack", ".npy", ".npz", ".pt", ".pth")
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses an output that cannot be a path."""
+    with suppress(TypeError, UnicodeError):
+        if b"\0" not in os.fsencode(target := Path(path)):
+            return target
+    raise InputError(Reason.CANNOT_WRITE, f"the output is {sanitize(repr(path))}. Expected a path.")
+
+
+def output_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses what cannot be the path of a file to write."""
+    target = as_path(path)
+    if os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(target):
+        raise InputError(Reason.CANNOT_WRITE, f"{sanitize(path)}: this is a folder. Name a file to write.")
+    if os.path.exists(target) and not target.is_file():
+        raise InputError(Reason.CANNOT_WRITE, f"{sanitize(path)}: this is no regular file. Name a file to write.")
+    return target
+
+
+def check_not_a_source(output: Path, sources: Iterable[str | os.PathLike[str]]) -> None:
+    """Refuses an output that is one of `sources` under any name, or is the folder that holds one.
+
+    They are looked at only if the output exists.
+    """
+    is_folder = os.path.isdir(output)
+    for file in filter(os.path.exists, sources if os.path.exists(output) else ()):
+        places = [os.path.dirname(each(file)) for each in (os.path.abspath, os.path.realpath)] if is_folder else [file]
+        if any(map(output.samefile, places)):
+            kind = "folder holds" if is_folder else "file is"
+            raise InputError(
+                Reason.OUTPUT_IS_SOURCE,
+                f"{sanitize(output)}: this {kind} part of the source, which would be lost. Choose another output.",
+            )
+
+
+def check_not_another_format(output: Path) -> None:
+    """Refuses to put a safetensors file in the place of a model that its name says is in another format.
+
+    If there is no such model, the name alone gets a warning.
+    """
+    suffix = output.suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        with suppress(OSError), output.open("rb") as file:
+            # The header of a safetensors file follows its length.
+            if file.read(9)[8:] not in (b"", b"{"):
+                raise InputError(
+                    Reason.OUTPUT_HAS_OTHER_FORMAT,
+                    f"{sanitize(output)}: this file would be replaced by a safetensors file, which its readers cannot "
+                    "open. Choose another output, such as one that ends in .safetensors.",
+                )
+        warn(
+            f"{sanitize(output)}: the output is a safetensors file{' with no graph' * (suffix in _GRAPH_FORMATS)}, "
+            f"whatever its name. Programs that read {suffix} files cannot open it."
+        )
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path`, synced to disk, if the block succeeds.
+
+    A symbolic link is replaced, and what it points at is left alone: that may be a blob in a shared cache.
+    """
+    target = output_path(path)
+    with _writing(path), partial_output(target.parent, _create_file) as temporary:
+        with temporary.open("r+b") as file:
+            _copy_permissions(target, temporary)
+            yield file
+            _sync(file)
+        finish_watching()
+        os.replace(temporary, target)
+
+
+@contextmanager
+def replacing_folder(target: Path, check_replaceable: Callable[[], object]) -> Iterator[Path]:
+    """A new folder that takes the place of `target` if the block succeeds. Fill it with `new_file`.
+
+    `check_replaceable` is called last of all, because the old folder may have gained files in the meantime.
+    """
+    with _writing(target), partial_output(target.parent, Path.mkdir) as temporary:
+        _copy_permissions(target, temporary)
+        yield temporary
+        _sync_folder(temporary)
+        finish_watching()
+        check_replaceable()
+        old = partial_path(target.parent)
+        try:
+            with suppress(FileNotFoundError):
+                os.rename(target, old)
+            os.rename(temporary, target)
+        finally:
+            if os.path.exists(old) and not os.path.exists(target):
+                os.rename(old, target)
+            remove(old)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A file in the folder that `replacing_folder` gave, synced to disk when the block ends."""
+    path.parent.mkdir(exist_ok=True)
+    with path.open("x+b") as file:
+        yield file
+        _sync(file)
+
+
+@contextmanager
+def _writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"{sanitize(path)}: cannot be written: {error.strerror or sanitize(error)}."
+        if error.errno in _FULL:
+            raise Error(Reason.DISK_FULL, message, "RESOURCE_EXHAUSTED") from None
+        raise InputError(Reason.CANNOT_WRITE, message) from None
+
+
+def _create_file(path: Path) -> None:
+    path.touch(exist_ok=False)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """As far as this user may: only root can give a file away, but a member can give it to a group."""
+    with suppress(OSError):
+        status = old.stat()
+        if hasattr(os, "chown"):
+            for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                with suppress(OSError):
+                    os.chown(new, *owner)
+        new.chmod(stat.S_IMODE(status.st_mode))
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    """Windows cannot open a folder, and some file systems cannot sync one."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,103 @@
+"""Opens and maps files, so that a model costs no memory until it is read."""
+
+import mmap
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from restride.errors import InputError, error_context, sanitize
+from restride.io import libc
+from restride.io.watching import watch_file, watch_mapping
+from restride.reasons import Reason
+from restride.tensors.dtypes import Array
+
+_LFS_POINTER = b"version https://git-lfs"
+_CHUNK_BYTES = 1 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+# Without it, Linux refuses a copy-on-write mapping that is larger than memory.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names `path` in any refusal or system error that comes from inside."""
+    with error_context(path):
+        try:
+            yield
+        except FileNotFoundError:
+            cause = "no such file."
+            if os.path.islink(path):
+                cause = f"this is a symbolic link to {sanitize(os.readlink(path))}, which does not exist."
+            raise InputError(Reason.FILE_NOT_FOUND, cause, "NOT_FOUND") from None
+        except OSError as error:
+            raise InputError(Reason.READ_FAILED, f"cannot be read: {error.strerror or error}.") from None
+
+
+@contextmanager
+def open_weights(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that should hold weights, as `reading` does, and refuses what stands in for one."""
+    with reading(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError(Reason.INVALID_FILE, "expected a regular file with a model in it.")
+        watch_file(path)
+        with path.open("rb") as file:
+            check_start(file.read(len(_LFS_POINTER)))
+            file.seek(0)
+            yield file
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    """The bytes of any regular file, even an empty one. Errors are as in `reading`."""
+    with reading(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError(Reason.INVALID_FILE, "expected a regular file.")
+        watch_file(path)
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+
+
+def check_start(start: bytes) -> None:
+    """Refuses the first bytes of what stands in for a model."""
+    if not start:
+        raise InputError(Reason.TRUNCATED_FILE, "the file is empty. Download or copy it again.")
+    if start.startswith(_LFS_POINTER):
+        raise InputError(Reason.LFS_POINTER, "this is a Git LFS pointer, not the weights. Run: git lfs pull")
+
+
+def map_read_only(file: BinaryIO) -> Array:
+    """The file's bytes. Inside `watching_sources`, reading them is safe even if the file shrinks."""
+    data = _map(file, mmap.ACCESS_READ, 1)
+    # Every view of the array keeps its base alive, and so the mapping.
+    watch_mapping(Path(file.name), data.base, data.ctypes.data, data.nbytes)
+    return data
+
+
+def map_copy_on_write(file: BinaryIO, alignment_bytes: int) -> Array:
+    """The file's bytes, writable without changing it, at an address that is a multiple of `alignment_bytes`."""
+    return _map(file, mmap.ACCESS_COPY, alignment_bytes)
+
+
+def _map(file: BinaryIO, access: int, alignment_bytes: int) -> Array:
+    if not hasattr(mmap, "MAP_PRIVATE"):  # Windows
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), np.uint8)
+
+    # Python's own mapping of a file keeps a descriptor open, and a model may have thousands of files. It is also
+    # aligned to a page only. So the file is laid over an aligned part of an anonymous mapping.
+    size_bytes = os.fstat(file.fileno()).st_size
+    alignment_bytes = max(alignment_bytes, _HUGE_PAGE_BYTES if size_bytes >= _HUGE_PAGE_BYTES else mmap.PAGESIZE)
+    is_writable = access == mmap.ACCESS_COPY
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if is_writable else 0)
+    private = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    room = np.frombuffer(mmap.mmap(-1, size_bytes + alignment_bytes - mmap.PAGESIZE, private, protection), np.uint8)
+    data = room[-room.ctypes.data % alignment_bytes :][:size_bytes]
+    libc.map_file_at(
+        data.ctypes.data, size_bytes, protection, private if is_writable else mmap.MAP_SHARED, file.fileno()
+    )
+    return data

@@ -1,0 +1,1 @@
+"""The manifest: a tensor map in its stored form, with what explains it."""

@@ -1,0 +1,186 @@
+"""A manifest as the JSON text that a prepared file holds, and the digest that guards it."""
+
+import base64
+import json
+import zlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import xxhash
+from google.protobuf import json_format
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError
+
+from restride.errors import InputError, sanitize
+from restride.manifest.maps import check_format_version
+from restride.reasons import Reason
+from restride.v1.device_pb2 import DeviceOption
+from restride.v1.graph_pb2 import Graph
+from restride.v1.pack_pb2 import Manifest
+
+BLANK_DIGEST = "0" * 16
+
+_MOST_INFLATED_BYTES = 1 << 30
+# zlib alone would let a few kilobytes stand for millions of entries.
+_MOST_INFLATION = 32
+
+
+def to_fields(message: Any) -> dict[str, Any]:
+    """Protobuf's JSON mapping, in the one spelling that equal messages share.
+
+    json_format takes ten times as long as a message's own constructor. So this spelling is one that both accept: the
+    fields' own names, and integers as numbers.
+    """
+    if _has_floats(message.DESCRIPTOR):  # They may be no JSON numbers.
+        return dict(sorted(json_format.MessageToDict(message, preserving_proto_field_name=True).items()))
+    fields = {}
+    for field, value in message.ListFields():
+        name, encode = _encoder(field)
+        fields[name] = encode(value) if encode else value
+    return fields
+
+
+@cache
+def _has_floats(descriptor: Any) -> bool:
+    return any(field.type in (FieldDescriptor.TYPE_DOUBLE, FieldDescriptor.TYPE_FLOAT) for field in descriptor.fields)
+
+
+@cache
+def _encoder(field: Any) -> tuple[str, Callable[[Any], Any] | None]:
+    """A field's name, and what makes JSON of its value, unless it is JSON already."""
+    one: Callable[[Any], Any] | None = None
+    if _is_map(field):
+        return field.name, lambda value: dict(sorted(value.items()))
+    if field.message_type:
+        one = to_fields
+    elif field.enum_type:
+        names = {number: value.name for number, value in field.enum_type.values_by_number.items()}
+        one = lambda number: names.get(number, number)  # noqa: E731
+    elif field.type == FieldDescriptor.TYPE_BYTES:
+        one = lambda data: base64.b64encode(data).decode()  # noqa: E731
+    if not _is_repeated(field):
+        return field.name, one
+    return field.name, lambda values: list(map(one, values)) if one else values[:]
+
+
+def _is_map(field: Any) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)
+
+
+def _is_repeated(field: Any) -> bool:
+    return isinstance(field.default_value, list)
+
+
+def to_text(manifest: Manifest) -> str:
+    return _dumped(to_fields(manifest))
+
+
+def seal(manifest: Manifest) -> str:
+    """Sets the manifest's own digest, which is that of its text with zeros in its place, and returns its text."""
+    manifest.file.digest = BLANK_DIGEST
+    fields = to_fields(manifest)
+    manifest.file.digest = fields["file"]["digest"] = _digest(_dumped(fields))
+    return _dumped(fields)
+
+
+def to_compressed_text(manifest: Manifest) -> str:
+    """For a manifest whose plain text would not fit in a header."""
+    wrapper = Manifest(format_version=manifest.format_version)
+    serialized = manifest.SerializeToString(deterministic=True)
+    wrapper.file.compressed_manifest = zlib.compress(serialized).ljust(len(serialized) // _MOST_INFLATION + 1, b"\0")
+    return to_text(wrapper)
+
+
+def from_text(text: str) -> Manifest:
+    """Reads a manifest, and refuses one that is newer than this reader or that was altered."""
+    try:
+        manifest = _parse(text)
+    except InputError:
+        raise
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, json_format.Error) as error:
+        raise _damaged(sanitize(error)) from None
+    # As it was written, with any fields that a later Restride added, or else as it would be written now.
+    if not _is_sealed(text, manifest.file.digest) and not _is_sealed(to_text(manifest), manifest.file.digest):
+        raise _damaged("it does not match its own digest.")
+    try:
+        DeviceOption.FromString(manifest.device_option)
+    except DecodeError:
+        raise _damaged("its device_option does not parse.") from None
+    return manifest
+
+
+def graph_of(manifest: Manifest) -> Graph | None:
+    try:
+        return Graph.FromString(manifest.file.graph) if manifest.file.graph else None
+    except DecodeError:
+        raise _damaged("its graph does not parse.") from None
+
+
+def _damaged(cause: str) -> InputError:
+    return InputError(Reason.DAMAGED_MANIFEST, f"the manifest is damaged: {cause}", "DATA_LOSS")
+
+
+def _dumped(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def _is_sealed(text: str, digest: str) -> bool:
+    return len(digest) == len(BLANK_DIGEST) and _digest(BLANK_DIGEST.join(text.rsplit(digest, 1))) == digest
+
+
+def _parse(text: str) -> Manifest:
+    fields = json.loads(text)
+    # A newer version may have changed anything else.
+    check_format_version(int(fields.get("format_version", fields.get("formatVersion", 0))))
+    try:
+        manifest = Manifest(**_decoded(fields, Manifest.DESCRIPTOR))
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        manifest = json_format.ParseDict(json.loads(text), Manifest(), ignore_unknown_fields=True)
+    if not (compressed := manifest.file.compressed_manifest):
+        return manifest
+    most_bytes, inflater = min(_MOST_INFLATION * len(compressed), _MOST_INFLATED_BYTES), zlib.decompressobj()
+    try:
+        serialized = inflater.decompress(compressed, most_bytes)
+        if not inflater.eof:
+            raise _damaged(f"its compressed form does not end within {most_bytes} bytes.")
+        return Manifest.FromString(serialized)
+    except (DecodeError, zlib.error) as error:
+        raise _damaged(sanitize(error)) from None
+
+
+def _decoded(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:
+    """The fields as a message's constructor takes them, which is with bytes in place of base64. It works in place."""
+    for field in _fields_with_bytes(descriptor):
+        if (value := fields.get(field.name)) is None:
+            continue
+        if not field.message_type:
+            fields[field.name] = _from_base64(field.name, value)
+        else:
+            for each in value if isinstance(value, list) else [value]:
+                _decoded(each, field.message_type)
+    return fields
+
+
+def _from_base64(name: str, text: str) -> bytes:
+    """Protobuf allows either alphabet, with or without padding. A stray character, which decoders skip, is damage."""
+    digits = text.replace("-", "+").replace("_", "/").rstrip("=")
+    data = base64.b64decode(digits + "==")
+    if base64.b64encode(data).decode().rstrip("=") != digits:
+        raise _damaged(f"its {name} is not valid base64.")
+    return data
+
+
+@cache
+def _fields_with_bytes(descriptor: Any) -> list[Any]:
+    return [
+        field
+        for field in descriptor.fields
+        if field.type == FieldDescriptor.TYPE_BYTES or (field.message_type and _fields_with_bytes(field.message_type))
+    ]

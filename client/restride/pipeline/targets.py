@@ -1,0 +1,113 @@
+"""`like` and `into`: the names and shapes that a result must have, and the report of how it differs."""
+
+import difflib
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from restride import arguments
+from restride.arrays.trees import flattened, is_tree
+from restride.errors import InputError, error_context, sanitize
+from restride.formats.source import Source
+from restride.mapping.tensor_map import Output
+from restride.pipeline.memory import tie_key
+from restride.pipeline.open import open_given
+from restride.reasons import Reason
+from restride.remote.transport.interface import Session
+from restride.tensors.dtypes import DType
+from restride.tensors.tensor import Tensor
+
+_LISTED = 20
+_NAMES_TO_COMPARE = 10_000
+
+
+class TargetTensor(NamedTuple):
+    shape: tuple[int, ...]
+    storage: Hashable
+    """Equal for tied tensors."""
+    dtype: DType | None = None
+    """Compared only if both sides have one."""
+
+
+Target = Mapping[str, TargetTensor]
+
+
+def open_target(session: Session, like: Any) -> Target:
+    if not is_tree(like):
+        return target_of(open_given(session, like, as_stored=True).source)
+    target = {}
+    for name, value in flattened("like", like).items():
+        with error_context(name):
+            shape = getattr(value.array if isinstance(value, Tensor) else value, "shape", None)
+            if shape is None:
+                raise arguments.wrong_type("this entry of like", value, "a tensor, or anything else with a shape")
+            target[name] = TargetTensor(arguments.shape(shape), tie_key(value))
+    return target
+
+
+def target_of(source: Source, *, with_dtypes: bool = False) -> Target:
+    return {
+        each.name: TargetTensor(each.shape, each.tied_to or each.name, each.dtype if with_dtypes else None)
+        for each in source.tensors
+    }
+
+
+def check_fits(outputs: Iterable[Output], target: Target, subject: str) -> None:
+    """Refuses a result that has not exactly the target's names and shapes. Of tied names, one is enough."""
+    found = {output.name: TargetTensor(output.spec.shape, output.name, output.spec.dtype) for output in outputs}
+    check_same(found, target, "the result", f"`{subject}`")
+
+
+def check_same(found: Target, expected: Target, subject: str, reference: str) -> None:
+    """Never pairs tensors by itself: it only offers the nearest names."""
+    shared = [name for name in expected if name in found]
+    covered, used = {expected[name].storage for name in shared}, {found[name].storage for name in shared}
+    missing = [name for name, each in expected.items() if each.storage not in covered]
+    left_over = [name for name, each in found.items() if each.storage not in used]
+    misshapen = [name for name in shared if found[name].shape != expected[name].shape]
+    mistyped = [name for name in shared if len({found[name].dtype, expected[name].dtype} - {None}) > 1]
+    if not (missing or left_over or misshapen or mistyped):
+        return
+
+    def unpaired(own: Target, others: Sequence[str], name: str) -> str:
+        return f"{sanitize(name)} {own[name].shape}{_nearest(name, others)}"
+
+    def differing(field: str, name: str) -> str:
+        own, other = (getattr(side[name], field) for side in (found, expected))
+        return f"{sanitize(name)} is {getattr(own, 'name', own)}, but {reference} has {getattr(other, 'name', other)}"
+
+    lines = [f"{subject} does not fit {reference}."]
+    for title, names, describe in (
+        ("missing", missing, partial(unpaired, expected, left_over)),
+        ("left over", left_over, partial(unpaired, found, missing)),
+        ("misshapen", misshapen, partial(differing, "shape")),
+        ("of another dtype", mistyped, partial(differing, "dtype")),
+    ):
+        if names:
+            lines += [f"{len(names):,} {title}:", *(f"  {line}" for line in _listed(names, describe))]
+    if missing or left_over:
+        lines.append("In a recipe, `[names]` and `rename` change a name, and `drop` leaves a tensor out.")
+    if misshapen:
+        lines.append("In a recipe, keys such as `from`, `to` and `shard` change a shape.")
+    raise InputError(Reason.TARGET_MISMATCH, "\n".join(lines))
+
+
+def _listed(names: Sequence[str], describe: Callable[[str], str]) -> Iterator[str]:
+    """In a long list, one name stands for all that differ from it only in their numbers."""
+    by_pattern: dict[str, list[str]] = {}
+    for name in names:
+        by_pattern.setdefault(re.sub(r"\d+", "0", name) if len(names) > _LISTED else name, []).append(name)
+    groups = list(by_pattern.values())
+    for first, *alike in groups[:_LISTED]:
+        yield describe(first) + f" (and {len(alike):,} like it)" * bool(alike)
+    if rest := sum(map(len, groups[_LISTED:])):
+        yield f"and {rest:,} more"
+
+
+def _nearest(name: str, others: Sequence[str]) -> str:
+    """Among the names that share most parts with this one, since comparing characters is slow."""
+    parts = set(name.split("."))
+    likely = sorted(others[:_NAMES_TO_COMPARE], key=lambda other: -len(parts.intersection(other.split("."))))
+    nearest = difflib.get_close_matches(sanitize(name), [sanitize(each) for each in likely[:_LISTED]], n=1, cutoff=0.4)
+    return f", nearest {nearest[0]}" if nearest else ""

@@ -1,0 +1,162 @@
+"""A model's config.json: the sizes that a recipe reads from it, and the config that a recipe makes of it."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from restride.errors import InputError, error_context, sanitize
+from restride.mapping.tensor_map import TensorMap
+from restride.reasons import Reason
+from restride.recipes.parse import RECIPE_BYTES, did_you_mean
+from restride.tensors import casts
+from restride.v1.recipe_pb2 import Recipe
+
+_OPERATOR = re.compile(r"([*/])")
+_INTEGER = re.compile(r"[0-9]{1,19}")
+_REFERENCE = re.compile(r"\{([^{}]+)\}")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_MISSING = object()
+
+
+def parse_config_json(text: str) -> dict[str, Any]:
+    with error_context("config.json"):
+        RECIPE_BYTES.check(len(text))
+        try:
+            root = json.loads(text.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                Reason.INVALID_CONFIG, f"it is not valid JSON: {sanitize(error)}. Repair or remove it."
+            ) from None
+        if not isinstance(root, dict):
+            raise InputError(Reason.INVALID_CONFIG, "it holds no JSON object. Repair or remove it.")
+    return root
+
+
+def cast_dtype(tensor_map: TensorMap) -> str:
+    """The dtype that most of a model's float elements were cast to. Empty if most were not cast."""
+    elements: Counter[str] = Counter()
+    for output in tensor_map.outputs:
+        own = [tensor_map.inputs[source].spec.dtype for source in output.sources[:1]]
+        if own and casts.is_wide_float(own[0]):
+            elements["" if own[0] is output.spec.dtype else output.spec.dtype.name] += output.spec.elements
+    return max(elements, key=elements.__getitem__, default="")
+
+
+class ModelConfig:
+    """The text is parsed only when a key is needed."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @cached_property
+    def root(self) -> dict[str, Any]:
+        return parse_config_json(self._text) if self._text else {}
+
+    def size(self, subject: str, alternatives: Sequence[str]) -> int:
+        """The value of the first expression whose keys are all set, such as "hidden_size / num_attention_heads"."""
+        unset = []
+        with error_context(subject):
+            for expression in alternatives:
+                terms = [term.strip() for term in _OPERATOR.split(expression)]
+                if not all(terms):
+                    raise InputError(
+                        Reason.INVALID_RECIPE,
+                        f"'{sanitize(expression)}' is no size. Expected keys of the config and whole numbers, "
+                        "joined by * and /.",
+                    )
+                missing = [term for term in terms[::2] if self._value(term) in (None, _MISSING)]
+                if not missing:
+                    return self._evaluated(terms)
+                unset.append(missing[0])
+            raise self._unknown(unset)
+
+    def converted(self, recipe: Recipe, dtype: str) -> dict[str, Any] | None:
+        """The config of a converted model, if it has one. `dtype` is the one that its floats were cast to, if any."""
+        config = self.root if self._text else None
+        if recipe.HasField("config_json"):
+            with error_context("[config]"):
+                table = self._filled(parse_config_json(recipe.config_json))
+            config = _overlaid(self.root, table) if recipe.keep_config else table
+        return _with_dtype(config, dtype) if config and dtype else config
+
+    def _value(self, term: str) -> Any:
+        if _INTEGER.fullmatch(term):
+            return int(term)
+        value: Any = self.root
+        for key in [term] if term in value else term.split("."):
+            if isinstance(value, list):
+                value = {str(index): item for index, item in enumerate(value)}
+            value = value.get(key, _MISSING) if isinstance(value, dict) else _MISSING
+        return value
+
+    def _evaluated(self, terms: Sequence[str]) -> int:
+        result = 1
+        for operator, term in zip(["*", *terms[1::2]], terms[::2], strict=True):
+            value = self._value(term)
+            if type(value) not in (int, float) or not 0 <= value < 2**63 or value != int(value):
+                raise InputError(
+                    Reason.INVALID_CONFIG,
+                    f"the config's {sanitize(term)} is {sanitize(json.dumps(value))}, but a size is a whole "
+                    "number, 0 or more.",
+                )
+            if operator == "/" and (not value or result % value):
+                raise InputError(
+                    Reason.INVALID_RECIPE,
+                    f"in '{sanitize(' '.join(terms))}', {result} cannot be divided exactly by {value}.",
+                )
+            result = result * int(value) if operator == "*" else result // int(value)
+            if result >= 2**63:
+                raise InputError(Reason.INVALID_RECIPE, f"'{sanitize(' '.join(terms))}' does not fit in 64 bits.")
+        return result
+
+    def _filled(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._filled(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._filled(item) for item in value]
+        if not (isinstance(value, str) and (reference := _REFERENCE.fullmatch(value))):
+            return value
+        key = reference[1].strip()
+        if (found := self._value(key.removesuffix("?"))) is not _MISSING:
+            return found
+        return None if key.endswith("?") else self.size(value, [key])
+
+    def _unknown(self, keys: Sequence[str]) -> InputError:
+        named = " or ".join(map(sanitize, keys))
+        if not self._text:
+            advice = "Put config.json beside the weights, or pass config= or --config."
+            return InputError(
+                Reason.UNKNOWN_CONFIG_KEY,
+                f"the recipe needs {named} from the model's config, but there is none. {advice}",
+            )
+        known = list(_keys(self.root))
+        nested = [f" Did you mean {sanitize(each)}?" for key in keys for each in known if each.endswith(f".{key}")]
+        hint = next(filter(None, [*nested, *(did_you_mean(key, known) for key in keys)]), "")
+        return InputError(Reason.UNKNOWN_CONFIG_KEY, f"the model's config does not set {named}.{hint}")
+
+
+def _keys(table: dict[str, Any], depth: int = 4) -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in (_keys(value, depth - 1) if depth else ()))
+        elif value is not None:
+            yield key
+
+
+def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    both = {key for key, value in above.items() if isinstance(value, dict) and isinstance(below.get(key), dict)}
+    return below | {key: _overlaid(below[key], value) if key in both else value for key, value in above.items()}
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The parts of a composite model, such as its text_config, state their dtypes too."""
+    stated = {key: dtype for key in _DTYPE_KEYS if key in config and not isinstance(config[key], dict)}
+    parts = {
+        key: _with_dtype(value, dtype)
+        for key, value in config.items()
+        if isinstance(value, dict) and "model_type" in value
+    }
+    return config | parts | stated

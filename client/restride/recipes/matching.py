@@ -1,0 +1,119 @@
+"""Finds the tensors that each rule applies to, and groups those that are joined or stacked."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from restride.errors import InputError, error_context, sanitize
+from restride.reasons import Reason
+from restride.recipes.patterns import PATTERN_TRIES, Captures, NameIndex, Pattern, as_glob, filled
+from restride.recipes.rules import CheckedRule, invalid
+
+_NAMES_TO_COMPARE = 2000
+
+
+class Group(NamedTuple):
+    """The tensors that one rule treats together."""
+
+    rule: CheckedRule
+    members: tuple[tuple[int, ...], ...]
+    """Their positions: for each part of a join, each tensor of its stack."""
+    captures: Captures
+
+
+class Matches(NamedTuple):
+    groups: list[Group]
+    """In the order of the rules."""
+    unmatched: list[int]
+    """The tensors that no rule took for good."""
+    warnings: list[str]
+
+
+def match_rules(rules: Sequence[CheckedRule], names: Sequence[str]) -> Matches:
+    """The first rule that matches a tensor takes it, unless that rule has `keep`."""
+    index = NameIndex(names)
+    PATTERN_TRIES.check(sum(len(index.candidates(as_glob(pattern))) for rule in rules for pattern in rule.patterns))
+    takers: dict[int, CheckedRule] = {}
+    groups, warnings = list[Group](), []
+    for rule in rules:
+        with error_context(rule.title):
+            found = [dict(_matching(rule, pattern, index, names)) for pattern in rule.patterns]
+            if not any(found) and not rule.message.optional:
+                raise _unmatched(rule.patterns[0], names)
+            free = [{at: captures for at, captures in each.items() if at not in takers} for each in found]
+            groups += _groups(rule, free, names)
+        if any(found) and not any(free):
+            first = next(position for each in found for position in each)
+            warnings.append(
+                f"{rule.title} has no effect: earlier rules, such as {takers[first].title}, take all that it matches."
+            )
+        if not rule.message.keep:
+            takers.update({position: rule for each in free for position in each})
+    return Matches(groups, [position for position in range(len(names)) if position not in takers], warnings)
+
+
+def _matching(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[str]) -> Iterator[tuple[int, Captures]]:
+    positions, glob = list(index.matching(text)), as_glob(text)
+    is_literal = glob == text or bool(positions)
+    if is_literal and not (rule.message.join or any("*" in name for name in rule.renames)):
+        yield from ((position, Captures()) for position in positions)
+        return
+    pattern = Pattern(text, literal_braces=is_literal, digits=rule.message.stack)
+    if len(set(pattern.placeholders)) < len(pattern.placeholders):
+        raise invalid("match has one placeholder twice. Give each its own name.")
+    for position in positions if is_literal else index.matching(glob):
+        if (captures := pattern.captures(names[position])) is not None:
+            yield position, captures
+
+
+def _groups(rule: CheckedRule, found: Sequence[dict[int, Captures]], names: Sequence[str]) -> Iterator[Group]:
+    stack = rule.message.stack
+    if not stack and not rule.message.join:
+        yield from (Group(rule, ((position,),), captures) for position, captures in found[0].items())
+        return
+    gathered: dict[object, tuple[Captures, list[dict[int, int]]]] = {}
+    for part, each in enumerate(found):
+        for position, (stars, placeholders) in each.items():
+            others = {name: text for name, text in placeholders.items() if name != stack}
+            key = stars, frozenset(others.items())
+            _, parts = gathered.get(key) or gathered.setdefault(key, (Captures(stars, others), [{} for _ in found]))
+            number = int(placeholders.get(stack, "0").lstrip("0")[:18] or 0)
+            if (rival := parts[part].setdefault(number, position)) != position:
+                raise invalid(f"{sanitize(names[rival])} and {sanitize(names[position])} would take the same place.")
+    for captures, parts in gathered.values():
+        count = 1 + max(number for part in parts for number in part)
+        for pattern, stacked in zip(rule.patterns, parts, strict=True):
+            if len(stacked) < count:
+                number = next(number for number in range(count) if number not in stacked)
+                present = next(position for each in parts for position in each.values())
+                raise _missing(rule, pattern, captures, number, names[present], names)
+        yield Group(rule, tuple(tuple(part[number] for number in range(count)) for part in parts), captures)
+
+
+def _missing(
+    rule: CheckedRule, pattern: str, captures: Captures, number: int, present: str, names: Sequence[str]
+) -> InputError:
+    stack = rule.message.stack
+    name = filled(pattern, captures._replace(placeholders={**captures.placeholders, stack: str(number)}), lenient=True)
+    need = f"A stack counts {{{stack}}} from 0 with no gaps." if stack else "A join needs all its parts."
+    if not stack and name not in names:
+        need += _nearest(name, names)
+    return InputError(
+        Reason.MISSING_PART,
+        f"{sanitize(present)} belongs with {sanitize(name)}, which is missing or was taken by an earlier rule. {need} "
+        "Correct or narrow the pattern, or give these tensors an earlier rule of their own.",
+    )
+
+
+def _unmatched(pattern: str, names: Sequence[str]) -> InputError:
+    return InputError(
+        Reason.RULE_MATCHES_NOTHING,
+        "it matches no tensor. A pattern must match the whole original name, before any renaming, and only *, ? and "
+        f"{{name}} are special.{_nearest(pattern, names)} If the model is already converted, use reverse. If some "
+        "models of the family lack the tensor, add optional = true.",
+    )
+
+
+def _nearest(text: str, names: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(sanitize(text), map(sanitize, names[:_NAMES_TO_COMPARE]), n=1, cutoff=0.4)
+    return f" The nearest name is {nearest[0]}." if nearest else ""

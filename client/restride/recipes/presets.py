@@ -1,0 +1,128 @@
+"""Turns a role into a transform.
+
+A preset's file has one entry for each role that it changes:
+
+    from, to   the layouts, with * for the letters of the window. `from` is in PyTorch's order
+    flip       the letters of the axes to reverse
+    groups     the letter whose size is the number of groups
+    ranks      the ranks that the target has a layer for, if not all
+    grouped    the entry to use instead where there is more than one group
+
+A framework's preset also has `gru_gates`: the order of a GRU's reset, update and new gates, as the letters r, z and n.
+"""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from restride.errors import InputError, sanitize
+from restride.reasons import Reason
+from restride.recipes import data
+from restride.recipes.parse import did_you_mean
+from restride.recipes.roles.candidates import RANKS, WINDOW_LETTERS, CandidateRole, Role, Shape, pytorch_order
+from restride.tensors import layout
+from restride.v1.recipe_pb2 import Transform
+
+NAMES = tuple(sorted(path.stem for path in (data.FOLDER / "presets").glob("*.toml")))
+
+_AXIS = re.compile(r"\(\w+\)|\w")
+
+
+class Lacking(NamedTuple):
+    """The target has no such layer."""
+
+    layer: str
+
+
+@dataclass(frozen=True, eq=False)
+class Preset:
+    name: str
+    entries: dict[str, Any]
+
+
+@cache
+def load_preset(name: str) -> Preset:
+    if name not in NAMES:
+        raise InputError(
+            Reason.UNKNOWN_PRESET,
+            f"there is no preset {sanitize(name)}.{did_you_mean(name, NAMES)} The presets are {', '.join(NAMES)}.",
+        )
+    return Preset(name, data.read(f"presets/{name}"))
+
+
+@lru_cache(maxsize=4096)
+def transform_for(preset: Preset, candidate: CandidateRole, rank: int) -> Transform | Lacking | None:
+    """What the preset does to a tensor of this role. None leaves it alone.
+
+    The result is cached, so copy it before you change it.
+    """
+    role = candidate.role
+    if role not in RANKS:
+        return None
+    if candidate.layout:
+        rank = len(layout.parse(candidate.layout).letters)
+    entry = preset.entries.get(role)
+    if entry is None:
+        return None
+    grouped = candidate.groups > 1 and "grouped" in entry
+    if grouped:
+        entry = entry["grouped"]
+    if rank not in entry.get("ranks", RANKS[role]):
+        return Lacking(f"{'grouped ' if grouped else ''}{rank - 2}-D {_LAYERS[role]}")
+    source, target, flip = (entry.get(key, "").replace("*", WINDOW_LETTERS[rank]) for key in ("from", "to", "flip"))
+    if candidate.layout.upper() == target.upper() and (candidate.is_stated or not flip):
+        return None
+    if candidate.layout:
+        source = _reordered(source, pytorch_order(role, rank), candidate.layout)
+    sizes = {entry["groups"]: candidate.groups} if "groups" in entry else {}
+    return Transform(source_layout=source, target_layout=target, sizes=sizes, flip=list(flip))
+
+
+def transform_applied(preset: Preset, candidate: CandidateRole, shape: Shape) -> Transform | None:
+    """What has been done to a tensor of this role and stored shape, if it is laid out for the preset."""
+    if candidate.layout or candidate.role == Role.DENSE_IO:  # Each tells the stored order itself.
+        return None
+    is_split = candidate.role == Role.DEPTHWISE and "groups" in preset.entries[Role.DEPTHWISE] and shape[-2] > 1
+    if candidate.role == Role.DEPTHWISE and not is_split:
+        candidate = CandidateRole(Role.CONV)
+    transform = transform_for(preset, CandidateRole(candidate.role), len(shape))
+    if not isinstance(transform, Transform):
+        return None
+    if is_split:
+        transform = Transform(source_layout=transform.source_layout, target_layout=transform.target_layout)
+        transform.sizes.update({"C": shape[-2], "I": 1})
+    return transform
+
+
+def effect(transform: Transform) -> Hashable:
+    """Equal for transforms that move the bytes alike, such as OIW to WIO and IOW to WOI."""
+    letters = [letter for letter in transform.source_layout if letter.isalpha()]
+    by_position = {ord(letter): ord("A") + position for position, letter in enumerate(letters)}
+    sizes = "".join(f"{letter}{size}" for letter, size in sorted(transform.sizes.items()))
+    parts = (transform.source_layout, transform.target_layout.upper(), sizes, "".join(transform.flip))
+    return tuple(part.translate(by_position) for part in parts)
+
+
+_LAYERS = {
+    Role.DENSE: "dense layer",
+    Role.DENSE_IO: "dense layer",
+    Role.CONV: "convolution",
+    Role.DEPTHWISE: "depthwise convolution",
+    Role.CONV_TRANSPOSE: "transposed convolution",
+}
+
+
+def _reordered(source: str, order: str, stored: str) -> str:
+    """An entry's `from`, which may split an axis, for a tensor that lies in `stored` and not in `order`."""
+    if source == order:
+        return stored
+    if sorted(stored) != sorted(order):
+        raise InputError(
+            Reason.LAYOUT_MISMATCH,
+            f"its layout {stored} is blocked or merged, so the preset cannot split it into groups as {source}. "
+            "Give it a rule with from and to.",
+        )
+    axes = dict(zip(order, _AXIS.findall(source), strict=True))
+    return "".join(axes[letter] for letter in stored)

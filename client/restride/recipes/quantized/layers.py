@@ -1,0 +1,198 @@
+"""Reads a quantized layer's structure from its dtypes and shapes.
+
+A companion with as many axes as the weight is a grid over it, and the coarsest grid tells where the layer can be cut.
+For example, GPTQ stores a layer of 256 inputs and 64 outputs as
+
+    qweight  int32 (32, 64)      scales  float16 (2, 64)      qzeros  int32 (2, 8)      g_idx  int32 (256,)
+
+The coarsest grid is (2, 8). So qweight can be cut every (16, 8) indices, and scales every (1, 8). Any other cut would
+go through a block that shares one scale, or through a word that packs eight zero points. A companion with fewer axes,
+such as g_idx, follows the weight's axes that its lengths fit. If it fits none, the layer must stay whole.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations, islice
+from typing import NamedTuple
+
+from restride.recipes.quantized.siblings import NARROW, WORDS, is_weights_name, siblings, split_module
+from restride.recipes.roles import vocabulary
+from restride.recipes.roles.candidates import Shape
+from restride.tensors import dtypes
+from restride.v1.tensor_pb2 import NamedTensor, Tensor
+
+_MAY_BE_PACKED = WORDS | {dtypes.UINT8.code, dtypes.FLOAT4_PAIR.code}
+_FLOATS = {dtype.code for dtype in dtypes.ALL if "float" in dtype.name}
+_VALUES_PER_ELEMENT = (1, 2, 4, 8, 16, 32)
+_SMALLEST_BLOCK = 8
+"""Of a scale that has its weight's dtype, as NVFP4's has when both are stored as bytes."""
+_SMALLEST_PARTIAL_BLOCK = 16
+_MOST_PLACEMENTS = 64
+
+Axes = tuple[int | None, ...]
+"""For each axis of a companion, the weight's axis that it follows. None for an axis of length 1 that follows none."""
+
+
+class Companion(NamedTuple):
+    readings: tuple[Axes, ...]
+    """Each way to follow the weight that the shapes allow. A vector beside a square weight has two."""
+    is_grid: bool = False
+    """Set if it has the weight's axes, and so must be permuted as the weight is."""
+    is_single: bool = False
+    """Set if it has one value for the whole weight."""
+    holds_groups: bool = False
+    """Set for the numbers of the groups along an axis, which a cut or a join of that axis would make false."""
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether a preset that permutes the weight can neither permute this alike nor leave it as it is."""
+        if self.is_grid or not self.readings:
+            return not self.is_grid
+        return len(self.readings[0]) > 1 and not self.is_single
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class QuantizedLayer:
+    """Its tensors are given by their positions in the model."""
+
+    weight: int
+    companions: Mapping[int, Companion]
+    """The scales, zero points and the like. The bias is not one of them."""
+    blocks: Mapping[int, Shape]
+    """For every tensor of the layer and each of its axes: it may only be cut at multiples of this many indices."""
+    is_packed: bool
+    """Whether an element of the weight may hold several values."""
+
+
+def quantized_layers(tensors: Sequence[NamedTensor]) -> dict[int, QuantizedLayer]:
+    """The layer of each position that belongs to a quantized layer, its bias included."""
+    layers = {}
+    for weight, others in siblings(tensors).items():
+        if layer := _layer(tensors, weight, others):
+            layers.update(dict.fromkeys(layer.blocks, layer))
+    return layers
+
+
+def block_sizes(length: int, count: int) -> list[int]:
+    """The sizes that `count` blocks can have to cover `length`: equal ones, or a power of two with a partial last."""
+    if not 0 < count <= length:
+        return []
+    sizes = [length // count] if length % count == 0 else []
+    power = 1 << (-(-length // count) - 1).bit_length()
+    if count > 1 and -(-length // power) == count and (not sizes or power >= _SMALLEST_PARTIAL_BLOCK):
+        sizes.append(power)
+    return sizes
+
+
+def is_packing(length: int, values: int) -> bool:
+    """Whether `length` elements can pack this many values."""
+    return any(length * each == values for each in _VALUES_PER_ELEMENT)
+
+
+def placements(shape: Shape, rank: int) -> list[Axes]:
+    """The ways to lay a companion's axes, in their order, along those of a weight of this rank."""
+    if len(shape) == rank:
+        return [tuple(range(rank))]
+    long = [axis for axis, length in enumerate(shape) if length != 1]
+    choices = islice(combinations(range(rank), len(long)), _MOST_PLACEMENTS)
+    return [tuple(map(dict(zip(long, axes, strict=True)).get, range(len(shape)))) for axes in choices]
+
+
+def _layer(tensors: Sequence[NamedTensor], weight: int, others: Sequence[int]) -> QuantizedLayer | None:
+    name, tensor = tensors[weight].name, tensors[weight].tensor
+    module, own = split_module(name)
+    shapes = {position: tuple(tensors[position].tensor.shape) for position in (weight, *others)}
+    shape = shapes[weight]
+    biases = [each for each in others if _is_bias(tensors[each], len(shape))]
+    grids = [each for each in others if is_grid(shapes[each], shape)]
+    is_packed = (
+        _has_packed_dtype(tensor)
+        or any(max(map(int.__sub__, shapes[each], shape)) > 0 for each in grids)
+        or any(len(shapes[each]) == 1 and shapes[each][0] not in shape and len(shape) == 2 for each in biases)
+    )
+    coarsest = [
+        min((length for length in column if length > 1), default=0)
+        for column in zip(shape, *(shapes[each] for each in grids), strict=True)
+    ]
+    companions = {
+        each: _companion(tensors[each].tensor, shape, [shapes[grid] for grid in grids], is_packed)
+        for each in others
+        if each not in biases
+    }
+    if not module:  # Everything in the model is beside such a weight.
+        companions = {at: each for at, each in companions.items() if each.readings or tensors[at].name.startswith(name)}
+    is_evident = tensor.HasField("quantization") or "quantized" in vocabulary.kinds("parameter", own)
+    if not is_evident and not any(
+        is_weights_name(own) or (each.readings and may_be_scale(tensors[at].tensor, tensor))
+        for at, each in companions.items()
+    ):
+        return None
+
+    blocks = {position: (1,) * len(shapes[position]) for position in (weight, *companions, *biases)}
+    if grids:
+        blocks |= {each: tuple(map(_block, shapes[each], coarsest)) for each in (weight, *grids)}
+    elif is_packed:  # Only an axis with a scale for each index is known not to be the packed one.
+        free = {
+            axis
+            for at, each in companions.items()
+            for reading in each.readings
+            for axis, length in zip(reading, shapes[at], strict=True)
+            if axis is not None and length == shape[axis]
+        }
+        blocks[weight] = tuple(1 if axis in free else max(length, 1) for axis, length in enumerate(shape))
+    return QuantizedLayer(weight, companions, blocks, is_packed)
+
+
+def _companion(tensor: Tensor, weight: Shape, grids: Sequence[Shape], is_packed: bool) -> Companion:
+    shape = tuple(tensor.shape)
+    readings = placements(shape, len(weight))
+    if math.prod(shape) == 1 or shape in grids:
+        return Companion(tuple(readings), is_grid=shape in grids, is_single=shape not in grids)
+    if len(shape) == len(weight):
+        return Companion(())
+    fits = is_packing if is_packed else int.__eq__
+    readings = [
+        reading
+        for reading in readings
+        if all(axis is None or fits(weight[axis], length) for axis, length in zip(reading, shape, strict=True))
+    ]
+    if is_packed and grids and len(shape) == 1 and tensor.dtype not in _FLOATS | NARROW:
+        grouped = {(axis,) for axis, length in enumerate(weight) if all(grid[axis] < length for grid in grids)}
+        return Companion(tuple(each for each in readings if each in grouped), holds_groups=True)
+    return Companion(tuple(readings))
+
+
+def is_grid(shape: Shape, weight: Shape) -> bool:
+    """It can be finer than a packed weight. But a column that is longer than the weight lists groups, not rows."""
+    if len(shape) != len(weight) or math.prod(shape) < 2:
+        return False
+    return all(
+        block_sizes(length, count) or (shape[-1] > 1 and is_packing(length, count))
+        for length, count in zip(weight, shape, strict=True)
+    )
+
+
+def _block(length: int, count: int) -> int:
+    """The size of `count` blocks that cover `length`. If the last may be partial, it suits both readings."""
+    if count < 2 or length <= count:
+        return 1
+    return math.lcm(*block_sizes(length, count) or [length])
+
+
+def _is_bias(named: NamedTensor, weight_rank: int) -> bool:
+    return len(named.tensor.shape) < weight_rank and vocabulary.words(named.name)[-1:] == ["bias"]
+
+
+def may_be_scale(tensor: Tensor, weight: Tensor) -> bool:
+    """Tables of indices also lie side by side, but have no floats or bytes that follow their axes."""
+    count = math.prod(tensor.shape)
+    if tensor.dtype == weight.dtype:
+        return tensor.dtype in NARROW and count * _SMALLEST_BLOCK <= math.prod(weight.shape)
+    return tensor.dtype in _FLOATS | NARROW and (count > 1 or weight.dtype not in WORDS)
+
+
+def _has_packed_dtype(tensor: Tensor) -> bool:
+    if tensor.packed_bits:
+        return True
+    return not tensor.HasField("quantization") and (tensor.dtype in _MAY_BE_PACKED or tensor.dtype not in NARROW)

@@ -1,0 +1,150 @@
+"""Finds roles in a graph, by following each stored tensor to the operators that read it."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from restride import limits
+from restride.errors import sanitize
+from restride.recipes.roles.candidates import (
+    RANKS,
+    WINDOW_LETTERS,
+    CandidateRole,
+    InferenceResult,
+    Role,
+    Shape,
+    pytorch_order,
+    unknown,
+)
+from restride.recipes.roles.operators import attribute, operator_set
+from restride.v1.graph_pb2 import Graph, GraphFormat, Node
+
+_DENSE = {"OI": Role.DENSE, "IO": Role.DENSE_IO}
+
+
+@dataclass(frozen=True, slots=True)
+class _View:
+    """A stored tensor, or the same elements with the axes in another order."""
+
+    stored: str
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class _Computed:
+    """A value that is computed from constants alone."""
+
+    op_type: str
+    operands: list["_View | _Computed"]
+
+
+_Scope = ChainMap[str, _View | _Computed | None]
+"""None stands for a value that depends on the model's inputs."""
+
+
+class GraphInference:
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
+        self._operators = operator_set(graph.format)
+        self._overwrites = graph.format == GraphFormat.GRAPH_FORMAT_CAFFE2
+        self._shapes = shapes
+        self._uses: dict[str, dict[tuple[CandidateRole, ...], str]] = defaultdict(dict)
+        self._indirect: dict[str, str] = {}
+        self._nodes = 0
+        self._walk(graph, ChainMap({name: _View(name, tuple(range(len(s)))) for name, s in shapes.items()}), 0)
+
+    def infer(self, name: str, shape: Shape) -> InferenceResult | None:
+        """For a tensor of 2 to 5 axes. None if no operator reads it."""
+        if name in self._indirect:
+            return unknown(shape, self._indirect[name])
+        uses = self._uses.get(name)
+        if not uses:
+            return None
+        candidates = sorted(
+            dict.fromkeys(each for use in uses for each in use), key=lambda each: each.role not in RANKS
+        )
+        return InferenceResult(tuple(candidates), ", and also ".join(list(uses.values())[:3]))
+
+    def _walk(self, graph: Graph, scope: _Scope, depth: int) -> None:
+        self._nodes += len(graph.nodes)
+        limits.GRAPH_NODES.check(self._nodes)
+        limits.GRAPH_DEPTH.check(depth)
+        for named in graph.initializers:
+            scope.setdefault(named.name, _Computed("", []))
+        for node in graph.nodes:
+            branches = []
+            for subgraph in (each for holder in node.attributes for each in holder.graphs):
+                formal = () if self._overwrites else (value.name for value in subgraph.inputs)
+                inner = scope.new_child(dict.fromkeys(formal))
+                self._walk(subgraph, inner, depth + 1)
+                branches.append([inner.get(value.name) for value in subgraph.outputs])
+            result = self._visit(node, [scope.get(name) if name else _Computed("", []) for name in node.inputs])
+            for position, name in enumerate(node.outputs):
+                if node.inputs or name not in self._shapes:
+                    scope[name] = _Computed("", []) if position and isinstance(result, _View) else result
+            if node.op_type == "If" and not self._overwrites:
+                # Which branch runs is open, so a weight that comes out of one is only known to be some weight.
+                for name, *choices in zip(node.outputs, *branches, strict=False):
+                    constants = [each for each in choices if each]
+                    scope[name] = _Computed(node.op_type, constants) if len(constants) == len(choices) else None
+
+    def _visit(self, node: Node, operands: list[_View | _Computed | None]) -> _View | _Computed | None:
+        """Notes how the node uses stored tensors, and gives what is known of its output."""
+        first = operands[0] if operands else None
+        if node.op_type in self._operators.ignore:
+            return None if first is None else _Computed("", [])
+        if isinstance(first, _View) and (view := self._moved(node, first)):
+            for operand in operands[1:]:
+                # Blockwise scales have the weight's axes, and would have to move with them.
+                if isinstance(operand, _View) and len(operand.axes) > 1 and node.op_type.endswith("Linear"):
+                    self._indirect[first.stored] = self._indirect[operand.stored] = "it is quantized in blocks"
+            return view
+        constants = [operand for operand in operands if operand]
+        is_constant = len(constants) == len(operands)
+        for position, operand in enumerate(operands):
+            if isinstance(operand, _View):
+                self._note(node, position, operand)
+            elif operand and self._operators.expects_weight(node, position):
+                self._note_indirect(node, operand)
+        # A layer's output is an activation, even where its input is a constant.
+        is_layer = node.op_type in self._operators.weights
+        return _Computed(node.op_type, constants) if is_constant and not is_layer else None
+
+    def _moved(self, node: Node, view: _View) -> _View | None:
+        if node.op_type in self._operators.keep_axes:
+            return view
+        if node.op_type != "Transpose":
+            return None
+        order = list(attribute(node, "perm").ints or attribute(node, "axes").ints or reversed(range(len(view.axes))))
+        if sorted(order) != list(range(len(view.axes))):
+            return None
+        return _View(view.stored, tuple(view.axes[axis] for axis in order))
+
+    def _note(self, node: Node, position: int, view: _View) -> None:
+        if len(view.axes) not in WINDOW_LETTERS:
+            return
+        stored = self._shapes[view.stored]
+        result = self._operators.read(node, position, tuple(stored[axis] for axis in view.axes))
+        candidates, reason = result.candidates, result.reason
+        if list(view.axes) != sorted(view.axes):
+            candidates, reason = tuple(_as_stored(each, view.axes) for each in candidates), f"{reason}, after Transpose"
+        self._uses[view.stored].setdefault(candidates, reason)
+
+    def _note_indirect(self, node: Node, weight: _Computed) -> None:
+        reason = f"{sanitize(node.op_type)} reads it only after {sanitize(weight.op_type)}"
+        pending: list[_View | _Computed] = [weight]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, _View):
+                self._indirect.setdefault(value.stored, reason)
+            else:
+                pending += value.operands
+                value.operands = []  # Each value is followed once, however many weights come from it.
+
+
+def _as_stored(candidate: CandidateRole, axes: tuple[int, ...]) -> CandidateRole:
+    """The candidate of a stored tensor, from that of its transposed view."""
+    if candidate.role not in RANKS or len(axes) not in RANKS[candidate.role]:
+        return candidate
+    seen = candidate.layout or pytorch_order(candidate.role, len(axes))
+    layout = "".join(letter for _, letter in sorted(zip(axes, seen, strict=True)))
+    return CandidateRole(_DENSE[layout]) if layout in _DENSE else candidate._replace(layout=layout)

@@ -1,0 +1,215 @@
+"""Weighs what a rule, a stated layout, a module, an earlier conversion, a graph and the names say, in that order."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from restride.errors import InputError, sanitize
+from restride.reasons import Reason
+from restride.recipes.roles import vocabulary
+from restride.recipes.roles.candidates import (
+    CONVOLUTIONS,
+    RANKS,
+    WINDOW_LETTERS,
+    CandidateRole,
+    InferenceResult,
+    Role,
+    Shape,
+    pytorch_order,
+    single,
+    unknown,
+)
+from restride.recipes.roles.config import parse_config
+from restride.recipes.roles.conventions import ForeignWeights
+from restride.recipes.roles.graphs import GraphInference
+from restride.recipes.roles.modules import ModuleInference
+from restride.recipes.roles.names import NameInference
+from restride.tensors import layout as grammar
+from restride.v1.evidence_pb2 import TensorOrigin
+from restride.v1.pack_pb2 import PackOptions
+
+_RANK_BY_LETTERS = {frozenset(pytorch_order(Role.CONV, rank)): rank for rank in WINDOW_LETTERS}
+
+
+def weight_rank(layout: str) -> int | None:
+    """The number of logical axes, if the layout has the letters of a layer's weight."""
+    return _RANK_BY_LETTERS.get(frozenset(grammar.parse(layout).letters))
+
+
+class RoleInference:
+    def __init__(self, shapes: Mapping[str, Shape], layouts: Mapping[str, str], options: PackOptions) -> None:
+        self._shapes = shapes
+        evidence = options.evidence
+        self._origins = dict(evidence.origins)
+        self._layouts = {**_layouts_by_rule(self._origins, shapes), **layouts}
+        self._presets = {
+            name: preset
+            for name in (shapes if evidence.stored_for else self._origins)
+            if name in shapes
+            and name not in self._layouts
+            and (preset := self._origins[name].preset if name in self._origins else evidence.stored_for)
+        }
+        self._foreign = ForeignWeights(shapes, self._presets)
+        spelled = [self._spelled(name) for name in shapes] if evidence.layers else []
+        self._module = ModuleInference(evidence.layers, spelled) if evidence.layers else None
+        self._config = parse_config(options.config_json)
+        self._graph = GraphInference(options.graph, shapes) if options.graph.nodes else None
+
+    @cached_property
+    def _names(self) -> NameInference:
+        conventions = set(self._foreign.conventions.values())
+        return NameInference(
+            {self._spelled(name): self.in_pytorch_order(name) for name in self._shapes},
+            self._config.without_orders() if conventions else self._config,
+            shows_transposed=all(each.shows_transposed for each in conventions),
+            has_module=self._module is not None,
+        )
+
+    def stored_for(self, name: str) -> str:
+        """The preset that the tensor is laid out for, unless it has PyTorch's layout or states its own."""
+        return self._presets.get(name, "")
+
+    def is_blocked(self, name: str) -> bool:
+        """Whether an earlier conversion split a weight's channels into more axes than any layer's weight has."""
+        if len(self._shapes[name]) <= max(WINDOW_LETTERS) or name in self._layouts:
+            return False
+        origin = self._origins.get(name)
+        if origin and origin.by_rule:
+            return {"O", "I"} <= {*origin.layout}
+        is_unread = name in self._presets and name not in self._foreign.conventions
+        return is_unread and not (origin and origin.role == Role.OTHER)
+
+    def infer(self, name: str) -> InferenceResult:
+        if name in self._layouts:
+            return self._from_layout(name, grammar.parse(self._layouts[name]).text)
+        return self._from_model(name)
+
+    def with_role(self, name: str, role: Role, groups: int | None, reason: str) -> InferenceResult:
+        """A rule gives the role. The order of the axes and the groups may still come from the evidence."""
+        if role not in RANKS:
+            return single(role, reason)
+        shape, layout = self.in_pytorch_order(name), self._layouts.get(name, "")
+        if layout and not weight_rank(layout):
+            raise _foreign_layout(layout)
+        if layout and (axes := len(grammar.parse(layout).axes)) != len(shape):
+            raise InputError(
+                Reason.RANK_MISMATCH,
+                f"its layout {sanitize(layout)} has {axes} axes, but its shape {shape} has {len(shape)}.",
+            )
+        rank = (layout and weight_rank(layout)) or len(shape)
+        if rank not in RANKS[role]:
+            raise InputError(
+                Reason.RANK_MISMATCH,
+                f"{reason} gives it the role {role}, which has {' or '.join(map(str, RANKS[role]))} axes, but its "
+                f"shape is {shape}. Narrow the rule's pattern.",
+            )
+        candidates = self.infer(name).candidates
+        alike = [each for each in candidates if each.role == role]
+        if self._graph and role in CONVOLUTIONS:
+            alike = alike or [each for each in candidates if each.role in CONVOLUTIONS]
+        known = alike[0] if alike else CandidateRole(role)
+        if groups is None and role == Role.DEPTHWISE:
+            groups = known.groups if known.groups > 1 else shape[0]
+        elif groups is None:
+            groups = min((each.groups for each in alike), default=1)
+        layout = grammar.parse(layout).text if layout else known.layout
+        if role == Role.DEPTHWISE and not layout and shape[1] != 1 and known not in candidates:
+            raise InputError(
+                Reason.SHAPE_MISMATCH,
+                f"{reason} calls it depthwise, so its second axis must be 1, but its shape is {shape}. "
+                'For a grouped convolution, use role = "conv" with sizes = { G = groups }.',
+            )
+        return InferenceResult((CandidateRole(role, groups, layout, name in self._layouts),), reason)
+
+    def _from_model(self, name: str) -> InferenceResult:
+        shape = self.in_pytorch_order(name)
+        if len(shape) not in WINDOW_LETTERS:
+            return single(Role.OTHER, "fewer than two axes" if len(shape) < 2 else "more axes than any layer's weight")
+        origin = self._origins.get(name)
+        if origin and origin.by_rule and name not in self._layouts:
+            return unknown(shape, "a rule has changed it before, so the order of its axes is not known")
+        if name in self._presets and name not in self._foreign.conventions:
+            return unknown(shape, f"it was laid out by {sanitize(self._presets[name])}, which only restore can undo")
+        if known := self._from_module(name, shape):
+            return known
+        if self._graph:
+            return self._graph.infer(name, shape) or single(Role.OTHER, "no operator reads it")
+        result = self._names.infer(self._spelled(name), shape)
+        if name in self._presets:
+            result = self._foreign.corrected(name, result)
+        return _recalled(origin, result) if origin and name in self._presets else result
+
+    def _from_module(self, name: str, shape: Shape) -> InferenceResult | None:
+        if self._module is None:
+            return None
+        # The order of a tensor that has left PyTorch says nothing against the module, so only its rank is compared.
+        has_moved = name in self._presets or name in self._layouts
+        result = self._module.infer(self._spelled(name), (0,) * len(shape) if has_moved else shape)
+        if result and self._presets.get(name) == "mlx" and result.candidates == (CandidateRole(Role.DENSE_IO),):
+            return single(Role.DENSE, result.reason)
+        return result
+
+    def _spelled(self, name: str) -> str:
+        return self._foreign.names.get(name, name)
+
+    def _from_layout(self, name: str, layout: str) -> InferenceResult:
+        reason, rank = f"its layout is {layout}", weight_rank(layout)
+        is_plain = grammar.parse(layout).is_plain
+        candidates = self._from_model(name).candidates if is_plain or rank is None else ()
+        if rank is None:
+            if is_plain and all(each.role in RANKS for each in candidates):
+                raise _foreign_layout(layout)
+            return single(Role.OTHER, f"{reason}, which has other letters than a layer's weight")
+        inputs_first = layout.index("I") < layout.index("O")
+        if rank == 2:
+            if [each.role for each in candidates] == [Role.EMBEDDING]:
+                return self._from_model(name)
+            return InferenceResult(
+                (CandidateRole(Role.DENSE_IO if inputs_first else Role.DENSE, layout=layout),), reason
+            )
+        convolutions = [each for each in candidates if each.role in CONVOLUTIONS] or [CandidateRole(Role.CONV)]
+        is_named = "transposed" in vocabulary.kinds("module", name) and not self._from_module(name, self._shapes[name])
+        if is_named or layout.startswith("I") or all(each.role == Role.CONV_TRANSPOSE for each in convolutions):
+            convolutions = [each for each in convolutions if each.role == Role.CONV_TRANSPOSE] or [
+                CandidateRole(Role.CONV_TRANSPOSE)
+            ]
+        else:
+            convolutions = [each for each in convolutions if each.role != Role.CONV_TRANSPOSE]
+        return InferenceResult(tuple(each._replace(layout=layout, is_stated=True) for each in convolutions), reason)
+
+    def in_pytorch_order(self, name: str) -> Shape:
+        """The shape that the names are read with: a convolution's, if a stated layout allows one."""
+        if name in self._foreign.conventions:
+            return self._foreign.shape(name)
+        shape, layout = self._shapes[name], self._layouts.get(name, "").upper()
+        if len(shape) not in WINDOW_LETTERS or layout.startswith("I"):
+            return shape
+        order = pytorch_order(Role.CONV, len(shape))
+        return tuple(shape[layout.index(letter)] for letter in order) if sorted(layout) == sorted(order) else shape
+
+
+def _layouts_by_rule(origins: Mapping[str, TensorOrigin], shapes: Mapping[str, Shape]) -> dict[str, str]:
+    """The plain weight layouts that the rules of an earlier conversion gave."""
+    return {
+        name: origin.layout
+        for name, origin in origins.items()
+        if name in shapes and origin.layout and weight_rank(origin.layout) == len(origin.layout) == len(shapes[name])
+    }
+
+
+def _recalled(origin: TensorOrigin, result: InferenceResult) -> InferenceResult:
+    """An earlier conversion had more evidence for the role, but only today's tells a convolution's groups."""
+    if origin.role not in list(Role):
+        return result
+    role = Role.DENSE if (origin.preset, origin.role) == ("mlx", Role.DENSE_IO) else Role(origin.role)
+    alike = tuple(each for each in result.candidates if each.role == role and not each.layout)
+    if role == Role.DEPTHWISE and not alike:
+        return result
+    return InferenceResult(alike or (CandidateRole(role),), sanitize(origin.reason))
+
+
+def _foreign_layout(layout: str) -> InputError:
+    return InputError(
+        Reason.LAYOUT_MISMATCH,
+        f"it is a layer's weight, but its layout {sanitize(layout)} lacks the letters that presets use: O, I and "
+        "W, HW or DHW. Spell it with those, or give it a rule with from and to.",
+    )

@@ -1,0 +1,1 @@
+"""The protocol that both ends of the wire share, and the transports that reach an engine."""

@@ -1,0 +1,78 @@
+"""One remote call, as the unary and the streaming way both see it."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import grpc
+import numpy as np
+
+from restride.errors import Error, InputError, out_of_memory
+from restride.reasons import Reason
+from restride.remote.protocol.features import Feature, check_available, named_in
+from restride.remote.protocol.frames import REQUEST_BYTES_KEY
+from restride.remote.protocol.operations import Operation, Request, Response
+from restride.remote.protocol.statuses import error_from
+from restride.remote.transport.interface import Cancellation
+from restride.tensors.dtypes import Array
+
+
+@dataclass(slots=True)
+class ClientCall(Generic[Request, Response]):
+    operation: Operation[Request, Response]
+    request: Request
+    inputs: Sequence[Array]
+    """1-D uint8 arrays, as are the outputs."""
+    outputs: Sequence[Array] | None
+    alignment_bytes: int
+    cancellation: Cancellation | None
+    features: Collection[Feature]
+    metadata: tuple[tuple[str, str], ...]
+    deadline: float | None
+    """On the clock of `time.monotonic`."""
+
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else self.deadline - time.monotonic()
+
+    def metadata_with(self, first_message: bytes) -> tuple[tuple[str, str], ...]:
+        return *self.metadata, (REQUEST_BYTES_KEY, str(len(first_message)))
+
+    def check_confirmed(self, rpc: Any, address: str) -> None:
+        """Nothing of an answer may be used before this. Each call checks, since replicas may differ."""
+        if self.features:
+            check_available(self.features, named_in(rpc.initial_metadata()), f"the server at {address}")
+
+    def error_from(self, failure: grpc.RpcError, address: str, whole_message: str | None = None) -> Error:
+        error = error_from(failure, address, whole_message)
+        # An old server refuses a request that it has misread, and the cause that it gives would mislead.
+        if isinstance(error, InputError):
+            try:
+                self.check_confirmed(failure, address)
+            except Error as too_old:
+                return too_old
+        return error
+
+    def outputs_of(self, sizes_bytes: Sequence[int]) -> Sequence[Array]:
+        """Where the results go, once the server has said how large they are."""
+        if self.outputs is None:
+            return [aligned_empty(size_bytes, self.alignment_bytes) for size_bytes in sizes_bytes]
+        if [len(output) for output in self.outputs] != list(sizes_bytes):
+            raise unexpected_response("its buffers differ in size from those that were asked for")
+        return self.outputs
+
+
+def unexpected_response(complaint: str) -> Error:
+    return Error(Reason.UNEXPECTED_RESPONSE, f"the server's answer cannot be used: {complaint}.", "DATA_LOSS")
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def aligned_empty(size_bytes: int, alignment_bytes: int) -> Array:
+    try:
+        block = np.empty(size_bytes + alignment_bytes, np.uint8)
+    except MemoryError:
+        raise out_of_memory(size_bytes, "a result") from None
+    return np.ndarray(size_bytes, np.uint8, block, -address_of(block) % alignment_bytes)

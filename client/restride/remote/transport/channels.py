@@ -1,0 +1,137 @@
+"""Turns addresses and TLS settings into gRPC channels, and takes them in turn."""
+
+import itertools
+import os
+import random
+import re
+import ssl
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import grpc
+
+from restride.errors import InputError, sanitize
+from restride.reasons import Reason
+from restride.remote.protocol import operations
+from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, is_loopback
+from restride.remote.protocol.pem import check_pair, read_pem
+from restride.remote.transport.tls import Tls, tls_from_environment
+
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+
+_CLIENT_OPTIONS = (
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.dns_min_time_between_resolutions_ms", 2_000),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # A connection in the global pool could be one that a parent process opened.
+    ("grpc.use_local_subchannel_pool", 1),
+    # The transport retries by itself, at any size.
+    ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", -1),
+)
+_REST_SECONDS = 1.0
+_HOST_AND_PORT = re.compile(r"(?:dns:(?://[^/]*/)?|ipv[46]:)?(\[[^\s\]]+\]|[^\s:/\[\]]+):([0-9]{1,5})")
+
+TlsChoice = bool | Tls | grpc.ChannelCredentials | None
+
+
+def parse_addresses(address: str | Sequence[str]) -> list[str]:
+    """One gRPC target for each server."""
+    targets = []
+    for text in address if isinstance(address, list | tuple | set) else [address]:
+        scheme = next((scheme for scheme in ("ipv4:", "ipv6:") if str(text).strip().startswith(scheme)), "")
+        targets += [scheme + part.strip().removeprefix(scheme) for part in str(text).split(",") if part.strip()]
+    for target in targets or [""]:
+        match = _HOST_AND_PORT.fullmatch(target)
+        if not (target.startswith("unix:") or (match and 0 < int(match[2]) < 65536)):
+            raise InputError(
+                Reason.INVALID_ADDRESS,
+                f"'{sanitize(target)}' is no address. Expected HOST:PORT, dns:///NAME:PORT, or several with commas. "
+                "A folder or a bucket is given as store.",
+            )
+    return targets
+
+
+class Dialer:
+    """Opens channels with one set of TLS settings. It holds nothing of gRPC's own, so it outlives a fork."""
+
+    def __init__(self, tls: TlsChoice) -> None:
+        if tls is None:
+            tls = tls_from_environment()
+        elif not isinstance(tls, bool | Tls | grpc.ChannelCredentials):
+            raise InputError(
+                Reason.INVALID_TLS, f"tls is a {type(tls).__name__}. Expected True or restride.Tls(ca=...)."
+            )
+        self._tls = Tls() if tls is True else tls
+        if isinstance(self._tls, Tls):
+            sources = self._tls.ca or ssl.get_default_verify_paths().cafile, self._tls.key, self._tls.certificate
+            self._pems = [None if source is None else read_pem(source) for source in sources]
+            # `ssl` loads a pair only from files, and a pipe has been used up. gRPC finds the rest when it connects.
+            files = [each for each in sources[1:] if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
+            if len(files) == 2:
+                check_pair(certificate=files[1], key=files[0])
+
+    def open(self, target: str) -> grpc.Channel:
+        options: list[tuple[str, Any]] = [*CONNECTION_OPTIONS, *_CLIENT_OPTIONS]
+        match = _HOST_AND_PORT.fullmatch(target)
+        if match and is_loopback(match[1]):
+            options.append(("grpc.enable_http_proxy", 0))
+        if isinstance(self._tls, grpc.ChannelCredentials):
+            return grpc.secure_channel(target, self._tls, options)
+        if not isinstance(self._tls, Tls):
+            return grpc.insecure_channel(target, options)
+        if self._tls.server_name:
+            options.append(("grpc.ssl_target_name_override", self._tls.server_name))
+        return grpc.secure_channel(target, grpc.ssl_channel_credentials(*self._pems), options)
+
+
+class Endpoint:
+    """One address, with its RPCs. They take and give serialized messages."""
+
+    def __init__(self, target: str, dialer: Dialer) -> None:
+        self.address = sanitize(target)
+        self.channel = dialer.open(target)
+        self.unary: dict[object, Any] = {
+            operation: self.channel.unary_unary(f"/{SERVICE}/{operation.name}") for operation in operations.ALL
+        }
+        self.exchange: Any = self.channel.stream_stream(f"/{SERVICE}/Exchange")
+        self.rests_until = 0.0
+
+    def rest(self) -> None:
+        """Leaves the next calls to the other endpoints, if there are any."""
+        self.rests_until = time.monotonic() + _REST_SECONDS
+
+    @contextmanager
+    def reconnecting(self) -> Iterator[None]:
+        """Keeps a call waiting. With none, an older grpcio moves a new connection on only every five seconds."""
+        with ExitStack() as stack:
+            with suppress(ValueError):  # The channel is closed.
+                check: Any = self.channel.unary_unary(HEALTH_CHECK)
+                stack.callback(check.future(b"", wait_for_ready=True).cancel)
+            yield
+
+
+class Rotation:
+    """The endpoints of one client in one process."""
+
+    def __init__(self, targets: Sequence[str], dialer: Dialer) -> None:
+        self.endpoints = [Endpoint(target, dialer) for target in targets]
+        # Many short-lived clients must not all begin with the same server.
+        self._turns = itertools.count(random.SystemRandom().randrange(len(targets)))
+
+    def next(self) -> Endpoint:
+        if len(self.endpoints) == 1:
+            return self.endpoints[0]
+        now = time.monotonic()
+        choices = [endpoint for endpoint in self.endpoints if endpoint.rests_until <= now]
+        if not choices:
+            return min(self.endpoints, key=lambda endpoint: endpoint.rests_until)
+        return choices[next(self._turns) % len(choices)]
+
+    def close(self) -> None:
+        for endpoint in self.endpoints:
+            endpoint.channel.close()

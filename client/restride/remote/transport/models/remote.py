@@ -1,0 +1,139 @@
+"""The model store behind servers. A call that breaks is repeated, and a download resumed, on any replica."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from restride.errors import Error
+from restride.reasons import Reason
+from restride.remote.protocol import frames
+from restride.remote.transport.channels import Endpoint
+from restride.remote.transport.interface import Session
+from restride.remote.transport.models.cached_files import open_cached
+from restride.remote.transport.models.download import Download
+from restride.remote.transport.models.interface import Fetched, TensorBytes
+from restride.remote.transport.models.streams import Responses, Start, responses
+from restride.remote.transport.models.upload import upload
+from restride.v1 import model_pb2
+from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader
+
+if TYPE_CHECKING:
+    from restride.remote.transport.remote import RemoteTransport
+
+# Behind a proxy, each attempt may meet the same frozen replica, and take long to find that out.
+_LEAST_ATTEMPTS = 6
+_OUTAGE_PAUSE_SECONDS = 0.2
+
+Result = TypeVar("Result")
+
+
+class RemoteModels:
+    def __init__(self, transport: "RemoteTransport", shared_memory: bool | None) -> None:
+        self._transport, self._shared_memory = transport, shared_memory
+
+    def _retrying(self, session: Session, deadline: float | None, attempt: Callable[[Start], Result]) -> Result:
+        transport, cancellation = self._transport, session.cancellation
+
+        def at(endpoint: Endpoint) -> Result:
+            def start(method: str, request: bytes | Iterator[bytes]) -> Responses:
+                metadata, on_answer = transport.metadata, transport.note_answer
+                return responses(endpoint, method, request, metadata, deadline, cancellation, on_answer)
+
+            return attempt(start)
+
+        return transport.retrying(at, deadline, cancellation, _LEAST_ATTEMPTS)
+
+    def publish(self, session: Session, header: PublishHeader, data: TensorBytes) -> int:
+        return self._retrying(session, self._transport.deadline(), lambda start: upload(start, header, data))
+
+    @contextmanager
+    def fetch(self, session: Session, request: FetchRequest) -> Iterator[Fetched]:
+        deadline = self._transport.deadline()
+
+        def download(request: FetchRequest) -> closing[Download]:
+            return closing(Download(request, lambda attempt: self._retrying(session, deadline, attempt)))
+
+        if request.dry_run or self._shared_memory is not False:
+            locating = FetchRequest(accepts_mapping=True, length_bytes=0)
+            locating.MergeFrom(request)
+            # If the form is evicted between the answer and its use, asking again builds it again.
+            for _ in range(3 if self._shared_memory else 1):
+                with download(locating) as located:
+                    located.finish()
+                if request.dry_run:
+                    yield Fetched(located.header)
+                    return
+                if file := open_cached(located.header):
+                    with file:
+                        yield Fetched(located.header, file)
+                    return
+            if self._shared_memory:
+                raise _cannot_map(located.header)
+        with download(request) as started:
+            yield Fetched(started.header, read=started.read)
+            started.finish()
+
+    def wait(self, session: Session, name: str, after: int) -> int:
+        request = model_pb2.WatchRequest(name=name, after_version=after).SerializeToString()
+
+        def attempt(start: Start) -> int:
+            try:
+                reply = _last(start("Watch", request))
+            except Error as error:
+                self._transport.has_watched |= self._transport.may_pass(error)
+                raise
+            self._transport.has_watched = True
+            return frames.parse(model_pb2.WatchResponse, reply).version
+
+        while True:
+            try:
+                return self._retrying(session, None, attempt)
+            except Error as error:
+                # An outage of any length is waited out, but not an address or a store that has never worked.
+                if self._transport.has_watched and error.reason == Reason.STORE_UNAVAILABLE:
+                    time.sleep(_OUTAGE_PAUSE_SECONDS)
+                elif not self._transport.may_pass(error):
+                    raise
+
+    def versions(self, session: Session) -> dict[str, list[int]]:
+        def attempt(start: Start) -> dict[str, list[int]]:
+            models = (frames.parse(model_pb2.ListResponse, frame) for frame in start("List", b""))
+            return {model.name: list(model.versions) for model in models}
+
+        return self._retrying(session, self._transport.deadline(), attempt)
+
+    def delete(self, session: Session, name: str, version: int | None) -> list[int]:
+        request = model_pb2.DeleteRequest(name=name, all_versions=True)
+        if version is not None:
+            request.version = version
+        may_be_done = False
+
+        def attempt(start: Start) -> list[int]:
+            nonlocal may_be_done
+            try:
+                reply = _last(start("Delete", request.SerializeToString()))
+            except Error as error:
+                if may_be_done and error.reason == Reason.MODEL_NOT_FOUND:
+                    return []
+                may_be_done |= error.reason in (Reason.SERVER_UNAVAILABLE, Reason.STREAM_TRUNCATED)
+                raise
+            return list(frames.parse(model_pb2.DeleteResponse, reply).versions)
+
+        return self._retrying(session, self._transport.deadline(), attempt)
+
+
+def _last(replies: Responses) -> bytes:
+    if not (received := list(replies)):
+        raise frames.cut_short()
+    return received[-1]
+
+
+def _cannot_map(header: FetchHeader) -> Error:
+    cause = "this process cannot open the server's cached file" if header.cached.name else "the server offers none"
+    return Error(
+        Reason.SHARED_MEMORY_UNAVAILABLE,
+        f"shared memory is required, but cannot be used ({cause}). It needs a server on the same host whose "
+        "--cache-dir is readable here, at the same path or at RESTRIDE_CACHE_DIR. Leave shared_memory unset to fall "
+        "back to streaming.",
+    )

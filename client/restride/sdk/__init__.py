@@ -1,1 +1,0 @@
-"""The calls of the clients, and the pipeline from a source through a map to a sink."""

@@ -1,0 +1,106 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import restride
+from restride.io.atomic import replacing
+from tests.refusals import refused
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "model"
+    path.write_bytes(b"old")
+    with pytest.raises(restride.Error) as caught, replacing(path) as file:
+        file.write(b"new")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert caught.value.reason == "DISK_FULL" and str(path) in caught.value.message
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_a_private_file_stays_private(tmp_path):
+    path = tmp_path / "model"
+    path.touch(0o600)
+    with replacing(path) as file:
+        file.write(b"new")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o600)
+
+
+def test_the_target_of_a_link_is_left_alone(tmp_path):
+    (tmp_path / "blob").write_bytes(b"old")
+    (tmp_path / "link").symlink_to("blob")
+    with replacing(tmp_path / "link") as file:
+        file.write(b"new")
+    assert [(tmp_path / name).read_bytes() for name in ("blob", "link")] == [b"old", b"new"]
+
+
+def test_a_folder_is_refused(tmp_path):
+    with refused("CANNOT_WRITE", "folder"), replacing(tmp_path):
+        pass
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner(tmp_path):
+    path = tmp_path / "model"
+    path.touch()
+    os.chown(path, 12345, 12346)
+    with replacing(path):
+        pass
+    assert (path.stat().st_uid, path.stat().st_gid) == (12345, 12346)
+
+
+PAUSED_COMMAND = """
+import os, signal, sys, time
+from restride.cli.app import run
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+os.fsync = lambda descriptor: (print(flush=True), time.sleep(60))
+run()
+"""
+
+
+@pytest.mark.parametrize("format", ["bundle", "folder"])
+@pytest.mark.parametrize("stop", [signal.SIGHUP, signal.SIGKILL])
+def test_a_stopped_job_leaves_nothing_and_a_running_one_is_left_alone(embedded, tmp_path, stop, format):
+    np.save(tmp_path / "w.npy", np.ones(3))
+    command = [sys.executable, "-c", PAUSED_COMMAND, "prepare", "w.npy", "out", "--format", format]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as job:
+        try:
+            job.stdout.readline()
+            embedded.prepare(tmp_path / "w.npy", tmp_path / "other")
+            assert len(list(tmp_path.glob(".restride-*"))) == 1
+        finally:
+            job.send_signal(stop)
+    if stop == signal.SIGKILL:
+        embedded.prepare(tmp_path / "w.npy", tmp_path / "other")
+    assert sorted(os.listdir(tmp_path)) == ["other", "w.npy"]
+
+
+def test_another_hosts_partial_file_is_removed_only_when_it_is_old(tmp_path):
+    recent, old = (tmp_path / f".restride-{digit * 16}.partial" for digit in "01")
+    recent.touch()
+    old.touch()
+    os.utime(old, (0, 0))
+    with replacing(tmp_path / "model"):
+        pass
+    assert (recent.exists(), old.exists()) == (True, False)
+
+
+def test_an_output_named_for_another_format_gets_a_warning(run_cli, tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(3))
+    outcome = run_cli("prepare", tmp_path / "w.npy", tmp_path / "out.onnx")
+    assert outcome.exit_code == 0
+    assert outcome.stderr.startswith("warning: ") and "a safetensors file with no graph" in outcome.stderr
+    assert run_cli("prepare", tmp_path / "w.npy", tmp_path / "out.safetensors").stderr == ""
+
+
+@pytest.mark.parametrize("format", ["safetensors", "folder"])
+def test_an_alignment_that_the_format_lacks_is_not_claimed(embedded, tmp_path, format):
+    np.save(tmp_path / "w.npy", np.ones(3))
+    with pytest.warns(UserWarning, match="alignment 4096 is ignored"):
+        embedded.prepare(tmp_path / "w.npy", tmp_path / "p", alignment=4096, format=format)
+    assert restride.verify(tmp_path / "p").alignment_bytes == 1
