@@ -20,7 +20,7 @@ from restride.v1.device_pb2 import ConvertDeviceRequest
 from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
 from restride_server.rpc import planning
 from restride_server.service import fill  # noqa: F401 (instrumented only if it is imported here)
-from restride_server.service.slabs import cut_into_slabs
+from restride_server.service.stages import cut_into_stages
 
 _DIALECTS = ["torch", "paddle", "megengine", "tensorflow", "jax", "dlpack", "onnxruntime"]
 _RUNS_BELOW_BYTES = 1 << 18
@@ -33,7 +33,7 @@ def _serve(header: RequestHeader) -> None:
         inputs = [np.zeros(size_bytes, np.uint8) for size_bytes in input_sizes_bytes]
         job.run(inputs, planning.allocate_outputs(job.output_sizes_bytes), None)
         if job.plan:
-            cut_into_slabs(job.plan, input_sizes_bytes, job.output_sizes_bytes, 1 + sum(job.output_sizes_bytes) // 4)
+            cut_into_stages(job.plan, input_sizes_bytes, job.output_sizes_bytes, 1 + sum(job.output_sizes_bytes) // 4)
 
 
 def _changed_fields(data: atheris.FuzzedDataProvider) -> None:

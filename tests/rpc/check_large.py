@@ -7,7 +7,7 @@ import restride
 from tests.rpc.footprint import SCENARIOS, share_of_the_promise
 
 
-@pytest.mark.parametrize("shape", [(40, 64, 512, 512), (1, 40, 4096, 4096)], ids=["in slabs", "whole"])
+@pytest.mark.parametrize("shape", [(40, 64, 512, 512), (1, 40, 4096, 4096)], ids=["in stages", "whole"])
 def test_two_and_a_half_gib_go_there_and_back(server, shape):
     array = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
     with server.restored(), restride.connect(server.address) as client:

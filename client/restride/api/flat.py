@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from restride import arguments, limits
 from restride.arrays import operands
-from restride.arrays.operands import Form
+from restride.arrays.operands import Wrapping
 from restride.errors import InputError, prefixed
 from restride.reasons import Reason
 from restride.remote.protocol.operations import PACK_FLAT, PLAN_OFFSETS, SPLIT_FLAT
@@ -67,7 +67,7 @@ def pack_flat(session: Session, parts: Iterable[Any], offsets: Any) -> Any:
         array([1, 0, 2, 3])
     """
     request = PackFlatRequest(offsets_elements=_offsets(offsets))
-    arrays, form = [], Form.TORCH
+    arrays, wrapping = [], Wrapping.TORCH
     listed = arguments.items("parts", parts, "a list of tensors")
     limits.TENSORS.check(len(listed))
     for index, part in enumerate(listed):
@@ -76,10 +76,10 @@ def pack_flat(session: Session, parts: Iterable[Any], offsets: Any) -> Any:
             arrays.append(operands.describe(operand, request.parts.add(), session.transport))
         except InputError as error:
             raise prefixed(f"part {index}", error) from None
-        form &= operand.form
+        wrapping &= operand.wrapping
     # The offsets don't say which alignment they were planned for. A page serves any that a device asks for.
     response, [flat] = session.invoke(PACK_FLAT, request, arrays, alignment_bytes=_PAGE_BYTES)
-    return operands.wrap_result(operands.typed(flat, response.flat), response.flat, form)
+    return operands.wrap_result(operands.typed(flat, response.flat), response.flat, wrapping)
 
 
 def split_flat(session: Session, flat: Any, offsets: Any, shapes: Iterable[Sequence[int]]) -> list[Any]:
@@ -106,7 +106,7 @@ def split_flat(session: Session, flat: Any, offsets: Any, shapes: Iterable[Seque
     array = operands.describe(operand, request.flat, session.transport)
     response, buffers = session.invoke(SPLIT_FLAT, request, [array])
     return [
-        operands.wrap_result(operands.typed(buffer, part), part, operand.form & Form.TORCH)
+        operands.wrap_result(operands.typed(buffer, part), part, operand.wrapping & Wrapping.TORCH)
         for buffer, part in zip(buffers, response.parts, strict=True)
     ]
 

@@ -8,7 +8,7 @@ import numpy as np
 from restride import arguments, limits
 from restride.api.cast_options import cast_message
 from restride.arrays import operands
-from restride.arrays.operands import Form, Operand
+from restride.arrays.operands import Operand, Wrapping
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.remote.protocol.operations import CONVERT_LAYOUT, RELAYOUT, Operation
@@ -167,7 +167,7 @@ def _copy(
     """Sends a request that describes its source. `destination` is `out` as an operand."""
     if destination is None:
         response, buffers = session.invoke(operation, request, [source.array])
-        return operands.wrap_result(operands.typed(buffers[0], response.tensor), response.tensor, source.form)
+        return operands.wrap_result(operands.typed(buffers[0], response.tensor), response.tensor, source.wrapping)
     array = destination.array
     is_direct = session.transport.can_carry(array) and array.dtype.isnative
     is_direct = is_direct and not np.may_share_memory(source.array, array)
@@ -182,5 +182,7 @@ def _copy(
     if not is_direct:
         np.copyto(array, operands.typed(buffers[0], response.tensor), casting="equiv")
     return (
-        labelled(out, response.tensor) if source.labels is not None and Form.LABELLED not in destination.form else out
+        labelled(out, response.tensor)
+        if source.labels is not None and Wrapping.LABELLED not in destination.wrapping
+        else out
     )

@@ -10,7 +10,7 @@ import numpy as np
 from restride import arguments
 from restride.arrays import operands
 from restride.arrays.frameworks import to_framework
-from restride.arrays.operands import Form
+from restride.arrays.operands import Wrapping
 from restride.arrays.pytorch import is_torch
 from restride.errors import InputError, error_context
 from restride.manifest.maps import from_manifest, storage_of, stored_layout
@@ -43,7 +43,7 @@ class Pack:
 
     buckets: Sequence[Any]
     manifest: Manifest = field(repr=False)
-    _forms: Sequence[Form] = field(default=(), repr=False)
+    _forms: Sequence[Wrapping] = field(default=(), repr=False)
     """How each tensor was given. Without these, `split` goes by the buckets and the manifest."""
     _options: bytes = field(default=b"", repr=False)
     """The options that it was made with, so that packing into it with the same ones needs no new plan."""

@@ -11,7 +11,7 @@ from restride.api.pack import Pack
 from restride.api.pack_outputs import in_order_of, pack_into, split_into
 from restride.arrays import operands
 from restride.arrays.modules import describe_layers
-from restride.arrays.operands import Form
+from restride.arrays.operands import Wrapping
 from restride.errors import InputError, error_context, prefixed, sanitize, warn
 from restride.manifest.maps import sources_of
 from restride.pipeline.evidence import describe_tensors
@@ -109,10 +109,12 @@ def pack(
 
     manifest = Manifest()
     manifest.CopyFrom(response.manifest)
-    forms = [operand.form for operand in taken]
-    in_numpy = {bucket for source, bucket in _buckets_of_sources(manifest) if Form.TORCH not in forms[source]}
+    forms = [operand.wrapping for operand in taken]
+    in_numpy = {bucket for source, bucket in _buckets_of_sources(manifest) if Wrapping.TORCH not in forms[source]}
     buckets = [
-        operands.wrap_result(operands.typed(buffer, bucket), bucket, Form.NUMPY if index in in_numpy else Form.TORCH)
+        operands.wrap_result(
+            operands.typed(buffer, bucket), bucket, Wrapping.NUMPY if index in in_numpy else Wrapping.TORCH
+        )
         for index, (buffer, bucket) in enumerate(zip(buffers, response.buckets, strict=True))
     ]
     return Pack(buckets, manifest, forms, stated)
@@ -147,7 +149,7 @@ def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None)
             operand = operands.as_array(bucket)
         operand = operand._replace(array=np.asarray(operand.array, order="C"))
         arrays.append(operands.describe(operand, request.buckets.add(), session.transport))
-        bucket_forms.append(operand.form & Form.TORCH)
+        bucket_forms.append(operand.wrapping & Wrapping.TORCH)
     if out is not None:
         split_into(session, request, arrays, out)
         return cast(dict[str, Any], out)
@@ -157,16 +159,16 @@ def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None)
     if len(forms) != len(response.tensors):
         buckets = dict(_buckets_of_sources(pack.manifest))
         forms = [
-            bucket_forms[buckets[index]] | (Form.LABELLED if has_labels(named.tensor) else Form.NUMPY)
+            bucket_forms[buckets[index]] | (Wrapping.LABELLED if has_labels(named.tensor) else Wrapping.NUMPY)
             for index, named in enumerate(response.tensors)
         ]
     results: dict[str, Any] = {}
-    stored: dict[str, tuple[Any, Form]] = {}
+    stored: dict[str, tuple[Any, Wrapping]] = {}
     for named, buffer, form in zip(response.tensors, buffers, forms, strict=True):
         is_tied = named.HasField("tied_to")
         array, owner_form = stored[named.tied_to] if is_tied else (operands.typed(buffer, named.tensor), form)
         stored[named.name] = array, form
-        is_same = is_tied and form == owner_form == Form.TORCH
+        is_same = is_tied and form == owner_form == Wrapping.TORCH
         results[named.name] = results[named.tied_to] if is_same else operands.wrap_result(array, named.tensor, form)
     return results
 

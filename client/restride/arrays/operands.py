@@ -1,4 +1,4 @@
-"""A caller's tensor as a call works on it, and a result in the form that the caller used."""
+"""A caller's tensor as a call works on it, and a result wrapped as the caller's was."""
 
 import sys
 from collections.abc import Hashable
@@ -19,7 +19,7 @@ from restride.tensors.tensor import Tensor, labelled, write_labels
 from restride.v1 import tensor_pb2
 
 
-class Form(Flag):
+class Wrapping(Flag):
     NUMPY = 0
     TORCH = auto()
     TORCH_QUANTIZED = auto()
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
     array: Array
     """A view of the caller's memory wherever there can be one, in either byte order."""
     dtype: DType
-    form: Form = Form.NUMPY
+    wrapping: Wrapping = Wrapping.NUMPY
     labels: Tensor | None = None
 
 
@@ -47,14 +47,14 @@ def as_array(value: Any) -> Operand:
                 value.quantization or own.quantization,
                 sizes=value.sizes or own.sizes,
             )
-        return Operand(inner.array, inner.dtype, inner.form | Form.LABELLED, value)
+        return Operand(inner.array, inner.dtype, inner.wrapping | Wrapping.LABELLED, value)
     try:
         if not is_torch(value):
             return as_array(_as_numpy(value))
         if not value.is_quantized:
-            return Operand(*from_torch(value), Form.TORCH)
+            return Operand(*from_torch(value), Wrapping.TORCH)
         labels = Tensor(value, quantization=torch_quantization(value))
-        return Operand(*from_torch(value), Form.TORCH | Form.TORCH_QUANTIZED, labels)
+        return Operand(*from_torch(value), Wrapping.TORCH | Wrapping.TORCH_QUANTIZED, labels)
     except Error:
         raise
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -152,13 +152,13 @@ def typed(buffer: Array, message: tensor_pb2.Tensor) -> Array:
     return np.ndarray(message.shape[:], dtypes.from_code(message.dtype).numpy, buffer)
 
 
-def wrap_result(array: Array, message: tensor_pb2.Tensor, form: Form) -> Any:
-    if form is Form.NUMPY:
+def wrap_result(array: Array, message: tensor_pb2.Tensor, wrapping: Wrapping) -> Any:
+    if wrapping is Wrapping.NUMPY:
         return array
-    result = to_torch(array, dtypes.from_code(message.dtype)) if Form.TORCH in form else array
-    if Form.LABELLED in form:
+    result = to_torch(array, dtypes.from_code(message.dtype)) if Wrapping.TORCH in wrapping else array
+    if Wrapping.LABELLED in wrapping:
         return labelled(result, message)
-    return _requantized(labelled(result, message)) if Form.TORCH_QUANTIZED in form else result
+    return _requantized(labelled(result, message)) if Wrapping.TORCH_QUANTIZED in wrapping else result
 
 
 def _requantized(tensor: Tensor) -> Any:

@@ -10,7 +10,7 @@ from restride_server.kernel._native import (
     thread_count,
 )
 from restride_server.kernel.memory import allocate, reservation
-from restride_server.kernel.plan import Buffer, Cast, Constant, Copy, Input, Output, Plan, Scratch, View
+from restride_server.kernel.plan import Buffer, Cast, Constant, Copy, CopyPlan, Input, Output, Scratch, View
 
 __all__ = [
     "Buffer",
@@ -20,9 +20,9 @@ __all__ = [
     "CastOverflow",
     "Constant",
     "Copy",
+    "CopyPlan",
     "Input",
     "Output",
-    "Plan",
     "Program",
     "Scratch",
     "View",

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride_server.kernel.plan import Plan
+from restride_server.kernel.plan import CopyPlan
 
 NONTEMPORAL_BYTES: int
 """From this size on, any kind of copy may bypass the cache."""
@@ -22,9 +22,9 @@ class CastOverflow(OverflowError):
 class Program:
     """A compiled plan. It is immutable, and many threads may run it at once."""
 
-    def __init__(self, plan: Plan) -> None: ...
+    def __init__(self, plan: CopyPlan) -> None: ...
     @property
-    def plan(self) -> Plan: ...
+    def plan(self) -> CopyPlan: ...
     @property
     def scratch_bytes(self) -> int:
         """The size of the temporary that each run allocates."""

@@ -72,4 +72,4 @@ class Copy(NamedTuple):
     """With one, `width_bytes` is the width in the source."""
 
 
-Plan = tuple[Copy, ...]
+CopyPlan = tuple[Copy, ...]

@@ -25,7 +25,7 @@ from restride.tensors.layout_change import extents, letters_in
 from restride.tensors.spec import TensorSpec
 from restride.v1 import layout_pb2
 from restride.v1.tensor_pb2 import Tensor
-from restride_server.kernel import Cast, Constant, Copy, Input, Plan, View
+from restride_server.kernel import Cast, Constant, Copy, CopyPlan, Input, View
 from restride_server.lowering.strided import StridedView
 
 _TAG = 1 << 80
@@ -69,7 +69,7 @@ def plan_with_cast(
     source: StridedView,
     sizes: Mapping[str, int] | None,
     plan: Callable[[StridedView], Iterable[Copy]],
-) -> Plan:
+) -> CopyPlan:
     """The copies that `plan` makes from the source, with the cast in each one that reads it.
 
     `sizes` has the logical size of each letter if the copies skip the source's padding, and is None if not.

@@ -1,13 +1,13 @@
 """Plans a copy between two views in element order. Their shapes may differ."""
 
 from restride.tensors.views import contiguous_strides
-from restride_server.kernel import Buffer, Constant, Copy, Plan, Scratch, View
+from restride_server.kernel import Buffer, Constant, Copy, CopyPlan, Scratch, View
 from restride_server.lowering.strided import StridedView
 
 _ZERO = View(Constant(bytes(1)), 0, (0,))
 
 
-def plan_relayout(source: StridedView, destination: StridedView) -> Plan:
+def plan_relayout(source: StridedView, destination: StridedView) -> CopyPlan:
     """The views have the same element count. If their widths differ, the copy that reads the source needs a cast."""
     if 0 in source.shape:
         return ()
@@ -22,7 +22,7 @@ def plan_relayout(source: StridedView, destination: StridedView) -> Plan:
     )
 
 
-def plan_zeros(buffer: Buffer, begin_bytes: int, end_bytes: int) -> Plan:
+def plan_zeros(buffer: Buffer, begin_bytes: int, end_bytes: int) -> CopyPlan:
     return (Copy(1, (end_bytes - begin_bytes,), _ZERO, View(buffer, begin_bytes, (1,))),) * (end_bytes > begin_bytes)
 
 

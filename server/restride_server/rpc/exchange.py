@@ -10,20 +10,20 @@ from restride.remote.protocol import frames
 from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, Placement, RequestHeader, ResponseHeader
-from restride_server.kernel import Plan, blank_bytes
+from restride_server.kernel import CopyPlan, blank_bytes
 from restride_server.rpc import planning
 from restride_server.rpc.admission import check_fits
 from restride_server.rpc.headers import next_frame, out_of_turn
 from restride_server.rpc.host import Cost, Host
 from restride_server.rpc.inbox import Inbox
-from restride_server.rpc.planning import Planned
+from restride_server.rpc.planning import PlannedCall
 from restride_server.rpc.segments import placed_buffers
 from restride_server.service.job import Job, copy_job
-from restride_server.service.slabs import cut_into_slabs
+from restride_server.service.stages import cut_into_stages
 
-_SLAB_BYTES = frames.CHUNK_BYTES
+_STAGE_BYTES = frames.CHUNK_BYTES
 # Few enough to cut on the event loop, and to remember.
-_FEW_COPIES, _FEW_SLABS = 8, 256
+_FEW_COPIES, _FEW_STAGES = 8, 256
 # About what gRPC and Python hold for an open stream, however small its job.
 _CALL_BYTES = 48 << 10
 
@@ -56,33 +56,33 @@ def _header_frame(operation: Operation[Any, Any], job: Job[Any], extras: Respons
     return frames.nested(ExchangeResponse.HEADER_FIELD_NUMBER, response + extras.SerializeToString())
 
 
-async def _steps(host: Host, planned: Planned, output_bytes: int) -> Sequence[Planned]:
+async def _steps(host: Host, planned: PlannedCall, output_bytes: int) -> Sequence[PlannedCall]:
     """Jobs that take the next inputs and give the next outputs, and together do this one."""
     job = planned.job
-    if job.plan is None or output_bytes <= _SLAB_BYTES or not host.is_duplex:
+    if job.plan is None or output_bytes <= _STAGE_BYTES or not host.is_duplex:
         return [planned]
     arguments = job.plan, tuple(planned.input_sizes_bytes), tuple(job.output_sizes_bytes), job.leaves_gaps
-    if sum(map(len, arguments[:3])) <= _FEW_COPIES and output_bytes <= _FEW_SLABS * _SLAB_BYTES:
-        return _remembered_slabs(*arguments) or [planned]
-    return await host.plan(lambda: _slabs(*arguments)) or [planned]
+    if sum(map(len, arguments[:3])) <= _FEW_COPIES and output_bytes <= _FEW_STAGES * _STAGE_BYTES:
+        return _remembered_stages(*arguments) or [planned]
+    return await host.plan(lambda: _stages(*arguments)) or [planned]
 
 
-def _slabs(
-    plan: Plan, input_sizes_bytes: Sequence[int], output_sizes_bytes: Sequence[int], gaps: bool
-) -> list[Planned]:
-    slabs = cut_into_slabs(plan, input_sizes_bytes, output_sizes_bytes, _SLAB_BYTES)
+def _stages(
+    plan: CopyPlan, input_sizes_bytes: Sequence[int], output_sizes_bytes: Sequence[int], gaps: bool
+) -> list[PlannedCall]:
+    stages = cut_into_stages(plan, input_sizes_bytes, output_sizes_bytes, _STAGE_BYTES)
     steps = {
-        slab: Planned(copy_job(ResponseHeader(), [slab.output_bytes], slab.plan, gaps=gaps), [slab.input_bytes])
-        for slab in set(slabs)
+        stage: PlannedCall(copy_job(ResponseHeader(), [stage.output_bytes], stage.plan, gaps=gaps), [stage.input_bytes])
+        for stage in set(stages)
     }
-    return [steps[slab] for slab in slabs]
+    return [steps[stage] for stage in stages]
 
 
-_remembered_slabs = lru_cache(32)(_slabs)
+_remembered_stages = lru_cache(32)(_stages)
 
 
-def _best_chunk_bytes(steps: Sequence[Planned], message_limit_bytes: int) -> int:
-    """A chunk that is exactly one slab is read where it lies."""
+def _best_chunk_bytes(steps: Sequence[PlannedCall], message_limit_bytes: int) -> int:
+    """A chunk that is exactly one stage is read where it lies."""
     most_bytes = min(frames.MOST_CHUNK_BYTES, message_limit_bytes - 64)
     sizes_bytes = {sum(step.input_sizes_bytes) for step in steps[:-1] or steps}
     if len(sizes_bytes) == 1 and frames.CHUNK_BYTES // 4 <= min(sizes_bytes) <= most_bytes:
@@ -90,7 +90,7 @@ def _best_chunk_bytes(steps: Sequence[Planned], message_limit_bytes: int) -> int
     return min(frames.CHUNK_BYTES, most_bytes)
 
 
-async def _run_in_chunks(host: Host, planned: Planned, steps: Sequence[Planned], first_frame: bytes) -> None:
+async def _run_in_chunks(host: Host, planned: PlannedCall, steps: Sequence[PlannedCall], first_frame: bytes) -> None:
     cursor = frames.ChunkCursor(planned.job.output_sizes_bytes)
     with closing(Inbox(host, planned.input_sizes_bytes, first_frame)) as inbox:
         for job, sizes_bytes in steps:
@@ -116,7 +116,7 @@ def _outputs_and_frames(sizes_bytes: Sequence[int], cursor: frames.ChunkCursor) 
     return outputs, cursor.frames(output.data for output in outputs)
 
 
-async def _run_in_place(host: Host, planned: Planned, placement: Placement) -> None:
+async def _run_in_place(host: Host, planned: PlannedCall, placement: Placement) -> None:
     job, input_sizes_bytes = planned
     buffers = placed_buffers(placement, [*input_sizes_bytes, *job.output_sizes_bytes], host.segment)
     message = frames.parse(ExchangeRequest, await next_frame(host.read))

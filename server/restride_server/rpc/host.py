@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import SharedMemoryOffer
-from restride_server.rpc.planning import Planned
+from restride_server.rpc.planning import PlannedCall
 from restride_server.rpc.settings import Settings
 from restride_server.service.job import Job
 
@@ -29,7 +29,7 @@ class Cost(NamedTuple):
     copy_count: int
 
     @classmethod
-    def of(cls, planned: Planned, messages_bytes: int) -> Self:
+    def of(cls, planned: PlannedCall, messages_bytes: int) -> Self:
         job, input_sizes_bytes = planned
         views_bytes = _BUFFER_BYTES * (len(input_sizes_bytes) + len(job.output_sizes_bytes))
         overhead_bytes = messages_bytes + views_bytes + _RESPONSE_COPIES * job.response.ByteSize()

@@ -24,7 +24,7 @@ _QUICK_BYTES = 2048
 _ALIGNMENT_BYTES = 64
 
 
-class Planned(NamedTuple):
+class PlannedCall(NamedTuple):
     job: Job[Any]
     input_sizes_bytes: Sequence[int]
 
@@ -66,7 +66,7 @@ def request_in(header: RequestHeader) -> tuple[Operation[Any, Any], Any]:
     return _BY_FIELD[name], getattr(header, name)
 
 
-def plan(operation: Operation[Any, Any], request: Any) -> Planned:
+def plan(operation: Operation[Any, Any], request: Any) -> PlannedCall:
     """Plans a request that has sizes and no data."""
     tensors = operation.inputs(request)
     limits.TENSORS.check(len(tensors))
@@ -77,7 +77,7 @@ def plan(operation: Operation[Any, Any], request: Any) -> Planned:
             raise InputError(Reason.DATA_SIZE_MISMATCH, f"tensor {index} has a size_bytes of {tensor.size_bytes}.")
     check_all_fields(request)
     sizes_bytes = [tensor.size_bytes for tensor in tensors]
-    return Planned(plan_job(operation, request), sizes_bytes)
+    return PlannedCall(plan_job(operation, request), sizes_bytes)
 
 
 def with_settings(job: Job[GetServerInfoResponse], settings: Settings) -> Job[GetServerInfoResponse]:

@@ -7,7 +7,7 @@ from typing import Generic
 from restride.remote.protocol.operations import Response
 from restride.tensors.casts import overflowed
 from restride.tensors.dtypes import Array
-from restride_server.kernel import CancelFlag, CastOverflow, Plan, Program
+from restride_server.kernel import CancelFlag, CastOverflow, CopyPlan, Program
 
 Run = Callable[[Sequence[Array], Sequence[Array], CancelFlag | None], None]
 
@@ -27,15 +27,17 @@ class Job(Generic[Response]):
     """Fills the output buffers, which may hold anything before."""
     scratch_bytes: int = 0
     """The most that `run` allocates besides."""
-    plan: Plan | None = None
-    """The copies that `run` makes, if it does nothing else: such a job can be cut into slabs."""
+    plan: CopyPlan | None = None
+    """The copies that `run` makes, if it does nothing else: such a job can be cut into stages."""
     leaves_gaps: bool = False
     """Set if `run` skips output bytes, between the elements of a strided destination. Zero them before sending."""
     program: Program | None = None
     """`plan`, compiled."""
 
 
-def copy_job(response: Response, output_sizes_bytes: Sequence[int], plan: Plan, *, gaps: bool = False) -> Job[Response]:
+def copy_job(
+    response: Response, output_sizes_bytes: Sequence[int], plan: CopyPlan, *, gaps: bool = False
+) -> Job[Response]:
     program = Program(plan)
 
     def run(inputs: Sequence[Array], outputs: Sequence[Array], cancel: CancelFlag | None) -> None:

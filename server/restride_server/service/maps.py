@@ -17,7 +17,7 @@ from restride.tensors.dtypes import Array
 from restride.tensors.spec import spec_of
 from restride.v1.map_pb2 import ApplyMapRequest, ApplyMapResponse
 from restride_server import kernel
-from restride_server.kernel import CancelFlag, Copy, Plan
+from restride_server.kernel import CancelFlag, Copy, CopyPlan
 from restride_server.lowering.lower import lower
 from restride_server.lowering.relayout import plan_zeros
 from restride_server.lowering.strided import StridedView, contiguous, source_view
@@ -73,7 +73,7 @@ def map_job(
         check_inputs(tensor_map, read)
         job.run(inputs, outputs, cancel)
 
-    # The checks need each input whole, so this job cannot be cut into slabs.
+    # The checks need each input whole, so this job cannot be cut into stages.
     return replace(job, run=run, plan=None)
 
 
@@ -97,7 +97,7 @@ def _copies(
         yield from plan_zeros(each, end, size_bytes)
 
 
-def _bounded(copies: Iterable[Copy], tensor_count: int, spare_copies: int) -> Plan:
+def _bounded(copies: Iterable[Copy], tensor_count: int, spare_copies: int) -> CopyPlan:
     most = _COPIES_A_CALL + _COPIES_A_TENSOR * tensor_count + spare_copies
     plan = tuple(islice(copies, most + 1))
     if len(plan) > most:

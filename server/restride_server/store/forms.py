@@ -45,7 +45,7 @@ def request_key(version: Version, options: PackOptions) -> str:
     return record.bundle_digest + record.files_digest + digest
 
 
-class Form(NamedTuple):
+class CachedForm(NamedTuple):
     entry: Entry
     description: bytes
     """A serialized `FetchHeader` with the manifest and the warnings."""
@@ -64,7 +64,7 @@ class Forms:
         self._lock = threading.Lock()
         self.on_conversion: Callable[[], object] = lambda: None
 
-    def cached(self, version: Version, options: PackOptions) -> Form | None:
+    def cached(self, version: Version, options: PackOptions) -> CachedForm | None:
         """The form, if this process has given it out before and it is still there. This is quick."""
         key = request_key(version, options)
         with self._lock:
@@ -72,11 +72,11 @@ class Forms:
         if not (known and (entry := self._cache.lookup(known.name))):
             return None
         if entry.digest == known.digest:
-            return Form(entry, known.description)
+            return CachedForm(entry, known.description)
         entry.file.close()
         return None
 
-    def obtain(self, session: Session, version: Version, options: PackOptions) -> Form:
+    def obtain(self, session: Session, version: Version, options: PackOptions) -> CachedForm:
         if form := self.cached(version, options):
             return form
         try:
@@ -93,7 +93,7 @@ class Forms:
             self._known[request_key(version, options)] = _Known(form.entry.name, form.entry.digest, form.description)
         return form
 
-    def header(self, form: Form, version: Version, options: PackOptions, request: FetchRequest) -> FetchHeader:
+    def header(self, form: CachedForm, version: Version, options: PackOptions, request: FetchRequest) -> FetchHeader:
         header = FetchHeader.FromString(form.description)
         header.version, header.digest = version.number, form.entry.digest
         header.size_bytes = os.fstat(form.entry.file.fileno()).st_size
@@ -135,14 +135,14 @@ class Forms:
             manifest, warnings = plan_bundle(session, source, complete)
         return FetchHeader(manifest=manifest, warnings=warnings)
 
-    def _obtain(self, session: Session, version: Version, options: PackOptions) -> Form:
+    def _obtain(self, session: Session, version: Version, options: PackOptions) -> CachedForm:
         published = self._published(session, version)
         header = self._plan(session, version, published, options)
         entry = self._entry(session, version, published, header.manifest)
         # Only the process that built the file has filled in its digests.
         if header.manifest.file.digest != entry.digest:
             header.manifest.CopyFrom(open_bundle(entry.file, entry.name, session.check).manifest)
-        return Form(entry, header.SerializeToString())
+        return CachedForm(entry, header.SerializeToString())
 
     def _entry(self, session: Session, version: Version, published: PagedBundle, manifest: Manifest) -> Entry:
         variant = _variant(manifest)

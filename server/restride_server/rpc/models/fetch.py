@@ -14,7 +14,7 @@ from restride_server.rpc.models.heartbeats import Replies, read_request
 from restride_server.rpc.models.serving import Serving, admit_window
 from restride_server.store.cache import Entry
 from restride_server.store.catalog import Version
-from restride_server.store.forms import Form, request_key
+from restride_server.store.forms import CachedForm, request_key
 
 # The chunk that is being read, the one that is being sent, and gRPC's copy.
 _WINDOW_BYTES = 4 * frames.CHUNK_BYTES
@@ -24,7 +24,7 @@ _HEADER_COPIES = 6
 async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
     request, store = await read_request(call, FetchRequest), serving.store
 
-    def look_up() -> tuple[Version, PackOptions, Form | None]:
+    def look_up() -> tuple[Version, PackOptions, CachedForm | None]:
         version, options = store.resolve(request)
         return version, options, None if request.dry_run else store.forms.cached(version, options)
 
@@ -55,7 +55,7 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
     return await replies.finish(frames.end_frame(end - begin))
 
 
-async def _converted(serving: Serving, call: ServerCall, version: Version, options: PackOptions) -> Form:
+async def _converted(serving: Serving, call: ServerCall, version: Version, options: PackOptions) -> CachedForm:
     """A conversion goes on if its call ends, so a reader whose deadline was too short finds the form next time."""
     forms = serving.store.forms
     call.release()

@@ -3,15 +3,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from restride_server.kernel import Cast, Constant, Copy, Input, Output, Program, Scratch, View
-from restride_server.service.slabs import cut_into_slabs
+from restride_server.service.stages import cut_into_stages
 
 
-def in_slabs(slabs, data):
+def in_stages(stages, data):
     results = []
-    for slab in slabs:
-        results.append(np.full(slab.output_bytes, 0xEE, np.uint8))
-        Program(slab.plan).run([data[: slab.input_bytes].copy()], results[-1:])
-        data = data[slab.input_bytes :]
+    for stage in stages:
+        results.append(np.full(stage.output_bytes, 0xEE, np.uint8))
+        Program(stage.plan).run([data[: stage.input_bytes].copy()], results[-1:])
+        data = data[stage.input_bytes :]
     assert not data.size
     return np.concatenate(results)
 
@@ -27,7 +27,7 @@ def views(draw):
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(st.lists(views(), min_size=1, max_size=4), st.integers(1, 40), st.data())
-def test_slabs_together_do_what_the_plan_does(sources, slab_bytes, data):
+def test_stages_together_do_what_the_plan_does(sources, stage_bytes, data):
     plan, expected = [], b""
     for index in data.draw(st.permutations(range(len(sources)))):
         buffer, view = sources[index]
@@ -37,25 +37,25 @@ def test_slabs_together_do_what_the_plan_does(sources, slab_bytes, data):
         gap = data.draw(st.integers(0, 20))
         plan.append(Copy(1, (gap,), View(Constant(b"\0"), 0, (0,)), View(Output(0), len(expected), (1,))))
         expected += bytes(gap)
-    slabs = cut_into_slabs(tuple(plan), [buffer.size for buffer, _ in sources], [len(expected)], slab_bytes)
-    if slabs:
-        assert in_slabs(slabs, np.concatenate([buffer.ravel() for buffer, _ in sources])).tobytes() == expected
+    stages = cut_into_stages(tuple(plan), [buffer.size for buffer, _ in sources], [len(expected)], stage_bytes)
+    if stages:
+        assert in_stages(stages, np.concatenate([buffer.ravel() for buffer, _ in sources])).tobytes() == expected
 
 
 def test_a_batch_is_cut_between_its_images():
     plan = (Copy(1, (10, 4, 3), View(Input(0), 0, (12, 1, 4)), View(Output(0), 0, (12, 3, 1))),)
-    assert [slab[:2] for slab in cut_into_slabs(plan, [120], [120], 50)] == [(48, 48), (48, 48), (24, 24)]
+    assert [stage[:2] for stage in cut_into_stages(plan, [120], [120], 50)] == [(48, 48), (48, 48), (24, 24)]
 
 
 def test_a_transpose_of_the_outer_axis_is_not_cut():
     plan = (Copy(1, (10, 12), View(Input(0), 0, (1, 10)), View(Output(0), 0, (12, 1))),)
-    assert cut_into_slabs(plan, [120], [120], 50) == []
+    assert cut_into_stages(plan, [120], [120], 50) == []
 
 
 def test_a_plan_with_a_temporary_is_not_cut():
     there = Copy(1, (120,), View(Input(0), 0, (1,)), View(Scratch(), 0, (1,)))
     back = Copy(1, (120,), View(Scratch(), 0, (1,)), View(Output(0), 0, (1,)))
-    assert cut_into_slabs((there, back), [120], [120], 50) == []
+    assert cut_into_stages((there, back), [120], [120], 50) == []
 
 
 def widening(rows, scale_strides):
@@ -66,11 +66,11 @@ def widening(rows, scale_strides):
 
 def test_a_cast_is_cut_with_its_scale():
     data = np.random.default_rng(0).integers(0, 256, (10, 100), np.uint8)
-    slabs = cut_into_slabs(widening(10, (4, 0)), [1000], [4000], 3000)
-    assert [slab[:2] for slab in slabs] == [(700, 2800), (300, 1200)]
+    stages = cut_into_stages(widening(10, (4, 0)), [1000], [4000], 3000)
+    assert [stage[:2] for stage in stages] == [(700, 2800), (300, 1200)]
     expected = data * np.arange(10, dtype=np.float32)[:, None]
-    assert in_slabs(slabs, data.ravel()).tobytes() == expected.tobytes()
+    assert in_stages(stages, data.ravel()).tobytes() == expected.tobytes()
 
 
-def test_a_long_scale_is_not_copied_into_every_slab():
-    assert cut_into_slabs(widening(1000, (4, 0)), [100_000], [400_000], 3000) == []
+def test_a_long_scale_is_not_copied_into_every_stage():
+    assert cut_into_stages(widening(1000, (4, 0)), [100_000], [400_000], 3000) == []
