@@ -7,12 +7,14 @@ from restride.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from restride.api.client import AsyncClient, Client, connect, connect_async
+    from restride.api.embedded import convert, prepare
     from restride.api.filled import Evidence, Filled
     from restride.api.load import load
     from restride.api.pack import Pack
     from restride.api.store.weights import Weights
     from restride.api.verify import verify
     from restride.errors import Error, InputError
+    from restride.pipeline.options import Options
     from restride.reasons import Reason
     from restride.remote.transport.tls import Tls
     from restride.tensors.device import ConvertedDevice, Device, DeviceType
@@ -33,6 +35,7 @@ __all__ = [
     "Filled",
     "InputError",
     "Manifest",
+    "Options",
     "Pack",
     "Quantization",
     "Reason",
@@ -41,7 +44,9 @@ __all__ = [
     "Weights",
     "connect",
     "connect_async",
+    "convert",
     "load",
+    "prepare",
     "verify",
 ]
 
@@ -49,6 +54,8 @@ __all__ = [
 _MODULES = {
     "api.client": ("AsyncClient", "Client", "connect", "connect_async"),
     "tensors.device": ("ConvertedDevice", "Device", "DeviceType"),
+    "api.embedded": ("convert", "prepare"),
+    "pipeline.options": ("Options",),
     "errors": ("Error", "InputError"),
     "reasons": ("Reason",),
     "api.load": ("load",),

@@ -78,8 +78,9 @@ def sanitize(value: object) -> str:
 
 
 def prefixed(subject: object, error: Error) -> Error:
-    """The same error, with a message that begins with the name of the tensor or file at fault."""
-    return type(error)(error.reason, f"{sanitize(subject)}: {error.message}", error.status)
+    """The same error, with a message that begins with the name of the tensor or file at fault, if it has one."""
+    message = error.message if subject == "" else f"{sanitize(subject)}: {error.message}"
+    return type(error)(error.reason, message, error.status)
 
 
 @contextmanager

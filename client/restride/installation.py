@@ -14,12 +14,20 @@ from restride.reasons import Reason
 _MEND = "run `pip uninstall --yes restride restride-client`, and then `pip install .` in a clone of Restride."
 
 
-def check_engine_installed() -> None:
+def has_engine() -> bool:
     check_not_overwritten()
     with suppress(ModuleNotFoundError):
-        if find_spec("restride_server"):
-            return
-    raise Error(
+        return find_spec("restride_server") is not None
+    return False
+
+
+def check_engine_installed() -> None:
+    if not has_engine():
+        raise engine_not_installed()
+
+
+def engine_not_installed() -> Error:
+    return Error(
         Reason.ENGINE_NOT_INSTALLED,
         "only restride-client is installed, which has no engine and no server. Give a server's address (--server on "
         f"the command line). Or, to install the engine, {_MEND}",

@@ -12,7 +12,7 @@ from google.protobuf import json_format
 import restride
 from restride import limits
 from restride.api.verify import verify
-from restride.formats.prepared import open_prepared
+from restride.formats.safetensors.prepared import open_prepared
 from restride.manifest import text as manifest_text
 from restride.manifest.maps import FORMAT_VERSION
 from restride.v1.pack_pb2 import Manifest

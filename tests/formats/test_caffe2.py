@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from restride.errors import InputError
-from restride.formats.caffe2.reader import read_net
+from restride.formats.caffe2.format import read_net
 from restride.formats.graphs import read_model
 from restride.formats.model import values_of
 from restride.pipeline.sources import open_source
-from restride.remote.transport.embedded import EmbeddedTransport
+from restride_server.embedded.transport import EmbeddedTransport
 from restride.remote.transport.interface import Session
 from tests.formats.wire_format import floats, integer, ints, operator, sized, varint
 

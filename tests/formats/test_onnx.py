@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from restride.errors import InputError
 from restride.formats.graphs import read_model
 from restride.formats.model import values_of
-from restride.formats.onnx.reader import external_locations, read_onnx
+from restride.formats.onnx.format import external_locations, read_onnx
 from restride.v1 import tensor_pb2
 from tests.formats.wire_format import header, integer, sized
 
@@ -88,7 +88,7 @@ def test_a_weight_of_3_gib_is_not_read_and_the_onnx_package_is_not_needed(tmp_pa
         file.seek(size - 1, 1)
         file.write(b"\x07")
     program = (
-        "import sys; sys.modules['onnx'] = None; from restride.formats.onnx.reader import read_onnx\n"
+        "import sys; sys.modules['onnx'] = None; from restride.formats.onnx.format import read_onnx\n"
         "print(read_onnx(sys.argv[1]).tensors[0].read()[-1])\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )

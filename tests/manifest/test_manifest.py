@@ -91,7 +91,7 @@ def test_pack_refuses_data_in_padding(client):
 
 
 def test_a_prepared_file_goes_to_another_target_in_one_pass(embedded, tmp_path, monkeypatch):
-    from restride.remote.transport.embedded import EmbeddedTransport
+    from restride_server.embedded.transport import EmbeddedTransport
 
     weight = iota(64, 32, 3, 3)
     np.save(tmp_path / "w.npy", weight)

@@ -7,7 +7,7 @@ from restride.mapping.boxes import Box
 from restride.mapping.conversion import Conversion
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
 from restride.pipeline.writing import Writer
-from restride.remote.transport.embedded import EmbeddedTransport
+from restride_server.embedded.transport import EmbeddedTransport
 from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
 from restride.tensors.spec import checked_spec

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from examples import resnet18_mlx
-from restride.formats.onnx.reader import read_onnx
+from restride.formats.onnx.format import read_onnx
 from tests.recipes.plans import misplanned, plan, roles_of, shapes_of
 
 PRESETS = ["flax", "mlx"]

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from restride import arguments
 from restride.api import convert, devices, fill, flat, info, layouts, packing, prepare, restore
-from restride.api.methods import present_as_method
 from restride.api.store import fetch, publish, pull, versions
 from restride.api.store.checks import at_least
-from restride.installation import check_engine_installed
-from restride.remote.transport.interface import Cancellation, Session, Transport
+from restride.cancellation import Cancellation
+from restride.installation import check_engine_installed, has_engine
+from restride.remote.transport.absent import AbsentTransport
+from restride.remote.transport.interface import Session, Transport
+from restride.remote.transport.methods import present_as_method
 
 if TYPE_CHECKING:
     from restride.remote.transport.channels import TlsChoice
@@ -125,7 +127,7 @@ def _embedded_options(address: object, store: object, cache_dir: Any, cache_limi
 def _transport(address: str | Sequence[str] | None, embedded: dict[str, Any], **options: Any) -> Transport:
     if address is None:
         check_engine_installed()
-        from restride.remote.transport.embedded import EmbeddedTransport
+        from restride_server.embedded.transport import EmbeddedTransport
 
         return EmbeddedTransport(**embedded)
     from restride.remote.transport.remote import RemoteTransport
@@ -149,6 +151,11 @@ def _awaitable(
 
     present_as_method(method, call, "AsyncClient")
     return method
+
+
+def local_client() -> "Client":
+    """As `connect()`, but where no engine is installed, only a call that needs one fails. A dry run does not."""
+    return connect() if has_engine() else Client(AbsentTransport())
 
 
 class Client:

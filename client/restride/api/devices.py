@@ -1,15 +1,10 @@
 """The calls that convert devices."""
 
-from typing import Any
-
-from google.protobuf.message import DecodeError
-
 from restride import arguments
-from restride.errors import InputError
-from restride.reasons import Reason
 from restride.remote.protocol.operations import CONVERT_DEVICE, DEVICE_TO_OPTION, OPTION_TO_DEVICE
 from restride.remote.transport.interface import Session
 from restride.tensors.device import ConvertedDevice, Device, as_device, from_message, to_message
+from restride.tensors.device_options import as_option, is_option
 from restride.v1.device_pb2 import ConvertDeviceRequest, DeviceOption, DeviceToOptionRequest, OptionToDeviceRequest
 
 
@@ -94,18 +89,3 @@ def convert_device(
     given = response.index if response.HasField("index") else None
     option = as_option(response.option)
     return ConvertedDevice(response.text, given, from_message(response.device), option, list(response.lost))
-
-
-def is_option(value: object) -> bool:
-    return type(value).__name__ == "DeviceOption" and hasattr(value, "SerializeToString")
-
-
-def as_option(value: Any) -> DeviceOption:
-    """A copy of a `DeviceOption` of any package, or one parsed from its bytes."""
-    if not (is_option(value) or isinstance(value, bytes | bytearray | memoryview)):
-        raise arguments.wrong_type("the option", value, "a DeviceOption or its bytes")
-    data = value.SerializeToString() if is_option(value) else bytes(value)
-    try:
-        return DeviceOption.FromString(data)
-    except DecodeError:
-        raise InputError(Reason.INVALID_OPTION, f"these {len(data)} bytes are no whole, valid DeviceOption.") from None

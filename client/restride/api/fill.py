@@ -9,6 +9,7 @@ import numpy as np
 
 from restride.api.fill_options import fill_options
 from restride.api.filled import Evidence, Filled
+from restride.arrays import operands
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.graphs import ModelFile, read_model, read_net
 from restride.formats.locate import locate
@@ -17,7 +18,6 @@ from restride.formats.source import within_memory
 from restride.reasons import Reason
 from restride.remote.protocol.operations import FILL_INPUTS, FILL_PARAMETERS
 from restride.remote.transport.interface import Session
-from restride.tensors import dtypes as element_types
 from restride.tensors.dtypes import Array
 from restride.tensors.tensor import Quantization, Tensor
 from restride.v1 import fill_pb2, tensor_pb2
@@ -160,9 +160,7 @@ def _gather(
 
 
 def _received(tensor: tensor_pb2.Tensor, buffer: Array) -> tuple[Array, tensor_pb2.Quantization | None]:
-    if not tensor.packed_bits:
-        buffer = buffer.view(element_types.from_code(tensor.dtype).numpy).reshape(tensor.shape)
-    return buffer, tensor.quantization if tensor.HasField("quantization") else None
+    return operands.typed(buffer, tensor), tensor.quantization if tensor.HasField("quantization") else None
 
 
 def _stored(evidence: fill_pb2.Evidence, nets: Sequence[Model | None]) -> tuple[Array, tensor_pb2.Quantization | None]:

@@ -73,7 +73,7 @@ def pack_flat(session: Session, parts: Iterable[Any], offsets: Any) -> Any:
     for index, part in enumerate(listed):
         try:
             operand = operands.as_array(part)
-            arrays.append(operands.describe(operand, request.parts.add(), session.transport))
+            arrays.append(operands.describe(operand, request.parts.add(), session.transport.can_carry))
         except InputError as error:
             raise prefixed(f"part {index}", error) from None
         wrapping &= operand.wrapping
@@ -103,7 +103,7 @@ def split_flat(session: Session, flat: Any, offsets: Any, shapes: Iterable[Seque
     """
     request = SplitFlatRequest(offsets_elements=_offsets(offsets), parts=_part_shapes(shapes))
     operand = operands.as_array(flat)
-    array = operands.describe(operand, request.flat, session.transport)
+    array = operands.describe(operand, request.flat, session.transport.can_carry)
     response, buffers = session.invoke(SPLIT_FLAT, request, [array])
     return [
         operands.wrap_result(operands.typed(buffer, part), part, operand.wrapping & Wrapping.TORCH)

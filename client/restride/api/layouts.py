@@ -65,7 +65,7 @@ def convert_layout(
     sizes = arguments.sizes(sizes)
     request = ConvertLayoutRequest(cast=cast_message(dtype, overflow, scale, shift, axis))
     operand = operands.as_array(x)
-    array = operands.describe(operand, request.tensor, session.transport)
+    array = operands.describe(operand, request.tensor, session.transport.can_carry)
     destination = None if out is None else operands.writable(out)
     if operand.labels is not None and operand.labels.layout:
         source = _agreed("the tensor", operand.labels.layout, source or operand.labels.layout)
@@ -115,7 +115,7 @@ def relayout(
     """
     request = RelayoutRequest(cast=cast_message(dtype, overflow, scale, shift, axis))
     operand = operands.as_array(view)
-    array = operands.describe(operand, request.source, session.transport)
+    array = operands.describe(operand, request.source, session.transport.can_carry)
     destination = None if out is None else operands.writable(out)
     return _copy(session, RELAYOUT, request, operand._replace(array=array), out, destination)
 

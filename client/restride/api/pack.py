@@ -1,8 +1,8 @@
 """Named tensors in aligned buffers."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,16 @@ from restride.arrays import operands
 from restride.arrays.frameworks import to_framework
 from restride.arrays.operands import Wrapping
 from restride.arrays.pytorch import is_torch
-from restride.errors import InputError, error_context
-from restride.manifest.maps import from_manifest, storage_of, stored_layout
-from restride.mapping.invert import invert
+from restride.errors import InputError
+from restride.manifest.read import read_manifest
+from restride.pipeline.buckets import Buckets
 from restride.pipeline.evidence import remember
+from restride.pipeline.results import named_results
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import TensorSpec
-from restride.tensors.tensor import Tensor, quantization_of
-from restride.v1.pack_pb2 import Manifest, ManifestEntry
+from restride.v1.pack_pb2 import Manifest
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Pack:
 
     buckets: Sequence[Any]
     manifest: Manifest = field(repr=False)
-    _forms: Sequence[Wrapping] = field(default=(), repr=False)
+    _wrappings: Sequence[Wrapping] = field(default=(), repr=False)
     """How each tensor was given. Without these, `split` goes by the buckets and the manifest."""
     _options: bytes = field(default=b"", repr=False)
     """The options that it was made with, so that packing into it with the same ones needs no new plan."""
@@ -67,42 +67,33 @@ class Pack:
             >>> pack.buckets
             [array([5., 5., 1.])]
         """
-        outputs = read_manifest(self.manifest).tensor_map.outputs
+        layout = buckets_of(self.manifest)
         given = arguments.items("buckets", self.buckets, "a list of tensors")
         buckets = [bucket if is_torch(bucket) else operands.as_array(bucket).array for bucket in given]
         check_buckets(buckets, self.manifest)
-        views: dict[Hashable, Any] = {}
-        tensors = {}
-        for entry, output in zip(self.manifest.tensors, outputs, strict=True):
-            if (storage := storage_of(entry)) not in views:
-                with error_context(entry.name):
-                    views[storage] = _view(buckets[entry.bucket], entry.offset_bytes, output.spec.addressable())
-            tensors[entry.name] = with_quantization(views[storage], entry)
+        outputs = layout.stored.tensor_map.outputs
+
+        def view(index: int) -> Any:
+            bucket, offset_bytes = layout.places[index]
+            return _view(buckets[bucket], offset_bytes, outputs[index].spec.addressable())
+
+        tensors = named_results(layout.manifest, view)
         if self.manifest.preset:
-            remember(tensors, self.manifest)
+            remember(tensors, layout.manifest)
         return tensors
 
 
-class CheckedManifest:
-    """What a manifest says, once it is known to be consistent."""
-
-    def __init__(self, serialized: bytes) -> None:
-        self.tensor_map, self._owners = from_manifest(Manifest.FromString(serialized))
-
-    @cached_property
-    def source_owners(self) -> Sequence[int]:
-        """For each tensor that `split` gives, the first that it is tied to."""
-        return invert(self.tensor_map, self._owners).owners()
+def buckets_of(manifest: object) -> Buckets:
+    if not isinstance(manifest, Manifest):
+        raise arguments.wrong_type("the manifest", manifest, "a restride.Manifest")
+    return _read(manifest.SerializeToString(deterministic=True))
 
 
 # A training loop comes back with the same few manifests at every step.
-_checked = lru_cache(8)(CheckedManifest)
-
-
-def read_manifest(manifest: object) -> CheckedManifest:
-    if not isinstance(manifest, Manifest):
-        raise arguments.wrong_type("the manifest", manifest, "a restride.Manifest")
-    return _checked(manifest.SerializeToString(deterministic=True))
+@lru_cache(8)
+def _read(serialized: bytes) -> Buckets:
+    manifest = Manifest.FromString(serialized)
+    return Buckets(manifest, read_manifest(manifest))
 
 
 def check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
@@ -117,22 +108,14 @@ def check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
             is_plain = bucket.is_contiguous() and not operands.is_copied_by_torch(bucket)
         else:
             is_plain = bucket.flags.c_contiguous and bucket.dtype.isnative
-        if not is_plain or found not in (dtype, dtypes.UINT8) or shape != (expected.size_bytes // found.width_bytes,):
+        # NumPy has no type for some of torch's, and holds their bits.
+        is_typed = found in (dtype, dtypes.UINT8) or (not dtype.in_numpy and found.carrier == dtype.carrier)
+        if not is_plain or not is_typed or shape != (expected.size_bytes // found.width_bytes,):
             raise InputError(
                 Reason.BUCKET_MISMATCH,
                 f"bucket {index} is {found.name} of shape {shape}, but the manifest has contiguous {dtype.name} of "
                 f"shape ({expected.size_bytes // dtype.width_bytes},).",
             )
-
-
-def with_quantization(array: Any, entry: ManifestEntry) -> Any:
-    """The entry's stored tensor as a caller gets it: inside a `Tensor` if it is quantized."""
-    if not entry.HasField("quantization"):
-        return array
-    layout = stored_layout(entry)
-    # The change may have removed an axis.
-    sizes = {letter: size for letter, size in entry.transform.sizes.items() if letter in layout.upper()}
-    return Tensor(array, layout or None, quantization=quantization_of(entry.quantization), sizes=sizes)
 
 
 def _dtype_of(bucket: Any) -> DType:

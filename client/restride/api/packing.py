@@ -1,30 +1,45 @@
 """The calls that pack named tensors into aligned buckets, and back."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
 
 from restride import arguments, limits
-from restride.api.pack import Pack
-from restride.api.pack_outputs import in_order_of, pack_into, split_into
+from restride.api.pack import Pack, buckets_of, check_buckets
 from restride.arrays import operands
-from restride.arrays.modules import describe_layers
-from restride.arrays.operands import Wrapping
+from restride.arrays.modules import check_module
+from restride.arrays.operands import Operand, Wrapping
+from restride.arrays.pytorch import is_torch, to_torch
 from restride.errors import InputError, error_context, prefixed, sanitize, warn
-from restride.manifest.maps import sources_of
-from restride.pipeline.evidence import describe_tensors
-from restride.pipeline.options import pack_options
+from restride.manifest.read import StoredMap, with_ties_of
+from restride.manifest.write import plan_pack
+from restride.mapping.interfaces import Conversion
+from restride.mapping.windows import ArrayReader
+from restride.pipeline.buckets import Buckets, BucketSink
+from restride.pipeline.evidence import tensor_evidence
+from restride.pipeline.options import checked_options
+from restride.pipeline.run import Runner
+from restride.pipeline.sinks import Into, new_arrays, with_snapshots
 from restride.reasons import Reason
-from restride.remote.protocol.operations import PACK, SPLIT
+from restride.recipes.planner import inputs_of
 from restride.remote.transport.interface import Session
+from restride.tensors import dtypes
 from restride.tensors.device import Device
-from restride.tensors.tensor import has_labels
+from restride.tensors.spec import spec_of
+from restride.tensors.tensor import has_labels, write_labels
+from restride.tensors.ties import untied
+from restride.tensors.views import as_bytes
 from restride.v1.device_pb2 import DeviceOption
-from restride.v1.pack_pb2 import Manifest, PackRequest, SplitRequest
+from restride.v1.pack_pb2 import Manifest, PackOptions, PlanPackRequest
+from restride.v1.tensor_pb2 import Tensor
 
 _CACHE_LINE_BYTES = 64
+_LONGEST_CACHED_REQUEST_BYTES = 256 << 10
+_SHOWN_NAMES = 5
+_NO_OPTIONS = PackOptions(alignment_bytes=64, recipe={}).SerializeToString()
 
 
 def pack(
@@ -68,56 +83,39 @@ def pack(
         >>> pack.buckets
         [array([1., 0., 5., 5.])]
     """
-    options = pack_options(
-        session,
-        alignment=alignment,
+    options = checked_options(
+        {"preset": preset, "recipe": recipe, "dtype": dtype, "overflow": overflow},
         device=device,
-        preset=preset,
-        recipe=recipe,
+        alignment=alignment,
         max_bucket_size=max_bucket_size,
-        dtype=dtype,
-        overflow=overflow,
-    )
-    pairs = _pairs(named)
-    if module is not None:
-        describe_layers(module, options)
-    stated = options.SerializeToString(deterministic=True)
-    request = PackRequest(options=options)
-    owners: dict[Hashable, str] = {}
-    taken, arrays = [], []
-    for name, value in pairs if out is None else in_order_of(out, pairs):
-        entry = request.tensors.add(name=arguments.text("a tensor's name", name))
-        try:
-            operand = operands.as_array(value)
-            array = operands.describe(operand, entry.tensor, session.transport)
-        except InputError as error:
-            raise prefixed(name, error) from None
-        owner = owners.setdefault(operands.storage(value, operand), name)
-        if owner != name:
-            entry.tied_to, entry.tensor.size_bytes, entry.tensor.offset_bytes = owner, 0, 0
-            entry.tensor.ClearField("strides_elements")
-            array = np.empty(0, np.uint8)
-        taken.append(operand)
-        arrays.append(array)
-    describe_tensors(pairs, request.options)
+    ).message
+    check_module(module)
+    pairs, stated = _pairs(named), options.SerializeToString(deterministic=True)
+    request = PlanPackRequest(options=options)
+    taken = _describe(pairs if out is None else _in_order_of(out, pairs), request)
+    if options.recipe.preset:
+        request.options.evidence.CopyFrom(tensor_evidence(pairs, module))
+    readers = [ArrayReader(operand.array) for operand in taken]
     if out is not None:
-        return pack_into(session, request, arrays, out, stated)
-    alignment_bytes = max(options.alignment_bytes, _CACHE_LINE_BYTES)
-    response, buffers = session.invoke(PACK, request, arrays, alignment_bytes=alignment_bytes)
-    for warning in response.warnings:
-        warn(warning)
+        return _pack_into(session, request, readers, out, is_planned=stated in (_NO_OPTIONS, out._options))
 
+    layout, warnings = _plan(request)
+    for warning in warnings:
+        warn(warning)
+    tensor_map, engine = layout.stored.tensor_map, session.engine()
+    alignment_bytes = max(options.alignment_bytes, _CACHE_LINE_BYTES)
+    memory = [engine.allocate(bucket.size_bytes, alignment_bytes) for bucket in layout.manifest.buckets]
+    Runner(engine, session.cancellation).fill(Conversion(tensor_map, readers.__getitem__), BucketSink(layout, memory))
+
+    wrappings = [operand.wrapping for operand in taken]
+    in_numpy = {bucket for source, bucket in layout.buckets_of_sources if Wrapping.TORCH not in wrappings[source]}
+    buckets = []
+    for index, (data, bucket) in enumerate(zip(memory, layout.manifest.buckets, strict=True)):
+        element = dtypes.from_code(bucket.dtype)
+        buckets.append(data.view(element.numpy) if index in in_numpy else to_torch(data.view(element.carrier), element))
     manifest = Manifest()
-    manifest.CopyFrom(response.manifest)
-    forms = [operand.wrapping for operand in taken]
-    in_numpy = {bucket for source, bucket in _buckets_of_sources(manifest) if Wrapping.TORCH not in forms[source]}
-    buckets = [
-        operands.wrap_result(
-            operands.typed(buffer, bucket), bucket, Wrapping.NUMPY if index in in_numpy else Wrapping.TORCH
-        )
-        for index, (buffer, bucket) in enumerate(zip(buffers, response.buckets, strict=True))
-    ]
-    return Pack(buckets, manifest, forms, stated)
+    manifest.CopyFrom(layout.manifest)
+    return Pack(buckets, manifest, wrappings, stated)
 
 
 def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -142,41 +140,38 @@ def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None)
     """
     if not isinstance(pack, Pack) or not isinstance(pack.manifest, Manifest):
         raise arguments.wrong_type("pack", pack, "a restride.Pack")
-    request = SplitRequest(manifest=pack.manifest)
-    arrays, bucket_forms = [], []
+    layout, taken = buckets_of(pack.manifest), []
     for index, bucket in enumerate(arguments.items("buckets", pack.buckets, "a list of tensors")):
         with error_context(f"bucket {index}"):
-            operand = operands.as_array(bucket)
-        operand = operand._replace(array=np.asarray(operand.array, order="C"))
-        arrays.append(operands.describe(operand, request.buckets.add(), session.transport))
-        bucket_forms.append(operand.wrapping & Wrapping.TORCH)
+            taken.append(operands.as_array(bucket))
+    arrays = [np.asarray(operand.array, operand.array.dtype.newbyteorder("="), order="C") for operand in taken]
+    check_buckets(arrays, layout.manifest)
+    conversion = layout.undoing([as_bytes(array) for array in arrays])
+    runner = Runner(session.engine(), session.cancellation)
     if out is not None:
-        split_into(session, request, arrays, out)
+        _split_into(runner, conversion, out)
         return cast(dict[str, Any], out)
-    response, buffers = session.invoke(SPLIT, request, arrays)
 
-    forms = pack._forms
-    if len(forms) != len(response.tensors):
-        buckets = dict(_buckets_of_sources(pack.manifest))
-        forms = [
-            bucket_forms[buckets[index]] | (Wrapping.LABELLED if has_labels(named.tensor) else Wrapping.NUMPY)
-            for index, named in enumerate(response.tensors)
+    ties, sources, wrappings = conversion.tensor_map.ties(), layout.manifest.sources, pack._wrappings
+    if len(wrappings) != len(sources):
+        homes = dict(layout.buckets_of_sources)
+        wrappings = [
+            (taken[homes[index]].wrapping & Wrapping.TORCH)
+            | (Wrapping.LABELLED if has_labels(source.tensor) else Wrapping.NUMPY)
+            for index, source in enumerate(sources)
         ]
+    outputs = conversion.tensor_map.outputs
+    made = {
+        index: array.view(outputs[index].spec.dtype.numpy)
+        for index, array in new_arrays(runner, conversion, untied(ties)).items()
+    }
     results: dict[str, Any] = {}
-    stored: dict[str, tuple[Any, Wrapping]] = {}
-    for named, buffer, form in zip(response.tensors, buffers, forms, strict=True):
-        is_tied = named.HasField("tied_to")
-        array, owner_form = stored[named.tied_to] if is_tied else (operands.typed(buffer, named.tensor), form)
-        stored[named.name] = array, form
-        is_same = is_tied and form == owner_form == Wrapping.TORCH
-        results[named.name] = results[named.tied_to] if is_same else operands.wrap_result(array, named.tensor, form)
+    for index, (source, tied_to, wrapping) in enumerate(zip(sources, ties, wrappings, strict=True)):
+        if tied_to != index and wrapping == wrappings[tied_to] == Wrapping.TORCH:
+            results[source.name] = results[sources[tied_to].name]
+        else:
+            results[source.name] = operands.wrap_result(made[tied_to], source.tensor, wrapping)
     return results
-
-
-def _buckets_of_sources(manifest: Manifest) -> list[tuple[int, int]]:
-    """The index of a given tensor with that of each bucket that it went to."""
-    made_of = zip(manifest.tensors, sources_of(manifest), strict=True)
-    return [(source, entry.bucket) for entry, sources in made_of for source in sources]
 
 
 def _pairs(named: Any) -> list[tuple[Any, Any]]:
@@ -188,3 +183,123 @@ def _pairs(named: Any) -> list[tuple[Any, Any]]:
             Reason.INVALID_ARGUMENT, f"named is a {sanitize(type(named).__name__)}, but it must be {expected}."
         )
     return pairs
+
+
+def _describe(pairs: Sequence[tuple[Any, Any]], request: PlanPackRequest) -> list[Operand]:
+    firsts: dict[Hashable, str] = {}
+    taken = []
+    for name, value in pairs:
+        named = request.tensors.add(name=arguments.text("a tensor's name", name))
+        try:
+            taken.append(operand := operands.as_array(value))
+            tensor = named.tensor
+            tensor.dtype, tensor.shape[:] = operand.dtype.code, operand.array.shape
+            if operand.labels is not None:
+                write_labels(operand.labels, tensor)
+        except InputError as error:
+            raise prefixed(name, error) from None
+        if (first := firsts.setdefault(operands.tie_key(value, operand), name)) != name:
+            named.tied_to = first
+    return taken
+
+
+def _plan(request: PlanPackRequest) -> tuple[Buckets, Sequence[str]]:
+    """A training loop asks for the same few plans at every step."""
+    serialized = request.SerializeToString(deterministic=True)
+    is_short = len(serialized) <= _LONGEST_CACHED_REQUEST_BYTES
+    return (_remembered_plan if is_short else _remembered_plan.__wrapped__)(serialized)
+
+
+@lru_cache(8)
+def _remembered_plan(serialized: bytes) -> tuple[Buckets, Sequence[str]]:
+    request = PlanPackRequest.FromString(serialized)
+    tensor_map, manifest, warnings = plan_pack(list(request.tensors), request.options)
+    return Buckets(manifest, StoredMap(tensor_map, tensor_map.ties())), warnings
+
+
+def _in_order_of(out: object, pairs: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """The named tensors in the order that an earlier pack was made from."""
+    if not isinstance(out, Pack):
+        raise arguments.wrong_type("out", out, "an earlier restride.Pack")
+    positions = {source.name: index for index, source in enumerate(buckets_of(out.manifest).stored.tensor_map.inputs)}
+    names = dict.fromkeys(arguments.text("a tensor's name", name) for name, _ in pairs)
+    _check_names("the tensors", [name for name in positions if name not in names], names, positions)
+    if len(pairs) > len(names):
+        raise InputError(Reason.DUPLICATE_NAME, "two of the tensors have one name.")
+    return sorted(pairs, key=lambda pair: positions[pair[0]])
+
+
+def _pack_into(
+    session: Session, request: PlanPackRequest, readers: Sequence[ArrayReader], out: Pack, *, is_planned: bool
+) -> Pack:
+    """Packs as the manifest of `out` says. Options that it was not planned with must lead to the same bytes."""
+    layout = buckets_of(out.manifest)
+    for named, source in zip(request.tensors, layout.manifest.sources, strict=True):
+        if named.tensor != source.tensor:
+            with error_context(named.name):
+                _check_unchanged(named.tensor, source.tensor)
+    if not is_planned and _bytes_of(_plan(request)[0]) != _bytes_of(layout):
+        raise InputError(
+            Reason.TARGET_MISMATCH,
+            "these options would make another pack than out. Leave them out, to pack the way that out was packed.",
+        )
+    tensor_map = with_ties_of(inputs_of(request.tensors), layout.stored)
+    given = arguments.items("buckets", out.buckets, "a list of tensors")
+    arrays = [operands.writable(bucket).array for bucket in given]
+    check_buckets([own if is_torch(own) else array for own, array in zip(given, arrays, strict=True)], layout.manifest)
+    conversion = with_snapshots(Conversion(tensor_map, readers.__getitem__), arrays)
+    runner = Runner(session.engine(), session.cancellation)
+    runner.check_inputs(conversion)
+    for bucket in given:
+        operands.mark_written(bucket)
+    runner.fill(conversion, BucketSink(layout, [as_bytes(array) for array in arrays]))
+    return out
+
+
+def _split_into(runner: Runner, conversion: Conversion, out: object) -> None:
+    """Of the names that are tied in the pack, `out` needs only one."""
+    if not isinstance(out, Mapping):
+        raise arguments.wrong_type("out", out, "a mapping from names to tensors, such as a module's state_dict()")
+    outputs, ties = conversion.tensor_map.outputs, conversion.tensor_map.ties()
+    present = {tied_to for output, tied_to in zip(outputs, ties, strict=True) if output.name in out}
+    missing = [output.name for output, tied_to in zip(outputs, ties, strict=True) if tied_to not in present]
+    _check_names("out", missing, out, {output.name: None for output in outputs})
+    into = Into(out, "out")
+    for name, spec, _ in (output for output in outputs if output.name in out):
+        (shape, _, dtype), spec = into.target[name], spec.addressable()
+        with error_context(name):
+            if shape != spec.shape:
+                raise InputError(Reason.TARGET_MISMATCH, f"out has shape {shape}, but the tensor {spec.shape}.")
+            if dtype and dtype is not spec.dtype:
+                raise InputError(Reason.DTYPE_MISMATCH, f"out is {dtype.name}, but the tensor is {spec.dtype.name}.")
+    into.write_checked(runner, conversion, may_alias=True)
+
+
+def _check_names(subject: str, missing: Sequence[str], given: Mapping[Any, Any], packed: Mapping[str, Any]) -> None:
+    faults = []
+    for kind, names in ("Missing", missing), ("Not in the pack", [name for name in given if name not in packed]):
+        if names:
+            more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
+            faults.append(f"{kind}: {', '.join(map(sanitize, names[:_SHOWN_NAMES]))}{more}.")
+    if faults:
+        raise InputError(Reason.TARGET_MISMATCH, f"{subject} and the pack must have the same names. {' '.join(faults)}")
+
+
+def _check_unchanged(given: Tensor, packed: Tensor) -> None:
+    """The manifest stays as it is, so all that it says of a tensor must still be true."""
+    if (found := spec_of(given)) != (expected := spec_of(packed)):
+        fault = (
+            f"it is {found.dtype.name} of shape {found.shape}, but out was packed from {expected.dtype.name} of "
+            f"shape {expected.shape}"
+        )
+    elif given.quantization != packed.quantization or (given.layout and given.layout != packed.layout):
+        fault = "its quantization or layout differs from the one that out was packed with"
+    else:
+        return
+    raise InputError(Reason.TARGET_MISMATCH, f"{fault}. Make a new pack.")
+
+
+def _bytes_of(layout: Buckets) -> object:
+    """What a manifest says of its buckets' bytes, without the reasons."""
+    manifest, tensor_map = layout.manifest, layout.stored.tensor_map
+    return list(tensor_map.outputs), layout.places, list(manifest.buckets), manifest.device_option, tensor_map.overflow

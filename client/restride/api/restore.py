@@ -1,17 +1,22 @@
 """Undoes `prepare`."""
 
 import os
+from functools import partial
 
-from restride.formats import safetensors
-from restride.formats.locate import locate
-from restride.formats.prepared import open_prepared
-from restride.io.atomic import check_not_a_source, check_not_another_format, output_path
+from restride.errors import error_context
+from restride.formats.locate import companion_readers, locate
+from restride.formats.safetensors.format import write_verbatim
+from restride.formats.safetensors.prepared import open_prepared
+from restride.formats.table import SAFETENSORS
 from restride.io.watching import watching_sources
-from restride.pipeline.planning import plan_file
-from restride.pipeline.sources import original_of
-from restride.pipeline.writing import Progress, Writer
+from restride.mapping.interfaces import Conversion
+from restride.mapping.invert import invert
+from restride.pipeline.describe import original_of, plan_model
+from restride.pipeline.outputs import output_of
+from restride.pipeline.run import Progress, Runner
 from restride.remote.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest, PackOptions
+from restride.v1.recipe_pb2 import Recipe
 
 
 @watching_sources()
@@ -20,16 +25,20 @@ def restore(
     prepared: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    format: str | None = None,
+    max_file_size: int | None = None,
     progress: Progress | None = None,
 ) -> Manifest:
     """Writes the tensors of a prepared file or folder as they were before it was prepared. Every digest is checked.
 
-    A source that was one safetensors file comes back byte for byte. Any other, sharded ones included, comes back as
-    one safetensors file with the same names, shapes, dtypes and values.
+    The result has the source's names, shapes, dtypes and values. If the source was one plain safetensors file and so is
+    the output, it comes back byte for byte.
 
     Args:
         prepared: A file or folder that `prepare` wrote.
-        output: The safetensors file to write.
+        output: A name that ends in .safetensors or .pt, or else a folder.
+        format: As in `prepare`.
+        max_file_size: As in `prepare`.
         progress: Called with the bytes that are done and the bytes in all.
 
     Returns:
@@ -48,19 +57,21 @@ def restore(
         >>> restride.load("original.safetensors")["w"].shape
         (2, 3)
     """
-    target = output_path(output)
-    check_not_another_format(target)
-    file = open_prepared(locate(prepared))
-    if len(file.files) > 1:  # One file of several cannot be replaced by the whole.
-        check_not_a_source(target, [file.path, *(each.path for each in file.files)])
-    original = original_of(session, file)
-    assert original.undo is not None
-    writer = Writer.converting(session, original.undo, progress)
-    if original.safetensors_header is None:
-        writer.write_prepared(target, plan_file(session, original, PackOptions(), "safetensors"))
+    target = output_of(output, format, max_file_size=max_file_size)
+    stored = open_prepared(locate(prepared))
+    with error_context(stored.path):
+        conversion = Conversion(invert(stored.tensor_map), stored.open)
+        manifest = plan_model(original_of(stored.manifest), PackOptions()).manifest
+        contents = target.contents(manifest, Recipe(), partial(companion_readers, stored.path.parent))
+    stored.check_padding()
+    # A lone file may give way to its original, but one file of several cannot be replaced by the whole.
+    is_lone = len(stored.files) == 1 and target.format is SAFETENSORS
+    path = target.check_replaceable([] if is_lone else [stored.path, *(file.path for file in stored.files)])
+    runner = Runner(session.engine(), session.cancellation)
+    if target.format_name == "safetensors" and manifest.file.HasField("source_header"):
+        runner.report_to(progress, sum(entry.size_bytes for entry in manifest.tensors))
+        names = [entry.name for entry in manifest.tensors]
+        write_verbatim(path, manifest.file.source_header, names, partial(runner.fill, conversion))
     else:
-        header = original.safetensors_header.encode()
-        entries = safetensors.parse_header(header).entries
-        spans = [(entry.begin, entry.end - entry.begin) for entry in (entries[each.name] for each in original.tensors)]
-        writer.write_plain(target, safetensors.framed(header, safetensors.LENGTH_BYTES + len(header)), spans)
-    return file.manifest
+        target.write(runner, conversion, manifest, contents, progress)
+    return stored.manifest

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from restride.errors import InputError, sanitize
-from restride.formats.folder_checks import check_companions
+from restride.formats.folder.checks import check_companions
 from restride.formats.locate import locate
-from restride.formats.prepared import open_prepared
+from restride.formats.safetensors.prepared import open_prepared
 from restride.io.watching import watching_sources
-from restride.pipeline.writing import Progress
+from restride.pipeline.run import Progress
 from restride.v1.pack_pb2 import Manifest
 
 _NAMED_TENSORS = 10

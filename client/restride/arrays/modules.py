@@ -5,7 +5,6 @@ from typing import Any
 
 from restride import arguments, limits
 from restride.v1.evidence_pb2 import KnownLayer
-from restride.v1.pack_pb2 import PackOptions
 
 _ROLES = {
     "conv_transpose": ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"),
@@ -23,17 +22,13 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def describe_layers(module: Any, options: PackOptions) -> None:
-    """Adds the module's layers to options that have their recipe. Only a preset has a use for them."""
-    layers = known_layers(module)
-    if options.recipe.preset:
-        options.evidence.layers.extend(layers)
+def check_module(module: object) -> None:
+    if module is not None and not is_module(module):
+        raise arguments.wrong_type("module", module, "a torch.nn.Module")
 
 
 def known_layers(module: Any) -> list[KnownLayer]:
     """The layers whose class, or a base class of it, tells the role of their weight."""
-    if not is_module(module):
-        raise arguments.wrong_type("module", module, "a torch.nn.Module")
     nn = sys.modules["torch"].nn
     classes = {role: tuple(getattr(nn, name) for name in names if hasattr(nn, name)) for role, names in _ROLES.items()}
     layers = []

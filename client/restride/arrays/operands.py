@@ -1,7 +1,7 @@
 """A caller's tensor as a call works on it, and a result wrapped as the caller's was."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from enum import Flag, auto
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from restride.arrays import dlpack
 from restride.arrays.pytorch import from_torch, is_torch, to_quantized, to_torch, torch_quantization
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.reasons import Reason
-from restride.remote.transport.interface import Transport
-from restride.tensors import dtypes, layout, views
+from restride.tensors import dtypes, views
 from restride.tensors.dtypes import Array, DType
+from restride.tensors.quantization import whole_axis
 from restride.tensors.tensor import Tensor, labelled, write_labels
 from restride.v1 import tensor_pb2
 
@@ -84,14 +84,6 @@ def _as_numpy(value: Any) -> Array:
     )
 
 
-def readable(operand: Operand, transport: Transport) -> Array:
-    """The operand's values as a transport can take them: where they lie, if possible."""
-    array = operand.array
-    if not array.dtype.isnative:
-        return views.compacted(array)
-    return array if transport.can_carry(array) else views.compacted(array)
-
-
 def writable(value: Any, subject: str = "out") -> Operand:
     """A caller's destination, once it is known that writing to the array writes to it. Refusals call it `subject`."""
     if type(value) is np.ndarray:
@@ -112,16 +104,18 @@ def writable(value: Any, subject: str = "out") -> Operand:
     return target
 
 
-def describe(operand: Operand, message: tensor_pb2.Tensor, transport: Transport) -> Array:
-    """Writes the operand and its labels into `message`, and returns the array to send with it."""
-    array = readable(operand, transport)
+def describe(operand: Operand, message: tensor_pb2.Tensor, can_carry: Callable[[Array], bool]) -> Array:
+    """Writes the operand and its labels into `message`, and returns the array to send: where it lies, if it can."""
+    array = operand.array
+    if not (array.dtype.isnative and can_carry(array)):
+        array = views.compacted(array)
     views.describe(array, message, operand.dtype)
     if operand.labels is not None:
         write_labels(operand.labels, message)
     return array
 
 
-def storage(value: Any, operand: Operand) -> Hashable:
+def tie_key(value: Any, operand: Operand) -> Hashable:
     """Equal for tied tensors, as long as the values and their operands live."""
     value, array = value.array if isinstance(value, Tensor) else value, operand.array
     if not array.size:
@@ -147,9 +141,8 @@ def mark_written(value: Any) -> None:
 
 def typed(buffer: Array, message: tensor_pb2.Tensor) -> Array:
     """The C-contiguous result that `message` describes."""
-    if message.packed_bits:
-        return buffer
-    return np.ndarray(message.shape[:], dtypes.from_code(message.dtype).numpy, buffer)
+    dtype = dtypes.of_message(message)
+    return buffer if dtype.has_blocks else np.ndarray(message.shape[:], dtype.numpy, buffer)
 
 
 def wrap_result(array: Array, message: tensor_pb2.Tensor, wrapping: Wrapping) -> Any:
@@ -165,9 +158,6 @@ def _requantized(tensor: Tensor) -> Any:
     """A quantized torch tensor, or the `Tensor` itself where its axis is blocked or merged, which torch cannot say."""
     assert tensor.quantization is not None
     axis = tensor.quantization.axis
-    if isinstance(axis, str):
-        axes = layout.parse(tensor.layout or "").axes
-        if [each for each in axes if set(each.letters) & set(axis)] != [layout.Axis(axis)]:
-            return tensor
-        axis = axes.index(layout.Axis(axis))
+    if isinstance(axis, str) and (axis := whole_axis(axis, tensor.layout or "")) is None:
+        return tensor
     return to_quantized(tensor.array, tensor.quantization, axis)

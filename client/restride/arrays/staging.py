@@ -6,7 +6,8 @@ import numpy as np
 
 from restride.arrays.pytorch import from_torch, is_torch, to_torch
 from restride.errors import InputError, sanitize
-from restride.mapping.windows import Window
+from restride.mapping.interfaces import Window
+from restride.mapping.windows import copied
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
@@ -19,6 +20,8 @@ def is_on_device(value: Any) -> bool:
 
 
 class StagedTensor:
+    """A `Reader`, which can also be written to."""
+
     def __init__(self, name: str, tensor: Any) -> None:
         if tensor.is_meta:
             raise InputError(
@@ -27,21 +30,20 @@ class StagedTensor:
         self._tensor = tensor.detach()
         self._dtype = dtypes.as_dtype(tensor.dtype)
         self.shape: tuple[int, ...] = tuple(tensor.shape)
-        self.strides_elements: tuple[int, ...] = tuple(tensor.stride())
+        self.itemsize = self._dtype.width_bytes
+        self.strides_elements: tuple[int, ...] | None = None if tensor.is_contiguous() else tuple(tensor.stride())
 
-    def read(self, window: Window) -> Array:
-        return from_torch(self._view(window).to("cpu", copy=True))[0]
+    def read(self, window: Window | None = None, out: Array | None = None) -> Array:
+        tensor = self._tensor if window is None else self._view(window)
+        return copied(from_torch(tensor.to("cpu", copy=True))[0], out)
 
     def write(self, window: Window, values: Array) -> None:
         carrier = np.require(values, requirements=["C", "W"]).view(self._dtype.carrier)
         self._view(window).copy_(to_torch(carrier, self._dtype))
 
-    def whole(self) -> Array:
-        return from_torch(self._tensor.to("cpu", copy=True))[0]
-
     def addressed(self, name: str) -> AddressedView:
-        tensor, width = self._tensor, self._tensor.element_size()
-        strides_bytes = tuple(stride * width for stride in self.strides_elements)
+        tensor, width = self._tensor, self.itemsize
+        strides_bytes = tuple(stride * width for stride in tensor.stride())
         return AddressedView(name, str(tensor.device), tensor.data_ptr(), self.shape, strides_bytes, width)
 
     def snapshot(self) -> "StagedTensor":

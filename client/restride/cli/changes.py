@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from restride.manifest.maps import source_name, sources_of, stored_spec
+from restride.manifest.entries import sources_of
 from restride.tensors import dtypes
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.v1.tensor_pb2 import Tensor
@@ -36,11 +36,8 @@ class Change(NamedTuple):
 
 def changes_of(manifest: Manifest, *, all_roles: bool = False) -> list[Change]:
     """A role that changed nothing is given as a reason only with `all_roles`."""
-    if manifest.format_version < 2:
-        sources = [(source_name(entry), entry.source) for entry in manifest.tensors]
-    else:
-        sources = [(source.name, source.tensor) for source in manifest.sources]
-    made_of = sources_of(manifest)
+    sources = [(source.name, source.tensor) for source in manifest.sources]
+    made_of = list(map(sources_of, manifest.tensors))
     changes = [
         _change(entry, [sources[at] for at in own], all_roles)
         for entry, own in zip(manifest.tensors, made_of, strict=True)
@@ -98,20 +95,21 @@ def _titled(name: str, shape: Sequence[int]) -> str:
 
 
 def _change(entry: ManifestEntry, sources: Sequence[tuple[str, Tensor]], all_roles: bool) -> Change:
-    result, dtype, change = _titled(entry.name, entry.shape), stored_spec(entry).dtype, entry.transform
+    result, dtype, change = _titled(entry.name, entry.shape), dtypes.of_message(entry), entry.transform
     if backwards := _BACKWARDS.fullmatch(entry.reason):
         return Change((backwards[1],), result, "the recipe backwards", "", "")
     steps = entry.steps
-    if entry.HasField("transform"):
+    if not steps and entry.HasField("transform"):
         flip = f", {' and '.join(change.flip)} reversed" if change.flip else ""
         steps = f"{change.source_layout} to {change.target_layout}{flip}"
     elif not steps and [name for name, _ in sources] != [entry.name]:
         steps = "renamed"
-    is_cast = any(dtypes.from_code(tensor.dtype) is not dtype for _, tensor in sources)
+    is_cast = any(dtypes.of_message(tensor) is not dtype for _, tensor in sources)
     reason = _RULE_PATTERNS.sub(r"\1", entry.reason.removeprefix("no rule matches it"))
     facts = [f"{entry.role} ({reason})" if entry.role else reason]
     if entry.role and steps == "renamed" and not all_roles:
         facts = _RULE.findall(reason)
-    facts += [f"tied to {entry.tied_to}"] * entry.HasField("tied_to")
+    if entry.HasField("tied_to"):
+        facts.append(f"tied to {entry.tied_to}")
     titles = tuple(_titled(name, tensor.shape) for name, tensor in sources)
-    return Change(titles, result, steps, dtype.name * is_cast, "; ".join(filter(None, facts)))
+    return Change(titles, result, steps, dtype.name if is_cast else "", "; ".join(filter(None, facts)))

@@ -44,9 +44,9 @@ def command(
     """Generate inputs that a model can run on. The output shows how their values were chosen."""
     import numpy as np
 
-    from restride.formats.graphs import files_of
     from restride.formats.locate import locate
     from restride.formats.npz_writer import write_npz
+    from restride.formats.table import detect
     from restride.io.atomic import check_not_a_source, output_path
 
     overrides: dict[str, Any] = {
@@ -67,7 +67,7 @@ def command(
     for warning in caught:
         print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
     arrays = {name: np.asarray(getattr(tensor, "array", tensor)) for name, tensor in filled.tensors.items()}
-    check_not_a_source(target, (file for path in paths if path for file in files_of(path)))
+    check_not_a_source(target, (file for path in paths if path for file in detect(path).module.files(path)))
     write_npz(target, arrays)
     if json:
         tensors = [_described(array, filled.evidence[name]) for name, array in arrays.items()]

@@ -17,13 +17,13 @@ def command(
     """Show what was done to each tensor of a prepared file, and why. For any other model, list its tensors."""
     from restride.cli import plan
     from restride.formats.locate import locate
-    from restride.formats.prepared import manifest_of
+    from restride.formats.opening import manifest_of
 
     path = locate(file)
     manifest = manifest_of(path) if key is None else None
     if manifest is None:
         with open_client(server) as client:
-            manifest = client.prepare(path, "", key=key, dry_run=True)
+            manifest = client.convert(path, key=key, dry_run=True)
         manifest.file.format = ""
     if json:
         plan.print_as_json(manifest)

@@ -39,7 +39,7 @@ def command(
     """Change the layout of one array, and its dtype if asked."""
     import numpy as np
 
-    from restride.formats.npz import read_npy
+    from restride.formats.numpy_files import read_npy
     from restride.io.atomic import replacing
     from restride.tensors import dtypes
     from restride.tensors.tensor import Tensor

@@ -1,13 +1,15 @@
 """The options that several commands share."""
 
+import functools
+import inspect
 import re
+from collections.abc import Callable
 from enum import StrEnum
 from fractions import Fraction
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import restride
 from restride.errors import sanitize
 
 if TYPE_CHECKING:
@@ -15,8 +17,9 @@ if TYPE_CHECKING:
 
 
 class Format(StrEnum):
-    BUNDLE = "bundle"
     SAFETENSORS = "safetensors"
+    BUNDLE = "bundle"
+    PYTORCH = "pytorch"
     FOLDER = "folder"
 
 
@@ -49,7 +52,10 @@ Like = Annotated[
     str | None, typer.Option("--like", metavar="PATH", help="A model whose names and shapes the result must have.")
 ]
 Output = Annotated[
-    str, typer.Argument(help="The file or folder to write. Optional with --dry-run.", show_default=False)
+    str,
+    typer.Argument(
+        help="A name that ends in .safetensors or .pt, or else a folder. Optional with --dry-run.", show_default=False
+    ),
 ]
 Preset = Annotated[
     str | None,
@@ -61,15 +67,15 @@ Recipe = Annotated[
     str | None, typer.Option(help="A TOML file of rules, or a name that `restride recipes` lists.", metavar="FILE")
 ]
 Config = Annotated[str | None, typer.Option(help="Use this in place of the model's config.json.", metavar="FILE")]
-Alignment = Annotated[int, typer.Option(help="Each tensor of a bundle starts on a multiple of this many bytes.")]
+Alignment = Annotated[
+    int | None, typer.Option(help="Write a bundle, whose tensors start on multiples of this many bytes.")
+]
 OutputFormat = Annotated[
-    Format,
-    typer.Option(
-        help="bundle: aligned buckets. safetensors: one entry per tensor. folder: weights, config and tokenizer."
-    ),
+    Format | None,
+    typer.Option(help="By default, the output's name says which. A bundle has aligned buckets.", show_default=False),
 ]
 MaxBucketSize = Annotated[
-    str | None, typer.Option(help="The largest size of a bucket, such as 512MiB.", metavar="SIZE")
+    str | None, typer.Option(help="Write a bundle with buckets of at most this size, such as 512MiB.", metavar="SIZE")
 ]
 MaxFileSize = Annotated[
     str | None,
@@ -81,7 +87,56 @@ _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?b?\s*
 
 
 def open_client(server: str | None) -> "Client":
-    return restride.connect(server or None)
+    from restride.api.client import connect, local_client
+
+    return connect(server) if server else local_client()
+
+
+def conversion(
+    preset: Preset = None,
+    recipe: Recipe = None,
+    dtype: Dtype = None,
+    overflow: Overflow = None,
+    shard: Shard = None,
+    like: Like = None,
+    config: Config = None,
+    alignment: Alignment = None,
+    format: OutputFormat = None,
+    max_bucket_size: MaxBucketSize = None,
+    max_file_size: MaxFileSize = None,
+) -> dict[str, Any]:
+    """The flags that `prepare` and `pull` share, as the keywords of their calls."""
+    return {
+        "preset": preset,
+        "recipe": recipe,
+        "dtype": dtype,
+        "overflow": overflow,
+        "shard": parse_shard(shard),
+        "like": like,
+        "config": config,
+        "alignment": alignment,
+        "format": format and format.value,
+        "max_bucket_size": None if max_bucket_size is None else parse_size(max_bucket_size),
+        "max_file_size": None if max_file_size is None else parse_size(max_file_size),
+    }
+
+
+def with_conversion(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `conversion` in place of its parameter `keywords`."""
+    shared, own = inspect.signature(conversion).parameters, inspect.signature(command).parameters
+
+    @functools.wraps(command)
+    def with_flags(**flags: Any) -> None:
+        command(keywords=conversion(**{name: flags.pop(name) for name in shared}), **flags)
+
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name in own
+        for parameter in (shared.values() if name == "keywords" else [own[name]])
+    ]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
 
 
 def parse_shard(text: str | None) -> tuple[int, int] | None:

@@ -6,14 +6,15 @@ from typing import Any
 from restride.cli.changes import HEADER, changes_of, masked, pattern, rows
 from restride.cli.output import counted, format_bytes, print_json, print_table, print_text
 from restride.errors import sanitize
-from restride.formats import bundle
+from restride.formats.safetensors import bundle
+from restride.manifest.entries import stored_losses
 from restride.manifest.text import to_fields
 from restride.mapping.validate import describe_losses
-from restride.pipeline.evidence import rests_on_name
+from restride.recipes.roles.candidates import NAME_EVIDENCE
 from restride.tensors import dtypes
 from restride.tensors.device import Device
 from restride.v1.device_pb2 import DeviceOption
-from restride.v1.pack_pb2 import Manifest
+from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
 _BULKY_FIELDS = ("source_header", "config_json", "graph")
@@ -24,7 +25,7 @@ def summary(manifest: Manifest) -> str:
     parts = [counted(len(manifest.tensors), "tensor"), f"{changed:,} changed"]
     size = format_bytes(bundle.place(manifest).data_bytes)
     parts.append(f"{size} in {counted(len(manifest.buckets), 'bucket')}" if manifest.file.format == "bundle" else size)
-    if guessed := sum(map(rests_on_name, manifest.tensors)):
+    if guessed := sum(map(_rests_on_name, manifest.tensors)):
         parts.insert(2, f"{counted(guessed, 'role')} from names alone")
     if manifest.HasField("shard"):
         parts.append(f"rank {manifest.shard.rank} of {manifest.shard.world}")
@@ -62,13 +63,12 @@ def print_tensors(manifest: Manifest) -> None:
     """The tensors of a model that is not prepared."""
     groups = defaultdict(list)
     for entry in manifest.tensors:
-        facts = [dtypes.from_code(entry.source.dtype).name]
-        facts += ["packed"] * bool(entry.source.packed_bits) + ["quantized"] * entry.HasField("quantization")
-        cells = (
-            entry.name,
-            str(tuple(entry.shape)),
-            ", ".join(facts + [f"tied to {entry.tied_to}"] * entry.HasField("tied_to")),
-        )
+        facts = [dtypes.of_message(entry).name]
+        if entry.HasField("quantization"):
+            facts.append("quantized")
+        if entry.HasField("tied_to"):
+            facts.append(f"tied to {entry.tied_to}")
+        cells = entry.name, str(tuple(entry.shape)), ", ".join(facts)
         groups[masked(cells[0]), cells[1], facts[0], masked(cells[2])].append(cells)
     table = [[f"{len(group):,}", *map(pattern, zip(*group, strict=True))] for group in groups.values()]
     print_table(["count", "tensor", "shape", "dtype"], table)
@@ -81,7 +81,7 @@ def print_tensors(manifest: Manifest) -> None:
 def print_left_out(manifest: Manifest) -> None:
     """What the result lacks of its source."""
     if manifest.losses:
-        print_text(f"Lost: {describe_losses(manifest.losses)}.")
+        print_text(f"Lost: {describe_losses(stored_losses(manifest))}.")
     if manifest.file.left_out:
         print_text(f"Left out, as no part of the model: {sanitize(', '.join(manifest.file.left_out))}")
 
@@ -90,7 +90,7 @@ def print_as_json(manifest: Manifest, **more: object) -> None:
     fields: dict[str, Any] = {"preset": "", "buckets": [], "tensors": [], **to_fields(manifest)}
     fields["file"] = {key: value for key, value in fields.get("file", {}).items() if key not in _BULKY_FIELDS}
     fields["device"] = _device(manifest) if manifest.HasField("device_option") else None
-    fields["roles_from_names_alone"] = sum(map(rests_on_name, manifest.tensors))
+    fields["roles_from_names_alone"] = sum(map(_rests_on_name, manifest.tensors))
     for entry, described in zip(manifest.tensors, fields["tensors"], strict=True):
         # Protobuf leaves out what is zero or empty, and a script should not have to know that.
         described.get("source", {}).setdefault("shape", [])
@@ -100,6 +100,11 @@ def print_as_json(manifest: Manifest, **more: object) -> None:
     for bucket, (_, _, padding_bytes) in zip(fields["buckets"], _bucket_figures(manifest), strict=True):
         bucket.update(size_bytes=bucket.get("size_bytes", 0), padding_bytes=padding_bytes)
     print_json(more | fields)
+
+
+def _rests_on_name(entry: ManifestEntry) -> bool:
+    """Whether the entry's role is a guess from its name, which no shape, graph, module or rule confirms."""
+    return bool(entry.role) and NAME_EVIDENCE in entry.reason
 
 
 def _device(manifest: Manifest) -> str:

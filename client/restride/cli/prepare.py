@@ -3,16 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from restride.cli import options
 from restride.cli.options import (
-    Format,
     open_client,
-    parse_shard,
-    parse_size,
 )
 from restride.cli.output import print_text, progress_bar
 from restride.errors import Error, printable, warn
@@ -31,6 +28,7 @@ def _naming_output(output: str, reverse: bool) -> Iterator[None]:
         raise type(error)(error.reason, f"{error.message} {note}", error.status) from None
 
 
+@options.with_conversion
 def command(
     source: Annotated[str, typer.Argument(help="A file, a folder, or hf:owner/name with an optional /file.")],
     output: options.Output = "",
@@ -38,21 +36,12 @@ def command(
         list[str] | None,
         typer.Argument(help="With --reverse: list the shards in rank order, and the output last.", show_default=False),
     ] = None,
-    preset: options.Preset = None,
-    recipe: options.Recipe = None,
-    dtype: options.Dtype = None,
-    overflow: options.Overflow = None,
-    shard: options.Shard = None,
-    like: options.Like = None,
+    *,
+    keywords: dict[str, Any],
     reverse: Annotated[
         bool, typer.Option("--reverse", help="Run the recipe backwards. --like is the original model.")
     ] = False,
-    config: options.Config = None,
     device: Annotated[str | None, typer.Option(help="A device to record in the manifest, such as cuda:0.")] = None,
-    alignment: options.Alignment = 64,
-    format: options.OutputFormat = Format.BUNDLE,
-    max_bucket_size: options.MaxBucketSize = None,
-    max_file_size: options.MaxFileSize = None,
     key: options.Key = None,
     dry_run: options.DryRun = False,
     show_all: options.All = False,
@@ -67,30 +56,19 @@ def command(
     paths = [source, output, *(more or [])]
     sources, output = paths[:-1], paths[-1]
     if not output and not dry_run:
-        raise typer.BadParameter("name the file to write, or pass --dry-run.", param_hint="OUTPUT")
-    most_bytes = None if max_bucket_size is None else parse_size(max_bucket_size)
-    if reverse and dtype:
+        raise typer.BadParameter("name the output, or pass --dry-run.", param_hint="OUTPUT")
+    if reverse and keywords["dtype"]:
         warn("with --reverse, the result has the dtypes of --like, whatever --dtype says.")
     with open_client(server) as client, progress_bar("Preparing") as report, _naming_output(output, reverse):
         manifest = client.prepare(
             sources if more else source,
             output,
-            preset=preset,
-            recipe=recipe,
-            dtype=dtype,
-            overflow=overflow,
-            shard=parse_shard(shard),
-            like=like,
             reverse=reverse,
-            config=config,
             device=device,
-            alignment=alignment,
-            format=format.value,
-            max_bucket_size=most_bytes,
-            max_file_size=None if max_file_size is None else parse_size(max_file_size),
             key=key,
             dry_run=dry_run,
             progress=report,
+            **keywords,
         )
     if json:
         plan.print_as_json(manifest)

@@ -20,10 +20,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from restride.errors import InputError, sanitize, warn
-from restride.formats.bundle import MANIFEST_KEY
-from restride.formats.companions import companions
-from restride.formats.safetensors import Header, read_header
-from restride.formats.shards import INDEX_NAME, Index, is_index, read_index
+from restride.formats.folder.companions import companions
+from restride.formats.folder.index import INDEX_NAME, Index, is_index, read_index
+from restride.formats.safetensors.bundle import MANIFEST_KEY
+from restride.formats.safetensors.header import Header, open_file
 from restride.io.memory_map import open_weights
 from restride.reasons import Reason
 
@@ -214,8 +214,8 @@ def _may_be_stray(listing: Listing, best: _Candidate, other: _Candidate) -> bool
 
 def _header(listing: Listing, file: _Candidate) -> Header | None:
     if file.format == _SAFETENSORS:
-        with suppress(InputError), open_weights(listing.fetch(file.name)) as opened:
-            return read_header(opened)
+        with suppress(InputError):
+            return open_file(listing.fetch(file.name)).header
     return None
 
 

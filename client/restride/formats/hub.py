@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 from restride.errors import Error, InputError, printable, sanitize
 from restride.formats.choosing import Listing, choose_model, is_caffe2, warn_if_shard
-from restride.formats.companions import CONFIG, companions
-from restride.formats.detect import Format, detect
-from restride.formats.shards import read_index
+from restride.formats.folder.companions import CONFIG, companions
+from restride.formats.folder.index import read_index
+from restride.formats.table import FOLDER, ONNX, detect
 from restride.reasons import Reason
 
 PREFIX = "hf:"
@@ -114,10 +114,10 @@ def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool, with_comp
     beside = {CONFIG, *(companions(listing.names) if with_companions else ())}
     if is_caffe2(name):
         beside.update(file for file in listing.names if is_caffe2(file) and "/" not in file)
-    elif (format := detect(path)) is Format.INDEX:
+    elif (format := detect(path)) is FOLDER:
         beside.update(read_index(path).files)
-    elif format is Format.ONNX:
-        from restride.formats.onnx.reader import external_locations
+    elif format is ONNX:
+        from restride.formats.onnx.format import external_locations
 
         beside.update(external_locations(path))
     for file in sorted(beside.intersection(listing.names)):

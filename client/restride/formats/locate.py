@@ -2,13 +2,16 @@
 
 import os
 import stat
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from restride.errors import InputError, sanitize
 from restride.formats import hub
 from restride.formats.choosing import Listing, choose_model, is_caffe2, warn_if_shard
-from restride.io.memory_map import reading
+from restride.formats.folder.companions import TEMPLATES_FOLDER, companions
+from restride.io.memory_map import read_chunks, reading
 from restride.reasons import Reason
 
 
@@ -40,6 +43,13 @@ def locate(
     listing = Listing(text, list_files(path, "onnx"), path.joinpath)
     name = choose_model(listing, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
     return path if name is None or is_caffe2(name) else path / name
+
+
+def companion_readers(folder: Path | None) -> dict[str, Callable[[], Iterator[bytes]]]:
+    """What reads each of the tokenizer's files and the like, by its name."""
+    if folder is None:
+        return {}
+    return {name: partial(read_chunks, folder / name) for name in companions(list_files(folder, TEMPLATES_FOLDER))}
 
 
 def list_files(folder: Path, subfolder: str) -> set[str]:

@@ -41,11 +41,10 @@ class Describer:
         self._room_bytes = ALL_TABLES_BYTES
 
     def describe(self, stored: StoredTensor, into: Tensor, *, readable: bool = True) -> None:
-        size_bytes = dtypes.size_bytes(stored.dtype, math.prod(stored.shape), stored.packed_bits)
-        into.dtype, into.size_bytes, into.packed_bits = stored.dtype.code, size_bytes, stored.packed_bits
-        into.shape.extend(stored.shape)
-        if stored.quantization is not None:
-            into.quantization.CopyFrom(stored.quantization)
+        size_bytes = stored.dtype.size_bytes(math.prod(stored.shape))
+        into.MergeFrom(
+            Tensor(shape=stored.shape, size_bytes=size_bytes, quantization=stored.quantization, **stored.dtype.fields)
+        )
         if not readable:
             return
         if size_bytes > SMALL_BYTES:
@@ -70,7 +69,7 @@ def values_of(tensor: Tensor) -> Array | None:
         return None
     dtype = dtypes.from_code(tensor.dtype)
     shape, data = checked_shape(tensor.shape, dtype), tensor.data
-    if len(data) != dtypes.size_bytes(dtype, math.prod(shape)):
+    if len(data) != dtype.size_bytes(math.prod(shape)):
         return None
     return np.frombuffer(data, dtype.numpy).reshape(shape)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +11,22 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from restride.errors import InputError, error_context
-from restride.formats.detect import START_BYTES, Format, detect_graph
 from restride.io.memory_map import check_start, map_read_only, open_weights
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 
 ModelFile = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+_START_BYTES = 4096
+# A protobuf message begins with the tag of one of its fields.
+_ONNX_TAGS, _CAFFE2_TAGS = (b"\x08", b"\x3a"), (b"\x0a", b"\x12")
+_CONTROL_BYTES = frozenset(range(32)).difference(b"\t\n\r")
+
+
+class Encoding(Enum):
+    ONNX = auto()
+    CAFFE2_BINARY = auto()
+    CAFFE2_TEXT = auto()
 
 
 class Content(NamedTuple):
@@ -24,8 +35,14 @@ class Content(NamedTuple):
     """None for bytes."""
 
     @property
-    def format(self) -> Format:
-        return detect_graph(self.data[:START_BYTES].tobytes())
+    def encoding(self) -> Encoding | None:
+        start = self.data[:_START_BYTES].tobytes()
+        if start.startswith(_ONNX_TAGS):
+            return Encoding.ONNX
+        # The tag of a binary net's operator is a control character, and so is the length of a short name.
+        if _CONTROL_BYTES.isdisjoint(start):
+            return Encoding.CAFFE2_TEXT
+        return Encoding.CAFFE2_BINARY if start.startswith(_CAFFE2_TAGS) else None
 
 
 def not_a_model(cause: str) -> InputError:

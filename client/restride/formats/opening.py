@@ -1,29 +1,24 @@
-"""Opens a model of any format as a `Source`.
-
-The readers of checkpoints and graphs are imported when they are needed, which keeps the others quick to start.
-"""
+"""Opens a model of any format as a `Source`, with its config."""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize, warn
-from restride.formats import bundle, safetensors
-from restride.formats.companions import CONFIG
-from restride.formats.detect import Format, detect
-from restride.formats.npz import read_npy, read_npz
-from restride.formats.prepared import has_manifest, open_prepared_shards
-from restride.formats.shards import read_index, read_shards
-from restride.formats.source import RunInitNet, Source, StoredTensor
-from restride.io.memory_map import map_read_only, open_weights, read_chunks, reading
-from restride.manifest.maps import storage_of
-from restride.manifest.marks import SHARD_KEY
+from restride.formats.folder.companions import CONFIG
+from restride.formats.folder.index import read_index
+from restride.formats.safetensors.header import open_file
+from restride.formats.safetensors.prepared import has_manifest, of_file, of_index
+from restride.formats.source import Opening, Source, StoredTensor
+from restride.formats.table import FOLDER, PYTORCH, SAFETENSORS, Format, detect
+from restride.io.memory_map import read_chunks, reading
 from restride.reasons import Reason
+from restride.v1.graph_pb2 import Graph
+from restride.v1.pack_pb2 import Manifest
 
 _OTHER_FORMATS = "Restride also reads safetensors, .npz, .npy and PyTorch checkpoints."
 _DEEPSPEED_KEYS = frozenset(("ds_version", "ds_config", "param_shapes"))
@@ -34,44 +29,51 @@ _CONSOLIDATE = (
 
 
 def open_model(
-    path: Path,
-    run_init_net: RunInitNet,
-    as_original: Callable[[bundle.Prepared], Source] | None = None,
-    key: str | None = None,
+    path: Path, run_init_net: Callable[[Graph], Mapping[str, StoredTensor]], key: str | None = None
 ) -> Source:
-    """The model at a path that `locate` gave, with the config.json beside it.
+    """The model at a path that `locate` gave. `key` chooses an entry of a checkpoint."""
 
-    A prepared model opens as the tensors that it stores, or if it lost nothing, as what `as_original` makes of it.
-    `key` chooses an entry of a PyTorch checkpoint.
-    """
+    def read(path: Path, format: Format, key: str | None) -> Source:
+        try:
+            return format.module.read(path, Opening(run_init_net, read_shard, key))
+        except InputError as error:
+            if error.reason != Reason.NOT_A_MODEL:
+                raise
+            raise InputError(error.reason, f"{error.message} {_OTHER_FORMATS}") from None
 
-    def resolved(source: Source) -> Source:
-        prepared = source.prepared
-        return as_original(prepared) if as_original and prepared and not prepared.manifest.losses else source
+    def read_shard(shard: Path) -> Source:
+        if (format := detect(shard)) is FOLDER:
+            raise InputError(Reason.INVALID_FILE, f"{sanitize(shard)}: expected a shard, but this is an index.")
+        return read(shard, format, None)
 
     format = detect(path)
-    if key is not None and format is not Format.PYTORCH:
+    if key is not None and not format.has_entries:
         raise InputError(
             Reason.INVALID_ARGUMENT,
             f"{sanitize(path)}: a key chooses an entry of one PyTorch checkpoint, which this is not. To leave tensors "
             "out of any model, use a rule with `drop`.",
         )
-    if format is not Format.INDEX:
-        source = _open_file(path, run_init_net, key)
-    elif has_manifest(index := read_index(path)):
-        source = stored_source(open_prepared_shards(index))
-    else:
-        source = read_shards(index, lambda shard: resolved(_open_file(shard, run_init_net)))
+    source = read(path, format, key)
     with error_context(path):
-        if source.prepared is None and source.graph is None:
-            _check_not_placeholders(source, is_checkpoint=format is Format.PYTORCH)
-        _check_names(source := resolved(source))
-    # A manifest has its original's config. The tensors that a folder stores go with the folder's own.
-    is_folder = source.prepared is not None and CONFIG in source.prepared.manifest.file.folder_files
-    has_config = (source.config_json and not is_folder) or source.graph is not None
-    if has_config or not os.path.lexists(config := path.parent / CONFIG):
-        return source
-    return replace(source, config_json=read_config(config))
+        if source.manifest is None and source.graph is None:
+            _check_not_placeholders(source, is_checkpoint=format is PYTORCH)
+        _check_names(source)
+    return replace(source, path=path)
+
+
+def manifest_of(path: Path) -> Manifest | None:
+    """The manifest of a model that Restride wrote, or None for any other."""
+    format = detect(path)
+    if format is FOLDER and has_manifest((index := read_index(path)).metadata):
+        return of_index(index).manifest
+    if format is SAFETENSORS and has_manifest((file := open_file(path)).header.metadata):
+        return of_file(file).manifest
+    return None
+
+
+def config_beside(path: Path) -> str | None:
+    """The text of the config.json beside a file, if there is one."""
+    return read_config(config) if os.path.lexists(config := path.parent / CONFIG) else None
 
 
 def read_config(path: Path) -> str:
@@ -85,72 +87,6 @@ def read_config(path: Path) -> str:
     elif "\ufffd" in text:
         warn(f"{sanitize(path)}: some characters are not valid UTF-8, and are read as U+FFFD. Save the file as UTF-8.")
     return text
-
-
-def irreplaceable_files(path: Path) -> Iterator[Path]:
-    """The model's files that `restore` cannot give back byte for byte: all but a lone safetensors file."""
-    yield path.parent / CONFIG
-    match detect(path):
-        case Format.SAFETENSORS:
-            pass
-        case Format.INDEX:
-            yield from (path, *(path.parent / name for name in read_index(path).files))
-        case Format.NPY | Format.NPZ | Format.PYTORCH:
-            yield path
-        case _:
-            from restride.formats.graphs import files_of
-
-            yield from files_of(path)
-
-
-def stored_source(prepared: bundle.Prepared) -> Source:
-    """The tensors as a prepared file holds them. Reading one checks its digest."""
-    tensors = []
-    owners: dict[object, str] = {}
-    for index, (entry, output) in enumerate(zip(prepared.manifest.tensors, prepared.tensor_map.outputs, strict=True)):
-        name, (dtype, shape, _, packed_bits) = output.name, output.spec
-        owner = owners.setdefault(storage_of(entry), name)
-        quantization = entry.quantization if entry.HasField("quantization") else None
-        read = partial(prepared.read, index)
-        tensors.append(
-            StoredTensor(name, dtype, shape, read, packed_bits, quantization, None if owner == name else owner)
-        )
-    file, shard = prepared.manifest.file, prepared.manifest.shard
-    metadata = dict(file.metadata) | ({SHARD_KEY: f"{shard.rank}/{shard.world}"} if shard.world else {})
-    return Source(tensors, config_json=file.config_json, metadata=metadata, prepared=prepared)
-
-
-def _open_file(path: Path, run_init_net: RunInitNet, key: str | None = None) -> Source:
-    match detect(path):
-        case Format.SAFETENSORS:
-            return _open_safetensors(path)
-        case Format.NPY:
-            return read_npy(path)
-        case Format.NPZ:
-            return read_npz(path)
-        case Format.PYTORCH:
-            from restride.formats.pytorch.reader import read_checkpoint
-
-            return read_checkpoint(path, key)
-        case format:
-            from restride.formats.caffe2.reader import read_caffe2
-            from restride.formats.onnx.reader import read_onnx
-
-            try:
-                return read_onnx(path) if format is Format.ONNX else read_caffe2(path, run_init_net)
-            except InputError as error:
-                if error.reason != Reason.NOT_A_MODEL:
-                    raise
-                raise InputError(error.reason, f"{error.message} {_OTHER_FORMATS}") from None
-
-
-def _open_safetensors(path: Path) -> Source:
-    with open_weights(path) as file:
-        header = safetensors.read_header(file)
-        mapped = map_read_only(file)
-        if bundle.MANIFEST_KEY not in header.metadata:
-            return safetensors.as_source(header, mapped)
-        return stored_source(bundle.as_prepared(path, header, mapped))
 
 
 def _check_not_placeholders(source: Source, *, is_checkpoint: bool) -> None:

@@ -1,70 +1,88 @@
-"""What every reader gives: the tensors of a model, unread until they are asked for."""
+"""What every format gives: the tensors of a model, unread until they are asked for."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from restride.errors import Error, sanitize
-from restride.mapping.compose import compose
-from restride.mapping.conversion import Conversion
+from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
-from restride.mapping.windows import Data
+from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array, DType
 from restride.v1.graph_pb2 import Graph
+from restride.v1.pack_pb2 import Manifest
 from restride.v1.tensor_pb2 import Quantization
 
-if TYPE_CHECKING:
-    from restride.formats.bundle import Prepared
 
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
+class StoredTensor(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    read: Callable[[], Array]
-    """The values, in native byte order, mapped from the file where it allows. With `packed_bits`, their bytes."""
-    packed_bits: int = 0
+    open: Callable[[], Reader]
     quantization: Quantization | None = None
     tied_to: str | None = None
-    """The name of an earlier, untied tensor with the same storage."""
+    """The name of the first tensor that has the same memory, unless that is this one."""
     layout: str = ""
-    sizes: Mapping[str, int] = field(default_factory=dict)
-    bits: Callable[[], Data] | None = None
-    """A cheaper way to the elements' bits, if there is one. A tensor on a device is then read a window at a time."""
+    sizes: Mapping[str, int] = {}
 
-    def data(self) -> Data:
-        """What a conversion reads. An array may have the dtype's carrier in place of the dtype."""
-        return (self.bits or self.read)()
+    def read(self) -> Array:
+        """The values, mapped from the file where it allows. For a dtype with blocks, their bytes."""
+        return self.open().read().view(self.dtype.numpy)
 
 
-RunInitNet = Callable[[Graph], Mapping[str, StoredTensor]]
-"""Gives the blobs that the operators of a Caffe2 init net compute."""
+def loading(load: Callable[[], Array]) -> Callable[[], Reader]:
+    """The `open` of a tensor that comes as one array."""
+    return lambda: ArrayReader(load())
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """A model, from a file or from memory. It stands for the tensors that it holds."""
+
     tensors: Sequence[StoredTensor]
     graph: Graph | None = None
     config_json: str = ""
     safetensors_header: str | None = None
-    """Verbatim, if the source is one safetensors file."""
+    """Verbatim, if the source is one plain safetensors file."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     """What a safetensors file of these tensors should say under `__metadata__`."""
     left_out: Sequence[str] = ()
     """The names of entries that are no part of the model, such as a checkpoint's epoch."""
-    prepared: "Prepared | None" = None
-    """Set if the tensors are those that a prepared file stores."""
-    undo: Conversion | None = None
-    """Set if the tensors are the original of a prepared file, and are made from it by this."""
+    manifest: Manifest | None = None
+    """If Restride wrote it."""
+    made_by: TensorMap | None = None
+    """The map that `manifest` stores."""
+    title: str = ""
+    """The path as it was given, for messages."""
+    path: Path | None = None
+    """Of its file, or of its index."""
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's own objects, if it is in memory."""
+    module: Any = None
+    """A `torch.nn.Module` whose layers' classes tell roles."""
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its other files are."""
+        return self.path and (self.path if self.path.is_dir() else self.path.parent)
 
     def conversion(self, tensor_map: TensorMap) -> Conversion:
-        """Of a map whose inputs are these tensors. No restored copy of a prepared file is ever in memory."""
-        if self.undo:
-            return Conversion(compose(self.undo.tensor_map, tensor_map), self.undo.read)
-        return Conversion(tensor_map, lambda index: self.tensors[index].data())
+        """Of a map whose inputs are these tensors."""
+        return Conversion(tensor_map, lambda index: self.tensors[index].open())
+
+
+class Opening(NamedTuple):
+    """What a format may need in order to read a model."""
+
+    run_init_net: Callable[[Graph], Mapping[str, StoredTensor]]
+    """Gives the blobs that the operators of a Caffe2 init net compute."""
+    open_shard: Callable[[Path], Source]
+    """Reads another file, of any format."""
+    key: str | None = None
+    """The entry of a checkpoint that holds the model."""
 
 
 @contextmanager

@@ -8,14 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from restride.errors import Error, InputError, sanitize, warn
+from restride.errors import Error, InputError, sanitize
 from restride.io.partials import partial_output, partial_path, remove
 from restride.io.watching import finish_watching
 from restride.reasons import Reason
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_GRAPH_FORMATS = (".onnx", ".pb", ".pbtxt", ".tflite")
-_OTHER_FORMATS = (*_GRAPH_FORMATS, ".ckpt", ".gguf", ".h5", ".keras", ".msgpack", ".npy", ".npz", ".pt", ".pth")
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -36,6 +34,24 @@ def output_path(path: str | os.PathLike[str]) -> Path:
     return target
 
 
+def output_folder(path: str | os.PathLike[str]) -> Path:
+    """Refuses what cannot be the path of a folder to write. A symbolic link is followed."""
+    target = Path(os.path.realpath(as_path(path)))
+    if os.path.exists(target) and not target.is_dir():
+        raise InputError(
+            Reason.CANNOT_WRITE,
+            f"{sanitize(path)}: this is a file, and the output is a folder. Name a folder, or a file that ends in "
+            ".safetensors or .pt.",
+        )
+    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
+        raise InputError(
+            Reason.CANNOT_WRITE,
+            f"{sanitize(path) or '.'}: the output is replaced as a whole, so it cannot be a mount point or the current "
+            "folder. Name a new folder inside it.",
+        )
+    return target
+
+
 def check_not_a_source(output: Path, sources: Iterable[str | os.PathLike[str]]) -> None:
     """Refuses an output that is one of `sources` under any name, or is the folder that holds one.
 
@@ -50,27 +66,6 @@ def check_not_a_source(output: Path, sources: Iterable[str | os.PathLike[str]]) 
                 Reason.OUTPUT_IS_SOURCE,
                 f"{sanitize(output)}: this {kind} part of the source, which would be lost. Choose another output.",
             )
-
-
-def check_not_another_format(output: Path) -> None:
-    """Refuses to put a safetensors file in the place of a model that its name says is in another format.
-
-    If there is no such model, the name alone gets a warning.
-    """
-    suffix = output.suffix.lower()
-    if suffix in _OTHER_FORMATS:
-        with suppress(OSError), output.open("rb") as file:
-            # The header of a safetensors file follows its length.
-            if file.read(9)[8:] not in (b"", b"{"):
-                raise InputError(
-                    Reason.OUTPUT_HAS_OTHER_FORMAT,
-                    f"{sanitize(output)}: this file would be replaced by a safetensors file, which its readers cannot "
-                    "open. Choose another output, such as one that ends in .safetensors.",
-                )
-        warn(
-            f"{sanitize(output)}: the output is a safetensors file{' with no graph' * (suffix in _GRAPH_FORMATS)}, "
-            f"whatever its name. Programs that read {suffix} files cannot open it."
-        )
 
 
 @contextmanager

@@ -1,4 +1,9 @@
-"""Opens and maps files, so that a model costs no memory until it is read."""
+"""Opens and maps files, so that a model costs no memory until it is read.
+
+Sources are mapped, and not read by ranges. A range costs one more copy, and a slab of a transposition needs a little
+of every row, which takes either a call for each row or a pass over the whole tensor. A mapping also holds no
+descriptor, and outlives the file's name. Its price is `bus_errors.py`.
+"""
 
 import mmap
 import os
@@ -71,9 +76,9 @@ def check_start(start: bytes) -> None:
         raise InputError(Reason.LFS_POINTER, "this is a Git LFS pointer, not the weights. Run: git lfs pull")
 
 
-def map_read_only(file: BinaryIO) -> Array:
+def map_read_only(file: BinaryIO, alignment_bytes: int = 1) -> Array:
     """The file's bytes. Inside `watching_sources`, reading them is safe even if the file shrinks."""
-    data = _map(file, mmap.ACCESS_READ, 1)
+    data = _map(file, mmap.ACCESS_READ, alignment_bytes)
     # Every view of the array keeps its base alive, and so the mapping.
     watch_mapping(Path(file.name), data.base, data.ctypes.data, data.nbytes)
     return data

@@ -7,7 +7,6 @@ layout that has no mark of its own is written as `pt`, with a key of ours beside
 import re
 from collections.abc import Mapping
 
-from restride.manifest.maps import stored_layout
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 FORMAT_KEY = "format"
@@ -46,8 +45,8 @@ def mark_file(manifest: Manifest) -> None:
         metadata.pop(key, None)
     metadata.setdefault(FORMAT_KEY, _PYTORCH)
     mark = _MARKS.get(manifest.preset or stored_for(metadata))
-    changed = [entry for entry in manifest.tensors if entry.HasField("transform") or (mark and entry.steps)]
-    if not changed:
+    changed = [entry for entry in manifest.tensors if entry.HasField("transform")]
+    if not (changed or (mark and any(entry.steps for entry in manifest.tensors))):
         return
     if mark and not any(_contradicts(entry, mark) for entry in changed):
         marks = {FORMAT_KEY: mark, LAYOUT_KEY: ""}
@@ -72,5 +71,5 @@ def source_metadata(manifest: Manifest) -> dict[str, str]:
 
 def _contradicts(entry: ManifestEntry, mark: str) -> bool:
     """Whether a rule gave a weight a layout that the mark's framework does not use."""
-    layout = stored_layout(entry)
+    layout = entry.layout
     return not entry.role and bool(_WEIGHT_LAYOUT.fullmatch(layout)) and not _OWN_LAYOUTS[mark].fullmatch(layout)

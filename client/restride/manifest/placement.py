@@ -7,23 +7,35 @@ from restride import limits
 from restride.errors import InputError, prefixed, sanitize
 from restride.mapping.tensor_map import Output, TensorMap
 from restride.mapping.validate import inconsistent
+from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import TensorSpec
+from restride.tensors.ties import Ties
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
+DEFAULT_ALIGNMENT_BYTES = 64
 
-def place(manifest: Manifest, outputs: Sequence[Output], owners: Sequence[int], max_bucket_bytes: int) -> None:
+
+def check_alignment(alignment_bytes: int) -> None:
+    if alignment_bytes < 1 or alignment_bytes & (alignment_bytes - 1):
+        raise InputError(
+            Reason.INVALID_ALIGNMENT, f"the alignment is {alignment_bytes} bytes, but must be a power of two."
+        )
+    limits.ALIGNMENT_BYTES.check(alignment_bytes)
+
+
+def place(manifest: Manifest, outputs: Sequence[Output], ties: Ties, max_bucket_bytes: int) -> None:
     """Gives each entry a span, and adds buckets as they are needed, with one open for each dtype."""
     most_bytes, alignment_bytes = max_bucket_bytes or limits.BUFFER_BYTES.most, manifest.alignment_bytes
     buckets: list[tuple[DType, int]] = []
     open_buckets: dict[DType, int] = {}
     places: list[tuple[int, int]] = []
     for index, (output, entry) in enumerate(zip(outputs, manifest.tensors, strict=True)):
-        if owners[index] != index:
-            places.append(places[owners[index]])
+        if ties[index] != index:
+            places.append(places[ties[index]])
         else:
-            dtype, size_bytes = dtypes.UINT8 if output.spec.packed_bits else output.spec.dtype, entry.size_bytes
+            dtype, size_bytes = output.spec.addressable().dtype, entry.size_bytes
             end = buckets[open_buckets[dtype]][1] if dtype in open_buckets else 0
             begin = end + -end % max(alignment_bytes, dtype.width_bytes)
             if dtype not in open_buckets or (begin and begin + size_bytes > most_bytes):
@@ -36,35 +48,35 @@ def place(manifest: Manifest, outputs: Sequence[Output], owners: Sequence[int], 
         manifest.buckets.add(dtype=dtype.code, size_bytes=size_bytes)
 
 
-def checked_owners(manifest: Manifest, tensor_map: TensorMap) -> list[int]:
-    """For each entry, the first that has its span. Only tied entries with the same content may share any bytes."""
+def checked_ties(manifest: Manifest, tensor_map: TensorMap) -> Ties:
+    """Only entries that say that they are tied, and are the same change of the same memory, may share any bytes."""
     buckets = _checked_buckets(manifest)
     outputs = tensor_map.outputs
     positions: dict[str, int] = {}
     firsts: dict[Hashable, int] = {}
-    owners, spans = [], []
+    ties, spans = [], []
     for index, (entry, output) in enumerate(zip(manifest.tensors, outputs, strict=True)):
         span = entry.bucket, entry.offset_bytes, entry.size_bytes
         try:
             _check_span(entry, output.spec, buckets)
-            storage = positions.get(entry.tied_to) if entry.HasField("tied_to") else index
-            if storage is None:
+            stated = positions.get(entry.tied_to) if entry.HasField("tied_to") else index
+            if stated is None:
                 raise inconsistent("it must be tied to an earlier entry")
         except InputError as error:
             raise prefixed(output.name, error) from None
         positions[output.name] = index
-        owner = firsts.setdefault((storage, span), index)
-        if owner != index and tensor_map.content(outputs[owner]) != tensor_map.content(output):
-            owner = index
-        owners.append(owner)
-        if owner == index and span[2]:
+        tied_to = firsts.setdefault((stated, span), index)
+        if tied_to != index and tensor_map.tie_key(outputs[tied_to]) != tensor_map.tie_key(output):
+            tied_to = index
+        ties.append(tied_to)
+        if tied_to == index and span[2]:
             spans.append((*span, index))
     spans.sort()
     for (bucket, begin, size_bytes, first), (next_bucket, next_begin, _, second) in pairwise(spans):
         if bucket == next_bucket and begin + size_bytes > next_begin:
             names = f"{sanitize(outputs[first].name)} and {sanitize(outputs[second].name)}"
             raise inconsistent(f"{names} overlap in bucket {bucket}")
-    return owners
+    return ties
 
 
 def _checked_buckets(manifest: Manifest) -> list[tuple[DType, int]]:

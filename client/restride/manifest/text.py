@@ -13,7 +13,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from restride.errors import InputError, sanitize
-from restride.manifest.maps import check_format_version
+from restride.manifest.entries import check_format_version
 from restride.reasons import Reason
 from restride.v1.device_pb2 import DeviceOption
 from restride.v1.graph_pb2 import Graph

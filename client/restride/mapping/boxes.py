@@ -127,6 +127,15 @@ def inverses(boxes: Iterable[Box]) -> Boxes:
     return tuple(simplified(box.inverse()) for box in boxes)
 
 
+def are_same(first: Boxes, second: Boxes) -> bool:
+    """Whether both take the same elements to the same places, however they are cut into boxes."""
+    if set(first) == set(second):
+        return True
+    shared = chained(first, inverses(second))
+    counts = {sum(box.elements for box in boxes) for boxes in (first, second, shared)}
+    return len(counts) == 1 and shared == in_place(shared)
+
+
 def in_place(boxes: Iterable[Box]) -> Boxes:
     """Boxes that take each element of the target side to itself."""
     return tuple(Box(box.shape, box.offset, box.strides, box.offset, box.strides) for box in boxes)

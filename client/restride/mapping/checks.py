@@ -1,55 +1,68 @@
 """The checks of a tensor map that only the data can answer: padding holds no data, and replicas are equal."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from restride.errors import InputError, sanitize
-from restride.mapping import windows
 from restride.mapping.boxes import Box, Boxes, chained, run
-from restride.mapping.conversion import Read
-from restride.mapping.tensor_map import Input, TensorMap
-from restride.mapping.windows import Data
+from restride.mapping.interfaces import Conversion, Reader
+from restride.mapping.restrict import slabs
+from restride.mapping.windows import ArrayReader, gather
 from restride.reasons import Reason
 from restride.tensors import casts, dtypes
-from restride.tensors.dtypes import Array
+from restride.tensors.dtypes import Array, DType
 from restride.tensors.views import contiguous_strides
 
-_BLOCK_ELEMENTS = 1 << 20
+_SLAB_ELEMENTS = 1 << 20
 
 
-def check_inputs(tensor_map: TensorMap, read: Read) -> None:
-    def typed(index: int) -> Data:
-        data, dtype = read(index), tensor_map.inputs[index].spec.addressable().dtype
-        return data.view(dtype.numpy) if isinstance(data, np.ndarray) else data
+def check_inputs(conversion: Conversion) -> None:
+    inputs = conversion.tensor_map.inputs
 
-    for index, checked in enumerate(tensor_map.inputs):
+    def held(index: int) -> _Held:
+        return _Held(conversion.open(conversion.tensor_map.untied(index)), inputs[index].spec.dtype)
+
+    for index, checked in enumerate(inputs):
         if not checked.checks:
             continue
-        found = typed(index)
+        found = held(index)
         for source, boxes in checked.checks:
-            if isinstance(source, bytes):
-                check_part(checked, found, None, np.frombuffer(source, checked.spec.dtype.numpy), boxes)
-            else:
-                check_part(checked, found, tensor_map.inputs[source].name, typed(source), boxes)
+            if isinstance(source, int):
+                if not _agree(found, held(source), boxes):
+                    raise _differ(checked.name, inputs[source].name)
+            elif not _agree(found, _Held(ArrayReader(np.frombuffer(source, found.dtype.carrier)), found.dtype), boxes):
+                raise _holds_data(checked.name)
 
 
-def check_part(checked: Input, found: Data, original: str | None, expected: Data, boxes: Boxes) -> None:
-    """Compares the targets of the boxes in `found` with their sources in `expected`, a block at a time."""
+class _Held(NamedTuple):
+    reader: Reader
+    dtype: DType
+
+    def values(self, box: Box, elements: range) -> Array:
+        """Some of the box's sources, counted in C order of its shape."""
+        in_order = box._replace(offset=0, strides=contiguous_strides(box.shape, 1))
+        boxes = chained([in_order], run(elements.start, 0, len(elements)))
+        return gather(self.reader, boxes, np.empty(len(elements), self.dtype.carrier))
+
+
+def _agree(found: _Held, expected: _Held, boxes: Boxes) -> bool:
+    """Compares the targets of the boxes in `found` with their sources in `expected`, bit for bit.
+
+    Replicas of two dtypes were each rounded on their own, so they agree if one number can give both.
+    """
     for box in boxes:
-        order = contiguous_strides(box.shape, 1)
-        sources = Box(box.shape, box.source_offset, box.source_strides, 0, order)
-        targets = Box(box.shape, box.offset, box.strides, 0, order)
-        for begin in range(0, box.elements, _BLOCK_ELEMENTS):
-            length = min(_BLOCK_ELEMENTS, box.elements - begin)
-            block = run(begin, 0, length)
-            values = _gather(found, chained([targets], block), length)
-            if not _agree(values, _gather(expected, chained([sources], block), length)):
-                raise _holds_data(checked) if original is None else _differ(checked.name, original)
+        for elements in slabs(box.shape, _SLAB_ELEMENTS):
+            first, second = found.values(box.inverse(), elements), expected.values(box, elements)
+            if found.dtype is expected.dtype:
+                if first.tobytes() != second.tobytes():
+                    return False
+            elif not _could_be_equal(first.view(found.dtype.numpy), second.view(expected.dtype.numpy)):
+                return False
+    return True
 
 
-def _agree(first: Array, second: Array) -> bool:
-    """Bit for bit. Replicas of two dtypes were each rounded on their own, so they agree if one number can give both."""
-    if first.dtype == second.dtype:
-        return first.tobytes() == second.tobytes()
+def _could_be_equal(first: Array, second: Array) -> bool:
     with np.errstate(all="ignore"):
         (low, high), (other_low, other_high) = _unrounded(first), _unrounded(second)
         both_nan = np.isnan(low) & np.isnan(other_low)
@@ -67,21 +80,10 @@ def _unrounded(array: Array) -> tuple[Array, Array]:
     return np.where(finite == -largest, -np.inf, finite - error), np.where(finite == largest, np.inf, finite + error)
 
 
-def _gather(data: Data, boxes: Boxes, length: int) -> Array:
-    result = None
-    for window, box in windows.windows(data, boxes):
-        values = windows.read(data, window)
-        result = np.empty(length, values.dtype) if result is None else result
-        np.copyto(windows.view(result, box.shape, box.offset, box.strides), values)
-    assert result is not None
-    return result
-
-
-def _holds_data(checked: Input) -> InputError:
-    layout = f"its layout {checked.layout}".rstrip()
+def _holds_data(name: str) -> InputError:
     return InputError(
         Reason.PADDING_HOLDS_DATA,
-        f"{sanitize(checked.name)}: {layout} has values beyond the stated sizes, which would be lost. Expected padding "
+        f"{sanitize(name)}: it has values beyond the stated sizes of its layout, which would be lost. Expected padding "
         "there. Check the rule's sizes.",
     )
 

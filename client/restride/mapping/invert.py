@@ -15,12 +15,13 @@ from restride.reasons import Reason
 from restride.tensors import casts
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import TensorSpec
+from restride.tensors.ties import Ties
 
 
-def invert(tensor_map: TensorMap, ties: Sequence[int] | None = None) -> TensorMap:
+def invert(tensor_map: TensorMap, ties: Ties | None = None) -> TensorMap:
     """The map from the outputs back to the inputs, exactly. It refuses a map that lost anything.
 
-    `ties` gives, for each output, the first that has the same storage.
+    `ties` are those of the memory that holds the outputs.
     """
     if lost := list(losses(tensor_map)):
         raise InputError(
@@ -31,8 +32,8 @@ def invert(tensor_map: TensorMap, ties: Sequence[int] | None = None) -> TensorMa
     inverse = invert_with_originals(tensor_map)
     inputs = inverse.inputs[: len(tensor_map.outputs)]
     if ties is not None:
-        inputs = [each if ties[at] == at else each._replace(tied_to=ties[at]) for at, each in enumerate(inputs)]
-    return inverse._replace(inputs=inputs, exact=True)
+        inputs = [held if ties[at] == at else held._replace(tied_to=ties[at]) for at, held in enumerate(inputs)]
+    return inverse._replace(inputs=inputs)
 
 
 def invert_with_originals(tensor_map: TensorMap) -> TensorMap:
@@ -54,7 +55,8 @@ def invert_with_originals(tensor_map: TensorMap) -> TensorMap:
         for read, supplier, same in replicas:
             checks[reads[read][0]].append(Part(reads[supplier][0], same))
         parts = [Part(reads[read][0], boxes) for read, boxes in supplied]
-        parts += [Part(len(outputs) + index, missing)] * bool(missing)
+        if missing:
+            parts.append(Part(len(outputs) + index, missing))
         results.append(Output(source.name, source.spec, (*parts, *padding)))
     inputs = [Input(output.name, output.spec, tuple(checks.get(at, ()))) for at, output in enumerate(outputs)]
     inputs += [Input(source.name, source.spec) for source in tensor_map.inputs]

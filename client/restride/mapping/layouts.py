@@ -52,10 +52,6 @@ def digits_of(layout: Layout, sizes: Mapping[str, int]) -> Digits:
     return digits
 
 
-def reversed_run(length: int) -> Boxes:
-    return (Box((length,), length - 1, (-1,), 0, (1,)),) if length > 1 else run(0, 0, length)
-
-
 def moves(source: Digits, target: Digits, indices: Mapping[str, Boxes]) -> Boxes:
     """`indices` takes each letter's indices in the source to those in the target. A side that lacks one has index 0."""
     if not all(indices.values()):

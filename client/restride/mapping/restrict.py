@@ -1,10 +1,11 @@
 """Cuts an output of a tensor map down to a range of its elements."""
 
+import math
 from collections.abc import Iterator
 
 from restride.mapping.boxes import chained, run
 from restride.mapping.tensor_map import Output, Part
-from restride.tensors.spec import TensorSpec
+from restride.tensors.spec import Shape
 
 
 def restrict(output: Output, elements: range) -> Output:
@@ -19,12 +20,12 @@ def restrict(output: Output, elements: range) -> Output:
     return Output(output.name, output.spec.addressable().reshaped((len(elements),)), tuple(parts))
 
 
-def slabs(spec: TensorSpec, most_elements: int) -> Iterator[range]:
+def slabs(shape: Shape, most_elements: int) -> Iterator[range]:
     """Ranges that cover a tensor, in whole rows of as many of its last axes as fit, so that they cut few boxes."""
-    row = 1
-    for size in () if spec.packed_bits else reversed(spec.shape):
+    row, length = 1, math.prod(shape)
+    for size in reversed(shape):
         if row * size > most_elements:
             break
         row *= size or 1
     step = max(1, most_elements // row) * row
-    return (range(begin, min(begin + step, spec.length)) for begin in range(0, spec.length, step))
+    return (range(begin, min(begin + step, length)) for begin in range(0, length, step))

@@ -2,7 +2,7 @@
 
 A recipe says what the user wants, and a copy plan says which bytes move. The map lies between them. It is an immutable
 value that is made from names and shapes alone. Joins, splits, stacks, shards and layout changes all have the same form
-in it, so its five operations serve them all: `validate`, `invert`, `restrict`, `compose`, and the server's `lower`.
+in it, so its four operations serve them all: `validate`, `invert`, `restrict`, and the server's `lower`.
 
 For example, joining `q` of shape (4, 3) and `k` of shape (2, 3) along their rows, and transposing the result, is one
 output of shape (3, 6) with two parts:
@@ -26,9 +26,8 @@ from restride.errors import InputError, sanitize
 from restride.mapping.boxes import Boxes, run
 from restride.reasons import Reason
 from restride.tensors.dtypes import DType
-from restride.tensors.layout_change import LayoutChange
 from restride.tensors.spec import TensorSpec
-from restride.v1.tensor_pb2 import Quantization, Tensor
+from restride.tensors.ties import Ties, ties_of
 
 
 class Part(NamedTuple):
@@ -43,25 +42,13 @@ class Input(NamedTuple):
     checks: tuple[Part, ...] = ()
     """What some of its elements must equal: a constant where they are padding, and another input where a replica."""
     tied_to: int | None = None
-    """The index of an earlier, untied input that has the same storage."""
-    labels: Tensor | None = None
-    """The description that it came with, which also has its layout, device and quantization."""
-    layout: str = ""
-    """The layout that it is read in, if it has padding."""
+    """The index of the first input that has the same memory, unless that is this one."""
 
 
 class Output(NamedTuple):
     name: str
     spec: TensorSpec
     parts: tuple[Part, ...]
-    change: LayoutChange | None = None
-    """Set if the parts amount to this layout change of one input."""
-    quantization: Quantization | None = None
-    layout: str = ""
-    role: str = ""
-    reason: str = ""
-    steps: str = ""
-    """What else the parts do, in words."""
 
     @property
     def sources(self) -> list[int]:
@@ -74,41 +61,26 @@ class TensorMap(NamedTuple):
     outputs: Sequence[Output]
     overflow: str = "refuse"
     """What a cast does with a finite value that is too large."""
-    exact: bool = False
-    """Set if every cast is known to change no value, because it undoes one that widened."""
     shard: tuple[int, int] = (0, 1)
     """The rank whose share the outputs are, and the number of ranks."""
 
-    def storage(self, index: int) -> int:
+    def untied(self, index: int) -> int:
         """The input that holds this one's data: itself, unless it is tied."""
         tied_to = self.inputs[index].tied_to
         return index if tied_to is None else tied_to
 
-    def content(self, output: Output) -> Hashable:
-        """Equal for outputs that are the same change of the same storage, and so can be tied."""
-        parts = tuple((self.storage(at) if isinstance(at, int) else at, boxes) for at, boxes in output.parts)
-        if (change := output.change) is None:
-            return output.spec, parts
-        # Readers of version 1 compare the description of a change, not its boxes.
-        padding = output.quantization and (output.quantization.axis, *output.quantization.zero_point)
-        return (
-            output.spec,
-            parts,
-            change.source,
-            change.target,
-            frozenset(change.sizes.items()),
-            frozenset(change.flip),
-            padding,
-        )
+    def tie_key(self, output: Output) -> Hashable:
+        """Equal for outputs that are the same change of the same memory."""
+        return output.spec, tuple((self.untied(at) if isinstance(at, int) else at, boxes) for at, boxes in output.parts)
 
-    def owners(self) -> list[int]:
-        """For each output, the first that has the same content."""
-        origins = [self.storage(sources[0]) if (sources := output.sources) else None for output in self.outputs]
-        counts, firsts = Counter(origins), dict[Hashable, int]()
-        return [
-            firsts.setdefault(self.content(output), index) if counts[origin] > 1 else index
-            for index, (output, origin) in enumerate(zip(self.outputs, origins, strict=True))
-        ]
+    def ties(self) -> Ties:
+        """Of the outputs."""
+        firsts = [self.untied(sources[0]) if (sources := output.sources) else None for output in self.outputs]
+        counts = Counter(firsts)
+        return ties_of(
+            self.tie_key(output) if counts[first] > 1 else index
+            for index, (output, first) in enumerate(zip(self.outputs, firsts, strict=True))
+        )
 
 
 def whole(source: int, spec: TensorSpec) -> tuple[Part, ...]:
@@ -117,9 +89,19 @@ def whole(source: int, spec: TensorSpec) -> tuple[Part, ...]:
 
 
 def identity(inputs: Sequence[Input]) -> TensorMap:
-    return TensorMap(
-        inputs, [Output(each.name, each.spec, whole(index, each.spec)) for index, each in enumerate(inputs)]
-    )
+    outputs = [Output(source.name, source.spec, whole(index, source.spec)) for index, source in enumerate(inputs)]
+    return TensorMap(inputs, outputs)
+
+
+def keeps_tensors(tensor_map: TensorMap) -> bool:
+    """Whether each output is an input, with its name and its shape. It may be cast."""
+    for name, spec, parts in tensor_map.outputs:
+        index = parts[0].source if parts else None
+        if not isinstance(index, int) or parts != whole(index, spec):
+            return False
+        if (tensor_map.inputs[index].name, tensor_map.inputs[index].spec.shape) != (name, spec.shape):
+            return False
+    return True
 
 
 def with_dtype(output: Output, dtype: DType) -> Output:
@@ -127,11 +109,11 @@ def with_dtype(output: Output, dtype: DType) -> Output:
     own = output.spec.dtype
     if dtype is own:
         return output
-    parts = tuple(Part(cast_constant(source, own, dtype), boxes) for source, boxes in output.parts)
+    parts = tuple(Part(_cast_constant(source, own, dtype), boxes) for source, boxes in output.parts)
     return output._replace(spec=output.spec.as_dtype(dtype), parts=parts)
 
 
-def cast_constant(source: int | bytes, dtype: DType, target: DType) -> int | bytes:
+def _cast_constant(source: int | bytes, dtype: DType, target: DType) -> int | bytes:
     """The source of a part, for a tensor whose dtype is `target` in place of `dtype`."""
     if isinstance(source, int) or dtype is target:
         return source

@@ -10,7 +10,9 @@ modulo a prime of 127 bits, where a wrong map passes with a chance below 2^-78.
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from functools import lru_cache
+from typing import NamedTuple
 
 from restride import limits
 from restride.errors import InputError, prefixed, sanitize
@@ -19,25 +21,37 @@ from restride.mapping.tensor_map import Input, Output, Part, TensorMap, check_na
 from restride.reasons import Reason
 from restride.tensors import casts
 from restride.tensors.spec import TensorSpec
-from restride.v1.map_pb2 import Loss, LossKind
 
 _PRIME = 2**127 - 1
 _X = 2 + secrets.randbelow(_PRIME - 3)
 
 
+class LossKind(Enum):
+    CAST = "cast to a narrower dtype"
+    DROP = "dropped"
+    CUT = "cut"
+    SHARD = "cut to one rank's shard"
+
+
+class Loss(NamedTuple):
+    kind: LossKind
+    source: str
+    """The name of the input."""
+
+
 def validate(tensor_map: TensorMap) -> None:
     """Refuses a map that leaves its tensors, or writes an output's element twice or never."""
     inputs = tensor_map.inputs
-    check_names([each.name for each in inputs])
-    check_names([each.name for each in tensor_map.outputs])
+    check_names([source.name for source in inputs])
+    check_names([output.name for output in tensor_map.outputs])
     casts.checked_overflow(tensor_map.overflow)
     passed = set()
     subject: Input | Output
     try:
         for index, subject in enumerate(inputs):
-            owner = subject.tied_to
-            if owner is not None and not (
-                0 <= owner < index and inputs[owner].tied_to is None and inputs[owner].spec == subject.spec
+            tied_to = subject.tied_to
+            if tied_to is not None and not (
+                0 <= tied_to < index and inputs[tied_to].tied_to is None and inputs[tied_to].spec == subject.spec
             ):
                 raise inconsistent("it must be tied to an earlier, untied tensor of the same dtype and shape")
             for part in subject.checks:
@@ -84,31 +98,26 @@ def losses(tensor_map: TensorMap) -> Iterator[Loss]:
     reading = readers(tensor_map)
     for index, source in enumerate(tensor_map.inputs):
         if index not in reading:
-            yield Loss(kind=LossKind.LOSS_KIND_DROP, source=source.name)
+            yield Loss(LossKind.DROP, source.name)
             continue
         reads = reading[index]
         exact = [boxes for at, boxes in reads if casts.is_exact(source.spec.dtype, tensor_map.outputs[at].spec.dtype)]
         padding = tuple(part.boxes for part in padding_of(source))
         if not _is_read(source.spec, padding, tuple(boxes for _, boxes in reads)):
             is_shard = tensor_map.shard[1] > 1
-            yield Loss(kind=LossKind.LOSS_KIND_SHARD if is_shard else LossKind.LOSS_KIND_CUT, source=source.name)
-        if len(exact) < len(reads) and not tensor_map.exact and not _is_read(source.spec, padding, tuple(exact)):
-            yield Loss(kind=LossKind.LOSS_KIND_CAST, source=source.name)
+            yield Loss(LossKind.SHARD if is_shard else LossKind.CUT, source.name)
+        if len(exact) < len(reads) and not _is_read(source.spec, padding, tuple(exact)):
+            yield Loss(LossKind.CAST, source.name)
 
 
 def describe_losses(lost: Sequence[Loss]) -> str:
     """Such as "3 tensors were dropped (a, b, c)"."""
-    verbs = {
-        LossKind.LOSS_KIND_CAST: "cast to a narrower dtype",
-        LossKind.LOSS_KIND_DROP: "dropped",
-        LossKind.LOSS_KIND_CUT: "cut",
-        LossKind.LOSS_KIND_SHARD: "cut to one rank's shard",
-    }
     phrases = []
-    for kind, verb in verbs.items():
+    for kind in LossKind:
         if names := [loss.source for loss in lost if loss.kind == kind]:
             listed = ", ".join(map(sanitize, names[:3])) + (", ..." if len(names) > 3 else "")
-            phrases.append(f"{len(names):,} {'tensor was' if len(names) == 1 else 'tensors were'} {verb} ({listed})")
+            subject = "1 tensor was" if len(names) == 1 else f"{len(names):,} tensors were"
+            phrases.append(f"{subject} {kind.value} ({listed})")
     return "; ".join(phrases)
 
 
@@ -138,7 +147,7 @@ def _check_part(part: Part, spec: TensorSpec, inputs: Sequence[Input]) -> None:
             raise inconsistent(f"a constant of {len(source)} bytes is no number of its elements")
     else:
         source_length = source.length
-        if (source.dtype, source.packed_bits) != (spec.dtype, spec.packed_bits):
+        if source.dtype is not spec.dtype:
             spec.check_unpacked("be cast")
             casts.check_cast(source, spec.dtype)
     limits.TENSOR_PIECES.check(len(part.boxes))

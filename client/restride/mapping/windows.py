@@ -1,54 +1,55 @@
-"""Finds the elements of a box in a strided array, without copying them."""
+"""Finds the elements of a box in a strided tensor, and reads or writes them there."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from restride.mapping.boxes import Box, Boxes, chained, simplified
+from restride.mapping.boxes import Box, Boxes, chained, run, simplified
+from restride.mapping.interfaces import Reader, Window
 from restride.mapping.tensor_map import Output, Part
 from restride.tensors.dtypes import Array
-from restride.tensors.views import contiguous_strides
+from restride.tensors.views import compacted, contiguous_strides, has_whole_strides
 
 
-class Window(NamedTuple):
-    """Strided elements of a tensor's memory, counted from its element (0, ..., 0). No stride is negative."""
+class ArrayReader:
+    """A tensor in the host's memory, or in a mapped file. Its windows are views."""
 
-    shape: tuple[int, ...]
-    offset: int
-    strides: tuple[int, ...]
+    __slots__ = ("array",)
 
-
-class DeviceArray(Protocol):
-    """A tensor outside the host's memory. Only one window of it at a time is copied."""
+    def __init__(self, array: Array) -> None:
+        self.array = array if array.dtype.isnative and has_whole_strides(array) else compacted(array)
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
 
     @property
-    def strides_elements(self) -> tuple[int, ...]: ...
+    def strides_elements(self) -> tuple[int, ...] | None:
+        array = self.array
+        return None if array.flags.c_contiguous else tuple(stride // array.itemsize for stride in array.strides)
 
-    def read(self, window: Window) -> Array: ...
-
-    def write(self, window: Window, values: Array) -> None: ...
-
-
-Data = Array | DeviceArray
+    def read(self, window: Window | None = None, out: Array | None = None) -> Array:
+        return copied(self.array if window is None else view(self.array, *window), out)
 
 
-def from_memory(shape: Sequence[int], strides: Sequence[int], boxes: Boxes) -> Boxes:
+def copied(values: Array, out: Array | None) -> Array:
+    """What `Reader.read` returns, once it has the values."""
+    if out is None:
+        return values
+    np.copyto(out.view(values.dtype), values)
+    return out
+
+
+def from_memory(shape: Sequence[int], strides: Sequence[int] | None, boxes: Boxes) -> Boxes:
     """The boxes, with their sources counted in the memory of a strided array in place of C order."""
-    order = contiguous_strides(shape, 1)
-    if not boxes or tuple(strides) == order:
+    if not boxes or strides is None or tuple(strides) == (order := contiguous_strides(shape, 1)):
         return boxes
     return chained([simplified(Box(tuple(shape), 0, tuple(strides), 0, order))], boxes)
 
 
-def in_memory_order(output: Output, destination: Data) -> tuple[Output, Data]:
+def in_memory_order(output: Output, destination: Array) -> tuple[Output, Array]:
     """The same work with the destination's axes in the order of their strides, which often makes it contiguous."""
-    if not isinstance(destination, np.ndarray) or destination.flags.c_contiguous:
-        return output, destination
     axes = sorted(range(destination.ndim), key=lambda axis: -destination.strides[axis])
     permuted, order = destination.transpose(axes), contiguous_strides(destination.shape, 1)
     to_memory = Box(permuted.shape, 0, tuple(order[axis] for axis in axes), 0, contiguous_strides(permuted.shape, 1))
@@ -56,13 +57,9 @@ def in_memory_order(output: Output, destination: Data) -> tuple[Output, Data]:
     return Output(output.name, output.spec.reshaped(permuted.shape), parts), permuted
 
 
-def windows(data: Data, boxes: Boxes) -> Iterator[tuple[Window, Box]]:
-    """Where the boxes' sources lie in `data`. Each window comes with a box from its own elements, in C order."""
-    if not isinstance(data, np.ndarray):
-        boxes = from_memory(data.shape, data.strides_elements, boxes)
-    elif not data.flags.c_contiguous:
-        boxes = from_memory(data.shape, [stride // data.itemsize for stride in data.strides], boxes)
-    for box in boxes:
+def windows(tensor: Reader, boxes: Boxes) -> Iterator[tuple[Window, Box]]:
+    """Where the boxes' sources lie, with no negative stride. Each comes with a box from its elements in C order."""
+    for box in from_memory(tensor.shape, tensor.strides_elements, boxes):
         shape, offset, strides, source_offset, source_strides = simplified(box.inverse())
         yield Window(shape, source_offset, source_strides), Box(shape, 0, contiguous_strides(shape, 1), offset, strides)
 
@@ -79,18 +76,14 @@ def view(array: Array, shape: Sequence[int], offset: int, strides: Sequence[int]
     return as_strided(start, shape, strides_bytes).view(array.dtype)
 
 
-def read(data: Data, window: Window) -> Array:
-    return view(data, *window) if isinstance(data, np.ndarray) else data.read(window)
+def gather(tensor: Reader, boxes: Boxes, out: Array) -> Array:
+    """Reads the boxes' sources into their places in `out`, which has one axis."""
+    for window, box in windows(tensor, boxes):
+        tensor.read(window, view(out, box.shape, box.offset, box.strides))
+    return out
 
 
-def write(data: Data, window: Window, values: Array) -> None:
-    if isinstance(data, np.ndarray):
-        np.copyto(view(data, *window), values.view(data.dtype))
-    else:
-        data.write(window, values)
-
-
-def paired(data: Data, boxes: Boxes, other: Array) -> Iterator[tuple[Window, Array]]:
-    """Each window of the boxes' sources in `data`, with a view of their targets in `other`, which has one axis."""
-    for window, box in windows(data, boxes):
-        yield window, view(other, box.shape, box.offset, box.strides)
+def scattered(tensor: Reader, begin: int, values: Array) -> Iterator[tuple[Window, Array]]:
+    """Where the tensor has its elements from `begin` on, in C order. Each window comes with its share of `values`."""
+    for window, box in windows(tensor, run(begin, 0, len(values))):
+        yield window, view(values, box.shape, box.offset, box.strides)

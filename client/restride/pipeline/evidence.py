@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from restride.arrays.modules import known_layers
 from restride.formats.source import Source
 from restride.manifest import marks
 from restride.tensors.tensor import Tensor
-from restride.v1.evidence_pb2 import TensorOrigin
-from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackOptions
-
-NAME_EVIDENCE = "its name says"
-"""In the reason for every role that rests on a name alone, and in no other."""
+from restride.v1.evidence_pb2 import RoleEvidence, TensorOrigin
+from restride.v1.pack_pb2 import Manifest
 
 
 class _Remembered(NamedTuple):
@@ -30,29 +28,20 @@ class _Remembered(NamedTuple):
 _REMEMBERED: dict[int, _Remembered] = {}
 
 
-def rests_on_name(entry: ManifestEntry) -> bool:
-    """Whether the entry's role is a guess from its name, which no shape, graph, module or rule confirms."""
-    return bool(entry.role) and NAME_EVIDENCE in entry.reason
+def evidence_of(source: Source) -> RoleEvidence:
+    """What is known of a source's roles and layouts, besides its names, shapes, config and graph."""
+    evidence = tensor_evidence(source.given.items(), source.module)
+    if source.manifest is not None:
+        evidence.MergeFrom(RoleEvidence(origins=_origins(source.manifest)))
+    else:
+        evidence.stored_for = marks.stored_for(source.metadata)
+    return evidence
 
 
-def describe_source(source: Source, options: PackOptions) -> None:
-    """Adds what a file says of its layouts to options that have their recipe."""
-    if not options.recipe.preset:
-        return
-    if source.prepared is not None:
-        for name, origin in _origins(source.prepared.manifest).items():
-            options.evidence.origins[name].CopyFrom(origin)
-    elif preset := marks.stored_for(source.metadata):
-        options.evidence.stored_for = preset
-
-
-def describe_tensors(tensors: Iterable[tuple[str, Any]], options: PackOptions) -> None:
-    """Adds what is remembered of these tensors to options that have their recipe."""
-    if not options.recipe.preset or not _REMEMBERED:
-        return
-    for name, tensor in tensors:
-        if origin := _origin(name, tensor):
-            options.evidence.origins[name].CopyFrom(origin)
+def tensor_evidence(tensors: Iterable[tuple[str, Any]], module: Any) -> RoleEvidence:
+    """What is remembered of tensors in memory, and what the classes of a module's layers say."""
+    origins = {name: origin for name, tensor in (tensors if _REMEMBERED else ()) if (origin := _origin(name, tensor))}
+    return RoleEvidence(origins=origins, layers=None if module is None else known_layers(module))
 
 
 def remembered_marks(tensors: Mapping[str, Any]) -> dict[str, str]:
@@ -96,11 +85,15 @@ def _origins(manifest: Manifest) -> dict[str, TensorOrigin]:
     source_preset = marks.stored_for(marks.source_metadata(manifest))
     origins = {}
     for entry in manifest.tensors:
-        layout = entry.layout or entry.transform.target_layout
-        if manifest.preset and entry.role:
-            origins[entry.name] = TensorOrigin(preset=manifest.preset, role=entry.role, reason=entry.reason)
-        elif manifest.preset or layout:
-            origins[entry.name] = TensorOrigin(preset=manifest.preset, by_rule=True, layout=layout)
-        elif source_preset:
-            origins[entry.name] = TensorOrigin(preset=source_preset)
+        preset, is_labelled = manifest.preset or source_preset, bool(source_preset or entry.source.layout)
+        if preset and entry.role and not entry.steps:
+            origin = TensorOrigin(preset=preset, role=entry.role, reason=entry.reason, groups=entry.groups)
+        elif manifest.preset or entry.HasField("transform") or (entry.layout and is_labelled):
+            origin = TensorOrigin(preset=manifest.preset, by_rule=True, layout=entry.layout)
+        elif entry.layout or source_preset:
+            # A rule named its axes, and left them in their order.
+            origin = TensorOrigin(preset=source_preset, layout=entry.layout)
+        else:
+            continue
+        origins[entry.name] = origin
     return origins

@@ -13,22 +13,22 @@ from restride.arrays.pytorch import is_torch
 from restride.arrays.staging import StagedTensor, is_on_device
 from restride.errors import InputError, error_context, prefixed
 from restride.formats.source import Source, StoredTensor
-from restride.tensors import dtypes, views
-from restride.tensors.dtypes import Array
+from restride.mapping.windows import ArrayReader
+from restride.tensors import dtypes
 from restride.tensors.tensor import Tensor, quantization_message
 
 
 def memory_source(tensors: Mapping[str, Any]) -> Source:
     """Nothing is copied. A tensor of another library than NumPy, torch or MLX is not looked at until it is read."""
     stored = []
-    owners: dict[Hashable, str] = {}
+    firsts: dict[Hashable, str] = {}
     for name, value in tensors.items():
         try:
-            owner = owners.setdefault(tie_key(value), name)
-            stored.append(_stored(name, value, None if owner == name else owner))
+            first = firsts.setdefault(tie_key(value), name)
+            stored.append(_stored(name, value, None if first == name else first))
         except InputError as error:
             raise prefixed(name, error) from None
-    return Source(stored)
+    return Source(stored, given=tensors)
 
 
 def tie_key(value: Any) -> Hashable:
@@ -39,27 +39,26 @@ def tie_key(value: Any) -> Hashable:
         return value.device, place, value.dtype, value.shape, value.stride()
     if isinstance(value, np.ndarray) or (is_torch(value) and value.is_cpu):
         with suppress(InputError):  # Of `like`, only the shape need be readable.
-            return operands.storage(value, operands.as_array(value))
+            return operands.tie_key(value, operands.as_array(value))
     # One description of a shape may well serve several tensors.
     return id(value) if hasattr(value, "__array__") or hasattr(value, "__dlpack__") else object()
 
 
 def _stored(name: str, value: Any, tied_to: str | None) -> StoredTensor:
     if is_on_device(value):
-        staged = partial(StagedTensor, name, value)
         dtype, shape = dtypes.as_dtype(value.dtype), tuple(value.shape)
-        return StoredTensor(name, dtype, shape, lambda: staged().whole(), tied_to=tied_to, bits=staged)
+        return StoredTensor(name, dtype, shape, partial(StagedTensor, name, value), tied_to=tied_to)
     # MLX can evaluate a lazy array only in the thread that made it.
     is_mlx = "mlx.core" in sys.modules and isinstance(value, sys.modules["mlx.core"].array)
     if not (is_torch(value) or is_mlx) and hasattr(value, "shape") and hasattr(value, "dtype"):
         dtype = dtypes.as_dtype(getattr(value.dtype, "as_numpy_dtype", value.dtype))
-        return StoredTensor(name, dtype, tuple(value.shape), partial(_read, name, value), tied_to=tied_to)
+        return StoredTensor(name, dtype, tuple(value.shape), partial(_open, name, value), tied_to=tied_to)
     array, dtype, _, labels = operands.as_array(value)
     return StoredTensor(
         name,
         dtype,
         array.shape,
-        partial(_read, name, array),
+        partial(ArrayReader, array),
         quantization=quantization_message(labels.quantization) if labels and labels.quantization else None,
         tied_to=tied_to,
         layout=(labels and labels.layout) or "",
@@ -67,7 +66,6 @@ def _stored(name: str, value: Any, tied_to: str | None) -> StoredTensor:
     )
 
 
-def _read(name: str, value: Any) -> Array:
+def _open(name: str, value: Any) -> ArrayReader:
     with error_context(name):
-        array = operands.as_array(value).array
-    return array if array.dtype.isnative and views.has_whole_strides(array) else views.compacted(array)
+        return ArrayReader(operands.as_array(value).array)

@@ -6,71 +6,83 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from restride import arguments
-from restride.arrays.modules import describe_layers, is_module
+from restride.arrays import operands
+from restride.arrays.modules import check_module, is_module
 from restride.arrays.trees import flattened, is_tree
 from restride.formats.locate import locate
-from restride.formats.opening import open_model, read_config
-from restride.formats.source import Source
-from restride.pipeline.evidence import describe_tensors, remembered_marks
+from restride.formats.opening import config_beside, open_model, read_config
+from restride.formats.source import Source, StoredTensor
+from restride.manifest.text import graph_of
+from restride.mapping.tensor_map import keeps_tensors
+from restride.mapping.windows import ArrayReader
+from restride.pipeline.evidence import remembered_marks
 from restride.pipeline.memory import memory_source
-from restride.pipeline.sources import open_source, run_init_net
+from restride.recipes.config import cast_dtype, stating_dtype
+from restride.remote.protocol.operations import FILL_PARAMETERS
 from restride.remote.transport.interface import Session
-from restride.v1.pack_pb2 import PackOptions
+from restride.tensors.spec import spec_of
+from restride.v1.fill_pb2 import FillParametersRequest, Net
+from restride.v1.graph_pb2 import Graph
 
 ConfigArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
-class GivenModel(NamedTuple):
-    source: Source
-    title: str
-    """The path as it was given, for messages. Empty for a model in memory."""
-    path: Path | None = None
-    tensors: Mapping[str, Any] | None = None
-    """The caller's own objects, if the model is in memory."""
-    module: Any = None
-
-    def describe(self, options: PackOptions) -> None:
-        """Adds the evidence for roles that only a model in memory has."""
-        if self.module is not None:
-            describe_layers(self.module, options)
-        describe_tensors((self.tensors or {}).items(), options)
-
-
-def open_given(
+def open_source(
     session: Session,
     given: Any,
     *,
     config: ConfigArgument = None,
     module: Any = None,
     key: str | None = None,
-    as_stored: bool = False,
+    prefer_unprepared: bool = False,
     with_companions: bool = False,
-) -> GivenModel:
-    """A prepared file stands for its original, unless `as_stored`. `with_companions` also downloads a tokenizer."""
+) -> Source:
+    """The last two keywords are those of `locate`. Only a Caffe2 net that computes its weights needs the session."""
+    check_module(module)
     if is_tree(given):
         if key is not None:
             raise arguments.wrong_type("key", key, "left out, since the source is no checkpoint file")
-        tensors = flattened("the model", given)
-        source = replace(memory_source(tensors), metadata=remembered_marks(tensors))
-        model = GivenModel(source, "", None, tensors, given if is_module(given) else None)
+        source = memory_source(flattened("the model", given))
+        source = replace(source, metadata=remembered_marks(source.given), module=given if is_module(given) else None)
         # transformers' models carry their config.
-        own = getattr(model.module, "config", None)
+        own = getattr(source.module, "config", None)
         config = own if config is None and hasattr(own, "to_dict") else config
     else:
-        path = locate(given, prefer_unprepared=not as_stored, with_companions=with_companions)
-        key = None if key is None else arguments.text("key", key)
-        source = (
-            open_model(path, partial(run_init_net, session), None, key)
-            if as_stored
-            else open_source(session, path, key)
-        )
-        model = GivenModel(source, os.fspath(given), path)
+        path = locate(given, prefer_unprepared=prefer_unprepared, with_companions=with_companions)
+        source = open_model(path, partial(_run_init_net, session), None if key is None else arguments.text("key", key))
+        source = replace(source, title=os.fspath(given))
+        if config is None and source.graph is None:
+            source = replace(source, config_json=_held_config(source, path, is_folder=os.path.isdir(given)))
+        if source.manifest and source.made_by and keeps_tensors(source.made_by):
+            source = replace(source, graph=graph_of(source.manifest))
     if config is not None:
-        model = model._replace(source=replace(model.source, config_json=config_json(config)))
-    return model if module is None else model._replace(module=module)
+        source = replace(source, config_json=config_json(config))
+    return source if module is None else replace(source, module=module)
+
+
+def _held_config(source: Source, path: Path, *, is_folder: bool) -> str:
+    """A model's config lies beside it. A lone file that Restride wrote also holds that of its own source."""
+    manifest = source.manifest
+    if manifest is None or manifest.file.folder_files:
+        return config_beside(path) or ""
+    own = manifest.file.config_json
+    beside = config_beside(path) if is_folder or not own else None
+    return stating_dtype(own if beside is None else beside, cast_dtype(manifest))
+
+
+def _run_init_net(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
+    """The blobs of the operators that compute their values. The large stored ones are not sent, and don't come back."""
+    response, buffers = session.invoke(FILL_PARAMETERS, FillParametersRequest(init_net=Net(graph=init_net)))
+    blobs = {}
+    for named, buffer in zip(response.tensors, buffers, strict=True):
+        tensor, (dtype, shape, _) = named.tensor, spec_of(named.tensor)
+        quantization = tensor.quantization if tensor.HasField("quantization") else None
+        reader = partial(ArrayReader, operands.typed(buffer, tensor))
+        blobs[named.name] = StoredTensor(named.name, dtype, shape, reader, quantization)
+    return blobs
 
 
 def config_json(config: Any) -> str:

@@ -1,44 +1,77 @@
-"""Turns the keywords of a conversion into its `PackOptions`."""
+"""The options of a conversion: as the keywords that its calls share, and as one checked value."""
 
-from typing import Any
+import os
+from dataclasses import dataclass
+from typing import Any, TypedDict
 
 from restride import arguments
-from restride.api.devices import as_option, device_to_option, is_option
 from restride.recipes.parse import RecipeArgument, load_recipe
-from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
-from restride.tensors.device import Device
-from restride.v1.device_pb2 import DeviceOption
+from restride.tensors.device import as_device
+from restride.tensors.device_options import as_option, is_option, to_option
 from restride.v1.pack_pb2 import PackOptions
 
 
-def pack_options(
-    session: Session,
-    *,
-    preset: str | None,
-    recipe: RecipeArgument,
-    alignment: int = 64,
-    device: Device | DeviceOption | str | None = None,
-    max_bucket_size: int | None = None,
-    dtype: Any = None,
-    overflow: str | None = None,
-    shard: tuple[int, int] | None = None,
-) -> PackOptions:
-    options = PackOptions(alignment_bytes=arguments.as_int("alignment", alignment), recipe=load_recipe(preset, recipe))
+class Options(TypedDict, total=False):
+    """The keywords that `convert`, `prepare`, `fetch` and `pull` share. None is the same as leaving one out."""
+
+    preset: str | None
+    """The layouts of a target, such as "mlx" or "flax"."""
+    recipe: RecipeArgument
+    """A TOML file, the name of a shipped recipe, or a dict."""
+    dtype: Any
+    """Casts the floats of 16 bits and more, in place of the recipe's `dtype`."""
+    overflow: str | None
+    """What a cast does with a value that is too large: "refuse" (the default), "saturate" or "ieee"."""
+    shard: tuple[int, int] | None
+    """`(rank, world)`, for that rank's share."""
+    like: Any
+    """A model, in any form that `convert` takes as its source, whose names and shapes the result must have."""
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedOptions:
+    message: PackOptions
+    """All that the planner needs."""
+    given: Options
+
+    @property
+    def has_recipe(self) -> bool:
+        return self.given.get("preset") is not None or self.given.get("recipe") is not None
+
+    @property
+    def like(self) -> Any:
+        return self.given.get("like")
+
+    @property
+    def recipe_title(self) -> str:
+        """For messages. Empty unless the recipe was read from a file."""
+        recipe = self.given.get("recipe")
+        return os.fspath(recipe) if isinstance(recipe, str | os.PathLike) else ""
+
+
+def checked_options(
+    options: Options, *, device: Any = None, alignment: int | None = None, max_bucket_size: int | None = None
+) -> CheckedOptions:
+    """The keywords are those of the calls that place tensors in buckets."""
+    for keyword in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {keyword!r}")
+    message = PackOptions(recipe=load_recipe(options.get("preset"), options.get("recipe")))
+    if alignment is not None:
+        message.alignment_bytes = arguments.as_int("alignment", alignment)
     if max_bucket_size is not None:
-        options.max_bucket_bytes = arguments.as_int("max_bucket_size", max_bucket_size)
-        if options.max_bucket_bytes < 1:
+        message.max_bucket_bytes = arguments.as_int("max_bucket_size", max_bucket_size)
+        if message.max_bucket_bytes < 1:
             raise arguments.wrong_type("max_bucket_size", max_bucket_size, "1 byte or more")
-    if isinstance(device, DeviceOption | bytes) or is_option(device):
-        options.device.CopyFrom(as_option(device))
-    elif device is not None:
-        options.device.CopyFrom(device_to_option(session, device))
-    if dtype is not None:
-        options.dtype = dtype if isinstance(dtype, str) and dtype == "keep" else dtypes.as_dtype(dtype).name
-    if overflow is not None:
-        options.overflow = arguments.text("overflow", overflow)
-    if shard is not None:
+    if device is not None:
+        is_message = isinstance(device, bytes) or is_option(device)
+        message.device.CopyFrom(as_option(device) if is_message else to_option(as_device(device)))
+    if (dtype := options.get("dtype")) is not None:
+        message.dtype = dtype if isinstance(dtype, str) and dtype == "keep" else dtypes.as_dtype(dtype).name
+    if (overflow := options.get("overflow")) is not None:
+        message.overflow = arguments.text("overflow", overflow)
+    if (shard := options.get("shard")) is not None:
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise arguments.wrong_type("shard", shard, "a rank and the number of ranks, such as (0, 2)")
-        options.shard.rank, options.shard.world = (arguments.as_int("shard", each, bits=32) for each in shard)
-    return options
+        message.shard.rank, message.shard.world = (arguments.as_int("shard", number, bits=32) for number in shard)
+    return CheckedOptions(message, options)

@@ -1,98 +1,84 @@
 """Plans a conversion from all that a caller may ask for, and checks it before any data is read."""
 
-import os
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from restride import arguments
-from restride.errors import InputError, error_context
+from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
-from restride.manifest.maps import from_manifest
-from restride.mapping.conversion import Conversion
-from restride.mapping.tensor_map import TensorMap
-from restride.pipeline.open import ConfigArgument, GivenModel, open_given
-from restride.pipeline.planning import plan_file
-from restride.pipeline.provenance import warn_if_misread
-from restride.pipeline.reverse import reversed_source
+from restride.mapping.interfaces import Conversion
+from restride.pipeline.describe import describe, plan_model
+from restride.pipeline.evidence import evidence_of
+from restride.pipeline.open import ConfigArgument, open_source
+from restride.pipeline.options import CheckedOptions
+from restride.pipeline.reverse import plan_backwards
 from restride.pipeline.sinks import Into
 from restride.pipeline.targets import check_fits, open_target
 from restride.reasons import Reason
-from restride.recipes.parse import RecipeArgument
 from restride.remote.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest, PackOptions
 
 
-class Planned(NamedTuple):
-    manifest: Manifest
-    tensor_map: TensorMap
-    """The one that the manifest stores."""
+@dataclass(frozen=True, slots=True)
+class Given:
+    """A caller's model, with what says how to read it."""
+
+    source: Any
+    reverse: bool
+    config: ConfigArgument
+    module: Any
+    key: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedConversion:
     conversion: Conversion
-    model: GivenModel
-    """The model whose config and other files the result keeps: the source, or in reverse the original."""
-    sources: list[GivenModel]
+    manifest: Manifest
+    model: Source
+    """Whose config and other files the result keeps: the source, or in reverse the original."""
+    sources: list[Source]
+    """The source, or in reverse its shards."""
 
 
 def plan_conversion(
-    session: Session,
-    source: Any,
-    options: PackOptions,
-    format: str,
-    *,
-    recipe: RecipeArgument,
-    like: Any,
-    reverse: bool,
-    config: ConfigArgument,
-    module: Any,
-    key: str | None = None,
-    into: Into | None = None,
-    with_companions: bool = False,
-) -> Planned:
-    """`recipe` is what `options.recipe` was read from, for messages."""
-    if reverse:
-        _check_reversible(options, like, into)
-        shards = source if isinstance(source, list | tuple) else [source]
-        sources = [open_given(session, shard, key=key, as_stored=True) for shard in shards]
-        original = into.given if like is None and into else like
-        model = open_given(
-            session, original, config=config, module=module, as_stored=True, with_companions=with_companions
+    session: Session, given: Given, options: CheckedOptions, *, into: Into | None = None, with_companions: bool = False
+) -> PlannedConversion:
+    """`with_companions` also downloads a tokenizer."""
+
+    def open_model(model: Any, key: str | None, *, prefer_unprepared: bool) -> Source:
+        return open_source(
+            session,
+            model,
+            config=given.config,
+            module=given.module,
+            key=key,
+            prefer_unprepared=prefer_unprepared,
+            with_companions=with_companions,
         )
+
+    message = options.message
+    if given.reverse:
+        _check_reversible(message, options.like, into)
+        shards = given.source if isinstance(given.source, list | tuple) else [given.source]
+        sources = [open_source(session, shard, key=given.key) for shard in shards]
+        model = open_model(into.given if options.like is None and into else options.like, None, prefer_unprepared=False)
+        with error_context(options.recipe_title):
+            conversion, manifest = plan_backwards(sources, model, message, into.dtypes if into else {})
     else:
-        model = open_given(session, source, config=config, module=module, key=key, with_companions=with_companions)
-        sources = [model]
-    model.describe(options)
+        sources = [model := open_model(given.source, given.key, prefer_unprepared=True)]
+        if into:
+            into.describe(message)
+        evidence = evidence_of(model) if message.recipe.preset or model.manifest else None
+        with error_context(model.title), error_context(options.recipe_title):
+            tensor_map, manifest, warnings = plan_model(describe(model, evidence), message)
+        for warning in warnings:
+            warn(warning)
+        conversion = model.conversion(tensor_map)
+        if options.like is not None:
+            check_fits(manifest, open_target(session, options.like), "the result", "`like`")
     if into:
-        into.describe(options)
-    with ExitStack() as subjects:
-        for subject in filter(None, ["" if reverse else model.title, isinstance(recipe, str | os.PathLike) and recipe]):
-            subjects.enter_context(error_context(subject))
-        if reverse:
-            tensors, manifest = _plan_backwards(session, sources, model, options, format, into)
-        else:
-            tensors, manifest = model.source, plan_file(session, model.source, options, format)
-    tensor_map = from_manifest(manifest).tensor_map
-    if not reverse:
-        warn_if_misread(model.source, tensor_map)
-    if like is not None and not reverse:
-        check_fits(tensor_map.outputs, open_target(session, like), "like")
-    if into:
-        check_fits(tensor_map.outputs, into.target, "into")
-        into.check_quantization(manifest)
-    return Planned(manifest, tensor_map, tensors.conversion(tensor_map), model, sources)
-
-
-def _plan_backwards(
-    session: Session, shards: list[GivenModel], like: GivenModel, options: PackOptions, format: str, into: Into | None
-) -> tuple[Source, Manifest]:
-    """The result is a model in its own right, so its manifest stores no conversion."""
-    dtypes = {name: each.dtype for name, each in into.target.items() if each.dtype} if into else {}
-    tensors, origins = reversed_source(session, shards, like, options, dtypes)
-    placing = PackOptions(alignment_bytes=options.alignment_bytes, max_bucket_bytes=options.max_bucket_bytes)
-    if options.HasField("device"):
-        placing.device.CopyFrom(options.device)
-    manifest = plan_file(session, tensors, placing, format)
-    for entry, origin in zip(manifest.tensors, origins, strict=True):
-        entry.reason = origin
-    return tensors, manifest
+        into.check_fits(manifest, "the result")
+    return PlannedConversion(conversion, manifest, model, sources)
 
 
 def _check_reversible(options: PackOptions, like: Any, into: Into | None) -> None:

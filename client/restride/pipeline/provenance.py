@@ -1,23 +1,25 @@
 """Compares what a caller says about prepared files with what their manifests record."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from restride.errors import InputError, sanitize, warn
+from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.manifest.marks import SHARD_KEY
-from restride.mapping.tensor_map import Output, TensorMap
-from restride.pipeline.open import GivenModel
+from restride.mapping.boxes import Boxes, are_same
+from restride.mapping.tensor_map import Output, TensorMap, keeps_tensors
 from restride.reasons import Reason
+from restride.tensors import layout
 from restride.v1.pack_pb2 import Manifest
 
 
-def check_belong_together(shards: Sequence[GivenModel]) -> None:
+def check_belong_together(shards: Sequence[Source]) -> None:
     """Prepared shards say which rank they are, and of which model."""
     if not shards:
         raise InputError(Reason.MISSING_SHARD, "the list of shards is empty.")
     first, paths = None, set()
-    for rank, (source, title, path, *_) in enumerate(shards):
+    for rank, source in enumerate(shards):
+        title, path, manifest = source.title, source.path, source.manifest
         if path and os.path.realpath(path) in paths:
             raise InputError(Reason.SHARDS_MISMATCH, f"{sanitize(title)} is given twice. Give every rank once.")
         paths.add(path and os.path.realpath(path))
@@ -30,50 +32,58 @@ def check_belong_together(shards: Sequence[GivenModel]) -> None:
             raise InputError(reason, f"{own}, but the list has {len(shards)}. Give every rank once, in rank order.")
         if own_rank != str(rank):
             raise InputError(Reason.SHARDS_MISMATCH, f"{own}, but it stands in place {rank}. Give them in rank order.")
-        if source.prepared and (manifest := source.prepared.manifest).HasField("shard"):
+        if manifest and manifest.HasField("shard"):
             first = first or manifest
             if (manifest.sources, manifest.file.config_json) != (first.sources, first.file.config_json):
                 raise InputError(Reason.SHARDS_MISMATCH, f"{own} of another model than the shards before it.")
-            if _forms(manifest) != _forms(first):
+            if _steps(manifest) != _steps(first):
                 raise InputError(Reason.SHARDS_MISMATCH, f"{own}, but from another recipe than the shards before it.")
 
 
-def warn_if_misread(source: Source, planned: TensorMap) -> None:
-    """A file that lost something stands for its stored tensors, whose axes a rule's `from` may put in the old order."""
-    if source.prepared is None:
+def check_made_by(source: Source, forwards: TensorMap, layouts: Sequence[str]) -> None:
+    """Refuses to invert `forwards`, whose outputs have these layouts, on a file that was made in another way."""
+    if source.made_by is None:
         return
-    stored = source.prepared.tensor_map.outputs
-    for output in planned.outputs:
-        if output.change and output.sources and not output.role:
-            tensor, stated = stored[output.sources[0]], output.change.source.text
-            if tensor.layout != stated and sorted(tensor.layout) == sorted(stated):
-                warn(
-                    f"{sanitize(tensor.name)} is read as {stated}, but its file stores it as {tensor.layout}. A "
-                    "file that lost something stands for the tensors that it stores. Convert the original instead."
-                )
-                return
+    for name in _in_other_layouts(source, forwards, layouts) or _made_otherwise(source.made_by, forwards):
+        raise InputError(
+            Reason.TARGET_MISMATCH,
+            f"its manifest says that {sanitize(name)} was made by another recipe than this one, so reverse would "
+            "misplace its values. Use the recipe that made it, or restore.",
+        )
 
 
-def warn_if_other_recipe(source: Source, forwards: TensorMap) -> None:
-    """`forwards` is about to be inverted, but the file may record that it was made in another way."""
-    if source.prepared is None:
+def _in_other_layouts(source: Source, forwards: TensorMap, layouts: Sequence[str]) -> list[str]:
+    stated = {tensor.name: layout.parse(tensor.layout) for tensor in source.tensors if tensor.layout}
+    pairs = ((output.name, text) for output, text in zip(forwards.outputs, layouts, strict=True) if text)
+    return [name for name, text in pairs if name in stated and layout.parse(text).reorders(stated[name])]
+
+
+def _made_otherwise(recorded: TensorMap, forwards: TensorMap) -> Iterator[str]:
+    """The outputs that the two maps fill differently, apart from casts, if both start from one model.
+
+    A file that was converted twice records only the second step. One that was merely saved or cast records nothing.
+    """
+    own, other = ({(source.name, source.spec.shape) for source in side.inputs} for side in (recorded, forwards))
+    if not (own <= other or other <= own) or keeps_tensors(recorded):
         return
-    recorded = source.prepared.tensor_map
-    # A file that was prepared a second time records only that second step.
-    if [(each.name, each.spec.shape) for each in recorded.inputs] != [
-        (each.name, each.spec.shape) for each in forwards.inputs
-    ]:
-        return
-    made = {output.name: output for output in recorded.outputs if recorded.shard[1] > 1 or _moves(output)}
+    firsts = {source.name: forwards.inputs[forwards.untied(at)].name for at, source in enumerate(forwards.inputs)}
+
+    def reads(tensor_map: TensorMap, output: Output) -> dict[str, Boxes]:
+        found: dict[str, Boxes] = {}
+        for source, boxes in output.parts:
+            if isinstance(source, int) and boxes:
+                name = tensor_map.inputs[source].name
+                first = firsts.get(name) or firsts.get(tensor_map.inputs[tensor_map.untied(source)].name, name)
+                found[first] = found.get(first, ()) + boxes
+        return found
+
+    made = {output.name: output for output in recorded.outputs}
     for output in forwards.outputs:
-        if output.name in made and set(made[output.name].parts) != set(output.parts):
-            warn(f"{sanitize(output.name)} was made by another recipe than this one, so its values may be misplaced.")
-            return
+        if output.name in made:
+            was, would_be = reads(recorded, made[output.name]), reads(forwards, output)
+            if was.keys() != would_be.keys() or not all(are_same(was[name], would_be[name]) for name in was):
+                yield output.name
 
 
-def _forms(manifest: Manifest) -> dict[str, tuple[str, str]]:
+def _steps(manifest: Manifest) -> dict[str, tuple[str, str]]:
     return {entry.name: (entry.layout, entry.steps) for entry in manifest.tensors}
-
-
-def _moves(output: Output) -> bool:
-    return len(output.parts) > 1 or not all(box.is_run for part in output.parts for box in part.boxes)

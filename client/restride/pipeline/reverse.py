@@ -5,129 +5,118 @@ from dataclasses import replace
 
 from restride.errors import InputError, error_context, sanitize, warn
 from restride.formats.source import Source, StoredTensor
-from restride.manifest.maps import from_manifest
-from restride.mapping.conversion import Conversion
+from restride.manifest.write import Plan
+from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert_with_originals
-from restride.mapping.tensor_map import Input, Output, TensorMap, with_dtype
-from restride.pipeline.open import GivenModel
-from restride.pipeline.planning import plan_file
-from restride.pipeline.provenance import check_belong_together, warn_if_other_recipe
-from restride.pipeline.sources import made_by
+from restride.mapping.tensor_map import Output, TensorMap, with_dtype
+from restride.pipeline.describe import Description, describe, plan_model
+from restride.pipeline.evidence import evidence_of
+from restride.pipeline.provenance import check_belong_together, check_made_by
 from restride.pipeline.targets import TargetTensor, check_same, target_of
 from restride.reasons import Reason
-from restride.remote.transport.interface import Session
+from restride.recipes.casting import check_not_quantized
+from restride.recipes.matching import dropped_names
+from restride.recipes.quantized.layers import quantized_layers
 from restride.tensors import casts
 from restride.tensors.dtypes import DType
-from restride.v1.pack_pb2 import PackOptions
+from restride.tensors.spec import spec_of
+from restride.tensors.ties import ties_of
+from restride.v1.pack_pb2 import Manifest, PackOptions
+from restride.v1.recipe_pb2 import Recipe
 
 _NAMED_SOURCES = 3
 
 
-def reversed_source(
-    session: Session, shards: Sequence[GivenModel], model: GivenModel, options: PackOptions, dtypes: Mapping[str, DType]
-) -> tuple[Source, list[str]]:
-    """The original `model` with the values of `shards`, and where each of its tensors comes from, in words.
+def plan_backwards(
+    shards: Sequence[Source], like: Source, options: PackOptions, dtypes: Mapping[str, DType]
+) -> tuple[Conversion, Manifest]:
+    """Makes the original model `like` with the values of `shards`. `dtypes` are those of its destinations, if any.
 
-    `dtypes` are those of the destinations, if there are any.
+    The result is a model in its own right, so its manifest stores no conversion.
     """
     check_belong_together(shards)
-    like = model.source
+    original = describe(like, evidence_of(like) if options.recipe.preset else None)
     outputs: list[Output] = []
     given: list[tuple[int, StoredTensor]] = []
     for rank, shard in enumerate(shards):
-        forwards = _planned_forwards(session, like, options, rank, len(shards))
-        warn_if_other_recipe(shard.source, forwards)
+        forwards, manifest, _ = _plan_forwards(original, options, rank, len(shards))
         with error_context(shard.title or (f"shard {rank}" if len(shards) > 1 else "the source")):
-            weights = _without_extras(session, shard.source, forwards, options)
-            for output, tensor in _paired(forwards, weights, len(shards)):
-                name = output.name + f" of rank {rank}" * (len(shards) > 1)
-                outputs.append(with_dtype(output, tensor.dtype)._replace(name=name))
-                given.append((rank, tensor))
-    overflow = casts.checked_overflow(options.overflow or options.recipe.overflow)
-    inverse = invert_with_originals(TensorMap(forwards.inputs, outputs, overflow))
-
-    inputs, firsts = list(inverse.inputs), dict[object, int]()
-    for index, (rank, tensor) in enumerate(given):
-        if (first := firsts.setdefault((rank, tensor.tied_to or tensor.name), index)) != index:
-            inputs[index] = inputs[index]._replace(tied_to=first)
-    results = _with_dropped_twins(forwards.inputs, inverse.outputs, len(outputs))
-    results = [_as_destination(output, dtypes.get(output.name)) for output in results]
-    inverse = inverse._replace(inputs=inputs, outputs=results)
-    _check_can_run(inverse, len(outputs), model)
-    _check_casts(session, inverse, like)
-
+            pairs = _paired(forwards, _without_extras(shard, forwards, options.recipe), len(shards))
+            check_made_by(shard, forwards, [entry.layout for entry in manifest.tensors])
+        for output, tensor in pairs:
+            name = f"{output.name} of rank {rank}" if len(shards) > 1 else output.name
+            outputs.append(with_dtype(output, tensor.dtype)._replace(name=name))
+            given.append((rank, tensor))
+    inverse = invert_with_originals(TensorMap(forwards.inputs, outputs, forwards.overflow))
+    inputs = list(inverse.inputs)
+    for index, tied_to in enumerate(ties_of((rank, tensor.tied_to or tensor.name) for rank, tensor in given)):
+        if tied_to != index:
+            inputs[index] = inputs[index]._replace(tied_to=tied_to)
+    results = _following_ties(forwards, inverse.outputs, len(given))
+    inverse = inverse._replace(inputs=inputs, outputs=[_cast(result, dtypes.get(result.name)) for result in results])
+    _check_can_run(inverse, len(given), like)
+    _check_not_quantized(inverse, original)
     stored = [*(tensor for _, tensor in given), *like.tensors]
-    undo = Conversion(inverse, lambda index: stored[index].data())
-    owners = inverse.owners()
-    tensors = [
-        replace(
-            tensor,
-            dtype=results[index].spec.dtype,
-            read=made_by(session, undo, index),
-            bits=None,
-            tied_to=None if owners[index] == index else results[owners[index]].name,
-        )
-        for index, tensor in enumerate(like.tensors)
-    ]
-    source = Source(tensors, like.graph, like.config_json, metadata=like.metadata, undo=undo)
-    return source, [_origin(output, given) for output in results]
+    return Conversion(inverse, lambda index: stored[index].open()), _manifest(inverse, like, given, options)
 
 
-def _check_casts(session: Session, inverse: TensorMap, like: Source) -> None:
-    """Only the planner knows which of the original's tensors are quantized weights, so it is asked for their casts."""
-    casts_of = {
-        tensor.name: dtype.code
-        for tensor, result in zip(like.tensors, inverse.outputs, strict=True)
-        for dtype in (result.spec.dtype, *(inverse.inputs[source].spec.dtype for source in result.sources))
-        if dtype is not tensor.dtype and tensor.dtype.width_bytes == 1
-    }
-    if casts_of:
-        plan_file(session, like, PackOptions(dtypes=casts_of), "bundle")
-
-
-def _planned_forwards(session: Session, like: Source, options: PackOptions, rank: int, world: int) -> TensorMap:
+def _plan_forwards(original: Description, options: PackOptions, rank: int, world: int) -> Plan:
     own = PackOptions()
     own.CopyFrom(options)
-    own.ClearField("dtypes")
     if world > 1:
         own.shard.rank, own.shard.world = rank, world
-    return from_manifest(plan_file(session, like, own, "bundle")).tensor_map
+    plan = plan_model(original, own)
+    for warning in plan.warnings if rank == 0 else ():
+        warn(warning)
+    return plan
 
 
-def _without_extras(session: Session, source: Source, forwards: TensorMap, options: PackOptions) -> Source:
+def _manifest(
+    inverse: TensorMap, like: Source, given: Sequence[tuple[int, StoredTensor]], options: PackOptions
+) -> Manifest:
+    results = inverse.outputs
+    tensors = [
+        tensor._replace(dtype=results[index].spec.dtype, tied_to=None if tied_to == index else results[tied_to].name)
+        for index, (tensor, tied_to) in enumerate(zip(like.tensors, inverse.ties(), strict=True))
+    ]
+    placing = PackOptions()
+    placing.CopyFrom(options)
+    for field in ("recipe", "dtype", "overflow"):
+        placing.ClearField(field)
+    model = Source(tensors, like.graph, like.config_json, metadata=like.metadata)
+    manifest = plan_model(describe(model), placing).manifest
+    for entry, result in zip(manifest.tensors, results, strict=True):
+        entry.reason = _origin(result, given)
+    return manifest
+
+
+def _without_extras(source: Source, forwards: TensorMap, recipe: Recipe) -> Source:
     """Leaves out what a target saves beside its weights, if a `drop` rule matches it and the original has no such name.
 
     A name that the original has stays, and is refused: its trained values would silently give way to the old ones.
     """
-    known = {each.name for each in forwards.inputs} | {each.name for each in forwards.outputs}
-    extras = {each.name for each in source.tensors} - known
-    dropping = PackOptions()
-    for rule in options.recipe.rules:
-        if rule.drop:
-            dropping.recipe.rules.add(match=rule.match, drop=True, optional=True)
-    if not (extras and dropping.recipe.rules):
-        return source
-    extras -= {entry.name for entry in plan_file(session, source, dropping, "bundle").tensors}
+    known = {original.name for original in forwards.inputs} | {output.name for output in forwards.outputs}
+    extras = dropped_names(recipe, [tensor.name for tensor in source.tensors if tensor.name not in known])
     if extras:
         warn(f"the recipe drops {_listed(sorted(extras))} from the source, and like has no such tensor.")
-    return replace(source, tensors=[each for each in source.tensors if each.name not in extras])
+    return replace(source, tensors=[tensor for tensor in source.tensors if tensor.name not in extras])
 
 
 def _paired(forwards: TensorMap, source: Source, world: int) -> list[tuple[Output, StoredTensor]]:
     """Each of the recipe's outputs with the tensor that stands for it. Of outputs that are tied, one is enough."""
-    outputs, owners, tensors = forwards.outputs, forwards.owners(), {each.name: each for each in source.tensors}
+    outputs, ties, tensors = forwards.outputs, forwards.ties(), {each.name: each for each in source.tensors}
     expected = {}
-    for output, owner in zip(outputs, owners, strict=True):
+    for output, tied_to in zip(outputs, ties, strict=True):
         dtype, found = output.spec.dtype, tensors.get(output.name)
         is_castable = found and casts.is_float(dtype) and casts.is_float(found.dtype)
-        expected[output.name] = TargetTensor(output.spec.shape, owner, None if is_castable else dtype)
+        expected[output.name] = TargetTensor(output.spec.shape, tied_to, None if is_castable else dtype)
     reference = f"one of the {world} shards that the recipe makes" if world > 1 else "what the recipe makes"
     check_same(target_of(source, with_dtypes=True), expected, "it", f"{reference} of like")
-    twins = {owner: tensors[each.name] for each, owner in zip(outputs, owners, strict=True) if each.name in tensors}
-    return [(each, tensors.get(each.name, twins[owner])) for each, owner in zip(outputs, owners, strict=True)]
+    present = {tied_to: tensors[each.name] for each, tied_to in zip(outputs, ties, strict=True) if each.name in tensors}
+    return [(each, tensors.get(each.name, present[tied_to])) for each, tied_to in zip(outputs, ties, strict=True)]
 
 
-def _check_can_run(inverse: TensorMap, given_count: int, model: GivenModel) -> None:
+def _check_can_run(inverse: TensorMap, given_count: int, like: Source) -> None:
     """Each result needs a cast back to its dtype, and the original's data for whatever the recipe left out."""
     for result in inverse.outputs:
         for source in result.sources:
@@ -138,26 +127,36 @@ def _check_can_run(inverse: TensorMap, given_count: int, model: GivenModel) -> N
                     f"{sanitize(result.name)}: the recipe casts it to {found.name}, and there is no cast back to "
                     f"{wanted.name}. Give it a float dtype in like.",
                 )
-            if source >= given_count and model.tensors:
+            if source >= given_count and like.given:
                 try:
-                    model.source.tensors[source - given_count].data()
+                    like.tensors[source - given_count].open()
                 except InputError as error:
                     need = "The recipe drops or cuts this tensor, so like must have its data."
                     raise InputError(error.reason, f"{error.message} {need}") from None
 
 
-def _with_dropped_twins(originals: Sequence[Input], results: Sequence[Output], given_count: int) -> list[Output]:
+def _check_not_quantized(inverse: TensorMap, original: Description) -> None:
+    """Where the original has the codes of a quantized layer, nothing may be cast to them or from them."""
+    layers = quantized_layers(original.tensors)
+    for position, (named, result) in enumerate(zip(original.tensors, inverse.outputs, strict=True)):
+        own, has_scales = spec_of(named.tensor).dtype, named.tensor.HasField("quantization")
+        for dtype in (result.spec.dtype, *(inverse.inputs[source].spec.dtype for source in result.sources)):
+            if dtype is not own and own.width_bytes == 1 and casts.is_float(own):
+                with error_context(named.name):
+                    check_not_quantized([position], own, dtype, layers, has_scales=has_scales)
+
+
+def _following_ties(forwards: TensorMap, results: Sequence[Output], given_count: int) -> list[Output]:
     """A name that the recipe dropped follows the tensor that it is tied to, and not its own old values."""
-    storages = [index if each.tied_to is None else each.tied_to for index, each in enumerate(originals)]
     is_given = [any(source < given_count for source in result.sources) for result in results]
-    twins = {storage: result for storage, result, given in zip(storages, results, is_given, strict=True) if given}
+    supplied = {forwards.untied(index): result for index, result in enumerate(results) if is_given[index]}
     return [
-        result if given else twins.setdefault(storage, result)._replace(name=result.name)
-        for storage, result, given in zip(storages, results, is_given, strict=True)
+        result if is_given[index] else supplied.setdefault(forwards.untied(index), result)._replace(name=result.name)
+        for index, result in enumerate(results)
     ]
 
 
-def _as_destination(output: Output, dtype: DType | None) -> Output:
+def _cast(output: Output, dtype: DType | None) -> Output:
     is_castable = dtype and casts.is_float(dtype) and casts.is_float(output.spec.dtype)
     return with_dtype(output, dtype) if dtype and is_castable else output
 
@@ -166,8 +165,9 @@ def _origin(result: Output, given: Sequence[tuple[int, StoredTensor]]) -> str:
     names = list(dict.fromkeys(given[source][1].name for source in result.sources if source < len(given)))
     if not names:
         return "copied from like"
-    return f"the recipe backwards, from {_listed(names)}" + " and from like" * (max(result.sources) >= len(given))
+    words = f"the recipe backwards, from {_listed(names)}"
+    return f"{words} and from like" if max(result.sources) >= len(given) else words
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(sanitize, names[:_NAMED_SOURCES])) + ", ..." * (len(names) > _NAMED_SOURCES)
+    return ", ".join([*map(sanitize, names[:_NAMED_SOURCES]), *(["..."] if len(names) > _NAMED_SOURCES else [])])

@@ -1,156 +1,187 @@
-"""The one loop from a source, through a tensor map, to a sink: restrict, have the engine apply, and hand on.
+"""The one loop from readers, through an engine, to a sink.
 
-Small outputs go in batches and large ones in slabs, so memory stays bounded however large a tensor is.
+Outputs are cut into slabs, and small ones are gathered into batches, so memory stays bounded however large a tensor is.
+Threads make the next batches while the caller's thread hands the finished ones to the sink, in order.
 """
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from restride.cancellation import Cancellation
 from restride.io import readahead
-from restride.mapping import windows
-from restride.mapping.boxes import Box, run
+from restride.mapping.boxes import Box
 from restride.mapping.checks import check_inputs
-from restride.mapping.conversion import Conversion, Read
+from restride.mapping.interfaces import Conversion, Engine, Reader, Sink, Window
 from restride.mapping.restrict import restrict, slabs
-from restride.mapping.tensor_map import Output, TensorMap
-from restride.mapping.windows import Data
-from restride.pipeline.applying import apply_map, as_bytes, runs_of
-from restride.pipeline.batches import in_order, stoppable
-from restride.remote.protocol.operations import GET_SERVER_INFO
-from restride.remote.transport.interface import Session
+from restride.mapping.tensor_map import Input, Output, Part, TensorMap
+from restride.mapping.windows import ArrayReader, gather, windows
 from restride.tensors.dtypes import Array
-from restride.v1.service_pb2 import GetServerInfoRequest
+from restride.tensors.spec import TensorSpec
+from restride.tensors.views import as_bytes
 
 _BATCH_BYTES, _BATCH_PARTS = 8 << 20, 1024
 # A slab of a transposition reads a little of every row, so thin ones would waste most of each cache line.
 _SLABS, _LARGEST_SLAB_BYTES = 16, 32 << 20
-# A call takes this share of a server's budget, which leaves room for other calls.
-_CALLS_PER_BUDGET = 4
+_IN_FLIGHT_BYTES = 64 << 20
 # About what the description of a part costs a server.
 _PART_BYTES = 1024
 _READAHEAD_BYTES = 1 << 20
 
+Progress = Callable[[int, int], object]
+"""Takes the bytes that are done, and the bytes in all."""
 
-class _Piece(NamedTuple):
+Item = TypeVar("Item")
+
+_Buffer = Callable[[int, int, int], Array | None]
+"""As `Sink.buffer`."""
+
+_ReaderOf = Callable[[int], Reader]
+"""Takes the index of any input."""
+
+
+class Chunk(NamedTuple):
+    """The next bytes of an output."""
+
+    position: int
+    offset_bytes: int
+    data: Array
+
+
+class _Slab(NamedTuple):
     position: int
     """The index of the output."""
-    elements: range
+    offset_bytes: int
     output: Output
-    """Restricted to those elements."""
+    """Restricted to the slab's elements."""
 
 
-def stream(
-    session: Session, conversion: Conversion, positions: Iterable[int]
-) -> Generator[tuple[int, Array], None, None]:
-    """The bytes of the outputs with these indices, in order, in chunks. An output with no elements has none."""
+class Runner:
+    """Runs one job. Without an engine, it takes only maps that keep their elements in order, and starts no thread."""
 
-    def make(session: Session, pieces: Sequence[_Piece], read: Read) -> list[tuple[int, Array]]:
-        chunks = [runs_of(conversion.tensor_map, piece.output, read) for piece in pieces]
-        changed = [piece.output for piece, runs in zip(pieces, chunks, strict=True) if runs is None]
-        made = iter(apply_map(session, conversion.tensor_map, changed, read))
-        return [
-            (piece.position, each) for piece, runs in zip(pieces, chunks, strict=True) for each in runs or [next(made)]
-        ]
+    def __init__(self, engine: Engine | None, cancellation: Cancellation | None = None) -> None:
+        self.engine, self._cancellation = engine, cancellation or Cancellation()
+        self._has_checked_inputs = False
+        self._progress: Progress | None = None
+        self._done_bytes = self._total_bytes = 0
 
-    return _run(session, conversion, positions, make)
+    def report_to(self, progress: Progress | None, total_bytes: int) -> None:
+        self._progress, self._total_bytes = progress, total_bytes
 
+    def check_inputs(self, conversion: Conversion) -> None:
+        """Padding and replicas are checked once, before the first output is made."""
+        if not self._has_checked_inputs:
+            check_inputs(conversion)
+            self._has_checked_inputs = True
 
-def deliver(session: Session, conversion: Conversion, destinations: Mapping[int, Data]) -> None:
-    """Writes outputs, by index, into tensors of their dtypes and shapes. No destination may overlap an input."""
-    outputs, targets = list(conversion.tensor_map.outputs), {}
-    for position, destination in destinations.items():
-        outputs[position], targets[position] = windows.in_memory_order(outputs[position], destination)
-    tensor_map = conversion.tensor_map._replace(outputs=outputs)
+    def fill(self, conversion: Conversion, sink: Sink) -> None:
+        with closing(self.chunks(conversion, sink.order, sink.buffer)) as chunks:
+            for chunk in chunks:
+                sink.write(*chunk)
 
-    def make(session: Session, pieces: Sequence[_Piece], read: Read) -> list[tuple[int, Array]]:
-        changed, buffers, staged = [], [], []
-        for position, elements, output in pieces:
-            target = targets[position]
-            if isinstance(target, np.ndarray) and target.flags.c_contiguous:
-                buffer = as_bytes(target.reshape(-1)[elements.start : elements.stop])
-            else:
-                buffer = session.transport.allocate(output.spec.size_bytes)
-                staged.append((target, elements, buffer.view(output.spec.dtype.carrier)))
-            if runs := runs_of(tensor_map, output, read):
-                np.concatenate(runs, out=buffer)
-            else:
-                changed.append(output)
-                buffers.append(buffer)
-        apply_map(session, tensor_map, changed, read, buffers)
-        for target, elements, values in staged:
-            for window, view in windows.paired(target, run(elements.start, 0, len(elements)), values):
-                windows.write(target, window, view)
-        return []
+    def chunks(
+        self, conversion: Conversion, order: Sequence[int], buffer: _Buffer = lambda *_: None
+    ) -> Generator[Chunk, None, None]:
+        """For a sink that pulls, as an upload does. Once this ends or is closed, nothing reads the inputs."""
+        self.check_inputs(conversion)
+        stop = Cancellation()
+        with self._cancellation.stopping(stop.cancel), closing(self._results(conversion, order, buffer, stop)) as made:
+            for size_bytes, chunks in made:
+                yield from chunks
+                stop.check()
+                self._done_bytes += size_bytes
+                if self._progress:
+                    self._progress(self._done_bytes, self._total_bytes)
 
-    with closing(_run(session, Conversion(tensor_map, conversion.read), destinations, make)) as nothing:
-        list(nothing)
+    def _results(
+        self, conversion: Conversion, order: Sequence[int], buffer: _Buffer, stop: Cancellation
+    ) -> Generator[tuple[int, list[Chunk]], None, None]:
+        """The bytes and the chunks of each batch in turn."""
+        tasks = self._tasks(conversion, order, buffer, stop)
+        firsts = list(islice(tasks, 2))
+        if self.engine is None or len(firsts) < 2:
+            yield from ((size_bytes, task()) for size_bytes, task in chain(_emptying(firsts), tasks))
+            return
+        ahead: deque[tuple[int, Future[list[Chunk]]]] = deque()
+        with ThreadPoolExecutor(self.engine.concurrency, "restride-batch") as pool:
+            try:
+                for size_bytes, task in chain(_emptying(firsts), tasks):
+                    while ahead and (
+                        len(ahead) > self.engine.concurrency
+                        or sum(held_bytes for held_bytes, _ in ahead) + size_bytes > _IN_FLIGHT_BYTES
+                    ):
+                        yield ahead[0][0], ahead.popleft()[1].result()
+                    ahead.append((size_bytes, pool.submit(task)))
+                while ahead:
+                    yield ahead[0][0], ahead.popleft()[1].result()
+            except BaseException:
+                stop.cancel()
+                raise
 
-
-def _run(
-    session: Session,
-    conversion: Conversion,
-    positions: Iterable[int],
-    make: Callable[[Session, Sequence[_Piece], Read], list[tuple[int, Array]]],
-) -> Generator[tuple[int, Array], None, None]:
-    session, tensor_map = stoppable(session), conversion.tensor_map
-    check_inputs(tensor_map, conversion.read)
-    call_bytes, positions = _call_bytes(session), list(positions)
-    read = _reading_ahead(conversion, positions)
-
-    def tasks() -> Iterator[tuple[int, Callable[[], list[tuple[int, Array]]]]]:
+    def _tasks(
+        self, conversion: Conversion, order: Sequence[int], buffer: _Buffer, stop: Cancellation
+    ) -> Iterator[tuple[int, Callable[[], list[Chunk]]]]:
+        tensor_map, open_input = conversion.tensor_map, _reading_ahead(conversion, order)
         held: dict[int, _Once] = {}
-        for pieces in _batches(tensor_map, positions, call_bytes):
-            # Reading may check a digest or inflate, so an input is kept for as long as each next batch needs it.
-            needed = {tensor_map.storage(source) for piece in pieces for source in piece.output.sources}
-            held = {index: held.get(index) or _Once(partial(read, index)) for index in needed}
-            size_bytes = sum(piece.output.spec.size_bytes for piece in pieces)
-            yield size_bytes, partial(make, session, pieces, partial(_get, held))
+        for batch in _batches(tensor_map, order, self.engine.call_bytes if self.engine else sys.maxsize):
+            # Opening may check a digest or inflate, so a reader is kept for as long as each next batch needs it.
+            needed = {tensor_map.untied(source) for slab in batch for source in slab.output.sources}
+            held = {index: held.get(index) or _Once(partial(open_input, index)) for index in needed}
+            size_bytes = sum(slab.output.spec.size_bytes for slab in batch)
+            yield size_bytes, partial(self._make, tensor_map, batch, partial(_held, tensor_map, held), buffer, stop)
 
-    yield from in_order(session, tasks())
+    def _make(
+        self, tensor_map: TensorMap, batch: Sequence[_Slab], reader_of: _ReaderOf, buffer: _Buffer, stop: Cancellation
+    ) -> list[Chunk]:
+        """Each slab goes to its sink's buffer, or else into chunks."""
+        engine, buffers = self.engine, [buffer(at, offset, output.spec.size_bytes) for at, offset, output in batch]
+        is_local = engine is not None and engine.is_local
+        changed = [
+            at
+            for at, (slab, own) in enumerate(zip(batch, buffers, strict=True))
+            if (is_local and (own is not None or not _is_contiguous(slab.output, reader_of)))
+            or not _keeps_order(tensor_map, slab.output)
+        ]
+        made: dict[int, Array] = {}
+        if changed:
+            assert engine is not None
+            restricted, sources = _restricted(tensor_map, [batch[at].output for at in changed], reader_of)
+            results = engine.apply(restricted, sources, [buffers[at] for at in changed], stop)
+            made = dict(zip(changed, results, strict=True))
+        chunks = []
+        for at, ((position, offset_bytes, output), own) in enumerate(zip(batch, buffers, strict=True)):
+            for data in [made[at]] if at in made else _copied(output, reader_of, own):
+                if own is None:
+                    chunks.append(Chunk(position, offset_bytes, data))
+                    offset_bytes += len(data)
+        return chunks
 
 
-def _reading_ahead(conversion: Conversion, positions: Iterable[int]) -> Read:
-    """Of a large input that the outputs take only a part of, just that part is read from the disk."""
-    tensor_map, taken = conversion.tensor_map, dict[int, list[Box]]()
-    for position in positions:
-        for source, boxes in tensor_map.outputs[position].parts:
-            if not isinstance(source, bytes) and tensor_map.inputs[source].spec.size_bytes >= _READAHEAD_BYTES:
-                taken.setdefault(tensor_map.storage(source), []).extend(boxes)
-
-    def read(index: int) -> Data:
-        data = conversion.read(index)
-        boxes = tuple(taken.get(index, ()))
-        if isinstance(data, np.ndarray) and data.flags.c_contiguous and sum(box.elements for box in boxes) < data.size:
-            for window, _ in windows.windows(data, boxes):
-                readahead.request(windows.view(data, *window))
-        return data
-
-    return read
+def _emptying(items: list[Item]) -> Iterator[Item]:
+    """A task holds its readers, which must not outlive it."""
+    while items:
+        yield items.pop(0)
 
 
-def _call_bytes(session: Session) -> int:
-    """The most that one call may send and receive. An embedded engine has no budget."""
-    info, _ = session.invoke(GET_SERVER_INFO, GetServerInfoRequest())
-    return info.memory_limit_bytes // _CALLS_PER_BUDGET or sys.maxsize
-
-
-def _batches(tensor_map: TensorMap, positions: Iterable[int], call_bytes: int) -> Iterator[list[_Piece]]:
+def _batches(tensor_map: TensorMap, order: Iterable[int], call_bytes: int) -> Iterator[list[_Slab]]:
     """Neighbouring outputs together, or one slab of a large output. With its inputs, each fits in `call_bytes`."""
-    batch: list[_Piece] = []
+    batch: list[_Slab] = []
     batch_bytes = batch_cost_bytes = parts = 0
-    for position in positions:
+    for position in order:
         output = tensor_map.outputs[position]
-        length, size_bytes = output.spec.length, output.spec.size_bytes
+        length, size_bytes, width_bytes = output.spec.length, output.spec.size_bytes, output.spec.dtype.width_bytes
         if not length:
             continue
         widths = [tensor_map.inputs[source].spec.dtype.width_bytes for source in output.sources]
-        element_cost_bytes = size_bytes // length + max(widths, default=0)
+        element_cost_bytes = width_bytes + max(widths, default=0)
         cost_bytes = length * element_cost_bytes + _PART_BYTES * len(output.parts)
         if batch and (
             batch_bytes + size_bytes > _BATCH_BYTES
@@ -160,30 +191,108 @@ def _batches(tensor_map: TensorMap, positions: Iterable[int], call_bytes: int) -
             yield batch
             batch, batch_bytes, batch_cost_bytes, parts = [], 0, 0, 0
         if size_bytes <= _BATCH_BYTES and cost_bytes <= call_bytes:
-            batch.append(_Piece(position, range(length), output))
+            batch.append(_Slab(position, 0, output))
             batch_bytes, batch_cost_bytes = batch_bytes + size_bytes, batch_cost_bytes + cost_bytes
             parts += len(output.parts)
             continue
         slab_bytes = min(max(size_bytes // _SLABS, _BATCH_BYTES), _LARGEST_SLAB_BYTES)
-        for elements in slabs(output.spec, min(slab_bytes * length // size_bytes, call_bytes // element_cost_bytes)):
-            yield [_Piece(position, elements, restrict(output, elements))]
+        most_elements = min(slab_bytes // width_bytes, call_bytes // element_cost_bytes)
+        for elements in slabs(output.spec.addressable().shape, most_elements):
+            yield [_Slab(position, elements.start * width_bytes, restrict(output, elements))]
     if batch:
         yield batch
 
 
+def _keeps_order(tensor_map: TensorMap, output: Output) -> bool:
+    """Whether it is runs of its inputs, with no cast, as after a rename or a plain join."""
+    return all(
+        isinstance(source, int)
+        and tensor_map.inputs[source].spec.dtype is output.spec.dtype
+        and all(box.is_run for box in boxes)
+        for source, boxes in output.parts
+    )
+
+
+def _is_contiguous(output: Output, reader_of: _ReaderOf) -> bool:
+    return all(reader_of(source).strides_elements is None for source in output.sources)
+
+
+def _copied(output: Output, reader_of: _ReaderOf, buffer: Array | None) -> list[Array]:
+    """The bytes of an output that keeps its order: in `buffer`, or else where they lie if that is possible."""
+    carrier = output.spec.dtype.carrier
+    if not _is_contiguous(output, reader_of):
+        values = np.empty(output.spec.length, carrier) if buffer is None else buffer.view(carrier)
+        for source, boxes in output.parts:
+            gather(reader_of(int(source)), boxes, values)
+        return [as_bytes(values)]
+    runs = sorted((box.offset, box.elements, int(at), box.source_offset) for at, boxes in output.parts for box in boxes)
+    return [
+        as_bytes(
+            reader_of(source).read(
+                Window((length,), source_offset, (1,)),
+                None if buffer is None else buffer.view(carrier)[offset : offset + length],
+            )
+        )
+        for offset, length, source, source_offset in runs
+    ]
+
+
+def _restricted(
+    tensor_map: TensorMap, outputs: Sequence[Output], reader_of: _ReaderOf
+) -> tuple[TensorMap, list[Array]]:
+    """A map of these outputs alone, and its inputs: each tensor that a part reads whole, and else a window a box."""
+    inputs, arrays, made = list[Input](), list[Array](), []
+    for name, spec, parts in outputs:
+        own_parts = []
+        for source, boxes in parts:
+            if isinstance(source, bytes):
+                own_parts.append(Part(source, boxes))
+                continue
+            reader, whole = reader_of(source), tensor_map.inputs[source].spec.addressable()
+            if sum(box.elements for box in boxes) == whole.length:
+                reads = [(reader.read(), boxes)]
+            else:
+                reads = [(reader.read(window), (box,)) for window, box in windows(reader, boxes)]
+            for array, own_boxes in reads:
+                own_parts.append(Part(len(arrays), own_boxes))
+                inputs.append(Input("", TensorSpec(whole.dtype, array.shape, array.size)))
+                arrays.append(array)
+        made.append(Output(name, spec.addressable(), tuple(own_parts)))
+    return TensorMap(inputs, made, tensor_map.overflow), arrays
+
+
+def _reading_ahead(conversion: Conversion, order: Iterable[int]) -> Callable[[int], Reader]:
+    """Of a large input that the outputs take only a part of, just that part is read from the disk."""
+    tensor_map, taken = conversion.tensor_map, dict[int, list[Box]]()
+    for position in order:
+        for source, boxes in tensor_map.outputs[position].parts:
+            if isinstance(source, int) and tensor_map.inputs[source].spec.size_bytes >= _READAHEAD_BYTES:
+                taken.setdefault(tensor_map.untied(source), []).extend(boxes)
+
+    def open_input(index: int) -> Reader:
+        reader, boxes = conversion.open(index), tuple(taken.get(index, ()))
+        is_mappable = bool(boxes) and isinstance(reader, ArrayReader) and reader.strides_elements is None
+        if is_mappable and sum(box.elements for box in boxes) < tensor_map.inputs[index].spec.length:
+            for window, _ in windows(reader, boxes):
+                readahead.request(reader.read(window))
+        return reader
+
+    return open_input
+
+
 class _Once:
-    """An input that is read by the first thread to need it."""
+    """An input that is opened by the first thread to need it."""
 
-    def __init__(self, read: Callable[[], Data]) -> None:
-        self._read, self._lock = read, threading.Lock()
-        self._data: Data | None = None
+    def __init__(self, open_input: Callable[[], Reader]) -> None:
+        self._open, self._lock = open_input, threading.Lock()
+        self._reader: Reader | None = None
 
-    def get(self) -> Data:
+    def get(self) -> Reader:
         with self._lock:
-            if self._data is None:
-                self._data = self._read()
-            return self._data
+            if self._reader is None:
+                self._reader = self._open()
+            return self._reader
 
 
-def _get(held: Mapping[int, _Once], index: int) -> Data:
-    return held[index].get()
+def _held(tensor_map: TensorMap, held: Mapping[int, _Once], index: int) -> Reader:
+    return held[tensor_map.untied(index)].get()

@@ -1,80 +1,125 @@
-"""Puts the outputs of a conversion into memory: into new tensors, or into the caller's own."""
+"""The sinks in memory: new arrays, the caller's own tensors, and the buckets of a pack."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from restride.api.pack import with_quantization
 from restride.arrays import operands
-from restride.arrays.frameworks import to_framework
 from restride.arrays.modules import is_module
 from restride.arrays.pytorch import is_torch
 from restride.arrays.staging import StagedTensor, is_on_device
 from restride.arrays.trees import flattened
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
-from restride.manifest.maps import storage_of
-from restride.mapping.conversion import Conversion
-from restride.mapping.windows import Data
-from restride.pipeline.evidence import remember
+from restride.mapping import windows
+from restride.mapping.interfaces import Conversion, Reader
+from restride.mapping.tensor_map import TensorMap
+from restride.mapping.windows import ArrayReader
 from restride.pipeline.memory import memory_source
-from restride.pipeline.run import deliver
-from restride.pipeline.sources import made_by
-from restride.pipeline.targets import target_of
+from restride.pipeline.run import Runner
+from restride.pipeline.targets import check_fits, target_of
 from restride.reasons import Reason
-from restride.remote.transport.interface import Session
 from restride.tensors import views
-from restride.tensors.dtypes import Array
+from restride.tensors.dtypes import Array, DType
 from restride.tensors.overlaps import AddressedView, overlapping_pair
+from restride.tensors.ties import ties_of
 from restride.v1.pack_pb2 import Manifest, PackOptions
 
+Destination = Array | StagedTensor
 
-def collect(
-    session: Session, conversion: Conversion, manifest: Manifest, framework: str, device: Any = None
-) -> dict[str, Any]:
-    """New tensors, which share no memory with the source. Those that the manifest ties come back tied."""
-    outputs, firsts = conversion.tensor_map.outputs, dict[Hashable, int]()
-    owners = [firsts.setdefault(storage_of(entry), index) for index, entry in enumerate(manifest.tensors)]
-    arrays, tensors = {}, {}
-    for index in firsts.values():
-        spec = outputs[index].spec.addressable()
-        arrays[index] = np.ndarray(spec.shape, spec.dtype.carrier, session.transport.allocate(spec.size_bytes))
-    deliver(session, conversion, arrays)
-    for index in firsts.values():
-        with error_context(outputs[index].name):
-            tensors[index] = to_framework(arrays.pop(index), outputs[index].spec.addressable().dtype, framework, device)
-    results = {
-        entry.name: with_quantization(tensors[owner], entry)
-        for entry, owner in zip(manifest.tensors, owners, strict=True)
-    }
-    remember(results, manifest)
-    return results
+
+class MemorySink:
+    """Writes each output to all its destinations. A lone one in C order on the host is made in place."""
+
+    def __init__(self, destinations: Mapping[int, Sequence[Destination]]) -> None:
+        self.order, self._destinations = list(destinations), destinations
+
+    def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> Array | None:
+        match self._destinations[index]:
+            case [np.ndarray() as only] if only.flags.c_contiguous and only.dtype.isnative:
+                return views.as_bytes(only)[offset_bytes : offset_bytes + size_bytes]
+        return None
+
+    def write(self, index: int, offset_bytes: int, data: Array) -> None:
+        for tensor in self._destinations[index]:
+            begin, values = offset_bytes // tensor.itemsize, data.view(f"V{tensor.itemsize}")
+            if isinstance(tensor, StagedTensor):
+                for window, part in windows.scattered(tensor, begin, values):
+                    tensor.write(window, part)
+            elif _has_windows(tensor):
+                for window, part in windows.scattered(ArrayReader(tensor), begin, values):
+                    np.copyto(windows.view(tensor, *window), part.view(tensor.dtype))
+            else:
+                tensor.flat[begin : begin + len(values)] = data.view(tensor.dtype.newbyteorder("="))
+
+
+def deliver(runner: Runner, conversion: Conversion, destinations: Mapping[int, Sequence[Destination]]) -> None:
+    """Writes outputs, by index, into tensors of their dtypes and shapes. No destination may overlap an input."""
+    outputs, ordered = list(conversion.tensor_map.outputs), dict(destinations)
+    for index, (first, *others) in destinations.items() if runner.engine else ():
+        if not others and isinstance(first, np.ndarray) and not first.flags.c_contiguous and _has_windows(first):
+            outputs[index], permuted = windows.in_memory_order(outputs[index], first)
+            ordered[index] = [permuted]
+    runner.fill(conversion._replace(tensor_map=conversion.tensor_map._replace(outputs=outputs)), MemorySink(ordered))
+
+
+def new_arrays(runner: Runner, conversion: Conversion, indices: Iterable[int]) -> dict[int, Array]:
+    """These outputs, in their dtypes' carriers. They share no memory with the inputs."""
+    assert runner.engine is not None
+    arrays = {}
+    for index in indices:
+        spec = conversion.tensor_map.outputs[index].spec.addressable()
+        arrays[index] = np.ndarray(spec.shape, spec.dtype.carrier, runner.engine.allocate(spec.size_bytes))
+    runner.fill(conversion, MemorySink({index: [array] for index, array in arrays.items()}))
+    return arrays
+
+
+def with_snapshots(conversion: Conversion, destinations: Iterable[Destination]) -> Conversion:
+    """Copies each input that lies where a destination does, and so might be overwritten while it is still needed."""
+    extents = sorted(view.extent for tensor in destinations if (view := _addressed("", tensor)))
+    reaches = list(accumulate(((device, end) for device, _, end in extents), max))
+    tensor_map, snapshots = conversion.tensor_map, dict[int, Reader]()
+    for index in {tensor_map.untied(source) for output in tensor_map.outputs for source in output.sources}:
+        reader = conversion.open(index)
+        tensor = reader.array if isinstance(reader, ArrayReader) else reader
+        if isinstance(tensor, np.ndarray | StagedTensor) and (view := _addressed("", tensor)):
+            device, begin, end = view.extent
+            if (before := bisect_left(extents, (device, end))) and reaches[before - 1] > (device, begin):
+                snapshots[index] = (
+                    tensor.snapshot() if isinstance(tensor, StagedTensor) else ArrayReader(np.array(tensor))
+                )
+    return Conversion(tensor_map, lambda index: snapshots[index] if index in snapshots else conversion.open(index))
 
 
 class Into:
-    """The caller's tensors, checked to be writable."""
+    """The caller's tensors, checked to be writable. `subject` is the keyword that they were given as."""
 
-    def __init__(self, into: Any) -> None:
-        self.given, self.tensors = into, flattened("into", into)
-        with error_context("into"):
+    def __init__(self, into: Any, subject: str = "into") -> None:
+        self.given, self.tensors, self._subject = into, flattened(subject, into), subject
+        with error_context(subject):
             source = memory_source(self.tensors)
             self.target = target_of(source, with_dtypes=True)
-            self._quantized = {each.name: each.quantization for each in source.tensors if each.quantization is not None}
-            self.data = {name: _writable(name, value) for name, value in self.tensors.items()}
-            untied = (name for name, each in self.target.items() if each.storage == name)
-            self._views = [view for name in untied if (view := _addressed(name, self.data[name]))]
-            _check_apart(self._views)
+            self._quantized = {name: own for name, _, _, _, own, *_ in source.tensors if own is not None}
+            destinations = {name: _writable(name, value) for name, value in self.tensors.items()}
+            self._untied = {name: destinations[name] for name, own in self.target.items() if own.tie_key == name}
+            _check_apart(view for name, tensor in self._untied.items() if (view := _addressed(name, tensor)))
             if is_module(into):
                 _check_own(into, self.tensors)
 
-    def describe(self, options: PackOptions) -> None:
-        options.dtypes.update({name: each.dtype.code for name, each in self.target.items() if each.dtype})
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        return {name: tensor.dtype for name, tensor in self.target.items() if tensor.dtype}
 
-    def check_quantization(self, manifest: Manifest) -> None:
-        """Only a tensor's integers are written, so under another scale they would stand for other values."""
+    def describe(self, options: PackOptions) -> None:
+        """Has floats cast to the dtypes of their destinations."""
+        options.dtypes.update({name: dtype.code for name, dtype in self.dtypes.items()})
+
+    def check_fits(self, manifest: Manifest, title: str) -> None:
+        check_fits(manifest, self.target, title, f"`{self._subject}`")
+        # Only a tensor's integers are written, so under another scale they would stand for other values.
         for entry in manifest.tensors if self._quantized else ():
             own = self._quantized.get(entry.name)
             if own is not None and entry.HasField("quantization") and own != entry.quantization:
@@ -84,33 +129,49 @@ class Into:
                     "be written. Leave out into, and use the new tensors.",
                 )
 
-    def write(self, session: Session, conversion: Conversion, *, may_alias: bool = False) -> None:
-        """Writes outputs that fit `target`. With `may_alias`, some input may lie in the memory that is written."""
-        tensor_map = conversion.tensor_map
-        firsts: dict[Hashable, int] = {}
-        rivals = []
-        for index, output in enumerate(tensor_map.outputs):
-            first = firsts.setdefault(self.target[output.name].storage, index)
-            if first != index and tensor_map.content(output) != tensor_map.content(tensor_map.outputs[first]):
-                rivals.append((tensor_map.outputs[first].name, index))
-        if may_alias:
-            conversion = self._with_snapshots(conversion)
-        with self.writing():
-            deliver(
-                session, conversion, {index: self.data[tensor_map.outputs[index].name] for index in firsts.values()}
-            )
-            for name, index in rivals:
-                self._check_equal(session, conversion, name, index)
+    def rivals(self, tensor_map: TensorMap) -> list[tuple[int, int]]:
+        """Pairs of outputs that go to one tensor but may differ, as when a file has both of a module's tied weights."""
+        outputs = tensor_map.outputs
+        keys = (self.target[name].tie_key if name in self.target else index for index, (name, *_) in enumerate(outputs))
+        return [
+            (first, index)
+            for index, first in enumerate(ties_of(keys))
+            if first != index and tensor_map.tie_key(outputs[index]) != tensor_map.tie_key(outputs[first])
+        ]
 
-    def results(self, manifest: Manifest) -> dict[str, Any]:
-        """The tensors, once they hold what the manifest describes."""
-        remember({entry.name: self.tensors[entry.name] for entry in manifest.tensors}, manifest)
-        return self.tensors
+    def write(self, runner: Runner, conversion: Conversion, order: Iterable[int]) -> None:
+        """Of the outputs that go to one tensor, it writes the first in `order`. Tied outputs are made only once."""
+        outputs, ties = conversion.tensor_map.outputs, conversion.tensor_map.ties()
+        left, destinations = dict[Any, Destination](self._untied), dict[int, list[Destination]]()
+        for index in order:
+            own = self.target.get(outputs[index].name)
+            if own and own.tie_key in left:
+                destinations.setdefault(ties[index], []).append(left.pop(own.tie_key))
+        with self._writing():
+            deliver(runner, conversion, destinations)
+
+    def write_checked(self, runner: Runner, conversion: Conversion, *, may_alias: bool) -> None:
+        """As `write`, and rivals must be equal. With `may_alias`, an input may lie in the memory that is written."""
+        tensor_map = conversion.tensor_map
+        if may_alias:
+            conversion = with_snapshots(conversion, self._untied.values())
+        for pair in self.rivals(tensor_map):
+            first, second = new_arrays(runner, conversion, pair).values()
+            if not np.array_equal(views.as_bytes(first), views.as_bytes(second)):
+                raise self.differ(*(tensor_map.outputs[index].name for index in pair))
+        self.write(runner, conversion, range(len(tensor_map.outputs)))
+
+    def differ(self, first: str, second: str) -> InputError:
+        return InputError(
+            Reason.REPLICAS_DIFFER,
+            f"{sanitize(first)} and {sanitize(second)} are tied in {self._subject}, but their new values differ. Untie "
+            "them, or drop one with a rule.",
+        )
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         """A failure inside the block says that the tensors are partly written."""
-        note = "The tensors of into may now hold a mix of old and new values."
+        note = f"The tensors of {self._subject} may now hold a mix of old and new values."
         for value in self.tensors.values():
             operands.mark_written(value)
         try:
@@ -121,46 +182,22 @@ class Into:
             failure.add_note(note)
             raise
 
-    def _with_snapshots(self, conversion: Conversion) -> Conversion:
-        """Copies each input that would be overwritten while it is still needed."""
-        extents = sorted(view.extent for view in self._views)
-        reaches = list(accumulate(((device, end) for device, _, end in extents), max))
-        tensor_map, snapshots = conversion.tensor_map, dict[int, Data]()
-        for index in {tensor_map.storage(source) for output in tensor_map.outputs for source in output.sources}:
-            data = conversion.read(index)
-            if view := _addressed("", data):
-                device, begin, end = view.extent
-                if (before := bisect_left(extents, (device, end))) and reaches[before - 1] > (device, begin):
-                    snapshots[index] = data.snapshot() if isinstance(data, StagedTensor) else np.array(data)
-        return Conversion(tensor_map, lambda index: snapshots[index] if index in snapshots else conversion.read(index))
 
-    def _check_equal(self, session: Session, conversion: Conversion, name: str, index: int) -> None:
-        """Two results go to one tensor, as when a file has both of a module's tied weights."""
-        written, output = self.data[name], conversion.tensor_map.outputs[index]
-        values = made_by(session, conversion, index)()
-        if values.tobytes() != (written.whole() if isinstance(written, StagedTensor) else written).tobytes():
-            raise InputError(
-                Reason.REPLICAS_DIFFER,
-                f"{sanitize(name)} and {sanitize(output.name)} are tied in into, but their new values differ. Untie "
-                "them, or drop one with a rule.",
-            )
+def _has_windows(array: Array) -> bool:
+    """A field of an array of records may not, nor may an array in the other byte order."""
+    return array.dtype.isnative and views.has_whole_strides(array)
 
 
-def _writable(name: str, value: Any) -> Array | StagedTensor:
-    if is_on_device(value):
-        staged = StagedTensor(name, value)
-        with error_context(name):
-            views.check_no_overlap(staged.shape, staged.strides_elements, 1)
-        return staged
+def _writable(name: str, value: Any) -> Destination:
+    staged = StagedTensor(name, value) if is_on_device(value) else None
     try:
-        array = operands.writable(value, "it").array
-        if not (array.dtype.isnative and views.has_whole_strides(array)):
-            raise InputError(
-                Reason.OUT_NOT_WRITABLE, "it needs the machine's byte order, and strides of whole elements."
-            )
+        if staged is None:
+            return operands.writable(value, "it").array
+        if staged.strides_elements:
+            views.check_no_overlap(staged.shape, staged.strides_elements, 1)
     except InputError as error:
         raise prefixed(name, error) from None
-    return array
+    return staged
 
 
 def _check_own(module: Any, tensors: Mapping[str, Any]) -> None:
@@ -185,9 +222,9 @@ def _check_apart(destinations: Iterable[AddressedView]) -> None:
         )
 
 
-def _addressed(name: str, data: Data) -> AddressedView | None:
-    if 0 in data.shape:
+def _addressed(name: str, tensor: Destination) -> AddressedView | None:
+    if 0 in tensor.shape:
         return None
-    if not isinstance(data, np.ndarray):
-        return data.addressed(name) if isinstance(data, StagedTensor) else None
-    return AddressedView(name, "cpu", data.ctypes.data, data.shape, data.strides, data.itemsize)
+    if isinstance(tensor, StagedTensor):
+        return tensor.addressed(name)
+    return AddressedView(name, "cpu", tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,13 +10,14 @@ from restride import arguments
 from restride.arrays.trees import flattened, is_tree
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import Source
-from restride.mapping.tensor_map import Output
 from restride.pipeline.memory import tie_key
-from restride.pipeline.open import open_given
+from restride.pipeline.open import open_source
 from restride.reasons import Reason
 from restride.remote.transport.interface import Session
+from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
 from restride.tensors.tensor import Tensor
+from restride.v1.pack_pb2 import Manifest
 
 _LISTED = 20
 _NAMES_TO_COMPARE = 10_000
@@ -24,8 +25,7 @@ _NAMES_TO_COMPARE = 10_000
 
 class TargetTensor(NamedTuple):
     shape: tuple[int, ...]
-    storage: Hashable
-    """Equal for tied tensors."""
+    tie_key: Hashable
     dtype: DType | None = None
     """Compared only if both sides have one."""
 
@@ -35,7 +35,7 @@ Target = Mapping[str, TargetTensor]
 
 def open_target(session: Session, like: Any) -> Target:
     if not is_tree(like):
-        return target_of(open_given(session, like, as_stored=True).source)
+        return target_of(open_source(session, like))
     target = {}
     for name, value in flattened("like", like).items():
         with error_context(name):
@@ -48,23 +48,26 @@ def open_target(session: Session, like: Any) -> Target:
 
 def target_of(source: Source, *, with_dtypes: bool = False) -> Target:
     return {
-        each.name: TargetTensor(each.shape, each.tied_to or each.name, each.dtype if with_dtypes else None)
-        for each in source.tensors
+        tensor.name: TargetTensor(tensor.shape, tensor.tied_to or tensor.name, tensor.dtype if with_dtypes else None)
+        for tensor in source.tensors
     }
 
 
-def check_fits(outputs: Iterable[Output], target: Target, subject: str) -> None:
-    """Refuses a result that has not exactly the target's names and shapes. Of tied names, one is enough."""
-    found = {output.name: TargetTensor(output.spec.shape, output.name, output.spec.dtype) for output in outputs}
-    check_same(found, target, "the result", f"`{subject}`")
+def check_fits(manifest: Manifest, target: Target, subject: str, reference: str) -> None:
+    """Refuses a result that has not exactly the target's names and shapes. Of its tied names, one is enough."""
+    found = {
+        entry.name: TargetTensor(tuple(entry.shape[:]), entry.name, dtypes.of_message(entry))
+        for entry in manifest.tensors
+    }
+    check_same(found, target, subject, reference)
 
 
 def check_same(found: Target, expected: Target, subject: str, reference: str) -> None:
     """Never pairs tensors by itself: it only offers the nearest names."""
     shared = [name for name in expected if name in found]
-    covered, used = {expected[name].storage for name in shared}, {found[name].storage for name in shared}
-    missing = [name for name, each in expected.items() if each.storage not in covered]
-    left_over = [name for name, each in found.items() if each.storage not in used]
+    covered, used = {expected[name].tie_key for name in shared}, {found[name].tie_key for name in shared}
+    missing = [name for name, each in expected.items() if each.tie_key not in covered]
+    left_over = [name for name, each in found.items() if each.tie_key not in used]
     misshapen = [name for name in shared if found[name].shape != expected[name].shape]
     mistyped = [name for name in shared if len({found[name].dtype, expected[name].dtype} - {None}) > 1]
     if not (missing or left_over or misshapen or mistyped):
@@ -100,7 +103,7 @@ def _listed(names: Sequence[str], describe: Callable[[str], str]) -> Iterator[st
         by_pattern.setdefault(re.sub(r"\d+", "0", name) if len(names) > _LISTED else name, []).append(name)
     groups = list(by_pattern.values())
     for first, *alike in groups[:_LISTED]:
-        yield describe(first) + f" (and {len(alike):,} like it)" * bool(alike)
+        yield f"{describe(first)} (and {len(alike):,} like it)" if alike else describe(first)
     if rest := sum(map(len, groups[_LISTED:])):
         yield f"and {rest:,} more"
 

@@ -1,17 +1,19 @@
 """A model's config.json: the sizes that a recipe reads from it, and the config that a recipe makes of it."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from restride.errors import InputError, error_context, sanitize
-from restride.mapping.tensor_map import TensorMap
 from restride.reasons import Reason
 from restride.recipes.parse import RECIPE_BYTES, did_you_mean
-from restride.tensors import casts
+from restride.tensors import casts, dtypes
+from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
 
 _OPERATOR = re.compile(r"([*/])")
@@ -35,14 +37,22 @@ def parse_config_json(text: str) -> dict[str, Any]:
     return root
 
 
-def cast_dtype(tensor_map: TensorMap) -> str:
+def cast_dtype(manifest: Manifest) -> str:
     """The dtype that most of a model's float elements were cast to. Empty if most were not cast."""
     elements: Counter[str] = Counter()
-    for output in tensor_map.outputs:
-        own = [tensor_map.inputs[source].spec.dtype for source in output.sources[:1]]
-        if own and casts.is_wide_float(own[0]):
-            elements["" if own[0] is output.spec.dtype else output.spec.dtype.name] += output.spec.elements
+    for entry in manifest.tensors:
+        first = next((part.source for part in entry.parts if part.HasField("source")), None)
+        if first is not None and casts.is_wide_float(own := dtypes.of_message(manifest.sources[first].tensor)):
+            elements["" if entry.dtype == own.code else dtypes.of_message(entry).name] += math.prod(entry.shape)
     return max(elements, key=elements.__getitem__, default="")
+
+
+def stating_dtype(text: str, dtype: str) -> str:
+    """A config that dates from before a cast, brought up to date. One that is no JSON is refused when it is used."""
+    with suppress(InputError):
+        if text and dtype and (stated := _with_dtype(config := parse_config_json(text), dtype)) != config:
+            return json.dumps(stated, indent=2)
+    return text
 
 
 class ModelConfig:

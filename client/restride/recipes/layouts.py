@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from restride.errors import InputError, prefixed, sanitize
 from restride.reasons import Reason
 from restride.recipes.gates import Cell, gru_cells, target_gates
-from restride.recipes.presets import Lacking, effect, load_preset, transform_applied, transform_for
+from restride.recipes.presets import Lacking, blocking_of, effect, load_preset, transform_applied, transform_for
 from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
 from restride.recipes.quantized.strays import stray_scales
 from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role, unknown
 from restride.recipes.roles.conventions import CONVENTIONS
-from restride.recipes.roles.inference import RoleInference
+from restride.recipes.roles.inference import RoleInference, weight_rank
 from restride.recipes.roles.layers import MAGNITUDES, split_name
 from restride.recipes.transforms import remaining
 from restride.recipes.undecided import (
@@ -23,6 +23,9 @@ from restride.recipes.undecided import (
     for_stray,
     refusal,
 )
+from restride.tensors import layout
+from restride.tensors.layout_change import shape_of
+from restride.v1.evidence_pb2 import TensorOrigin
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.recipe_pb2 import Transform
 from restride.v1.tensor_pb2 import NamedTensor
@@ -48,6 +51,8 @@ class LayoutDecision:
     """None leaves the tensor as it is. Tensors may share one message, so copy it before you change it."""
     role: str = ""
     reason: str = ""
+    groups: int = 0
+    """Of a convolution that is known to have several."""
 
 
 def decide_layouts(
@@ -73,9 +78,21 @@ class _Planner:
         self._evidence = options.evidence
         self._has_graph = bool(options.graph.nodes)
         self._names = [named.name for named in tensors]
+        origins = dict(options.evidence.origins)
+        self._blockings = {
+            named.name: blocking
+            for named in (tensors if origins else ())
+            if named.name in origins and (blocking := blocking_of(origins[named.name], named.tensor))
+        }
         self._shapes = {named.name: tuple(named.tensor.shape) for named in tensors}
-        self._layouts = {named.name: named.tensor.layout for named in tensors if named.tensor.layout}
-        self._inference = RoleInference(self._shapes, self._layouts, options)
+        for name, blocking in self._blockings.items():
+            self._shapes[name] = shape_of(layout.parse(blocking.source_layout), blocking.sizes)
+        self._layouts = {
+            named.name: named.tensor.layout
+            for named in tensors
+            if named.tensor.layout and (named.name not in origins or _is_weights_layout(origins[named.name], named))
+        }
+        self._inference = RoleInference(self._shapes, self._layouts, options, self._blockings)
         self._quantized = quantized_layers(tensors)
         self._decisions: dict[int, LayoutDecision] = {}
         self._undecided: dict[int, Undecided] = {}
@@ -123,7 +140,9 @@ class _Planner:
             role = Role.OTHER.value
         else:
             role = " or ".join(dict.fromkeys(each.role.value for each in self._inference.infer(name).candidates))
-        return LayoutDecision(None, role, f"it is laid out for {self._preset.name} already")
+        return LayoutDecision(
+            None, role, f"it is laid out for {self._preset.name} already", origin.groups if origin else 0
+        )
 
     def _gated(self) -> dict[str, Cell]:
         """The tensors whose gates the target keeps in another order, unless the user gave their weights a role."""
@@ -213,6 +232,8 @@ class _Planner:
     def _transform(self, name: str, candidate: CandidateRole) -> Transform | Lacking | None:
         shape, source = self._shapes[name], self._inference.stored_for(name)
         wanted = transform_for(self._preset, candidate, len(shape))
+        if name in self._blockings and not isinstance(wanted, Lacking):
+            return remaining(self._blockings[name], wanted)
         if source not in CONVENTIONS or isinstance(wanted, Lacking):
             return wanted
         return remaining(transform_applied(load_preset(source), candidate, shape), wanted)
@@ -238,7 +259,19 @@ class _Planner:
                 sizes=dict.fromkeys(transform.sizes, 1),
                 flip=transform.flip,
             )
-        return LayoutDecision(transform, " or ".join(roles), reason)
+        groups = {candidate.groups for candidate in result.candidates}
+        known_groups = groups.pop() if len(groups) == 1 and groups != {1} else 0
+        return LayoutDecision(transform, " or ".join(roles), reason, known_groups)
+
+
+def _is_weights_layout(origin: TensorOrigin, named: NamedTensor) -> bool:
+    """Whether an earlier rule left a tensor in a layout that says all: a weight's letters, with their sizes if blocked.
+
+    A preset's layout does not: it may hide a flip, and the role is recorded beside it.
+    """
+    stated = layout.parse(named.tensor.layout)
+    is_readable = weight_rank(stated.text) and not stated.has_merged_axes and (stated.is_plain or named.tensor.sizes)
+    return bool(is_readable and not origin.role)
 
 
 def _is_settled(transforms: _Transforms) -> bool:

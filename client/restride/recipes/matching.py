@@ -7,7 +7,8 @@ from typing import NamedTuple
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
 from restride.recipes.patterns import PATTERN_TRIES, Captures, NameIndex, Pattern, as_glob, filled
-from restride.recipes.rules import CheckedRule, invalid
+from restride.recipes.rules import CheckedRule, checked_rules, invalid
+from restride.v1.recipe_pb2 import Recipe
 
 _NAMES_TO_COMPARE = 2000
 
@@ -52,16 +53,21 @@ def match_rules(rules: Sequence[CheckedRule], names: Sequence[str]) -> Matches:
     return Matches(groups, [position for position in range(len(names)) if position not in takers], warnings)
 
 
+def dropped_names(recipe: Recipe, names: Sequence[str]) -> set[str]:
+    """Those that any `drop` rule matches, whatever the rules before it do."""
+    index, rules = NameIndex(names), [rule for rule in checked_rules(recipe) if rule.message.drop]
+    return {names[position] for rule in rules for position, _ in _matching(rule, rule.patterns[0], index, names)}
+
+
 def _matching(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[str]) -> Iterator[tuple[int, Captures]]:
-    positions, glob = list(index.matching(text)), as_glob(text)
-    is_literal = glob == text or bool(positions)
-    if is_literal and not (rule.message.join or any("*" in name for name in rule.renames)):
-        yield from ((position, Captures()) for position in positions)
+    glob = as_glob(text)
+    if glob == text and not (rule.message.join or any("*" in name for name in rule.renames)):
+        yield from ((position, Captures()) for position in index.matching(glob))
         return
-    pattern = Pattern(text, literal_braces=is_literal, digits=rule.message.stack)
+    pattern = Pattern(text, digits=rule.message.stack)
     if len(set(pattern.placeholders)) < len(pattern.placeholders):
         raise invalid("match has one placeholder twice. Give each its own name.")
-    for position in positions if is_literal else index.matching(glob):
+    for position in index.matching(glob):
         if (captures := pattern.captures(names[position])) is not None:
             yield position, captures
 
@@ -94,7 +100,7 @@ def _missing(
     rule: CheckedRule, pattern: str, captures: Captures, number: int, present: str, names: Sequence[str]
 ) -> InputError:
     stack = rule.message.stack
-    name = filled(pattern, captures._replace(placeholders={**captures.placeholders, stack: str(number)}), lenient=True)
+    name = filled(pattern, captures._replace(placeholders={**captures.placeholders, stack: str(number)}))
     need = f"A stack counts {{{stack}}} from 0 with no gaps." if stack else "A join needs all its parts."
     if not stack and name not in names:
         need += _nearest(name, names)

@@ -53,12 +53,10 @@ class Pattern:
     placeholder the farthest.
     """
 
-    def __init__(self, text: str, *, literal_braces: bool = False, digits: str = "") -> None:
+    def __init__(self, text: str, *, digits: str = "") -> None:
         """`digits` names a placeholder that matches only digits."""
-        self.placeholders = [] if literal_braces else placeholders_in(text)
-        self._tokens = [
-            token for token in (re.split(r"([*?])", text) if literal_braces else _MATCH_TOKEN.split(text)) if token
-        ]
+        self.placeholders = placeholders_in(text)
+        self._tokens = list(filter(None, _MATCH_TOKEN.split(text)))
         self._special = {"*", "?", *(f"{{{name}}}" for name in self.placeholders)}
         self._digits = f"{{{digits}}}"
         _WILDCARDS.check(sum(token in self._special for token in self._tokens))
@@ -105,9 +103,9 @@ class Pattern:
         return "0" <= character <= "9" if token == self._digits else character != "."
 
 
-def filled(template: str, captures: Captures, *, lenient: bool = False) -> str:
-    """The new name. With `lenient`, whatever the captures cannot supply stays as it is written."""
-    for braces in _BRACES.findall(template) if captures.placeholders and not lenient else ():
+def filled(template: str, captures: Captures) -> str:
+    """The new name."""
+    for braces in _BRACES.findall(template):
         if not _RENAME_TOKEN.fullmatch(braces):
             raise InputError(
                 Reason.UNKNOWN_PLACEHOLDER,
@@ -119,8 +117,6 @@ def filled(template: str, captures: Captures, *, lenient: bool = False) -> str:
         name, shift = token.groups()
         text = captures.placeholders.get(name) if name else next(stars, None)
         if text is None:
-            if lenient:
-                return token[0]
             raise _unknown(template, name, captures)
         if shift is None:
             return text

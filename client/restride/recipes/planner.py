@@ -1,40 +1,73 @@
-"""Makes the tensor map that a recipe asks for, from names and shapes alone."""
+"""Makes the tensor map that a recipe asks for, from names and shapes alone.
 
-from collections.abc import Iterator, Sequence
+For each group of tensors that a rule takes, and each tensor that none does, it finds the steps: the rule's own, or
+those that the preset has for the tensor's role. `arranging.py` turns them into boxes, once for all alike layers.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from restride import limits
 from restride.errors import InputError, prefixed, sanitize
-from restride.mapping.tensor_map import Output, TensorMap, bounded, count_boxes, with_dtype
+from restride.mapping.tensor_map import Input, Output, Part, TensorMap, bounded, check_names, count_boxes, with_dtype
 from restride.reasons import Reason
-from restride.recipe_versions import has_only_released_keys
+from restride.recipes.arranging import Arrangement, Explanation, arrange, unlike
 from restride.recipes.casting import Casting
 from restride.recipes.config import ModelConfig
 from restride.recipes.decide import decide
 from restride.recipes.growth import check_growth
-from restride.recipes.inputs import inputs_of
+from restride.recipes.layouts import LayoutDecision
 from restride.recipes.matching import Group
-from restride.recipes.outputs import OutputPlanner
 from restride.recipes.patterns import filled
 from restride.recipes.quantized.companions import Made, check_companions
-from restride.recipes.quantized.cuts import Cuts
+from restride.recipes.quantized.cuts import check_cuts
 from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
 from restride.recipes.renaming import Renamer
-from restride.recipes.rules import invalid
-from restride.recipes.steps import Steps, resolved
+from restride.recipes.rules import invalid, steps_of
+from restride.recipes.steps import Steps, changing_layout, check_total
+from restride.tensors.spec import spec_of
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.tensor_pb2 import NamedTensor
 
+_NO_STEPS = Steps()
 
-class Planned(NamedTuple):
+
+class ExplainedMap(NamedTuple):
     tensor_map: TensorMap
-    warnings: list[str]
+    explanations: Sequence[Explanation]
+    """One for each output."""
+    warnings: Sequence[str] = ()
+    """The parts of the recipe that have no effect."""
 
 
-def plan_map(tensors: Sequence[NamedTensor], options: PackOptions) -> Planned:
+def plan_map(tensors: Sequence[NamedTensor], options: PackOptions) -> ExplainedMap:
     check_growth(len(tensors))
     return _Planner(tensors, options).plan()
+
+
+def inputs_of(tensors: Sequence[NamedTensor]) -> list[Input]:
+    """Checks the tensors' names, shapes and ties."""
+    names = [named.name for named in tensors]
+    check_names(names)
+    untied: dict[str, int] = {}
+    inputs: list[Input] = []
+    for name, named in zip(names, tensors, strict=True):
+        try:
+            spec = spec_of(named.tensor)
+        except InputError as error:
+            raise prefixed(name, error) from None
+        tied_to = None
+        if not named.HasField("tied_to"):
+            untied[name] = len(inputs)
+        elif (tied_to := untied.get(named.tied_to)) is None or inputs[tied_to].spec != spec:
+            raise InputError(
+                Reason.INVALID_TIE,
+                f"{sanitize(name)}: it is tied to {sanitize(named.tied_to)}, which must be an earlier, untied tensor "
+                "of the same dtype and shape.",
+            )
+        inputs.append(Input(name, spec, (), tied_to))
+    return inputs
 
 
 class _Planner:
@@ -45,83 +78,137 @@ class _Planner:
         self._casting, self._renamer = Casting(options), Renamer(options.recipe.names)
         self._config = ModelConfig(options.config_json)
         self._decisions = decide(tensors, options, self._config)
-        self._planner = OutputPlanner(self._inputs, self._decisions.layouts, Cuts(self._inputs, lambda: self._layers))
-        self._made: dict[str, tuple[Output, Group | int]] = {}
+        self._made: list[Made] = []
         self._steps: dict[str, Steps] = {}
+        self._arrangements: dict[Hashable, Arrangement] = {}
+        self._padding: dict[int, tuple[Part, ...]] = {}
 
     @cached_property
     def _layers(self) -> dict[int, QuantizedLayer]:
         return quantized_layers(self._tensors)
 
-    def plan(self) -> Planned:
+    def plan(self) -> ExplainedMap:
         outputs = list(bounded(self._outputs(), len(self._inputs)))
         if self._options.recipe.rules and self._layers:
-            made = [Made(each, None if isinstance(work, int) else work.rule) for each, work in self._made.values()]
-            check_companions(self._inputs, made, self._layers)
-        tensor_map = TensorMap(self._planner.checked_inputs(), outputs, self._casting.overflow, shard=self._shard)
-        return Planned(tensor_map, self._decisions.warnings + self._renamer.warnings())
+            check_companions(self._inputs, self._made, self._layers)
+        inputs = [
+            source._replace(checks=padding) if (padding := self._padding.get(index)) else source
+            for index, source in enumerate(self._inputs)
+        ]
+        return ExplainedMap(
+            TensorMap(inputs, outputs, self._casting.overflow, self._shard),
+            [made.explanation for made in self._made],
+            self._decisions.warnings + self._renamer.warnings(),
+        )
 
     def _outputs(self) -> Iterator[Output]:
-        recipe = self._options.recipe
-        default_reason = "no rule matches it" if recipe.preset or recipe.rules else ""
-        made, piece_count = self._made, 0
+        makers, box_count = dict[str, Group | int](), 0
         for work in self._decisions.work:
             try:
-                if isinstance(work, int):
-                    output = self._planner.by_preset(work, "", self._inputs[work].name, default_reason)
-                    outputs = [self._finished(output, "")]
-                else:
-                    outputs = [self._finished(output, work.rule.message.dtype) for output in self._by_rule(work)]
+                results = [self._unmatched(work)] if isinstance(work, int) else list(self._by_rule(work))
             except InputError as error:
                 raise error if isinstance(work, int) else prefixed(work.rule.title, error) from None
-            for output in outputs:
-                if output.name in made:
-                    raise self._named_twice((output, work), made[output.name])
-                made[output.name] = output, work
-                piece_count += count_boxes(output.parts)
-                yield output
-            check_growth(len(made), piece_count)
+            for made in results:
+                if (name := made.output.name) in makers:
+                    raise self._named_twice(name, makers[name], work)
+                makers[name] = work
+                self._made.append(made)
+                box_count += count_boxes(made.output.parts)
+                yield made.output
+            check_growth(len(makers), box_count)
 
-    def _by_rule(self, group: Group) -> Iterator[Output]:
-        rule, members, captures = group
+    def _unmatched(self, position: int) -> Made:
+        decided, recipe = self._decisions.layouts[position, ""], self._options.recipe
+        [output], [explanation], *_ = self._by_preset(decided, "", [position])
+        if reason := decided.reason or ("no rule matches it" if recipe.preset or recipe.rules else ""):
+            explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
+        return Made(self._finished(output, self._inputs[position].name, [position], "", explanation), explanation, None)
+
+    def _by_rule(self, group: Group) -> Iterator[Made]:
+        rule, members, _ = group
         if rule.title not in self._steps:
-            self._steps[rule.title] = resolved(rule, self._config, *self._shard)
-        steps = self._steps[rule.title]
+            self._steps[rule.title] = steps_of(rule, self._config, *self._shard)
+        steps, positions = self._steps[rule.title], [position for stack in members for position in stack]
+        if rule.source or steps.unstack:
+            decided, arrangement = LayoutDecision(), self._arranged(steps, rule.title, members)
+        else:
+            decided = self._common_decision(positions, rule.title)
+            check_total(steps, steps.stack, len(positions))
+            arrangement = self._by_preset(decided, steps.stack, positions)
+        if rule.source and arrangement.selections and self._layers:
+            for selection in arrangement.selections:
+                check_cuts(selection, positions, rule.source, self._inputs, self._layers)
+        is_cited = decided.reason.startswith(rule.title)
+        reason = decided.reason if is_cited else "; ".join(filter(None, [rule.title, decided.reason]))
+        for number, (output, explanation) in enumerate(zip(arrangement.outputs, arrangement.explanations, strict=True)):
+            explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
+            output = self._finished(output, self._name(group, number), positions, rule.message.dtype, explanation)
+            yield Made(output, explanation, rule)
+
+    def _common_decision(self, positions: Sequence[int], rule_title: str) -> LayoutDecision:
+        first, *others = (self._decisions.layouts[position, rule_title] for position in positions)
+        for position, other in zip(positions[1:], others, strict=True):
+            if other.transform != first.transform:
+                names = (self._inputs[at].name for at in (position, positions[0]))
+                raise unlike(next(names), f"the role {other.role}", next(names), f"the role {first.role}")
+        return first
+
+    def _by_preset(self, decided: LayoutDecision, stack: str, positions: Sequence[int]) -> Arrangement:
+        """Of a rule's own steps, only a stack goes with the preset's."""
+        own = _NO_STEPS if decided.transform is None else changing_layout(decided.transform)
+        if stack:
+            own = own._replace(stack=stack, on_first_axis=True)
+        return self._arranged(own, (stack, decided.transform and decided.transform.SerializeToString()), [positions])
+
+    def _arranged(self, steps: Steps, steps_key: Hashable, members: Sequence[Sequence[int]]) -> Arrangement:
+        positions = [position for stack in members for position in stack]
+        key = steps_key, *(self._tensors[position].tensor.SerializeToString() for position in positions)
+        if (arrangement := self._arrangements.get(key)) is None:
+            tensors = [[self._tensors[position] for position in stack] for stack in members]
+            arrangement = self._arrangements[key] = arrange(steps, tensors)
+        for position, padding in zip(positions, arrangement.padding, strict=True):
+            # Elements are padding only if every rule that reads the tensor says so.
+            if self._padding.setdefault(position, padding) != padding:
+                self._padding[position] = ()
+        return arrangement
+
+    def _name(self, group: Group, number: int) -> str:
+        """Of the result with this number, before `[names]`."""
+        rule, members, captures = group
+        original = self._inputs[members[0][0]].name
         if not rule.renames:
-            yield from self._planner.by_rule(steps, members, lambda _: self._inputs[members[0][0]].name)
-            return
-        lenient = has_only_released_keys(rule.message) and not captures.placeholders
+            return original
+        index, part = divmod(number, len(rule.renames))
+        if rule.message.unstack:
+            captures = captures._replace(placeholders={**captures.placeholders, rule.counter: str(index)})
+        if not (name := filled(rule.renames[part], captures)):
+            raise invalid(f"rename leaves nothing of the name {sanitize(original)}.")
+        return name
 
-        def name(number: int) -> str:
-            index, part = divmod(number, len(rule.renames))
-            counter = {rule.counter: str(index)} if steps.unstack else {}
-            known = captures._replace(placeholders={**captures.placeholders, **counter})
-            if not (text := filled(rule.renames[part], known, lenient=lenient)):
-                raise invalid(f"rename leaves nothing of the name {sanitize(self._inputs[members[0][0]].name)}.")
-            return text
-
-        yield from self._planner.by_rule(steps, members, name)
-
-    def _finished(self, output: Output, rule_dtype: str) -> Output:
-        """With its last name, and its dtype."""
-        if (name := self._renamer.rename(output.name)) != output.name:
-            output = output._replace(name=name)
+    def _finished(
+        self, arranged: Output, name: str, positions: Sequence[int], rule_dtype: str, explanation: Explanation
+    ) -> Output:
+        """With its own sources, its last name, and its dtype."""
+        name = self._renamer.rename(name)
         limits.NAME_LENGTH.check(len(name))
+        parts = tuple(Part(positions[at] if isinstance(at, int) else at, boxes) for at, boxes in arranged.parts)
+        output = Output(name, arranged.spec, parts)
         if not self._casting.is_needed:
             return output
         try:
-            return with_dtype(output, self._casting.dtype_of(output, rule_dtype, self._layers))
+            has_scales = explanation.quantization is not None
+            return with_dtype(output, self._casting.dtype_of(output, rule_dtype, self._layers, has_scales=has_scales))
         except InputError as error:
             raise prefixed(name, error) from None
 
-    def _named_twice(self, *made: tuple[Output, Group | int]) -> InputError:
+    def _named_twice(self, name: str, *makers: Group | int) -> InputError:
         origins = []
-        for _, work in made[::-1]:
+        for work in makers:
             source = sanitize(self._inputs[work if isinstance(work, int) else work.members[0][0]].name)
             origins.append(source if isinstance(work, int) else f"{source} by {work.rule.title}")
         return InputError(
             Reason.DUPLICATE_NAME,
-            f"two tensors would be named {sanitize(made[0][0].name)}: one from {origins[0]}, and one from "
+            f"two tensors would be named {sanitize(name)}: one from {origins[0]}, and one from "
             f"{origins[1]}. Each needs a name of its own: check rename and [names].",
         )
 

@@ -21,9 +21,19 @@ from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.recipes import data
 from restride.recipes.parse import did_you_mean
-from restride.recipes.roles.candidates import RANKS, WINDOW_LETTERS, CandidateRole, Role, Shape, pytorch_order
+from restride.recipes.roles.candidates import (
+    CONVOLUTIONS,
+    RANKS,
+    WINDOW_LETTERS,
+    CandidateRole,
+    Role,
+    Shape,
+    pytorch_order,
+)
 from restride.tensors import layout
+from restride.v1.evidence_pb2 import TensorOrigin
 from restride.v1.recipe_pb2 import Transform
+from restride.v1.tensor_pb2 import Tensor
 
 NAMES = tuple(sorted(path.stem for path in (data.FOLDER / "presets").glob("*.toml")))
 
@@ -94,6 +104,21 @@ def transform_applied(preset: Preset, candidate: CandidateRole, shape: Shape) ->
         transform = Transform(source_layout=transform.source_layout, target_layout=transform.target_layout)
         transform.sizes.update({"C": shape[-2], "I": 1})
     return transform
+
+
+def blocking_of(origin: TensorOrigin, tensor: Tensor) -> Transform | None:
+    """From PyTorch's order to the blocks that an earlier conversion's preset gave a tensor, if they can be undone."""
+    if origin.preset not in NAMES or origin.role not in CONVOLUTIONS or not tensor.sizes:
+        return None
+    candidate = CandidateRole(Role(origin.role), tensor.sizes.get("G", 1))
+    rank = len(tensor.sizes.keys() - {"G"})
+    applied = transform_for(load_preset(origin.preset), candidate, rank) if rank in WINDOW_LETTERS else None
+    if not isinstance(applied, Transform):
+        return None
+    target = layout.parse(applied.target_layout)
+    if not target.has_blocks or target.text != tensor.layout or set(target.letters) != set(tensor.sizes):
+        return None
+    return Transform(source_layout=applied.source_layout, target_layout=target.text, sizes=tensor.sizes)
 
 
 def effect(transform: Transform) -> Hashable:

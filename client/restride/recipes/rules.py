@@ -10,9 +10,11 @@ from restride.recipes.config import ModelConfig
 from restride.recipes.parse import did_you_mean
 from restride.recipes.patterns import placeholders_in
 from restride.recipes.roles import CONVOLUTIONS, RANKS, Role
+from restride.recipes.selections import as_ranges
+from restride.recipes.steps import Steps
 from restride.recipes.undecided import UNCHOSEN
 from restride.tensors import casts, dtypes, layout
-from restride.tensors.layout import Axis, Layout
+from restride.tensors.layout import Layout
 from restride.v1.recipe_pb2 import Recipe, Rule
 
 KEEP_DTYPE = "keep"
@@ -47,6 +49,30 @@ def stated_sizes(rule: Rule, config: ModelConfig) -> dict[str, int]:
     """By letters in upper case."""
     sizes = {letter: config.size(f"sizes.{letter}", size.alternatives) for letter, size in sorted(rule.sizes.items())}
     return {letter.upper(): size for letter, size in {**rule.transform.sizes, **sizes}.items()}
+
+
+def steps_of(rule: CheckedRule, config: ModelConfig, rank: int, world: int) -> Steps:
+    message = rule.message
+    resize = sorted(message.resize.items())
+    return Steps(
+        source=rule.source,
+        target=rule.target,
+        sizes=stated_sizes(message, config),
+        flip="".join(message.transform.flip).upper(),
+        resize={letter.upper(): config.size(f"resize.{letter}", size.alternatives) for letter, size in resize},
+        order={letter.upper(): as_ranges(order.indices[:]) for letter, order in sorted(message.order.items())},
+        stack=message.stack.upper(),
+        unstack=message.unstack.upper(),
+        on_first_axis=bool(rule.counter and not rule.source),
+        join=message.join.upper(),
+        split=message.split.upper(),
+        split_count=len(rule.renames) or 1,
+        parts=[config.size("parts", size.alternatives) for size in message.parts],
+        shard=message.shard.upper(),
+        replicate=message.replicate,
+        rank=rank,
+        world=world,
+    )
 
 
 def stated_groups(rule: Rule, config: ModelConfig) -> int | None:
@@ -116,7 +142,7 @@ def _check_lists(rule: Rule, patterns: tuple[str, ...], renames: tuple[str, ...]
         ("rename", rule.renames, "split", rule.split),
     ):
         if is_list and not is_step:
-            other = " To treat them one by one, write a rule for each pattern." * (key == "match")
+            other = " To treat them one by one, write a rule for each pattern." if key == "match" else ""
             raise invalid(
                 f'a list in {key} gives the parts of a {step}, so it needs a letter such as {step} = "O".{other}'
             )
@@ -172,9 +198,7 @@ def _default_target(rule: Rule, source: Layout) -> Layout:
     """The source's layout, with a stacked letter put first and an unstacked one removed."""
     if rule.stack and rule.stack.upper() not in source.letters:
         return layout.parse(rule.stack.upper() + source.text)
-    rest = (Axis(axis.letters.replace(rule.unstack.upper(), ""), axis.block) for axis in source.axes)
-    text = "".join(str(axis) for axis in rest if axis.letters)
-    return layout.parse(text) if text else Layout("", (), "")
+    return source.without(rule.unstack.upper())
 
 
 def _check_steps(rule: Rule, source: Layout, target: Layout) -> None:

@@ -1,8 +1,8 @@
 """Tensors in the making: which indices of which sources lie where, one letter at a time.
 
-Every step of a rule acts on one letter, so a selection keeps each source's indices for each letter, as ranges. Two
-operations then give all the steps. `take` cuts a run out of a letter, which splits, unstacks and shards. `concatenate`
-lays selections end to end, which joins and stacks.
+Every step of a rule or a preset acts on one letter, so a selection keeps each source's indices for each letter, as
+ranges. Two operations then give all the steps. `take` cuts a run out of a letter, which splits, unstacks and shards.
+`concatenate` lays selections end to end, which joins and stacks. A change of layout alone selects every index.
 
 For example, let `q` have H = 4 heads and `k` have 2. Rank 1 of 2 takes heads 2 to 3 of `q` and head 1 of `k`, and
 concatenates them. The result has H = 3, and two pieces: `q` with H = [range(2, 4)] at offset 0, and `k` with
@@ -75,8 +75,8 @@ def concatenate(selections: Sequence[Selection], letter: str) -> Selection:
     return Selection({**selections[0].sizes, letter: at}, pieces)
 
 
-def parts_of(selection: Selection, source: Layout, target: Layout, padding: bytes) -> Iterator[Part]:
-    """The selection in the layout `target`, from sources in the layout `source`. `padding` is one element."""
+def parts_of(selection: Selection, source: Layout, target: Layout, padding: Padding, zero: bytes) -> Iterator[Part]:
+    """The selection in the layout `target`, from sources in the layout `source`."""
     sizes = {letter: selection.size(letter) for letter in target.letters}
     after = digits_of(target, sizes)
     for piece in selection.pieces:
@@ -87,8 +87,8 @@ def parts_of(selection: Selection, source: Layout, target: Layout, padding: byte
         yield Part(piece.source, moves(digits_of(source, piece.source_sizes), after, data))
         if any(gaps.values()):
             places = {letter: tuple(place for box in boxes for place in _place(box)) for letter, boxes in data.items()}
-            yield from fills(after, places, gaps, Padding(padding), padding)
-    yield from block_padding(target, sizes, Padding(padding), padding)
+            yield from fills(after, places, gaps, padding, zero)
+    yield from block_padding(target, sizes, padding, zero)
 
 
 def _boxes(indices: Indices, offset: int, source_size: int) -> tuple[Boxes, Boxes]:

@@ -1,85 +1,92 @@
-"""Runs the steps of a rule that has `from`: resize, order, flip; stack or unstack; join or split, with shard."""
+"""What a rule or a preset does to its tensors: resize, order, flip; stack or unstack; join or split, with shard."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from restride.errors import InputError, error_context, sanitize
-from restride.mapping.tensor_map import Input
 from restride.reasons import Reason
-from restride.recipes.config import ModelConfig
 from restride.recipes.growth import check_growth
-from restride.recipes.rules import CheckedRule, invalid, stated_sizes
-from restride.recipes.selections import Indices, Piece, Selection, as_ranges, concatenate, take
-from restride.tensors.layout_change import logical_sizes
+from restride.recipes.selections import Indices, Piece, Selection, concatenate, take
+from restride.tensors import layout
+from restride.tensors.layout import Layout
+from restride.tensors.layout_change import letters_in
+from restride.v1.recipe_pb2 import Transform
 
 
 class Steps(NamedTuple):
-    """A rule with its sizes worked out, for one rank. Letters are in upper case."""
+    """With their sizes worked out, for one rank. Letters are in upper case. The default changes nothing."""
 
-    rule: CheckedRule
-    sizes: Mapping[str, int]
-    resize: Mapping[str, int]
-    order: Mapping[str, Indices]
-    flip: str
-    stack: str
-    unstack: str
-    join: str
-    split: str
-    parts: Sequence[int]
-    shard: str
-    """Empty if there is only one rank."""
-    rank: int
-    world: int
+    source: Layout | None = None
+    target: Layout | None = None
+    sizes: Mapping[str, int] = {}
+    flip: str = ""
+    resize: Mapping[str, int] = {}
+    order: Mapping[str, Indices] = {}
+    stack: str = ""
+    unstack: str = ""
+    on_first_axis: bool = False
+    """Set if the layouts lack the letter of `stack` or `unstack`, which then adds or removes a first axis."""
+    join: str = ""
+    split: str = ""
+    split_count: int = 1
+    parts: Sequence[int] = ()
+    shard: str = ""
+    replicate: bool = False
+    rank: int = 0
+    world: int = 1
 
     @property
     def moves_indices(self) -> bool:
-        """Whether the rule may do more than a layout change can."""
-        letters = self.stack + self.unstack + self.join + self.split + self.shard
-        return bool(letters or self.resize or self.order or self.parts)
+        """Whether they may do more than a layout change can."""
+        letters = self.stack + self.unstack + self.join + self.split
+        return bool(letters or self.resize or self.order or self.parts or self.is_sharded)
 
-    def describe(self) -> str:
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.shard) and self.world > 1
+
+    def describe(self) -> list[str]:
+        """All but the change of layout, in words."""
         phrases = [f"{letter} resized to {size}" for letter, size in self.resize.items()]
         phrases += [f"{letter} reordered" for letter in self.order] + [f"{letter} reversed" for letter in self.flip]
         letters = {"stacked": self.stack, "unstacked": self.unstack, "joined": self.join, "split": self.split}
-        phrases += [f"{verb} along {letter}" for verb, letter in {**letters, "sharded": self.shard}.items() if letter]
-        phrases += [f"in parts of {' + '.join(map(str, self.parts))}"] * bool(self.parts and self.shard)
-        return ", ".join(phrases)
+        phrases += [f"{verb} along {letter}" for verb, letter in letters.items() if letter]
+        if self.is_sharded:
+            phrases.append(f"sharded along {self.shard}")
+            if self.parts:
+                phrases.append(f"in parts of {' + '.join(map(str, self.parts))}")
+        return phrases
 
 
-def resolved(rule: CheckedRule, config: ModelConfig, rank: int, world: int) -> Steps:
-    message = rule.message
-    resize = sorted(message.resize.items())
-    return Steps(
-        rule,
-        stated_sizes(message, config),
-        {letter.upper(): config.size(f"resize.{letter}", size.alternatives) for letter, size in resize},
-        {letter.upper(): as_ranges(order.indices[:]) for letter, order in sorted(message.order.items())},
-        "".join(message.transform.flip).upper(),
-        message.stack.upper(),
-        message.unstack.upper(),
-        message.join.upper(),
-        message.split.upper(),
-        [config.size("parts", size.alternatives) for size in message.parts],
-        message.shard.upper() if world > 1 else "",
-        rank,
-        world,
-    )
+def changing_layout(transform: Transform) -> Steps:
+    source, target = layout.parse(transform.source_layout), layout.parse(transform.target_layout)
+    sizes = {letter.upper(): size for letter, size in transform.sizes.items()}
+    return Steps(source, target, sizes, letters_in(source, transform.flip, "flip"))
 
 
-def select(steps: Steps, members: Sequence[Sequence[int]], inputs: Sequence[Input]) -> Iterator[Selection]:
-    """Each result: for each unstacked index, each part of the split. `members` are indices of `inputs`."""
+class Member(NamedTuple):
+    """One of the tensors that the steps take."""
+
+    number: int
+    name: str
+    sizes: Mapping[str, int]
+    """Of each letter of the source layout."""
+
+
+def select(steps: Steps, members: Sequence[Sequence[Member]]) -> Iterator[Selection]:
+    """Each result: for each unstacked index, each part of the split. `members` has a stack for each part of a join."""
     parts = []
     for stack in members:
-        selections = [_read(steps, index, inputs[index]) for index in stack]
-        parts.append(_concatenated(selections, steps.stack, [inputs[index] for index in stack]))
+        parts.append(_concatenated([_selected(steps, member) for member in stack], steps.stack, stack))
         check_total(steps, steps.stack, parts[-1].size(steps.stack))
-    firsts = [inputs[stack[0]] for stack in members]
+    firsts = [stack[0] for stack in members]
     with error_context(firsts[0].name):
         if is_divided := bool(steps.join and not steps.parts):
             parts = [_shard(steps, part, first.name) for part, first in zip(parts, firsts, strict=True)]
         whole = _concatenated(parts, steps.join, firsts)
-        check_growth(whole.size(steps.unstack) * len(steps.rule.renames))
+        if steps.unstack or steps.split:
+            check_growth(whole.size(steps.unstack) * steps.split_count)
         for index in range(whole.size(steps.unstack)):
             selection = take(whole, steps.unstack, index, index + 1) if steps.unstack else whole
             yield from [selection] if is_divided else _divided(steps, selection)
@@ -92,30 +99,22 @@ def check_total(steps: Steps, letter: str, found: int) -> None:
         )
 
 
-def _read(steps: Steps, index: int, source: Input) -> Selection:
-    layout = steps.rule.source
-    assert layout is not None
-    stated = {
-        letter: size for letter, size in steps.sizes.items() if letter in layout.letters and letter != steps.stack
-    }
-    if source.labels and source.labels.layout == layout.text:
-        stated = {letter.upper(): size for letter, size in source.labels.sizes.items()} | stated
-    with error_context(source.name):
-        source_sizes = logical_sizes(layout, source.spec.shape, stated)
-        sizes = {**source_sizes, **steps.resize}
-        indices: dict[str, Indices] = {letter: [range(size)] for letter, size in sizes.items()}
-        for letter, order in steps.order.items():
-            if (count := sum(map(len, order))) != sizes[letter]:
-                raise InputError(
-                    Reason.SHAPE_MISMATCH, f"order.{letter} has {count} indices, but {letter} has {sizes[letter]}."
-                )
-            indices[letter] = order
+def _selected(steps: Steps, member: Member) -> Selection:
+    sizes = {**member.sizes, **steps.resize}
+    indices: dict[str, Indices] = {letter: [range(size)] for letter, size in sizes.items()}
+    for letter, order in steps.order.items():
+        if (count := sum(map(len, order))) != sizes[letter]:
+            raise InputError(
+                Reason.SHAPE_MISMATCH,
+                f"{sanitize(member.name)}: order.{letter} has {count} indices, but {letter} has {sizes[letter]}.",
+            )
+        indices[letter] = order
     for letter in steps.flip:
-        indices[letter] = [each[::-1] for each in reversed(indices[letter])]
-    return Selection(sizes, [Piece(index, source_sizes, indices, {})])
+        indices[letter] = [run[::-1] for run in reversed(indices[letter])]
+    return Selection(sizes, [Piece(member.number, member.sizes, indices, {})])
 
 
-def _concatenated(selections: Sequence[Selection], letter: str, sources: Sequence[Input]) -> Selection:
+def _concatenated(selections: Sequence[Selection], letter: str, sources: Sequence[Member]) -> Selection:
     first = selections[0]
     for selection, source in zip(selections, sources, strict=True):
         for other, size in selection.sizes.items():
@@ -130,10 +129,10 @@ def _concatenated(selections: Sequence[Selection], letter: str, sources: Sequenc
 
 def _divided(steps: Steps, whole: Selection) -> list[Selection]:
     """The parts of a split, or the one tensor. Each part is sharded on its own."""
-    letter = steps.split or steps.rule.message.shard.upper()
+    letter = steps.split or steps.shard
     if not steps.split and not steps.parts:
         return [_shard(steps, whole)]
-    total, count = whole.size(letter), len(steps.rule.renames)
+    total, count = whole.size(letter), steps.split_count
     sizes = steps.parts or [total // count] * count
     if sum(sizes) != total:
         fault = (
@@ -150,12 +149,12 @@ def _divided(steps: Steps, whole: Selection) -> list[Selection]:
 
 def _shard(steps: Steps, selection: Selection, part: str = "") -> Selection:
     letter, rank, world = steps.shard, steps.rank, steps.world
-    if not letter:
+    if not steps.is_sharded:
         return selection
     size = selection.size(letter)
     if size % world == 0:
         return take(selection, letter, rank * size // world, (rank + 1) * size // world)
-    if world % size == 0 and steps.rule.message.replicate:
+    if world % size == 0 and steps.replicate:
         return take(selection, letter, index := rank // (world // size), index + 1)
     advice = f"Use a number of ranks that divides {size}, or "
     advice += "add replicate = true" if world % size == 0 else "pad the axis with resize"
@@ -167,7 +166,7 @@ def _shard(steps: Steps, selection: Selection, part: str = "") -> Selection:
 
 def check_unit_letters(steps: Steps, selection: Selection) -> None:
     """A letter that only one of the two layouts has must have one index."""
-    source, target = steps.rule.source, steps.rule.target
+    source, target = steps.source, steps.target
     assert source is not None
     assert target is not None
     for letter in sorted({*selection.sizes} - {*target.letters}):
@@ -179,4 +178,5 @@ def check_unit_letters(steps: Steps, selection: Selection) -> None:
             )
     for letter in sorted({*target.letters} - {*source.letters, steps.stack}):
         if letter in steps.sizes and steps.sizes[letter] != selection.size(letter):
-            raise invalid(f"only to has {letter}, so its size is {selection.size(letter)}, not {steps.sizes[letter]}.")
+            message = f"only to has {letter}, so its size is {selection.size(letter)}, not {steps.sizes[letter]}."
+            raise InputError(Reason.INVALID_RECIPE, message)

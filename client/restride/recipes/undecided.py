@@ -111,7 +111,7 @@ def _literal(name: str) -> str:
     if len(name) > _MOST_PATTERN_CHARACTERS:
         half = _MOST_PATTERN_CHARACTERS // 2
         return f"{_literal(name[:half])}*{_literal(name[-half:])}"
-    return "".join(c if c.isprintable() and c != "*" else "?" for c in name)
+    return "".join(c if c.isprintable() and c not in "*{}" else "?" for c in name)
 
 
 def _rule(pattern: str, members: list[Undecided]) -> str:

@@ -55,7 +55,7 @@ def check_target(target: DType) -> None:
 
 
 def check_cast(source: TensorSpec, target: DType) -> None:
-    if source.packed_bits:
+    if source.dtype.holds_several:
         raise packed_data("be cast")
     check_target(target)
     if source.dtype.name not in (*_FLOATS, *_INTEGERS):

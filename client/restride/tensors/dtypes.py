@@ -4,9 +4,10 @@ NumPy gets bfloat16 and the narrower types from ml_dtypes, which takes longer to
 So it is imported only when `DType.numpy` is read for one of those types.
 """
 
+import math
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -24,14 +25,44 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True, eq=False)
 class DType:
+    """Elements are stored in blocks of a fixed size. For most types, a block is one element."""
+
     name: str
-    """As NumPy, ml_dtypes and torch all spell it."""
+    """As NumPy, ml_dtypes and torch all spell it, if they have it."""
     code: DataType
-    width_bytes: int
-    in_numpy: bool
-    """If not, `numpy` is the unsigned integer of the same width, which carries the bits."""
+    block_elements: int
+    block_bytes: int
     carrier: np.dtype[Any]
-    """The type itself if NumPy has it built in, and else the unsigned integer of the same width."""
+    """The type itself if NumPy has it built in, and else the unsigned integers that hold its bits."""
+    in_numpy: bool = False
+    """If not, `numpy` is the carrier."""
+
+    @cached_property
+    def width_bytes(self) -> int:
+        """Of the least part that can be moved alone: an element, or a byte where elements share their blocks."""
+        return self.carrier.itemsize
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        """Whether elements share their blocks. Such a tensor has no strides, and moves as its bytes."""
+        return self.block_elements > 1
+
+    @property
+    def holds_several(self) -> bool:
+        """Whether an item of the carrier may hold more than one value."""
+        return self.has_blocks or self is FLOAT4_PAIR
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """How a message states it."""
+        return {
+            "dtype": self.code,
+            "packed_bits": 8 * self.block_bytes // self.block_elements if self.has_blocks else 0,
+        }
+
+    def size_bytes(self, count: int) -> int:
+        """Of `count` elements, side by side. A last block that is not full ends with the byte of its last element."""
+        return -(-count * self.block_bytes // self.block_elements)
 
     @property
     def is_builtin(self) -> bool:
@@ -57,7 +88,7 @@ def _dtype(wire_name: str, code: Any) -> DType:
     name = wire_name.removeprefix("DATA_TYPE_").lower()
     # The first number in a name is the type's bits. Narrower types than a byte take a whole one.
     carrier = np.dtype(name if name in _BUILTIN else f"uint{max(8, int(re.findall('[0-9]+', name)[0]))}")
-    return DType(name, code, carrier.itemsize, name not in _TORCH_ONLY, carrier)
+    return DType(name, code, 1, carrier.itemsize, carrier, name not in _TORCH_ONLY)
 
 
 ALL = tuple(_dtype(name, code) for name, code in DataType.items() if code)
@@ -75,6 +106,22 @@ def from_code(code: int) -> DType:
             Reason.UNSUPPORTED_DTYPE, f"dtype {code} is no element type. Set one such as DATA_TYPE_FLOAT32."
         )
     return _BY_CODE[code]
+
+
+@cache
+def packed(element: DType, bits: int) -> DType:
+    """The type whose elements take `bits` each, with no gaps. 0 gives `element` itself."""
+    if not bits:
+        return element
+    if not (0 < bits < 8 and element.width_bytes == 1):
+        raise InputError(Reason.UNSUPPORTED_DTYPE, f"{element.name} cannot be packed in {bits} bits an element.")
+    block_bits = math.lcm(bits, 8)
+    return DType(f"packed {element.name}", element.code, block_bits // bits, block_bits // 8, UINT8.carrier)
+
+
+def of_message(message: Any) -> DType:
+    """The inverse of `DType.fields`."""
+    return packed(from_code(message.dtype), message.packed_bits)
 
 
 def from_name(name: str) -> DType:
@@ -131,8 +178,3 @@ def iinfo(dtype: DType) -> Any:
 
 def _defining_module(dtype: DType) -> ModuleType:
     return np if dtype.is_builtin else import_module("ml_dtypes")
-
-
-def size_bytes(dtype: DType, count: int, packed_bits: int = 0) -> int:
-    """The bytes that `count` elements take, side by side."""
-    return -(-count * packed_bits // 8) if packed_bits else count * dtype.width_bytes

@@ -1,6 +1,7 @@
 """The layout grammar: from text such as `NCHW16c` or `O(CHW)` to the axes of an array."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -44,6 +45,22 @@ class Layout:
         """Whether each array axis is one whole logical axis."""
         return self.text == self.letters
 
+    @property
+    def has_blocks(self) -> bool:
+        return any(axis.block for axis in self.axes)
+
+    @property
+    def has_merged_axes(self) -> bool:
+        return any(len(axis.letters) > 1 for axis in self.axes)
+
+    def reorders(self, other: "Layout") -> bool:
+        """Whether it has the letters of `other` in another arrangement."""
+        return self != other and set(self.letters) == set(other.letters)
+
+    def without(self, letter: str) -> "Layout":
+        rest = (Axis(axis.letters.replace(letter, ""), axis.block) for axis in self.axes)
+        return of_axes(axis for axis in rest if axis.letters)
+
     def blocks(self, letter: str) -> list[int]:
         """The inner blocks of a logical axis, outermost first."""
         return [axis.block for axis in self.axes if axis.block and axis.letters == letter]
@@ -60,7 +77,12 @@ def parse(text: str) -> Layout:
     for letter in "".join(axis.letters for axis in axes):
         if letters.count(letter) != 1:
             raise _invalid(text, f"{letter} must stand once without a number, but does {letters.count(letter)} times")
-    return Layout("".join(map(str, axes)), axes, letters)
+    return of_axes(axes)
+
+
+def of_axes(axes: Iterable[Axis]) -> Layout:
+    axes = tuple(axes)
+    return Layout("".join(map(str, axes)), axes, "".join(axis.letters for axis in axes if not axis.block))
 
 
 def _axes(text: str) -> tuple[Axis, ...]:

@@ -31,23 +31,21 @@ class LayoutChange(NamedTuple):
         return {letter: self.sizes[letter] for letter in self.target.letters}
 
 
-def resolve(
-    source: Layout, target: Layout, shape: Shape, sizes: Mapping[str, int], flip: Iterable[str] = ()
-) -> LayoutChange:
+def check_axes(source: Layout, target: Layout, shape: Shape, stated: Mapping[str, int]) -> None:
     """A letter that only one layout has must have length 1, which adds or removes its axis."""
-    odd = sorted(set(source.letters) ^ set(target.letters))
+    if not (odd := sorted(set(source.letters) ^ set(target.letters))):
+        return
     mismatch = f"of the layouts {source.text} and {target.text}, only one has {', '.join(odd)}"
     try:
-        logical, flipped = logical_sizes(source, shape, sizes), letters_in(source, flip, "flip")
+        sizes = logical_sizes(source, shape, stated)
     except InputError as error:
-        raise InputError(Reason.AXES_MISMATCH, f"{mismatch}, and {error.message}") if odd else error from None
+        raise InputError(Reason.AXES_MISMATCH, f"{mismatch}, and {error.message}") from None
     for letter in odd:
-        if logical.setdefault(letter, 1) != 1:
+        if sizes.get(letter, 1) != 1:
             raise InputError(
                 Reason.AXES_MISMATCH,
-                f"{mismatch}. Only an axis of length 1 can be removed, and {letter} has length {logical[letter]}.",
+                f"{mismatch}. Only an axis of length 1 can be removed, and {letter} has length {sizes[letter]}.",
             )
-    return LayoutChange(source, target, logical, flipped)
 
 
 def letters_in(layout: Layout, names: Iterable[str], what: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.tensors.dtypes import DType
-from restride.tensors.layout import Axis, Layout
+from restride.tensors.layout import Axis, Layout, parse
 from restride.tensors.layout_change import LayoutChange, letters_in
 from restride.tensors.spec import Shape
 from restride.v1.tensor_pb2 import Quantization
@@ -27,6 +27,13 @@ def axis_letters(quantization: Quantization, layout: Layout, labelled: Layout | 
             raise _invalid(f"its axis {letters} is no whole axis of {own.text}, so {layout.text} cannot name it")
         position = own.axes.index(Axis(letters))
     return layout.axes[position].letters
+
+
+def whole_axis(letters: str, layout_text: str) -> int | None:
+    """The position of the axis that is exactly these letters. None if they are blocked, or merged with others."""
+    axes = parse(layout_text).axes
+    holders = [position for position, axis in enumerate(axes) if set(axis.letters) & set(letters)]
+    return holders[0] if [axes[position] for position in holders] == [Axis(letters)] else None
 
 
 def stated_length(quantization: Quantization) -> int:

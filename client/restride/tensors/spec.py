@@ -1,5 +1,6 @@
 """What a tensor is, wherever it lies."""
 
+import math
 from typing import NamedTuple
 
 from restride import limits
@@ -7,6 +8,7 @@ from restride.errors import InputError
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
+from restride.v1.pack_pb2 import ManifestEntry
 from restride.v1.tensor_pb2 import Tensor
 
 Shape = tuple[int, ...]
@@ -15,44 +17,42 @@ Shape = tuple[int, ...]
 class TensorSpec(NamedTuple):
     dtype: DType
     shape: Shape
-    elements: int
-    packed_bits: int
+    length: int
+    """How many items can be addressed: the elements, or the bytes of a dtype with blocks."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def size_bytes(self) -> int:
-        return dtypes.size_bytes(self.dtype, self.elements, self.packed_bits)
-
-    @property
-    def length(self) -> int:
-        """How many items can be addressed: the elements, or the bytes of data that is packed tighter than a byte."""
-        return self.size_bytes if self.packed_bits else self.elements
+        return self.length * self.dtype.width_bytes
 
     def addressable(self) -> "TensorSpec":
-        """Data that is packed tighter than a byte is seen as its bytes."""
-        return checked_spec(dtypes.UINT8, (self.size_bytes,)) if self.packed_bits else self
+        """A tensor of a dtype with blocks is seen as its bytes."""
+        return TensorSpec(dtypes.UINT8, (self.length,), self.length) if self.dtype.has_blocks else self
 
     def reshaped(self, shape: Shape) -> "TensorSpec":
-        return checked_spec(self.dtype, shape, self.packed_bits)
+        return checked_spec(self.dtype, shape)
 
     def as_dtype(self, dtype: DType) -> "TensorSpec":
-        return self if dtype is self.dtype else checked_spec(dtype, self.shape, self.packed_bits)
+        return self if dtype is self.dtype else checked_spec(dtype, self.shape)
 
     def message(self) -> Tensor:
-        return Tensor(dtype=self.dtype.code, shape=self.shape, size_bytes=self.size_bytes, packed_bits=self.packed_bits)
+        return Tensor(shape=self.shape, size_bytes=self.size_bytes, **self.dtype.fields)
 
     def check_unpacked(self, action: str) -> None:
-        if self.packed_bits:
+        if self.dtype.has_blocks:
             raise packed_data(action)
 
 
-def checked_spec(dtype: DType, shape: Shape, packed_bits: int = 0) -> TensorSpec:
-    if packed_bits and not (0 < packed_bits < 8 and dtype.width_bytes == 1):
-        raise InputError(Reason.UNSUPPORTED_DTYPE, f"{dtype.name} cannot be packed in {packed_bits} bits an element.")
-    return TensorSpec(dtype, shape, limits.checked_count(shape, dtype.width_bytes), packed_bits)
+def checked_spec(dtype: DType, shape: Shape) -> TensorSpec:
+    count = limits.checked_count(shape, dtype.width_bytes)
+    return TensorSpec(dtype, shape, dtype.size_bytes(count) if dtype.has_blocks else count)
 
 
-def spec_of(tensor: Tensor) -> TensorSpec:
-    return checked_spec(dtypes.from_code(tensor.dtype), tuple(tensor.shape[:]), tensor.packed_bits)
+def spec_of(tensor: Tensor | ManifestEntry) -> TensorSpec:
+    return checked_spec(dtypes.of_message(tensor), tuple(tensor.shape[:]))
 
 
 def copy_description(source: Tensor, into: Tensor) -> None:

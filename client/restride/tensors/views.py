@@ -53,10 +53,20 @@ def describe_view(dtype: DType, shape: Sequence[int], strides_bytes: Sequence[in
     message.offset_bytes, message.size_bytes = -begin, end - begin
 
 
+def aligned(room: Array, size_bytes: int, alignment_bytes: int) -> Array:
+    """The first bytes of `room` that start on a multiple of the alignment. It must be large enough."""
+    return np.ndarray(size_bytes, np.uint8, room, -room.ctypes.data % alignment_bytes)
+
+
+def as_bytes(array: Array) -> Array:
+    """A view of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
 def span(array: Array) -> Array:
     """The bytes from the array's lowest address to its highest, as a view."""
     if array.flags.c_contiguous:
-        return array.reshape(-1).view(np.uint8)
+        return as_bytes(array)
     begin, end = byte_extent(array.shape, array.strides, array.itemsize)
     lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)]
     return as_strided(lowest.reshape(1).view(np.uint8), (end - begin,), (1,))

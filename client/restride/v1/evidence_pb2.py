@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arestride/v1/evidence.proto\x12\x0brestride.v1\"[\n\nKnownLayer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x01(\x03\x12\x12\n\nclass_name\x18\x04 \x01(\t\x12\r\n\x05shape\x18\x05 \x03(\x03\"]\n\x0cTensorOrigin\x12\x0e\n\x06preset\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07\x62y_rule\x18\x04 \x01(\x08\x12\x0e\n\x06layout\x18\x05 \x01(\t\"\xcf\x01\n\x0cRoleEvidence\x12\x12\n\nstored_for\x18\x01 \x01(\t\x12\x37\n\x07origins\x18\x02 \x03(\x0b\x32&.restride.v1.RoleEvidence.OriginsEntry\x12\'\n\x06layers\x18\x03 \x03(\x0b\x32\x17.restride.v1.KnownLayer\x1aI\n\x0cOriginsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.restride.v1.TensorOrigin:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arestride/v1/evidence.proto\x12\x0brestride.v1\"[\n\nKnownLayer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x01(\x03\x12\x12\n\nclass_name\x18\x04 \x01(\t\x12\r\n\x05shape\x18\x05 \x03(\x03\"m\n\x0cTensorOrigin\x12\x0e\n\x06preset\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07\x62y_rule\x18\x04 \x01(\x08\x12\x0e\n\x06layout\x18\x05 \x01(\t\x12\x0e\n\x06groups\x18\x06 \x01(\x03\"\xcf\x01\n\x0cRoleEvidence\x12\x12\n\nstored_for\x18\x01 \x01(\t\x12\x37\n\x07origins\x18\x02 \x03(\x0b\x32&.restride.v1.RoleEvidence.OriginsEntry\x12\'\n\x06layers\x18\x03 \x03(\x0b\x32\x17.restride.v1.KnownLayer\x1aI\n\x0cOriginsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.restride.v1.TensorOrigin:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,9 +26,9 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_KNOWNLAYER']._serialized_start=43
   _globals['_KNOWNLAYER']._serialized_end=134
   _globals['_TENSORORIGIN']._serialized_start=136
-  _globals['_TENSORORIGIN']._serialized_end=229
-  _globals['_ROLEEVIDENCE']._serialized_start=232
-  _globals['_ROLEEVIDENCE']._serialized_end=439
-  _globals['_ROLEEVIDENCE_ORIGINSENTRY']._serialized_start=366
-  _globals['_ROLEEVIDENCE_ORIGINSENTRY']._serialized_end=439
+  _globals['_TENSORORIGIN']._serialized_end=245
+  _globals['_ROLEEVIDENCE']._serialized_start=248
+  _globals['_ROLEEVIDENCE']._serialized_end=455
+  _globals['_ROLEEVIDENCE_ORIGINSENTRY']._serialized_start=382
+  _globals['_ROLEEVIDENCE_ORIGINSENTRY']._serialized_end=455
 # @@protoc_insertion_point(module_scope)

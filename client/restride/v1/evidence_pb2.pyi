@@ -20,18 +20,20 @@ class KnownLayer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., groups: _Optional[int] = ..., class_name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TensorOrigin(_message.Message):
-    __slots__ = ("preset", "role", "reason", "by_rule", "layout")
+    __slots__ = ("preset", "role", "reason", "by_rule", "layout", "groups")
     PRESET_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     BY_RULE_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     preset: str
     role: str
     reason: str
     by_rule: bool
     layout: str
-    def __init__(self, preset: _Optional[str] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., by_rule: bool = ..., layout: _Optional[str] = ...) -> None: ...
+    groups: int
+    def __init__(self, preset: _Optional[str] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., by_rule: bool = ..., layout: _Optional[str] = ..., groups: _Optional[int] = ...) -> None: ...
 
 class RoleEvidence(_message.Message):
     __slots__ = ("stored_for", "origins", "layers")

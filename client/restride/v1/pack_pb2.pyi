@@ -105,7 +105,14 @@ class Bucket(_message.Message):
     def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class ManifestEntry(_message.Message):
-    __slots__ = ("name", "source_name", "source", "shape", "transform", "quantization", "role", "reason", "bucket", "offset_bytes", "size_bytes", "tied_to", "digest", "dtype", "packed_bits", "layout", "parts", "steps")
+    __slots__ = ("name", "source_name", "source", "shape", "transform", "quantization", "role", "reason", "bucket", "offset_bytes", "size_bytes", "tied_to", "digest", "dtype", "packed_bits", "layout", "parts", "steps", "sizes", "groups")
+    class SizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +131,8 @@ class ManifestEntry(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     source_name: str
     source: _tensor_pb2.Tensor
@@ -142,7 +151,9 @@ class ManifestEntry(_message.Message):
     layout: str
     parts: _containers.RepeatedCompositeFieldContainer[_map_pb2.Part]
     steps: str
-    def __init__(self, name: _Optional[str] = ..., source_name: _Optional[str] = ..., source: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., transform: _Optional[_Union[_recipe_pb2.Transform, _Mapping]] = ..., quantization: _Optional[_Union[_tensor_pb2.Quantization, _Mapping]] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., bucket: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tied_to: _Optional[str] = ..., digest: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., packed_bits: _Optional[int] = ..., layout: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[_map_pb2.Part, _Mapping]]] = ..., steps: _Optional[str] = ...) -> None: ...
+    sizes: _containers.ScalarMap[str, int]
+    groups: int
+    def __init__(self, name: _Optional[str] = ..., source_name: _Optional[str] = ..., source: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., transform: _Optional[_Union[_recipe_pb2.Transform, _Mapping]] = ..., quantization: _Optional[_Union[_tensor_pb2.Quantization, _Mapping]] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., bucket: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tied_to: _Optional[str] = ..., digest: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., packed_bits: _Optional[int] = ..., layout: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[_map_pb2.Part, _Mapping]]] = ..., steps: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., groups: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("format_version", "device_option", "alignment_bytes", "preset", "buckets", "tensors", "file", "sources", "regions", "losses", "shard", "overflow")

@@ -27,5 +27,3 @@ class Blob:
     proven: bool = True
     bounds: tuple[float, float] | None = None
     shape_reason: str = ""
-    packed_bits: int = 0
-    """As in Tensor. If set, `write` gets the bytes."""

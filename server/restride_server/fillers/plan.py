@@ -158,15 +158,12 @@ def _initializers(block: Block) -> Iterator[NamedTensor]:
 
 
 def _stored_blob(named: NamedTensor, stored: StoredTensor | None) -> Blob:
-    tensor, dtype = named.tensor, dtypes.from_code(named.tensor.dtype)
+    tensor, dtype = named.tensor, dtypes.of_message(named.tensor)
     shape, data = checked_shape(tensor.shape, dtype), tensor.data
-    is_sent = 0 <= tensor.packed_bits < 8 and len(data) == dtypes.size_bytes(
-        dtype, math.prod(shape), tensor.packed_bits
-    )
-    write = copying(np.frombuffer(data, np.uint8 if tensor.packed_bits else dtype.numpy)) if is_sent else None
+    write = copying(np.frombuffer(data, dtype.numpy)) if len(data) == dtype.size_bytes(math.prod(shape)) else None
     if write is None and stored is not None:
         write = _reading(stored)
-    return Blob(named.name, dtype, shape, write, "stored in the model", packed_bits=tensor.packed_bits)
+    return Blob(named.name, dtype, shape, write, "stored in the model")
 
 
 def _reading(stored: StoredTensor) -> Write:

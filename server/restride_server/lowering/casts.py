@@ -52,9 +52,7 @@ def target_dtype(cast: layout_pb2.Cast, tensor: Tensor, spec: TensorSpec) -> DTy
             "the tensor is quantized, so its integers mean nothing without its scale and zero point. Dequantize it, or "
             "pass the bare integers with scale and shift.",
         )
-    if spec.dtype is dtypes.FLOAT4_PAIR:
-        spec = spec._replace(packed_bits=4)
-    if not cast.dtype and not spec.packed_bits and spec.dtype.carrier.kind in "iu" and spec.dtype.is_builtin:
+    if not cast.dtype and spec.dtype.carrier.kind in "iu" and spec.dtype.is_builtin:
         raise InputError(
             Reason.UNSUPPORTED_CAST, f"scale and shift give floats, but the tensor is {target.name}. Give dtype too."
         )

@@ -19,10 +19,10 @@ def lower(
         if isinstance(source, bytes):
             width_bytes, view = dtype.width_bytes, View(Constant(source), 0, ())
         else:
-            strided = source_of(tensor_map.storage(source))
+            strided = source_of(tensor_map.untied(source))
             width_bytes, view, boxes = strided.width_bytes, strided.view, _in_memory(strided, boxes)
             spec = tensor_map.inputs[source].spec
-            if spec.dtype is not dtype and not spec.packed_bits:
+            if spec.dtype is not dtype:
                 cast = Cast(spec.dtype.name, dtype.name, tensor_map.overflow, subject=output.name)
         for box in _in_memory(destination, tuple(box.inverse() for box in boxes)):
             yield Copy(

@@ -3,24 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from restride import limits
 from restride.errors import InputError
+from restride.manifest.placement import check_alignment
 from restride.reasons import Reason
-
-DEFAULT_ALIGNMENT_BYTES = 64
 
 
 class Span(NamedTuple):
     begin: int
     end: int
-
-
-def check_alignment(alignment_bytes: int) -> None:
-    if alignment_bytes < 1 or alignment_bytes & (alignment_bytes - 1):
-        raise InputError(
-            Reason.INVALID_ALIGNMENT, f"the alignment is {alignment_bytes} bytes, but must be a power of two."
-        )
-    limits.ALIGNMENT_BYTES.check(alignment_bytes)
 
 
 def step_elements(alignment_bytes: int, itemsize_bytes: int) -> int:

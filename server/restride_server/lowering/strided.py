@@ -12,7 +12,7 @@ from restride_server.kernel import Buffer, View
 
 
 class StridedView(NamedTuple):
-    """A view that is known to lie in its buffer. Data that is packed tighter than a byte is one axis of bytes."""
+    """A view that is known to lie in its buffer. A tensor of a dtype with blocks is one axis of bytes."""
 
     width_bytes: int
     shape: Shape
@@ -20,7 +20,7 @@ class StridedView(NamedTuple):
 
 
 def contiguous(spec: TensorSpec, buffer: Buffer, offset_bytes: int = 0) -> StridedView:
-    width_bytes, shape = (1, (spec.size_bytes,)) if spec.packed_bits else (spec.dtype.width_bytes, spec.shape)
+    width_bytes, shape = spec.dtype.width_bytes, spec.addressable().shape
     return StridedView(width_bytes, shape, View(buffer, offset_bytes, views.contiguous_strides(shape, width_bytes)))
 
 
@@ -31,7 +31,7 @@ def source_view(tensor: Tensor, spec: TensorSpec, buffer: Buffer) -> StridedView
 def destination_view(tensor: Tensor, spec: TensorSpec, buffer: Buffer) -> tuple[StridedView, int]:
     """The view, and the size of its buffer: as stated, or else just enough."""
     size_bytes = tensor.size_bytes
-    if not size_bytes and spec.elements:
+    if not size_bytes and spec.length:
         strided = _unchecked(tensor, spec, buffer)
         _, end = views.byte_extent(strided.shape, strided.view.strides_bytes, strided.width_bytes)
         size_bytes = max(tensor.offset_bytes + end, 0)
@@ -48,7 +48,7 @@ def _view(tensor: Tensor, spec: TensorSpec, buffer: Buffer, size_bytes: int) -> 
             f"the data has {size_bytes} bytes, but {spec.dtype.name} of shape {spec.shape} takes {spec.size_bytes}.",
         )
     strided = _unchecked(tensor, spec, buffer)
-    if spec.elements and (tensor.strides_elements or tensor.offset_bytes):
+    if spec.length and (tensor.strides_elements or tensor.offset_bytes):
         begin, end = views.byte_extent(strided.shape, strided.view.strides_bytes, strided.width_bytes)
         begin, end = tensor.offset_bytes + begin, tensor.offset_bytes + end
         if begin < 0 or end > size_bytes:

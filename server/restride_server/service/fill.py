@@ -8,7 +8,6 @@ from restride.errors import InputError, error_context
 from restride.formats.graphs import read_model, read_net
 from restride.formats.model import Model, check_graph
 from restride.reasons import Reason
-from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
 from restride.v1.fill_pb2 import (
     FillInputsRequest,
@@ -69,13 +68,11 @@ def _job(response: _Response, blobs: Sequence[Blob]) -> Job[_Response]:
         if blob.write is None:
             evidence.withheld = True
             continue
-        tensor = response.tensors.add(name=blob.name).tensor
-        tensor.dtype, tensor.packed_bits = blob.dtype.code, blob.packed_bits
-        tensor.shape.extend(blob.shape)
-        tensor.size_bytes = dtypes.size_bytes(blob.dtype, math.prod(blob.shape), blob.packed_bits)
+        tensor = response.tensors.add(name=blob.name, tensor={"shape": blob.shape, **blob.dtype.fields}).tensor
+        tensor.size_bytes = blob.dtype.size_bytes(math.prod(blob.shape))
         if blob.quantization is not None:
             tensor.quantization.CopyFrom(blob.quantization)
-        writes.append((blob.write, dtypes.UINT8 if blob.packed_bits else blob.dtype))
+        writes.append((blob.write, blob.dtype))
 
     def run(inputs: Sequence[Array], outputs: Sequence[Array], cancel: CancelFlag | None) -> None:
         with stopping_when(lambda: cancel is not None and cancel.is_set()):

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from restride import limits
 from restride.errors import InputError, prefixed
+from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.reasons import Reason
 from restride.tensors.spec import spec_of
 from restride.v1 import pack_pb2 as messages
@@ -24,9 +25,7 @@ def plan_offsets(request: messages.PlanOffsetsRequest) -> Job[messages.PlanOffse
     if itemsize_bytes < 1:
         raise InputError(Reason.INVALID_ARGUMENT, f"itemsize is {itemsize_bytes}, but an element has 1 byte or more.")
     is_stated = request.HasField("alignment_bytes")
-    step = offsets.step_elements(
-        request.alignment_bytes if is_stated else offsets.DEFAULT_ALIGNMENT_BYTES, itemsize_bytes
-    )
+    step = offsets.step_elements(request.alignment_bytes if is_stated else DEFAULT_ALIGNMENT_BYTES, itemsize_bytes)
     spans = offsets.aligned_spans(_each(request.parts, lambda _, part: limits.checked_count(part.shape, 1)), step)
     limits.BUFFER_BYTES.check(spans[-1].end * itemsize_bytes if spans else 0)
     return Job(messages.PlanOffsetsResponse(offsets_elements=[offset for span in spans for offset in span]))

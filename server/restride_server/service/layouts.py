@@ -5,14 +5,16 @@ from collections.abc import Iterable
 from restride.errors import InputError, error_context, sanitize
 from restride.mapping import tensor_map
 from restride.reasons import Reason
-from restride.recipes.changes import plan_change
+from restride.recipes.arranging import arrange, stated_sizes
+from restride.recipes.steps import Steps
+from restride.tensors import layout
 from restride.tensors.device import DeviceType, checked, from_message
 from restride.tensors.dtypes import DType
+from restride.tensors.layout_change import check_axes
 from restride.tensors.spec import TensorSpec, spec_of
 from restride.v1.device_pb2 import Device
 from restride.v1.layout_pb2 import ConvertLayoutRequest, ConvertLayoutResponse, RelayoutRequest, RelayoutResponse
-from restride.v1.recipe_pb2 import Transform
-from restride.v1.tensor_pb2 import Tensor
+from restride.v1.tensor_pb2 import NamedTensor, Tensor
 from restride_server.kernel import Copy, Input, Output
 from restride_server.lowering.casts import plan_with_cast, target_dtype
 from restride_server.lowering.lower import lower
@@ -24,18 +26,22 @@ from restride_server.service.job import Job, copy_job
 def convert_layout(request: ConvertLayoutRequest) -> Job[ConvertLayoutResponse]:
     tensor = request.tensor
     _check_devices(tensor, request.target_device, request.destination.device)
-    transform = Transform(source_layout=tensor.layout, target_layout=request.target_layout)
+    spec, own, target = spec_of(tensor), layout.parse(tensor.layout), layout.parse(request.target_layout)
+    steps = Steps(own, target)
+    if set(own.letters) != set(target.letters):
+        check_axes(own, target, spec.shape, stated_sizes(tensor, steps))
     # Even between equal layouts, `sizes` marks padding, which a cast must leave at zero.
-    before, converted = plan_change(tensor, transform, even_if_equal=request.HasField("cast") and bool(tensor.sizes))
-    if converted.change is None and not request.HasField("cast"):
+    rewrites_padding = request.HasField("cast") and bool(tensor.sizes)
+    [converted], [explanation], *_ = arrange(steps, [[NamedTensor(tensor=tensor)]], rewrites_padding=rewrites_padding)
+    if explanation.change is None and not request.HasField("cast"):
         raise InputError(
             Reason.SAME_LAYOUT,
             f"{sanitize(tensor.layout)} and {sanitize(request.target_layout)} are one layout. To copy, use relayout.",
         )
-    source = source_view(tensor, before.spec, Input(0))
-    dtype = target_dtype(request.cast, tensor, before.spec)
+    source = source_view(tensor, spec, Input(0))
+    dtype = target_dtype(request.cast, tensor, spec)
     converted = _as_dtype(converted, dtype)
-    after, change = converted.spec, converted.change
+    after, change = converted.spec, explanation.change
     if request.HasField("destination") and (wanted := _destination(request.destination, after)).shape != after.shape:
         raise InputError(
             Reason.SHAPE_MISMATCH, f"the destination has shape {wanted.shape}, but the result {after.shape}."
@@ -44,13 +50,15 @@ def convert_layout(request: ConvertLayoutRequest) -> Job[ConvertLayoutResponse]:
     result.layout = request.target_layout
     if change:
         result.sizes.update(change.target_sizes)
-    if converted.quantization:
-        result.quantization.CopyFrom(converted.quantization)
+    if explanation.quantization:
+        result.quantization.CopyFrom(explanation.quantization)
     if request.HasField("target_device") or tensor.HasField("device"):
         result.device.CopyFrom(request.target_device if request.HasField("target_device") else tensor.device)
 
     def copies(view: StridedView) -> Iterable[Copy]:
-        return lower(tensor_map.TensorMap([before], [converted]), converted, lambda _: view, destination)
+        return lower(
+            tensor_map.TensorMap([tensor_map.Input("", spec)], [converted]), converted, lambda _: view, destination
+        )
 
     plan = plan_with_cast(request.cast, tensor, dtype, source, change.sizes if change else None, copies)
     return copy_job(
@@ -61,7 +69,7 @@ def convert_layout(request: ConvertLayoutRequest) -> Job[ConvertLayoutResponse]:
 def relayout(request: RelayoutRequest) -> Job[RelayoutResponse]:
     tensor = request.source
     _check_devices(tensor, request.destination.device)
-    before = plan_change(tensor, None)[0].spec
+    before = arrange(Steps(), [[NamedTensor(tensor=tensor)]]).outputs[0].spec
     source = source_view(tensor, before, Input(0))
     after = before.as_dtype(target_dtype(request.cast, tensor, before))
     if request.HasField("destination"):
@@ -105,7 +113,7 @@ def _check_devices(source: Tensor, *targets: Device) -> None:
 def _destination(tensor: Tensor, result: TensorSpec) -> TensorSpec:
     with error_context("the destination"):
         wanted = spec_of(tensor)
-    if (wanted.dtype, wanted.packed_bits) != (result.dtype, result.packed_bits):
+    if wanted.dtype is not result.dtype:
         raise InputError(
             Reason.DTYPE_MISMATCH,
             f"the destination is {wanted.dtype.name}, but the result is {result.dtype.name}. To cast, give the "

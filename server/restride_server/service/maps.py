@@ -9,8 +9,10 @@ import numpy as np
 from restride.errors import InputError, error_context, prefixed
 from restride.manifest.parts import read_parts, read_regions
 from restride.mapping.checks import check_inputs
+from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import Input, Output, TensorMap, bounded, too_many_pieces
 from restride.mapping.validate import validate
+from restride.mapping.windows import ArrayReader
 from restride.remote.protocol.operations import Response
 from restride.tensors import casts, views
 from restride.tensors.dtypes import Array
@@ -64,13 +66,13 @@ def map_job(
         return job
 
     def run(inputs: Sequence[Array], outputs: Sequence[Array], cancel: CancelFlag | None) -> None:
-        def read(index: int) -> Array:
-            _, shape, (buffer, offset_bytes, strides_bytes) = sources[tensor_map.storage(index)]
+        def reader(index: int) -> ArrayReader:
+            _, shape, (buffer, offset_bytes, strides_bytes) = sources[index]
             assert isinstance(buffer, kernel.Input)
-            memory = views.span(inputs[buffer.index])
-            return np.ndarray(shape, tensor_map.inputs[index].spec.dtype.numpy, memory, offset_bytes, strides_bytes)
+            memory, carrier = views.span(inputs[buffer.index]), tensor_map.inputs[index].spec.dtype.carrier
+            return ArrayReader(np.ndarray(shape, carrier, memory, offset_bytes, strides_bytes))
 
-        check_inputs(tensor_map, read)
+        check_inputs(Conversion(tensor_map, reader))
         job.run(inputs, outputs, cancel)
 
     # The checks need each input whole, so this job cannot be cut into stages.

@@ -2,40 +2,37 @@
 
 from collections.abc import Sequence
 
-from restride.errors import InputError, error_context, prefixed, sanitize
-from restride.manifest.maps import from_manifest, to_manifest
+from restride.errors import InputError, error_context, prefixed
+from restride.manifest import write
+from restride.manifest.read import StoredMap, read_manifest, with_ties_of
 from restride.mapping.invert import invert
-from restride.mapping.tensor_map import TensorMap
-from restride.mapping.validate import inconsistent
 from restride.reasons import Reason
-from restride.recipes.inputs import inputs_of
-from restride.recipes.planner import plan_map
+from restride.recipes.planner import inputs_of
 from restride.tensors import dtypes
-from restride.tensors.device_options import to_device
 from restride.tensors.spec import copy_description, spec_of
+from restride.tensors.ties import untied
 from restride.v1 import pack_pb2 as messages
-from restride.v1.tensor_pb2 import NamedTensor, Tensor
+from restride.v1.tensor_pb2 import Tensor
 from restride_server.kernel import Input
-from restride_server.lowering.offsets import DEFAULT_ALIGNMENT_BYTES, check_alignment
 from restride_server.lowering.strided import StridedView, contiguous, source_view
 from restride_server.service.job import Job
 from restride_server.service.maps import map_job
 
 
 def plan_pack(request: messages.PlanPackRequest) -> Job[messages.PlanPackResponse]:
-    _, manifest, warnings = _plan(list(request.tensors), request.options)
+    _, manifest, warnings = write.plan_pack(list(request.tensors), request.options)
     return Job(messages.PlanPackResponse(manifest=manifest, warnings=warnings))
 
 
 def pack(request: messages.PackRequest) -> Job[messages.PackResponse]:
     tensors = list(request.tensors)
+    warnings: Sequence[str] = ()
     if request.HasField("manifest"):
-        manifest, warnings = request.manifest, list[str]()
-        tensor_map, owners = from_manifest(manifest)
-        tensor_map = _following(tensors, tensor_map, owners)
+        manifest, stored = _stored(request.manifest)
+        tensor_map, ties = with_ties_of(inputs_of(tensors), stored), stored.ties
     else:
-        tensor_map, manifest, warnings = _plan(tensors, request.options)
-        owners = tensor_map.owners()
+        tensor_map, manifest, warnings = write.plan_pack(tensors, request.options)
+        ties = tensor_map.ties()
     sources: list[StridedView] = []
     for index, (named, source) in enumerate(zip(tensors, tensor_map.inputs, strict=True)):
         try:
@@ -48,67 +45,41 @@ def pack(request: messages.PackRequest) -> Job[messages.PackResponse]:
     response = messages.PackResponse(
         manifest=manifest, buckets=map(_bucket_tensor, manifest.buckets), warnings=warnings
     )
-    places = [(each.bucket, each.offset_bytes, at) for at, each in enumerate(manifest.tensors) if owners[at] == at]
+    places = [(manifest.tensors[at].bucket, manifest.tensors[at].offset_bytes, at) for at in untied(ties)]
     return map_job(response, tensor_map, sources, [bucket.size_bytes for bucket in manifest.buckets], places)
 
 
 def split(request: messages.SplitRequest) -> Job[messages.SplitResponse]:
-    stored, span_owners = from_manifest(request.manifest)
-    _check_buckets(request.buckets, request.manifest)
-    inverse = invert(stored, span_owners)
-    owners = inverse.owners()
+    manifest, (stored, span_ties) = _stored(request.manifest)
+    _check_buckets(request.buckets, manifest)
+    inverse = invert(stored, span_ties)
+    ties = inverse.ties()
     response = messages.SplitResponse()
-    for index, (source, owner) in enumerate(zip(stored.inputs, owners, strict=True)):
+    for index, (source, tied_to) in enumerate(zip(stored.inputs, ties, strict=True)):
         named = response.tensors.add(name=source.name)
-        copy_description(source.labels or source.spec.message(), named.tensor)
-        if owner != index:
-            named.tied_to = stored.inputs[owner].name
+        copy_description(manifest.sources[index].tensor, named.tensor)
+        if tied_to != index:
+            named.tied_to = stored.inputs[tied_to].name
         else:
             named.tensor.size_bytes = source.spec.size_bytes
     sources = [
         contiguous(output.spec, Input(entry.bucket), entry.offset_bytes)
-        for output, entry in zip(stored.outputs, request.manifest.tensors, strict=True)
+        for output, entry in zip(stored.outputs, manifest.tensors, strict=True)
     ]
     sizes_bytes = [named.tensor.size_bytes for named in response.tensors]
-    return map_job(response, inverse, sources, sizes_bytes, [(index, 0, index) for index in set(owners)])
+    return map_job(response, inverse, sources, sizes_bytes, [(index, 0, index) for index in untied(ties)])
 
 
-def _plan(
-    tensors: Sequence[NamedTensor], options: messages.PackOptions
-) -> tuple[TensorMap, messages.Manifest, list[str]]:
-    alignment_bytes = options.alignment_bytes if options.HasField("alignment_bytes") else DEFAULT_ALIGNMENT_BYTES
-    check_alignment(alignment_bytes)
-    if options.max_bucket_bytes < 0:
-        raise InputError(Reason.INVALID_ARGUMENT, f"max_bucket_bytes is {options.max_bucket_bytes}, which is negative.")
-    if options.HasField("device"):
-        to_device(options.device)
-    tensor_map, warnings = plan_map(tensors, options)
-    manifest = to_manifest(tensor_map, alignment_bytes, options.max_bucket_bytes)
-    manifest.preset = options.recipe.preset
-    if options.HasField("device"):
-        manifest.device_option = options.device.SerializeToString()
-    return tensor_map, manifest, warnings
+def _stored(given: messages.Manifest) -> tuple[messages.Manifest, StoredMap]:
+    """Reading upgrades a manifest in place, and a request may be shared between calls."""
+    manifest = messages.Manifest()
+    manifest.CopyFrom(given)
+    return manifest, read_manifest(manifest)
 
 
 def _bucket_tensor(bucket: messages.Bucket) -> Tensor:
     length = bucket.size_bytes // dtypes.from_code(bucket.dtype).width_bytes
     return Tensor(dtype=bucket.dtype, shape=[length], size_bytes=bucket.size_bytes)
-
-
-def _following(tensors: Sequence[NamedTensor], stored: TensorMap, owners: Sequence[int]) -> TensorMap:
-    """The stored map with the ties of the given tensors, if they are its inputs."""
-    if len(tensors) != len(stored.inputs):
-        raise inconsistent(f"it has {len(stored.inputs)} entries for {len(tensors)} tensors")
-    inputs = []
-    for index, (given, expected) in enumerate(zip(inputs_of(tensors), stored.inputs, strict=True)):
-        if (given.name, given.spec) != (expected.name, expected.spec):
-            raise inconsistent(f"entry {index} has another name, dtype or shape than the tensor {sanitize(given.name)}")
-        inputs.append(expected._replace(tied_to=given.tied_to))
-    tensor_map = stored._replace(inputs=inputs)
-    for index, (output, owner) in enumerate(zip(stored.outputs, owners, strict=True)):
-        if owner != index and tensor_map.content(output) != tensor_map.content(stored.outputs[owner]):
-            raise inconsistent(f"{sanitize(output.name)} shares its span with a tensor that it is not tied to")
-    return tensor_map
 
 
 def _check_buckets(tensors: Sequence[Tensor], manifest: messages.Manifest) -> None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import xxhash
 
-from restride.formats import bundle, safetensors
+from restride.formats.safetensors import bundle
+from restride.formats.safetensors.header import read_file
+from restride.formats.safetensors.prepared import Prepared, of_file
 from restride.io.appending import Appender, write_at_start
+from restride.mapping.interfaces import Reader
 from restride.remote.protocol.models import joined_digest
 from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import Manifest
@@ -76,7 +78,7 @@ class BundleWriter:
 
 
 @dataclass(frozen=True, slots=True)
-class PagedBundle(bundle.Prepared):
+class PagedBundle(Prepared):
     """A prepared file of which little is resident at a time, however large its tensors are."""
 
     pages: Pages
@@ -88,6 +90,9 @@ class PagedBundle(bundle.Prepared):
             self.pages.used(len(part))
         return digest.hexdigest()
 
+    def open(self, index: int) -> Reader:
+        return self.pages.counted(Prepared.open(self, index))
+
     def check_all(self) -> None:
         for index, entry in enumerate(self.manifest.tensors):
             if not entry.HasField("tied_to"):
@@ -95,16 +100,9 @@ class PagedBundle(bundle.Prepared):
         self.check_padding()
 
 
-def without_data(manifest: Manifest) -> bundle.Prepared:
-    """A bundle that can be planned from, but not read."""
-    path, offsets_bytes = Path(), bundle.place(manifest).offsets_bytes
-    files, homes = [bundle.DataFile(path, np.empty(0, np.uint8))], [0] * len(offsets_bytes)
-    return bundle.Prepared(path, manifest, bundle.checked_map(manifest), files, homes, offsets_bytes)
-
-
 def open_bundle(file: BinaryIO, label: str, step: Step) -> PagedBundle:
     """Checks the header. `label` stands for the file in messages."""
     file.seek(0)
-    header, pages = safetensors.read_header(file), Pages(file, step)
-    prepared = bundle.as_prepared(Path(label), header, np.frombuffer(pages.mapping, np.uint8))
+    pages = Pages(step)
+    prepared = of_file(read_file(file, Path(label), pages.map))
     return PagedBundle(**{each.name: getattr(prepared, each.name) for each in fields(prepared)}, pages=pages)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import xxhash
@@ -13,20 +13,20 @@ from cachetools import LRUCache
 
 from restride import limits
 from restride.errors import InputError, error_context
-from restride.formats import bundle
+from restride.formats.safetensors import bundle
+from restride.formats.safetensors.format import write_framed
 from restride.io.appending import Appender
-from restride.manifest.maps import from_manifest
-from restride.mapping.conversion import Conversion
-from restride.pipeline.planning import plan_bundle
-from restride.pipeline.sources import original_of
-from restride.pipeline.writing import Writer
+from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
+from restride.manifest.write import Plan
+from restride.mapping.interfaces import Conversion
+from restride.pipeline.describe import Description, original_of, plan_model
+from restride.pipeline.run import Runner
 from restride.reasons import Reason
 from restride.recipes.growth import check_growth
 from restride.remote.transport.interface import Session
 from restride.v1.model_pb2 import FetchHeader, FetchRequest, ModelFiles
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.version import __version__
-from restride_server.lowering.offsets import DEFAULT_ALIGNMENT_BYTES
 from restride_server.store import records
 from restride_server.store.bundles import PagedBundle, open_bundle
 from restride_server.store.cache import Cache, Entry, entry_name
@@ -80,8 +80,7 @@ class Forms:
         if form := self.cached(version, options):
             return form
         try:
-            with session.branch() as attempt:
-                form = self._obtain(attempt, version, options)
+            form = self._obtain(session, version, options)
         except InputError as error:
             if error.reason != Reason.DAMAGED_TENSOR:
                 raise
@@ -106,9 +105,8 @@ class Forms:
 
     def planned_header(self, session: Session, version: Version, options: PackOptions) -> FetchHeader:
         """For a dry run."""
-        header = self._plan(session, version, self._published(session, version), options)
-        header.version = version.number
-        return header
+        _, manifest, warnings = self._plan(version, self._published(session, version), options)
+        return FetchHeader(version=version.number, manifest=manifest, warnings=warnings, recipe=options.recipe)
 
     def _files(self, version: Version) -> ModelFiles:
         record = version.record
@@ -121,30 +119,27 @@ class Forms:
             raise records.damaged(record.name, version.number, f"{record.files_key} does not match its digest.")
         return ModelFiles.FromString(serialized)
 
-    def _plan(self, session: Session, version: Version, published: PagedBundle, options: PackOptions) -> FetchHeader:
+    def _plan(self, version: Version, published: PagedBundle, options: PackOptions) -> Plan:
         check_growth(len(published.manifest.tensors))
         with _checking(version):
-            source = original_of(session, published)
-        complete = PackOptions()
-        complete.CopyFrom(options)
-        complete.ClearField("graph")
-        if options.recipe.preset:
-            complete.evidence.CopyFrom(self._files(version).evidence)
-        source = replace(source, config_json=options.config_json or source.config_json)
+            published.check_padding()
+        tensors, file, _ = original_of(published.manifest)
+        file.config_json = options.config_json or file.config_json
+        evidence = self._files(version).evidence if options.recipe.preset else None
         with error_context(version):
-            manifest, warnings = plan_bundle(session, source, complete)
-        return FetchHeader(manifest=manifest, warnings=warnings)
+            return plan_model(Description(tensors, file, evidence), options)
 
     def _obtain(self, session: Session, version: Version, options: PackOptions) -> CachedForm:
         published = self._published(session, version)
-        header = self._plan(session, version, published, options)
-        entry = self._entry(session, version, published, header.manifest)
+        plan = self._plan(version, published, options)
+        entry, manifest = self._entry(session, version, published, plan), plan.manifest
         # Only the process that built the file has filled in its digests.
-        if header.manifest.file.digest != entry.digest:
-            header.manifest.CopyFrom(open_bundle(entry.file, entry.name, session.check).manifest)
-        return CachedForm(entry, header.SerializeToString())
+        if manifest.file.digest != entry.digest:
+            manifest = open_bundle(entry.file, entry.name, session.check).manifest
+        return CachedForm(entry, FetchHeader(manifest=manifest, warnings=plan.warnings).SerializeToString())
 
-    def _entry(self, session: Session, version: Version, published: PagedBundle, manifest: Manifest) -> Entry:
+    def _entry(self, session: Session, version: Version, published: PagedBundle, plan: Plan) -> Entry:
+        manifest = plan.manifest
         variant = _variant(manifest)
         if variant == _variant(published.manifest):
             return self._local_copy(version, session.check)
@@ -154,9 +149,9 @@ class Forms:
 
         def build(file: BinaryIO, step: Step) -> str:
             published.pages.step = step
-            tensor_map, read = original_of(session, published).conversion(from_manifest(manifest).tensor_map)
-            conversion = Conversion(tensor_map, lambda index: published.pages.counted(read(index)))
-            Writer.converting(session, conversion, lambda *_: step()).write_into(file, manifest, frame)
+            runner = Runner(session.engine(), session.cancellation)
+            runner.report_to(lambda *_: step(), size_bytes)
+            write_framed(file, manifest, frame, partial(runner.fill, Conversion(plan.tensor_map, published.open)))
             self.on_conversion()
             return manifest.file.digest
 

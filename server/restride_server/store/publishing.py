@@ -9,18 +9,16 @@ import xxhash
 
 from restride import arguments, limits
 from restride.errors import Error, InputError, error_context, sanitize
-from restride.formats import bundle
-from restride.manifest.marks import mark_file
-from restride.pipeline.planning import plan_bundle
-from restride.pipeline.sources import original_of
+from restride.formats.safetensors import bundle
+from restride.formats.safetensors.prepared import checked_map
+from restride.pipeline.describe import Description, plan_model
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_file_name, check_name
-from restride.remote.protocol.operations import PLAN_PACK
 from restride.remote.transport.interface import Session
 from restride.v1.model_pb2 import PublishHeader
-from restride.v1.pack_pb2 import Manifest, PackOptions, PlanPackRequest
+from restride.v1.pack_pb2 import Manifest, PackOptions, PreparedFile
 from restride_server.store import records, targets
-from restride_server.store.bundles import BundleWriter, without_data
+from restride_server.store.bundles import BundleWriter
 from restride_server.store.cache import Cache, entry_name
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.disk import check_room, disk_errors
@@ -61,7 +59,7 @@ class Publication:
             self.after_version = min(self.after_version, self._header.after_version)
             if number := self._catalog.number_of(self._name, self._publish_id, self.after_version):
                 return number
-        self._writer = BundleWriter(self._plan(session))
+        self._writer = BundleWriter(self._plan())
         limits.MODEL_BYTES.check(self._writer.size_bytes)
         in_place = self._objects.start_upload(self._key)
         self.is_spooled = in_place is None
@@ -111,27 +109,23 @@ class Publication:
             while self._to_remove:
                 self._objects.delete(self._to_remove.pop())
 
-    def _plan(self, session: Session) -> Manifest:
+    def _plan(self) -> Manifest:
         """The manifest of the tensors as they are. Planning the targets finds their faults before any data is sent."""
-        header, manifest = self._header, Manifest()
+        header = self._header
         if any(named.tensor.data or named.tensor.strides_elements for named in header.tensors):
             raise InputError(
                 Reason.MALFORMED_EXCHANGE, "a tensor has data or strides in the header. Send it in chunks, in C order."
             )
-        manifest.CopyFrom(session.invoke(PLAN_PACK, PlanPackRequest(tensors=header.tensors))[0].manifest)
-        manifest.file.CopyFrom(header.file)
-        manifest.file.format = "bundle"
-        manifest.file.ClearField("compressed_manifest")
-        manifest.file.ClearField("folder_files")
-        manifest.file.metadata.pop(bundle.MANIFEST_KEY, None)
-        mark_file(manifest)
-        source, warnings = original_of(session, without_data(manifest)), list[str]()
+        model, warnings = Description(list(header.tensors), PreparedFile(), header.files.evidence), list[str]()
+        model.file.CopyFrom(header.file)
+        model.file.metadata.pop(bundle.MANIFEST_KEY, None)
+        manifest = plan_model(model._replace(evidence=None), PackOptions()).manifest
+        checked_map(manifest)
         for target in header.targets:
-            options, title = PackOptions(recipe=target.recipe), f"the {targets.type_name(target.device_type)} target"
-            if target.recipe.preset:
-                options.evidence.CopyFrom(header.files.evidence)
+            title = f"the {targets.type_name(target.device_type)} target"
             with error_context(title):
-                warnings += [f"{title}: {warning}" for warning in plan_bundle(session, source, options)[1]]
+                plan = plan_model(model, PackOptions(recipe=target.recipe))
+            warnings += [f"{title}: {warning}" for warning in plan.warnings]
         self.warnings = warnings
         return manifest
 

@@ -1,7 +1,8 @@
 """Asks the store for one form of a version, and reads its tensors, whether they are mapped or streamed."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,43 @@ import xxhash
 
 from restride.api.store.checks import at_least, device_of
 from restride.errors import Error, sanitize, warn
-from restride.formats import bundle
+from restride.formats.safetensors import bundle
 from restride.io.memory_map import map_copy_on_write
-from restride.manifest.maps import storage_of, stored_spec
-from restride.pipeline.targets import Target, TargetTensor, check_same
+from restride.manifest.entries import stored_ties
+from restride.manifest.upgrade import upgrade
+from restride.mapping.interfaces import Conversion, Reader, Window
+from restride.mapping.tensor_map import Input, identity
+from restride.pipeline.options import CheckedOptions
+from restride.pipeline.run import Runner
+from restride.pipeline.sinks import MemorySink
+from restride.pipeline.targets import check_fits, open_target
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_name
-from restride.remote.transport.interface import Session
-from restride.remote.transport.models.interface import Fetched
+from restride.remote.transport.interface import Fetched, Session
 from restride.tensors.dtypes import Array
+from restride.tensors.spec import TensorSpec, spec_of
+from restride.tensors.views import aligned, as_bytes
 from restride.v1.model_pb2 import FetchRequest
-from restride.v1.pack_pb2 import PackOptions
+from restride.v1.pack_pb2 import ManifestEntry
 
-_PART_BYTES = 8 << 20
 _ATTEMPTS = 5
 
 
-def fetch_request(name: str, version: int | None, device: Any, options: PackOptions, has_recipe: bool) -> FetchRequest:
-    request = FetchRequest(name=check_name(name), options=options, with_manifest=True)
+def fetch_request(name: str, version: int | None, device: Any, options: CheckedOptions) -> FetchRequest:
+    request = FetchRequest(name=check_name(name), options=options.message, with_manifest=True)
     request.version = 0 if version is None else at_least(1, "version", version)
-    if not has_recipe:
+    if not options.has_recipe:
         request.options.ClearField("recipe")
+    # It is only a label, and cuda:0 and cuda:1 should share one form.
+    request.options.ClearField("device")
     if device is not None:
         request.device_type = device_of(device).type  # type: ignore[assignment]
     return request
 
 
 @contextmanager
-def open_form(session: Session, request: FetchRequest) -> Iterator["Form"]:
+def open_form(session: Session, request: FetchRequest, like: Any) -> Iterator["Form"]:
+    expected = None if like is None else open_target(session, like)
     with ExitStack() as stack:
         for attempts_left in reversed(range(1 if request.version else _ATTEMPTS)):
             try:
@@ -48,68 +58,92 @@ def open_form(session: Session, request: FetchRequest) -> Iterator["Form"]:
                     raise
         for warning in fetched.header.warnings:
             warn(warning)
-        yield Form(session, request.name, fetched)
+        form = Form(request.name, fetched)
+        if expected is not None:
+            check_fits(form.manifest, expected, form.title, "`like`")
+        yield form
 
 
 class Form:
-    def __init__(self, session: Session, name: str, fetched: Fetched) -> None:
-        self._session, self._fetched, self.header = session, fetched, fetched.header
-        self.manifest = self.header.manifest
+    """One form of a version, as the store has converted it. The client only copies it, so it needs no engine."""
+
+    def __init__(self, name: str, fetched: Fetched) -> None:
+        self._fetched, self.header, self.manifest = fetched, fetched.header, fetched.header.manifest
+        upgrade(self.manifest)
         self.title = f"{name}@{self.header.version}"
-        self.placement = bundle.place(self.manifest)
-        self._data_start = self.header.size_bytes - self.placement.data_bytes
+        self._placement = bundle.place(self.manifest)
+        self._data_start = self.header.size_bytes - self._placement.data_bytes
         self._alignment_bytes = bundle.file_alignment_bytes(self.manifest)
         self._mapped: Array | None = None
         if fetched.file:
             self._mapped = map_copy_on_write(fetched.file, self._alignment_bytes)[self._data_start :]
 
-    def check_fits(self, target: Target, subject: str) -> None:
-        specs = ((entry.name, stored_spec(entry)) for entry in self.manifest.tensors)
-        check_same(
-            {name: TargetTensor(spec.shape, name, spec.dtype) for name, spec in specs}, target, self.title, subject
-        )
+    @property
+    def order(self) -> list[int]:
+        """The indices of the tensors in the order of their bytes, in which one download brings them all."""
+        return sorted(range(len(self.manifest.tensors)), key=self._placement.offsets_bytes.__getitem__)
 
-    def spans(self) -> list[list[int]]:
-        """The indices of the tensors in the order of their bytes. Tied tensors are in one list."""
-        tied: dict[object, list[int]] = {}
-        for index in sorted(range(len(self.manifest.tensors)), key=self.placement.offsets_bytes.__getitem__):
-            tied.setdefault(storage_of(self.manifest.tensors[index]), []).append(index)
-        return list(tied.values())
+    def conversion(self) -> Conversion:
+        """It copies each tensor. Their digests are checked as their last bytes pass."""
+        inputs = [
+            Input(entry.name, spec_of(entry), (), None if tied_to == index else tied_to)
+            for index, (entry, tied_to) in enumerate(
+                zip(self.manifest.tensors, stored_ties(self.manifest), strict=True)
+            )
+        ]
 
-    def data(self) -> Array:
-        """All of the file after its header, writable."""
+        def reader(index: int) -> Reader:
+            entry, begin = self.manifest.tensors[index], self._placement.offsets_bytes[index]
+            return _FetchedTensor(self.title, entry, inputs[index].spec.addressable(), partial(self._read, begin))
+
+        return Conversion(identity(inputs), reader)
+
+    def buckets(self, runner: Runner) -> list[Array]:
+        """The bytes of each bucket, writable. They are mapped if that is possible."""
+        data, size_bytes = self._mapped, self._placement.data_bytes
+        if data is None:
+            data = aligned(np.zeros(size_bytes + self._alignment_bytes, np.uint8), size_bytes, self._alignment_bytes)
+            entries, offsets_bytes, ties = (
+                self.manifest.tensors,
+                self._placement.offsets_bytes,
+                stored_ties(self.manifest),
+            )
+            spans = {at: [data[offsets_bytes[at] :][: entries[at].size_bytes]] for at in self.order if ties[at] == at}
+            runner.fill(self.conversion(), MemorySink(spans))
+        return [data[entry.begin : entry.end] for entry in self._placement.entries.values()]
+
+    def _read(self, start: int, begin: int, end: int) -> Iterable[memoryview]:
         if self._mapped is not None:
-            return self._mapped
-        room = np.zeros(self.placement.data_bytes + self._alignment_bytes, np.uint8)
-        data = room[-room.ctypes.data % self._alignment_bytes :][: self.placement.data_bytes]
-        for index, *_ in self.spans():
-            self.read_into(index, data[self.placement.offsets_bytes[index] :])
-        return data
+            return [self._mapped.data[start + begin : start + end]]
+        assert self._fetched.read
+        return self._fetched.read(self._data_start + start + begin, self._data_start + start + end)
 
-    def read_into(self, index: int, buffer: Array) -> None:
-        rest = buffer.data
-        for part in self.parts(index):
+
+class _FetchedTensor:
+    """A `Reader` of consecutive runs, from the first element to the last."""
+
+    strides_elements = None
+
+    def __init__(
+        self, title: str, entry: ManifestEntry, spec: TensorSpec, read: Callable[[int, int], Iterable[memoryview]]
+    ) -> None:
+        self._title, self._entry, self._spec, self._read = title, entry, spec, read
+        self.shape, self._digest = spec.shape, xxhash.xxh3_64()
+
+    def read(self, window: Window | None = None, out: Array | None = None) -> Array:
+        shape, offset, _ = window or Window(self.shape, 0, ())
+        carrier = self._spec.dtype.carrier
+        out = np.empty(shape, carrier) if out is None else out
+        begin, rest = offset * carrier.itemsize, as_bytes(out).data
+        end = begin + len(rest)
+        if begin == 0:
+            self._digest.reset()
+        for part in self._read(begin, end):
+            self._digest.update(part)
             rest[: len(part)] = part
             rest = rest[len(part) :]
-
-    def chunks(self, positions: Iterable[int]) -> Generator[tuple[int, Array], None, None]:
-        return ((index, np.frombuffer(part, np.uint8)) for index in positions for part in self.parts(index))
-
-    def parts(self, index: int) -> Iterator[memoryview]:
-        """One tensor's bytes, cut anywhere. Its digest is checked after the last."""
-        entry, begin, digest = self.manifest.tensors[index], self.placement.offsets_bytes[index], xxhash.xxh3_64()
-        for part in self._read(begin, begin + entry.size_bytes):
-            self._session.check()
-            digest.update(part)
-            yield part
-        if digest.hexdigest() != entry.digest:
-            message = f"{self.title}: the tensor {sanitize(entry.name)} arrived damaged. Fetch again."
+        if end == self._entry.size_bytes and self._digest.hexdigest() != self._entry.digest:
+            message = f"{self._title}: the tensor {sanitize(self._entry.name)} arrived damaged. Fetch again."
             advice = "If that fails too, empty the server's --cache-dir."
             raise Error(Reason.DAMAGED_TENSOR, f"{message} {advice}", "DATA_LOSS")
-
-    def _read(self, begin: int, end: int) -> Iterator[memoryview]:
-        if self._mapped is not None:
-            stored = self._mapped.data[begin:end]
-            return (stored[at : at + _PART_BYTES] for at in range(0, len(stored), _PART_BYTES))
-        assert self._fetched.read
-        return self._fetched.read(self._data_start + begin, self._data_start + end)
+        return out

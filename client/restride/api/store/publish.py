@@ -3,37 +3,28 @@
 import os
 import secrets
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from contextvars import copy_context
 from typing import Any
-
-import numpy as np
 
 from restride import arguments, limits
 from restride.api.store.checks import at_least, device_of
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.companions import TEMPLATES_FOLDER, companions
-from restride.formats.locate import list_files
+from restride.formats.locate import companion_readers
 from restride.formats.source import Source, within_memory
-from restride.io.memory_map import read_chunks, reading
 from restride.io.watching import check_sources, forget_sources, watching_sources
-from restride.mapping import windows
-from restride.mapping.boxes import run
-from restride.pipeline.applying import as_bytes
-from restride.pipeline.evidence import describe_source
-from restride.pipeline.open import ConfigArgument, GivenModel, open_given
-from restride.pipeline.planning import describe_file, named_tensors
-from restride.pipeline.writing import Progress
+from restride.mapping.interfaces import Conversion
+from restride.mapping.tensor_map import identity
+from restride.pipeline.describe import describe
+from restride.pipeline.evidence import evidence_of
+from restride.pipeline.open import ConfigArgument, open_source
+from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
 from restride.recipes.parse import RecipeArgument, load_recipe
+from restride.recipes.planner import inputs_of
 from restride.remote.protocol.models import check_file_name, check_name
 from restride.remote.transport.interface import Session
-from restride.tensors.dtypes import Array, DType
-from restride.tensors.spec import checked_spec
 from restride.v1.model_pb2 import ModelFiles, PublishHeader, Target
-from restride.v1.pack_pb2 import PackOptions
-from restride.v1.recipe_pb2 import Recipe
-
-_SLAB_BYTES = 8 << 20
 
 
 def publish(
@@ -79,19 +70,23 @@ def publish(
     header.keep = 0 if keep is None else at_least(1, "keep", keep)
     models = session.transport.models()
     with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
-        model = open_given(session, source, config=config, module=module, key=key, with_companions=True)
-        if keep and not model.source.tensors:
+        model = open_source(
+            session, source, config=config, module=module, key=key, prefer_unprepared=True, with_companions=True
+        )
+        if keep and not model.tensors:
             raise InputError(
                 Reason.INVALID_ARGUMENT, "the model has no tensors, and keep would delete real versions for it."
             )
-        header.tensors.extend(named_tensors(model.source))
-        describe_file(model.source, header.file)
+        tensors, file, _ = describe(model)
+        header.tensors.extend(tensors)
+        header.file.CopyFrom(file)
         _attach(model, header.files)
+        conversion = model.conversion(identity(inputs_of(tensors)))
         # The bytes may be read in another thread, and which files are watched is known only in this one.
         context = copy_context()
 
         def data() -> Generator[memoryview, None, None]:
-            yield from _bytes_of(session, model.source, progress)
+            yield from _bytes_of(Runner(None, session.cancellation), conversion, progress)
             context.run(check_sources)
 
         version = models.publish(session, header, data)
@@ -114,42 +109,21 @@ def _targets(targets: Mapping[Any, RecipeArgument] | None) -> list[Target]:
     return messages
 
 
-def _attach(model: GivenModel, files: ModelFiles) -> None:
-    # Evidence is gathered only for a preset, and a reader may ask for any.
-    options = PackOptions(recipe=Recipe(preset="any"))
-    model.describe(options)
-    describe_source(model.source, options)
-    if options.evidence.ByteSize():
-        files.evidence.CopyFrom(options.evidence)
-    if model.path:
-        folder, total_bytes = model.path if model.path.is_dir() else model.path.parent, 0
-        for name in companions(list_files(folder, TEMPLATES_FOLDER)):
-            with reading(folder / name):
-                limits.HEADER_BYTES.check(total_bytes := total_bytes + (folder / name).stat().st_size)
-            files.contents[check_file_name(name)] = b"".join(read_chunks(folder / name))
+def _attach(model: Source, files: ModelFiles) -> None:
+    if (evidence := evidence_of(model)).ByteSize():
+        files.evidence.CopyFrom(evidence)
+    total_bytes = 0
+    for name, read_chunks in companion_readers(model.folder).items():
+        chunks = []
+        for chunk in read_chunks():
+            limits.HEADER_BYTES.check(total_bytes := total_bytes + len(chunk))
+            chunks.append(chunk)
+        files.contents[check_file_name(name)] = b"".join(chunks)
 
 
-def _bytes_of(session: Session, source: Source, progress: Progress | None) -> Iterator[memoryview]:
-    untied = [each for each in source.tensors if each.tied_to is None]
-    specs = [checked_spec(each.dtype, each.shape, each.packed_bits).addressable() for each in untied]
-    done_bytes, total_bytes = 0, sum(spec.size_bytes for spec in specs)
-    for tensor, spec in zip(untied, specs, strict=True):
-        for slab in _slabs(tensor.data(), spec.dtype, spec.length) if spec.length else ():
-            session.check()
-            yield as_bytes(slab).data
-            done_bytes += slab.nbytes
-            if progress:
-                progress(done_bytes, total_bytes)
-
-
-def _slabs(data: windows.Data, dtype: DType, length: int) -> Iterator[Array]:
-    """The elements in C order. Those of a strided tensor, or of one on a device, are copied a slab at a time."""
-    most = _SLAB_BYTES // dtype.width_bytes
-    for begin in range(0, length, most):
-        if isinstance(data, np.ndarray) and data.flags.c_contiguous:
-            yield data.reshape(-1)[begin : begin + most]
-            continue
-        slab = np.empty(min(most, length - begin), dtype.carrier)
-        for window, view in windows.paired(data, run(begin, 0, len(slab)), slab):
-            np.copyto(view, windows.read(data, window).view(dtype.carrier))
-        yield slab
+def _bytes_of(runner: Runner, conversion: Conversion, progress: Progress | None) -> Iterator[memoryview]:
+    inputs = conversion.tensor_map.inputs
+    order = [index for index, source in enumerate(inputs) if source.tied_to is None]
+    runner.report_to(progress, sum(inputs[index].spec.size_bytes for index in order))
+    with closing(runner.chunks(conversion, order)) as chunks:
+        yield from (chunk.data.data for chunk in chunks)

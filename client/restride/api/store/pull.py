@@ -1,25 +1,18 @@
 """Fetches one form of a version into a file or a folder."""
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Unpack
 
 from restride.api.store.checks import device_of
 from restride.api.store.form import Form, fetch_request, open_form
 from restride.errors import error_context
-from restride.formats import folder
-from restride.manifest.maps import from_manifest
-from restride.pipeline.destination import Destination, destination_of
+from restride.formats.folder.companions import companions
 from restride.pipeline.open import ConfigArgument, config_json
-from restride.pipeline.options import pack_options
-from restride.pipeline.planning import set_format
-from restride.pipeline.targets import open_target
-from restride.pipeline.writing import Progress, Writer
-from restride.recipes.config import ModelConfig, cast_dtype
-from restride.recipes.parse import RecipeArgument
+from restride.pipeline.options import Options, checked_options
+from restride.pipeline.outputs import output_of
+from restride.pipeline.run import Progress, Runner
 from restride.remote.protocol.models import check_file_name
 from restride.remote.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest
@@ -32,40 +25,30 @@ def pull(
     version: int | None = None,
     device: Any = None,
     *,
-    preset: str | None = None,
-    recipe: RecipeArgument = None,
-    dtype: Any = None,
-    overflow: str | None = None,
-    shard: tuple[int, int] | None = None,
-    like: Any = None,
     config: ConfigArgument = None,
-    alignment: int = 64,
-    format: str = "bundle",
+    alignment: int | None = None,
+    format: str | None = None,
     max_bucket_size: int | None = None,
     max_file_size: int | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
+    **options: Unpack[Options],
 ) -> tuple[int, Manifest]:
     """Writes what `prepare` would make of a published model. The store converts it, and memory stays bounded.
 
     Args:
         name: The model.
-        output: The file or folder to write. It appears whole or not at all.
+        output: As in `prepare`. A folder also gets the config and the tokenizer.
         version: The default is the newest.
         device: The device to record in the manifest. With no `recipe` or `preset`, it picks the version's target.
-        preset: As in `prepare`.
-        recipe: As in `prepare`.
-        dtype: As in `prepare`.
-        overflow: As in `prepare`.
-        shard: As in `prepare`.
-        like: As in `prepare`.
         config: A dict or a path, in place of the config that was published.
         alignment: As in `prepare`.
-        format: "bundle", "safetensors", or "folder", which also gets the config and the tokenizer.
+        format: As in `prepare`.
         max_bucket_size: As in `prepare`.
         max_file_size: As in `prepare`.
         dry_run: Plans and checks, but converts and writes nothing.
         progress: Called with the bytes that are done and the bytes in all.
+        **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
 
     Returns:
         The version, and the manifest.
@@ -81,49 +64,33 @@ def pull(
         >>> restride.load("half.safetensors")
         {'w': array([1., 1.], dtype=float16)}
     """
-    destination = destination_of(output, format, alignment=alignment, max_file_size=max_file_size, dry_run=dry_run)
-    device = None if device is None else device_of(device)
-    options = pack_options(
-        session,
+    target = output_of(
+        output,
+        format,
         alignment=alignment,
-        device=device,
-        preset=preset,
-        recipe=recipe,
         max_bucket_size=max_bucket_size,
-        dtype=dtype,
-        overflow=overflow,
-        shard=shard,
+        max_file_size=max_file_size,
+        dry_run=dry_run,
     )
+    device = None if device is None else device_of(device)
+    checked = checked_options(options, device=device, alignment=alignment, max_bucket_size=max_bucket_size)
     if config is not None:
-        options.config_json = config_json(config)
-    request = fetch_request(name, version, device, options, preset is not None or recipe is not None)
-    request.dry_run, request.with_files = dry_run, destination.is_folder and not dry_run
-    # It is only a label, and cuda:0 and cuda:1 should share one form.
-    request.options.ClearField("device")
-    expected = None if like is None else open_target(session, like)
-    with open_form(session, request) as form:
-        if expected is not None:
-            form.check_fits(expected, "like")
+        checked.message.config_json = config_json(config)
+    request = fetch_request(name, version, device, checked)
+    request.dry_run, request.with_files = dry_run, target.has_companions
+    with open_form(session, request, checked.like) as form:
         manifest = Manifest()
         manifest.CopyFrom(form.manifest)
-        set_format(manifest, destination.file_format)
         if device is not None:
-            manifest.device_option = options.device.SerializeToString()
+            manifest.device_option = checked.message.device.SerializeToString()
+        with error_context(form.title):
+            contents = target.contents(manifest, form.header.recipe, partial(_companions, form))
         if not dry_run:
-            named = [each for each in (recipe, config, like) if isinstance(each, str | os.PathLike)]
-            with _contents(destination, form) if destination.is_folder else nullcontext() as contents:
-                destination.write(Writer(form.chunks, progress), manifest, contents, named)
+            target.check_replaceable([checked.recipe_title, config, checked.like])
+            target.write(Runner(None, session.cancellation), form.conversion(), manifest, contents, progress)
     return form.header.version, manifest
 
 
-@contextmanager
-def _contents(destination: Destination, form: Form) -> Iterator[folder.Contents]:
-    recipe, dtype = form.header.recipe, cast_dtype(from_manifest(form.manifest).tensor_map)
-    with error_context(form.title):
-        config = ModelConfig(form.manifest.file.config_json).converted(recipe, dtype)
-    with tempfile.TemporaryDirectory(prefix="restride-") as companions:
-        for name, content in form.header.files.contents.items():
-            path = Path(companions, check_file_name(name))
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(content)
-        yield destination.contents(config, Path(companions), recipe.file_stem)
+def _companions(form: Form) -> dict[str, Callable[[], list[bytes]]]:
+    files = form.header.files.contents
+    return {name: partial(list, [files[name]]) for name in companions(map(check_file_name, files))}

@@ -1,6 +1,5 @@
 """Turns one Caffe2 net, binary or text, into a Graph and its stored blobs."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -11,9 +10,8 @@ from restride.errors import InputError, error_context
 from restride.formats import wire
 from restride.formats.caffe2.text import parse_text
 from restride.formats.caffe2.values import COPIES, GIVEN_FILLS, Values, given_tensor, sizes, values_in
-from restride.formats.detect import Format
 from restride.formats.model import Describer, Model
-from restride.formats.model_file import Content, not_a_model
+from restride.formats.model_file import Content, Encoding, not_a_model
 from restride.formats.schemas.caffe2_pb2 import Caffe2Argument, Caffe2Net, Caffe2Operator
 from restride.formats.source import StoredTensor
 from restride.reasons import Reason
@@ -25,9 +23,9 @@ _NUMBERS = {"floats": np.float32, "ints": np.int64}
 
 
 def parse_net(content: Content) -> Model:
-    if content.format is Format.CAFFE2_TEXT:
+    if content.encoding is Encoding.CAFFE2_TEXT:
         parsed = wire.Parsed(parse_text(content.data))
-    elif content.format is Format.CAFFE2_BINARY:
+    elif content.encoding is Encoding.CAFFE2_BINARY:
         parsed = wire.parse(content.data, _SCHEMA)
     else:
         raise not_a_model("the content is of another format")
@@ -62,7 +60,7 @@ class _Converter:
             )
             blob = self._node(operator, node, depth)
             if node.op_type in COPIES and len(node.inputs) == len(node.outputs) == 1 and node.inputs[0] in stored:
-                blob = dataclasses.replace(stored[node.inputs[0]], name=node.outputs[0])
+                blob = stored[node.inputs[0]]._replace(name=node.outputs[0])
             for name in node.outputs:
                 stored.pop(name, None)
             if blob is not None:
@@ -85,7 +83,7 @@ class _Converter:
         with error_context(subject):
             blob = given_tensor(node, sizes(node, "shape"), values)
             self._describer.describe(blob, node.attributes.add(name="values").tensor)
-        return dataclasses.replace(blob, read=error_context(subject)(blob.read))
+        return blob._replace(open=error_context(subject)(blob.open))
 
     def _values(self, argument: Caffe2Argument) -> Values:
         for field in ("s", "strings"):

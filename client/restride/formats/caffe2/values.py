@@ -11,7 +11,7 @@ import numpy as np
 
 from restride.errors import InputError
 from restride.formats.model import checked_shape
-from restride.formats.source import StoredTensor
+from restride.formats.source import StoredTensor, loading
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType
@@ -151,7 +151,7 @@ def given_tensor(node: Node, shape: Collection[int], values: Values) -> StoredTe
             _check_fit("values", int(array.min()), int(array.max()), dtype)
         return np.ascontiguousarray(array, dtype.numpy).reshape(checked)
 
-    return StoredTensor(node.outputs[0], dtype, checked, read, quantization=given_quantization(node))
+    return StoredTensor(node.outputs[0], dtype, checked, loading(read), given_quantization(node))
 
 
 def _check_fit(name: str, least: int, most: int, dtype: DType) -> None:

@@ -187,8 +187,8 @@ class _Converter:
 
     def _store(self, tensor: _AnyTensor, name: str, into: Tensor) -> None:
         stored = self._describe(tensor, name, into)
-        owner = self._decoder.tie(tensor, stored)
-        self.stored[name] = stored if owner is None else dataclasses.replace(stored, tied_to=owner)
+        tied_to = self._decoder.tied_to(tensor, stored)
+        self.stored[name] = stored._replace(tied_to=tied_to)
         limits.TENSORS.check(len(self.stored))
 
     def _describe(self, tensor: _AnyTensor, name: str, into: Tensor) -> StoredTensor:

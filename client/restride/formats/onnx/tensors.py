@@ -12,7 +12,7 @@ from restride.errors import InputError
 from restride.formats.model import checked_shape
 from restride.formats.onnx.external import ExternalFiles, Place, place_of
 from restride.formats.schemas.onnx_pb2 import OnnxSparseTensor, OnnxTensor
-from restride.formats.source import StoredTensor
+from restride.formats.source import StoredTensor, loading
 from restride.formats.wire import Parsed
 from restride.reasons import Reason
 from restride.tensors import dtypes
@@ -67,7 +67,7 @@ class TensorDecoder:
     def __init__(self, parsed: Parsed, folder: Path | None) -> None:
         self._parsed = parsed
         self._files = ExternalFiles(folder)
-        self._owners: dict[tuple[Place, DType, tuple[int, ...]], str] = {}
+        self._firsts: dict[tuple[Place, DType, tuple[int, ...]], str] = {}
         self.locations: dict[str, None] = {}
         """The external files that were named so far, in order."""
 
@@ -75,13 +75,13 @@ class TensorDecoder:
         """The tensor, and why its `read` would fail."""
         return self._dense(tensor, name) if isinstance(tensor, OnnxTensor) else self._sparse(tensor, name)
 
-    def tie(self, tensor: OnnxTensor | OnnxSparseTensor, stored: StoredTensor) -> str | None:
+    def tied_to(self, tensor: OnnxTensor | OnnxSparseTensor, stored: StoredTensor) -> str | None:
         """The name of an earlier tensor that was given to this method and has the same external bytes."""
-        size_bytes = dtypes.size_bytes(stored.dtype, math.prod(stored.shape), stored.packed_bits)
+        size_bytes = stored.dtype.size_bytes(math.prod(stored.shape))
         if not (isinstance(tensor, OnnxTensor) and tensor.data_location == _EXTERNAL and size_bytes):
             return None
-        owner = self._owners.setdefault((place_of(tensor, size_bytes), stored.dtype, stored.shape), stored.name)
-        return None if owner == stored.name else owner
+        first = self._firsts.setdefault((place_of(tensor, size_bytes), stored.dtype, stored.shape), stored.name)
+        return None if first == stored.name else first
 
     def _dense(self, tensor: OnnxTensor, name: str) -> tuple[StoredTensor, InputError | None]:
         dtype, (_, field, bits) = DTYPES[tensor.data_type], _TYPES[tensor.data_type]
@@ -92,19 +92,20 @@ class TensorDecoder:
         obstacle = None
         read: Callable[[], Array]
         if tensor.data_location == _EXTERNAL:
-            place = place_of(tensor, dtypes.size_bytes(dtype, count, bits))
+            place = place_of(tensor, dtypes.packed(dtype, bits).size_bytes(count))
             self.locations[place.location] = None
             obstacle, read = self._files.obstacle(place), functools.partial(self._files.read, place)
         elif raw_bytes:
-            _check_count(raw_bytes, dtypes.size_bytes(dtype, count, bits), "bytes of data", dtype, shape)
+            _check_count(raw_bytes, dtypes.packed(dtype, bits).size_bytes(count), "bytes of data", dtype, shape)
             read = functools.partial(self._raw, tensor)
         else:
             bits = 0 if 8 % (bits or 8) else bits  # A typed field packs only what divides a byte.
             entry_bytes = min(dtype.width_bytes, np.dtype(_TYPED_FIELDS[field]).itemsize)
-            entries = dtypes.size_bytes(dtype, count, bits) // entry_bytes
+            entries = dtypes.packed(dtype, bits).size_bytes(count) // entry_bytes
             _check_count(self._parsed.count(tensor, field), entries, "values", dtype, shape)
             read = functools.partial(self._typed, tensor, field, entry_bytes)
-        return StoredTensor(name, dtype, shape, read if bits else _viewed(read, dtype, shape), bits), obstacle
+        values = read if bits else _viewed(read, dtype, shape)
+        return StoredTensor(name, dtypes.packed(dtype, bits), shape, loading(values)), obstacle
 
     def _raw(self, tensor: OnnxTensor) -> Array:
         runs = self._parsed.runs(tensor, "raw_data")
@@ -124,7 +125,7 @@ class TensorDecoder:
         indices, other_obstacle = self._dense(tensor.indices, name)
         shape = checked_shape(tensor.dims, values.dtype)
         if (
-            values.packed_bits
+            values.dtype.has_blocks
             or len(values.shape) != 1
             or indices.shape not in (values.shape, (*values.shape, len(shape)))
         ):
@@ -142,7 +143,7 @@ class TensorDecoder:
             dense.reshape(-1)[where if where.ndim == 1 else np.ravel_multi_index(tuple(where.T), shape)] = values.read()
             return dense
 
-        return StoredTensor(name, values.dtype, shape, read), obstacle or other_obstacle
+        return StoredTensor(name, values.dtype, shape, loading(read)), obstacle or other_obstacle
 
 
 def _viewed(read: Callable[[], Array], dtype: DType, shape: tuple[int, ...]) -> Callable[[], Array]:

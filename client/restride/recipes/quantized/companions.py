@@ -10,13 +10,16 @@ from typing import NamedTuple
 from restride.errors import InputError, sanitize
 from restride.mapping.tensor_map import Input, Output
 from restride.reasons import Reason
+from restride.recipes.arranging import Explanation
 from restride.recipes.quantized.layers import Axes, QuantizedLayer
 from restride.recipes.quantized.probes import Arrangement, are_alike
 from restride.recipes.rules import CheckedRule
+from restride.tensors.layout_change import LayoutChange
 
 
 class Made(NamedTuple):
     output: Output
+    explanation: Explanation
     rule: CheckedRule | None
 
     @property
@@ -77,11 +80,11 @@ class _Checker:
         readings = [each for each in kinds[0].readings if all(each in kind.readings for kind in kinds)]
         readings = [each for each in readings if _shares_letters(weight, companion, each)] or readings
         is_stated = companion.has_role or bool(companion.rule and companion.rule.source)
-        if not (weight.output.steps or companion.output.steps):
+        if not (weight.explanation.steps or companion.explanation.steps):
             # Only layouts change. A rule may give a companion whichever one a kernel wants.
-            if companion.has_role or (not readings and (is_stated or weight.output.change is None)):
+            if companion.has_role or (not readings and (is_stated or weight.explanation.change is None)):
                 return
-            is_in_order = readings and all(_keeps_order(weight.output, each) for each in readings)
+            is_in_order = readings and all(_keeps_order(weight.explanation.change, each) for each in readings)
             if is_in_order and (is_stated or not kinds[0].is_grid):
                 return
         has_all = companion.output.sources == positions
@@ -90,7 +93,7 @@ class _Checker:
             return
         if not readings:
             advice = "Leave the layer whole, or drop that tensor if the target does without it"
-            if not weight.output.steps:
+            if not weight.explanation.steps:
                 advice = 'Give it a rule too, with from and to, or with role = "other"'
             raise self._mismatch(weight, companion, positions, "the shapes do not show how", "follows it", advice)
         if kinds[0].holds_groups and not self._keeps_groups(companion.output, positions):
@@ -165,9 +168,9 @@ def _shares_letters(weight: Made, companion: Made, reading: Axes) -> bool:
     )
 
 
-def _keeps_order(output: Output, reading: Axes) -> bool:
+def _keeps_order(change: LayoutChange | None, reading: Axes) -> bool:
     """Whether the layout change leaves the indices of these axes in their order, wherever it puts the axes."""
-    if (change := output.change) is None:
+    if change is None:
         return True
     for letters in (change.source.axes[axis].letters for axis in reading if axis is not None):
         kept = [letter for letter in letters if letter in change.target.letters]

@@ -1,7 +1,7 @@
 """Refuses a rule that cuts through a block that shares a scale, or through a packed word."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from restride.errors import InputError, sanitize
 from restride.mapping.tensor_map import Input
@@ -11,27 +11,28 @@ from restride.recipes.selections import Piece, Selection
 from restride.tensors.layout import Layout
 
 
-class Cuts:
-    def __init__(self, inputs: Sequence[Input], find_layers: Callable[[], Mapping[int, QuantizedLayer]]) -> None:
-        self._inputs, self._find_layers = inputs, find_layers
-
-    def check(self, selection: Selection, members: Sequence[int], layout: Layout) -> None:
-        """The pieces' sources are indices of `members`."""
-        layers = self._find_layers()
-        for piece in selection.pieces if layers else ():
-            position = members[piece.source]
-            if position not in layers:
-                continue
-            for number, axis in enumerate(layout.axes):
-                block = layers[position].blocks[position][number]
-                for cut in () if axis.block else _cuts(selection, piece, axis.letters):
-                    if cut % block:
-                        raise InputError(
-                            Reason.QUANTIZED_LAYER_CUT,
-                            f"{sanitize(self._inputs[position].name)}: axis {number} would be cut at index {cut}, but "
-                            f"in this quantized layer each {block} indices share a scale or a packed word. Cut at "
-                            f"multiples of {block}, or along another axis.",
-                        )
+def check_cuts(
+    selection: Selection,
+    members: Sequence[int],
+    layout: Layout,
+    inputs: Sequence[Input],
+    layers: Mapping[int, QuantizedLayer],
+) -> None:
+    """The pieces' sources are indices of `members`."""
+    for piece in selection.pieces:
+        position = members[piece.source]
+        if position not in layers:
+            continue
+        for number, axis in enumerate(layout.axes):
+            block = layers[position].blocks[position][number]
+            for cut in () if axis.block else _cuts(selection, piece, axis.letters):
+                if cut % block:
+                    raise InputError(
+                        Reason.QUANTIZED_LAYER_CUT,
+                        f"{sanitize(inputs[position].name)}: axis {number} would be cut at index {cut}, but in this "
+                        f"quantized layer each {block} indices share a scale or a packed word. Cut at multiples of "
+                        f"{block}, or along another axis.",
+                    )
 
 
 def _cuts(selection: Selection, piece: Piece, letters: str) -> Iterator[int]:

@@ -193,6 +193,6 @@ def may_be_scale(tensor: Tensor, weight: Tensor) -> bool:
 
 
 def _has_packed_dtype(tensor: Tensor) -> bool:
-    if tensor.packed_bits:
+    if dtypes.of_message(tensor).has_blocks:
         return True
     return not tensor.HasField("quantization") and (tensor.dtype in _MAY_BE_PACKED or tensor.dtype not in NARROW)

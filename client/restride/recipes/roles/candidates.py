@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from restride.pipeline.evidence import NAME_EVIDENCE
+from restride.tensors.spec import Shape as Shape
 
-Shape = tuple[int, ...]
+NAME_EVIDENCE = "its name says"
+"""In the reason for every role that rests on a name alone, and in no other."""
 
 
 class Role(StrEnum):

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
+from restride.recipes import presets
 from restride.recipes.roles import vocabulary
 from restride.recipes.roles.candidates import (
     CONVOLUTIONS,
@@ -26,6 +27,7 @@ from restride.recipes.roles.names import NameInference
 from restride.tensors import layout as grammar
 from restride.v1.evidence_pb2 import TensorOrigin
 from restride.v1.pack_pb2 import PackOptions
+from restride.v1.recipe_pb2 import Transform
 
 _RANK_BY_LETTERS = {frozenset(pytorch_order(Role.CONV, rank)): rank for rank in WINDOW_LETTERS}
 
@@ -36,8 +38,15 @@ def weight_rank(layout: str) -> int | None:
 
 
 class RoleInference:
-    def __init__(self, shapes: Mapping[str, Shape], layouts: Mapping[str, str], options: PackOptions) -> None:
-        self._shapes = shapes
+    def __init__(
+        self,
+        shapes: Mapping[str, Shape],
+        layouts: Mapping[str, str],
+        options: PackOptions,
+        blockings: Mapping[str, Transform],
+    ) -> None:
+        """A tensor with a blocking has the shape that it had before that."""
+        self._shapes, self._blockings = shapes, blockings
         evidence = options.evidence
         self._origins = dict(evidence.origins)
         self._layouts = {**_layouts_by_rule(self._origins, shapes), **layouts}
@@ -127,14 +136,19 @@ class RoleInference:
         origin = self._origins.get(name)
         if origin and origin.by_rule and name not in self._layouts:
             return unknown(shape, "a rule has changed it before, so the order of its axes is not known")
-        if name in self._presets and name not in self._foreign.conventions:
+        if origin and name in self._blockings:
+            groups = self._blockings[name].sizes.get("G", 1)
+            return InferenceResult((CandidateRole(Role(origin.role), groups),), sanitize(origin.reason))
+        # A preset with no convention changes only the convolutions, so any other role is in PyTorch's order.
+        is_untouched = origin and origin.preset in presets.NAMES and origin.role and origin.role not in CONVOLUTIONS
+        if name in self._presets and name not in self._foreign.conventions and not is_untouched:
             return unknown(shape, f"it was laid out by {sanitize(self._presets[name])}, which only restore can undo")
         if known := self._from_module(name, shape):
             return known
         if self._graph:
             return self._graph.infer(name, shape) or single(Role.OTHER, "no operator reads it")
         result = self._names.infer(self._spelled(name), shape)
-        if name in self._presets:
+        if name in self._foreign.conventions:
             result = self._foreign.corrected(name, result)
         return _recalled(origin, result) if origin and name in self._presets else result
 
@@ -197,10 +211,12 @@ def _layouts_by_rule(origins: Mapping[str, TensorOrigin], shapes: Mapping[str, S
 
 
 def _recalled(origin: TensorOrigin, result: InferenceResult) -> InferenceResult:
-    """An earlier conversion had more evidence for the role, but only today's tells a convolution's groups."""
+    """An earlier conversion had more evidence for the role. Where it did not know the groups, today's may tell."""
     if origin.role not in list(Role):
         return result
     role = Role.DENSE if (origin.preset, origin.role) == ("mlx", Role.DENSE_IO) else Role(origin.role)
+    if origin.groups > 1:
+        return InferenceResult((CandidateRole(role, origin.groups),), sanitize(origin.reason))
     alike = tuple(each for each in result.candidates if each.role == role and not each.layout)
     if role == Role.DEPTHWISE and not alike:
         return result

@@ -1,8 +1,11 @@
 """Features: how a client makes sure that a server understood all of its request.
 
 Protobuf skips the fields that it doesn't know, so an old server would ignore a new option and answer with success.
-Instead, a call names the features that it needs in its metadata. A server that has them all repeats them in its own
-first metadata, and any other refuses. A server from before features does neither, so the client takes silence as no.
+Instead, a call names features in its metadata. A server that has them all repeats them in its own first metadata, and
+any other refuses. A server from before features does neither, so the client takes silence as no.
+
+The SDK always names `strict_requests`. A server that has it refuses every field that it doesn't know, so a new field
+needs no feature of its own.
 """
 
 from collections.abc import Collection, Iterable
@@ -16,7 +19,7 @@ FEATURES_KEY = "restride-features"
 
 
 class Feature(StrEnum):
-    """What this version can do that 0.1 could not. On the wire, each is its name in lower case."""
+    """On the wire, each is its name in lower case."""
 
     CASTS = auto()
     RECIPES = auto()
@@ -28,6 +31,11 @@ class Feature(StrEnum):
 def as_metadata(features: Iterable[str]) -> tuple[tuple[str, str], ...]:
     names = ",".join(sorted(features))
     return ((FEATURES_KEY, names),) if names else ()
+
+
+def check_confirmed(rpc: Any, address: str) -> None:
+    """Nothing of an answer may be used before this. Each call checks, since replicas may differ."""
+    check_available([Feature.STRICT_REQUESTS], named_in(rpc.initial_metadata()), f"the server at {address}")
 
 
 def named_in(metadata: Any) -> set[str]:

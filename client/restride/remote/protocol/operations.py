@@ -1,13 +1,11 @@
 """The operations of the service, each described once for every transport and for the server."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
 
-from restride.recipe_versions import needs_recipes
-from restride.remote.protocol.features import Feature
 from restride.v1 import device_pb2, fill_pb2, layout_pb2, map_pb2, pack_pb2, service_pb2
 from restride.v1.tensor_pb2 import Tensor
 
@@ -50,22 +48,6 @@ def _is_more_than_a_short_graph(request: fill_pb2.FillInputsRequest | fill_pb2.F
     return any(attribute.graphs for node in request.model.graph.nodes for attribute in node.attributes)
 
 
-def _cast_features(request: layout_pb2.ConvertLayoutRequest | layout_pb2.RelayoutRequest) -> Collection[Feature]:
-    return (Feature.CASTS,) if request.HasField("cast") else ()
-
-
-def _options_features(request: pack_pb2.PlanPackRequest | pack_pb2.PackRequest) -> Collection[Feature]:
-    needs = {
-        Feature.ROLE_EVIDENCE: request.options.HasField("evidence"),
-        Feature.RECIPES: needs_recipes(request.options, (named.name for named in request.tensors)),
-    }
-    return [feature for feature, is_needed in needs.items() if is_needed]
-
-
-def _manifest_features(request: pack_pb2.PackRequest | pack_pb2.SplitRequest) -> Collection[Feature]:
-    return (Feature.TENSOR_MAP,) if request.manifest.format_version > 1 else ()
-
-
 @dataclass(frozen=True, eq=False)
 class Operation(Generic[Request, Response]):
     """An RPC. Buffer i of a request or a response is the data of tensor i in `inputs` or `outputs`."""
@@ -76,8 +58,6 @@ class Operation(Generic[Request, Response]):
     _: KW_ONLY
     inputs: Callable[[Request], Sequence[Tensor]] = _none
     outputs: Callable[[Response], Sequence[Tensor]] = _none
-    features: Callable[[Request], Collection[Feature]] = _none
-    """What a server must have to carry out the request. An operation that 0.1 lacks always needs one."""
     tensor_count: Callable[[Request], int] = lambda request: 0
     """How many tensors the plan will have, if the request can name many."""
     slow_to_plan: Callable[[Request], bool] = lambda request: False
@@ -99,7 +79,6 @@ CONVERT_LAYOUT = Operation(
     layout_pb2.ConvertLayoutResponse,
     inputs=lambda request: [request.tensor],
     outputs=lambda response: [response.tensor],
-    features=_cast_features,
     slow_to_plan=_is_intricate,
     cached=True,
 )
@@ -109,7 +88,6 @@ RELAYOUT = Operation(
     layout_pb2.RelayoutResponse,
     inputs=lambda request: [request.source],
     outputs=lambda response: [response.tensor],
-    features=_cast_features,
     slow_to_plan=_has_strided_destination,
     cached=True,
 )
@@ -136,7 +114,6 @@ PLAN_PACK = Operation(
     "PlanPack",
     pack_pb2.PlanPackRequest,
     pack_pb2.PlanPackResponse,
-    features=_options_features,
     tensor_count=lambda request: len(request.tensors),
     slow_to_plan=_always,
 )
@@ -146,7 +123,6 @@ PACK = Operation(
     pack_pb2.PackResponse,
     inputs=_named,
     outputs=lambda response: response.buckets,
-    features=lambda request: (*_options_features(request), *_manifest_features(request)),
     tensor_count=lambda request: len(request.tensors),
     slow_to_plan=_always,
     cached=True,
@@ -157,7 +133,6 @@ SPLIT = Operation(
     pack_pb2.SplitResponse,
     inputs=lambda request: request.buckets,
     outputs=_named,
-    features=_manifest_features,
     tensor_count=lambda request: max(len(request.manifest.tensors), len(request.manifest.sources)),
     slow_to_plan=_always,
     cached=True,
@@ -168,7 +143,6 @@ APPLY_MAP = Operation(
     map_pb2.ApplyMapResponse,
     inputs=lambda request: request.sources,
     outputs=lambda response: response.tensors,
-    features=lambda request: (Feature.TENSOR_MAP,),
     tensor_count=lambda request: max(len(request.sources), len(request.results)),
     slow_to_plan=_always,
     cached=True,

@@ -1,21 +1,22 @@
 """One remote call, as the unary and the streaming way both see it."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Generic
 
 import grpc
 import numpy as np
 
+from restride.cancellation import Cancellation
 from restride.errors import Error, InputError, out_of_memory
 from restride.reasons import Reason
-from restride.remote.protocol.features import Feature, check_available, named_in
+from restride.remote.protocol.features import check_confirmed
 from restride.remote.protocol.frames import REQUEST_BYTES_KEY
 from restride.remote.protocol.operations import Operation, Request, Response
 from restride.remote.protocol.statuses import error_from
-from restride.remote.transport.interface import Cancellation
 from restride.tensors.dtypes import Array
+from restride.tensors.views import aligned
 
 
 @dataclass(slots=True)
@@ -27,7 +28,6 @@ class ClientCall(Generic[Request, Response]):
     outputs: Sequence[Array] | None
     alignment_bytes: int
     cancellation: Cancellation | None
-    features: Collection[Feature]
     metadata: tuple[tuple[str, str], ...]
     deadline: float | None
     """On the clock of `time.monotonic`."""
@@ -38,17 +38,12 @@ class ClientCall(Generic[Request, Response]):
     def metadata_with(self, first_message: bytes) -> tuple[tuple[str, str], ...]:
         return *self.metadata, (REQUEST_BYTES_KEY, str(len(first_message)))
 
-    def check_confirmed(self, rpc: Any, address: str) -> None:
-        """Nothing of an answer may be used before this. Each call checks, since replicas may differ."""
-        if self.features:
-            check_available(self.features, named_in(rpc.initial_metadata()), f"the server at {address}")
-
     def error_from(self, failure: grpc.RpcError, address: str, whole_message: str | None = None) -> Error:
         error = error_from(failure, address, whole_message)
         # An old server refuses a request that it has misread, and the cause that it gives would mislead.
         if isinstance(error, InputError):
             try:
-                self.check_confirmed(failure, address)
+                check_confirmed(failure, address)
             except Error as too_old:
                 return too_old
         return error
@@ -75,4 +70,4 @@ def aligned_empty(size_bytes: int, alignment_bytes: int) -> Array:
         block = np.empty(size_bytes + alignment_bytes, np.uint8)
     except MemoryError:
         raise out_of_memory(size_bytes, "a result") from None
-    return np.ndarray(size_bytes, np.uint8, block, -address_of(block) % alignment_bytes)
+    return aligned(block, size_bytes, alignment_bytes)

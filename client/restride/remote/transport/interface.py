@@ -1,59 +1,49 @@
 """What every transport offers, and the session through which a call uses one."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
 
-from restride.errors import Error
-from restride.reasons import Reason
+from restride.cancellation import Cancellation
+from restride.mapping.interfaces import Engine
 from restride.remote.protocol.operations import Operation, Request, Response
 from restride.tensors.dtypes import Array
 
 if TYPE_CHECKING:
-    from restride.remote.transport.models.interface import Models
+    from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader
+
+TensorBytes = Callable[[], Generator[memoryview, None, None]]
+"""Gives the bytes of the untied tensors, in order and cut anywhere. It is called once for each attempt."""
 
 
-class Cancellation:
-    """Lets one thread stop the calls that others are making."""
+class Fetched(NamedTuple):
+    header: "FetchHeader"
+    file: BinaryIO | None = None
+    """The form's file, if this process can map it. Its digests have been checked."""
+    read: Callable[[int, int], Iterator[memoryview]] | None = None
+    """Otherwise, gives its bytes from one offset up to another."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._stops: list[Callable[[], object]] = []
-        self.cancelled = False
 
-    def cancel(self) -> None:
-        with self._lock:
-            self.cancelled = True
-            stops = list(self._stops)
-        for stop in stops:
-            stop()
+class Models(Protocol):
+    """Each call is given the session of the transport that it belongs to."""
 
-    def check(self) -> None:
-        if self.cancelled:
-            raise Error(Reason.CANCELLED, "the call was cancelled.", "CANCELLED")
+    def publish(self, session: "Session", header: "PublishHeader", data: TensorBytes) -> int: ...
 
-    @contextmanager
-    def stopping(self, stop: Callable[[], object]) -> Iterator[None]:
-        """Calls `stop` if a cancellation comes during the block, and then raises CANCELLED at its end."""
-        with self._lock:
-            self.check()
-            self._stops.append(stop)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._stops.remove(stop)
-        self.check()
+    def fetch(self, session: "Session", request: "FetchRequest") -> AbstractContextManager[Fetched]: ...
+
+    def wait(self, session: "Session", name: str, after: int) -> int:
+        """The newest version, once it is above `after`."""
+
+    def versions(self, session: "Session") -> dict[str, list[int]]: ...
+
+    def delete(self, session: "Session", name: str, version: int | None) -> list[int]:
+        """Removes one version, or for None all. Returns their numbers."""
 
 
 class Transport(Protocol):
     """Carries operations to the engine. It is safe to share between threads."""
-
-    concurrency: int
-    """How many calls a long job should keep in flight."""
 
     def can_carry(self, array: Array) -> bool:
         """Whether this view can be a buffer as it lies. If not, the caller makes a dense copy."""
@@ -81,7 +71,10 @@ class Transport(Protocol):
     def allocate(self, size_bytes: int) -> Array:
         """An uninitialised uint8 array that this transport moves at the least cost."""
 
-    def models(self) -> "Models":
+    def engine(self, cancellation: Cancellation | None) -> Engine:
+        """What runs one conversion. A server is asked for its budget."""
+
+    def models(self) -> Models:
         """The model store. Raises NO_STORE if there is none."""
 
     def close(self) -> None: ...
@@ -98,6 +91,9 @@ class Session:
         """Raises CANCELLED if the call has been cancelled."""
         if self.cancellation:
             self.cancellation.check()
+
+    def engine(self) -> Engine:
+        return self.transport.engine(self.cancellation)
 
     @contextmanager
     def branch(self) -> Iterator["Session"]:

@@ -8,9 +8,11 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from restride.cancellation import Cancellation
 from restride.errors import Error, InputError, sanitize
+from restride.mapping.interfaces import Engine
 from restride.reasons import Reason
 from restride.remote.protocol import features, memfd
 from restride.remote.protocol.frames import HEADER_FIELDS
@@ -20,14 +22,12 @@ from restride.remote.protocol.tokens import bearer
 from restride.remote.transport import shared_memory as shm
 from restride.remote.transport.call import ClientCall, aligned_empty
 from restride.remote.transport.channels import Dialer, Endpoint, Rotation, TlsChoice, parse_addresses
-from restride.remote.transport.interface import Cancellation
+from restride.remote.transport.engine import RemoteEngine
+from restride.remote.transport.interface import Models, Session
 from restride.remote.transport.stream import call_exchange
 from restride.remote.transport.unary import call_unary
 from restride.tensors.dtypes import Array
 from restride.tensors.views import is_dense, span
-
-if TYPE_CHECKING:
-    from restride.remote.transport.models.interface import Models
 
 Result = TypeVar("Result")
 
@@ -53,8 +53,6 @@ _inherited: list[Rotation | None] = []
 
 
 class RemoteTransport:
-    # Each replica needs work of its own.
-    concurrency = 8
     can_carry = staticmethod(is_dense)
 
     def __init__(
@@ -77,7 +75,9 @@ class RemoteTransport:
         # gRPC's deadlines overflow long before a float does.
         self._timeout = None if timeout is None else min(timeout, 1e7)
         authorization = bearer(_token_from_environment() if token is None else token)
-        self.metadata = (("authorization", authorization),) if authorization else ()
+        self.metadata = features.as_metadata([features.Feature.STRICT_REQUESTS])
+        if authorization:
+            self.metadata += (("authorization", authorization),)
         self._shared_memory = shared_memory
         self._requires_shared = bool(shared_memory)
         self._allows_shared = memfd.SUPPORTED and (shared_memory is None or self._requires_shared)
@@ -103,14 +103,14 @@ class RemoteTransport:
     ) -> tuple[Response, Sequence[Array]]:
         sources = [span(array) for array in inputs]
         results = None if outputs is None else [span(array) for array in outputs]
-        deadline, needed = self.deadline(), operation.features(request)
-        metadata = self.metadata + features.as_metadata(needed) if needed else self.metadata
-        call = ClientCall(
-            operation, request, sources, results, alignment_bytes, cancellation, needed, metadata, deadline
-        )
+        deadline = self.deadline()
+        call = ClientCall(operation, request, sources, results, alignment_bytes, cancellation, self.metadata, deadline)
         return self.retrying(lambda endpoint: self._attempt(endpoint, call), deadline, cancellation)
 
-    def models(self) -> "Models":
+    def engine(self, cancellation: Cancellation | None) -> Engine:
+        return RemoteEngine(Session(self, cancellation))
+
+    def models(self) -> Models:
         from restride.remote.transport.models.remote import RemoteModels
 
         return RemoteModels(self, self._shared_memory)

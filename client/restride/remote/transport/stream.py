@@ -11,6 +11,7 @@ import grpc
 from restride import limits
 from restride.errors import InputError
 from restride.remote.protocol import frames
+from restride.remote.protocol.features import check_confirmed
 from restride.remote.protocol.frames import CHUNK_BYTES, HEADER_FIELDS, ChunkCursor
 from restride.remote.protocol.operations import Request, Response
 from restride.remote.transport.call import ClientCall, unexpected_response
@@ -42,7 +43,7 @@ def call_exchange(
 
         # No data goes before the server's header has come, so a job costs the server nothing while it queues.
         header = frames.parse(ExchangeResponse, next(replies)).header
-        call.check_confirmed(stream, endpoint.address)
+        check_confirmed(stream, endpoint.address)
         name = HEADER_FIELDS[call.operation].name
         if header.WhichOneof("response") != name:
             raise unexpected_response(f"it does not begin with the header of {call.operation.name}")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import grpc
 
+from restride.remote.protocol.features import check_confirmed
 from restride.remote.protocol.frames import parse
 from restride.remote.protocol.operations import Request, Response
 from restride.remote.transport.call import ClientCall
@@ -34,7 +35,7 @@ def call_unary(endpoint: Endpoint, call: ClientCall[Request, Response]) -> tuple
             reply = rpc.result()
     except grpc.RpcError as failure:
         raise call.error_from(failure, endpoint.address) from None
-    call.check_confirmed(rpc, endpoint.address)
+    check_confirmed(rpc, endpoint.address)
 
     response = parse(operation.response_type, reply)
     tensors = operation.outputs(response)

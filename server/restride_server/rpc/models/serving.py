@@ -2,20 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from restride.cancellation import Cancellation
 from restride.errors import Error
 from restride.reasons import Reason
 from restride.recipes.growth import observing_plans
-from restride.remote.protocol.operations import GET_SERVER_INFO, Operation
-from restride.remote.transport.embedded import EmbeddedTransport
-from restride.remote.transport.interface import Cancellation, Session
-from restride.tensors.dtypes import Array
-from restride.v1.service_pb2 import GetServerInfoResponse
+from restride.remote.transport.engine import CALLS_PER_BUDGET
+from restride.remote.transport.interface import Session
+from restride_server.embedded.transport import EmbeddedTransport
 from restride_server.rpc.admission import NoRoomError, check_fits
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.logs import log
@@ -38,17 +37,6 @@ _THREADS = 32
 Result = TypeVar("Result")
 
 
-class _WindowedEngine(EmbeddedTransport):
-    """States a conversion's window as its memory limit, so that the pipeline cuts its batches to fit."""
-
-    def __init__(self, window_bytes: int) -> None:
-        super().__init__()
-        self._info = GetServerInfoResponse(memory_limit_bytes=window_bytes)
-
-    def invoke(self, operation: Operation[Any, Any], *rest: Any) -> tuple[Any, Sequence[Array]]:
-        return (self._info, ()) if operation is GET_SERVER_INFO else super().invoke(operation, *rest)
-
-
 class Serving:
     """It belongs to the event loop's thread."""
 
@@ -56,7 +44,7 @@ class Serving:
         self.store = store
         self.waiting_calls = 0
         window_bytes = max(min(_CONVERSION_BYTES, memory_limit_bytes), _LEAST_CONVERSION_BYTES)
-        self._stopping = Session(_WindowedEngine(window_bytes), Cancellation())
+        self._stopping = Session(EmbeddedTransport(call_bytes=window_bytes // CALLS_PER_BUDGET), Cancellation())
         # A store that hangs must not hold up the files that are already here, and long work must hold up neither.
         self._lookups = ThreadPoolExecutor(_THREADS, "store")
         self._disk = ThreadPoolExecutor(_THREADS, "disk")

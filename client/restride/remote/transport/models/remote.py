@@ -3,23 +3,20 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
+from restride.cancellation import Cancellation
 from restride.errors import Error
 from restride.reasons import Reason
 from restride.remote.protocol import frames
 from restride.remote.transport.channels import Endpoint
-from restride.remote.transport.interface import Session
+from restride.remote.transport.interface import Fetched, Session, TensorBytes
 from restride.remote.transport.models.cached_files import open_cached
 from restride.remote.transport.models.download import Download
-from restride.remote.transport.models.interface import Fetched, TensorBytes
 from restride.remote.transport.models.streams import Responses, Start, responses
 from restride.remote.transport.models.upload import upload
 from restride.v1 import model_pb2
 from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader
-
-if TYPE_CHECKING:
-    from restride.remote.transport.remote import RemoteTransport
 
 # Behind a proxy, each attempt may meet the same frozen replica, and take long to find that out.
 _LEAST_ATTEMPTS = 6
@@ -28,8 +25,29 @@ _OUTAGE_PAUSE_SECONDS = 0.2
 Result = TypeVar("Result")
 
 
+class Servers(Protocol):
+    """What the store's calls need of the remote transport."""
+
+    metadata: tuple[tuple[str, str], ...]
+    has_watched: bool
+
+    def deadline(self) -> float | None: ...
+
+    def retrying(
+        self,
+        attempt: Callable[[Endpoint], Result],
+        deadline: float | None,
+        cancellation: Cancellation | None,
+        least_attempts: int = 1,
+    ) -> Result: ...
+
+    def note_answer(self) -> None: ...
+
+    def may_pass(self, error: Error) -> bool: ...
+
+
 class RemoteModels:
-    def __init__(self, transport: "RemoteTransport", shared_memory: bool | None) -> None:
+    def __init__(self, transport: Servers, shared_memory: bool | None) -> None:
         self._transport, self._shared_memory = transport, shared_memory
 
     def _retrying(self, session: Session, deadline: float | None, attempt: Callable[[Start], Result]) -> Result:

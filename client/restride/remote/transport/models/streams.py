@@ -9,13 +9,13 @@ from typing import Any
 
 import grpc
 
+from restride.cancellation import Cancellation
 from restride.errors import Error
 from restride.reasons import Reason
 from restride.remote.protocol import frames
 from restride.remote.protocol.models import HEARTBEAT_SECONDS, MODEL_SERVICE
 from restride.remote.protocol.statuses import error_from
 from restride.remote.transport.channels import Endpoint
-from restride.remote.transport.interface import Cancellation
 from restride.v1.model_pb2 import FetchResponse
 
 SILENT_BEATS = 10

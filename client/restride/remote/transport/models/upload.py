@@ -11,7 +11,7 @@ from restride import limits
 from restride.errors import warn
 from restride.remote.protocol import frames
 from restride.remote.protocol.models import joined_digest
-from restride.remote.transport.models.interface import TensorBytes
+from restride.remote.transport.interface import TensorBytes
 from restride.remote.transport.models.streams import Start
 from restride.tensors.spec import spec_of
 from restride.v1.exchange_pb2 import HeaderPart

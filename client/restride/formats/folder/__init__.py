@@ -1,0 +1,1 @@
+"""Model folders: shards with their index, a config, and the tokenizer's files."""

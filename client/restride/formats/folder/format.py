@@ -1,0 +1,136 @@
+"""Reads a sharded model, and writes the folder that other libraries load: weights, config.json and the tokenizer.
+
+Weights that fit in one file are an ordinary prepared file, with one entry per name. Otherwise the shards are plain
+safetensors files, and the manifest is in their index. Either way the manifest lists the folder's files, which is how a
+later job knows that it may replace the folder.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import xxhash
+
+from restride import limits
+from restride.errors import InputError, error_context, sanitize
+from restride.formats.contents import Contents
+from restride.formats.folder.checks import check_replaceable
+from restride.formats.folder.companions import CONFIG
+from restride.formats.folder.index import WEIGHT_MAP, read_index
+from restride.formats.safetensors import bundle, prepared
+from restride.formats.safetensors import format as safetensors
+from restride.formats.safetensors.header import LENGTH_BYTES, framed, header_json
+from restride.formats.source import Opening, Source
+from restride.io.appending import write_at_start
+from restride.io.atomic import new_file, replacing_folder
+from restride.manifest import text as manifest_text
+from restride.mapping.interfaces import Fill
+from restride.reasons import Reason
+from restride.v1.pack_pb2 import Manifest
+
+_STEM = re.compile(r"\w[\w.+ -]{0,49}|[A-Za-z0-9_][A-Za-z0-9_.+ -]{0,199}")
+
+
+def read(path: Path, opening: Opening) -> Source:
+    """`path` is the index."""
+    index = read_index(path)
+    if prepared.has_manifest(index.metadata):
+        return prepared.of_index(index).source()
+    paths = {file: index.shard(file) for file in index.files}
+    shards = {file: opening.open_shard(path) for file, path in paths.items()}
+    tensors = [tensor for file, shard in shards.items() for tensor in shard.tensors if index.counts(tensor.name, file)]
+    index.check_complete({tensor.name for tensor in tensors})
+    return Source(
+        tensors,
+        metadata={key: value for shard in shards.values() for key, value in shard.metadata.items()},
+        left_out=[name for shard in shards.values() for name in shard.left_out],
+    )
+
+
+def files(path: Path) -> list[Path]:
+    return [path, *(path.parent / name for name in read_index(path).files)]
+
+
+def check(manifest: Manifest, contents: Contents) -> None:
+    safetensors.check(manifest, contents)
+    if not _STEM.fullmatch(contents.file_stem):
+        raise InputError(
+            Reason.INVALID_RECIPE,
+            f'file_stem is "{sanitize(contents.file_stem)}". Expected the start of a file\'s name, such as "weights".',
+        )
+
+
+def is_own(path: Path) -> bool:
+    """What a folder holds is checked as it is replaced."""
+    return path.is_dir()
+
+
+def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> None:
+    shards = _cut_shards(manifest, contents.max_file_bytes)
+    with replacing_folder(path, check_replaceable(path)) as folder:
+        listed = manifest.file.folder_files
+        listed.clear()
+        if contents.config is not None:
+            text = json.dumps(contents.config, indent=2, default=str) + "\n"
+            listed[CONFIG] = _write_small(folder / CONFIG, [text.encode()])
+        for name, read_chunks in contents.companions.items():
+            listed[name] = _write_small(folder / name, read_chunks())
+        if len(shards) == 1:
+            _write_whole(folder / f"{contents.file_stem}.safetensors", manifest, fill)
+        else:
+            _write_shards(folder, contents.file_stem, shards, manifest, fill)
+
+
+def _cut_shards(manifest: Manifest, max_file_bytes: int) -> list[range]:
+    """Runs of tensors, in the manifest's order."""
+    shards, begin, total_bytes = [], 0, 0
+    for index, entry in enumerate(manifest.tensors):
+        if total_bytes and entry.size_bytes and total_bytes + entry.size_bytes > max_file_bytes:
+            shards.append(range(begin, index))
+            begin, total_bytes = index, 0
+        total_bytes += entry.size_bytes
+    return [*shards, range(begin, len(manifest.tensors))]
+
+
+def _write_small(path: Path, chunks: Iterable[bytes]) -> str:
+    """Returns the file's digest."""
+    digest = xxhash.xxh3_64()
+    with new_file(path) as file:
+        for chunk in chunks:
+            digest.update(chunk)
+            file.write(chunk)
+    return digest.hexdigest()
+
+
+def _write_whole(path: Path, manifest: Manifest, fill: Fill) -> None:
+    manifest.file.folder_files[path.name] = ""
+    with error_context(path.name):
+        frame = bundle.frame(manifest)
+    with new_file(path) as file:
+        safetensors.write_framed(file, manifest, frame, fill)
+
+
+def _write_shards(folder: Path, stem: str, shards: Sequence[range], manifest: Manifest, fill: Fill) -> None:
+    homes = {}
+    for number, indices in enumerate(shards, 1):
+        name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        entries = bundle.named_entries(manifest.tensors[index] for index in indices)
+        with error_context(name):
+            header = header_json(entries, dict(sorted(manifest.file.metadata.items())))
+            limits.HEADER_BYTES.check(len(header))
+        data_start = bundle.round_up(LENGTH_BYTES + len(header), bundle.file_alignment_bytes(manifest))
+        offsets_bytes = {index: entries[manifest.tensors[index].name].begin for index in indices}
+        with new_file(folder / name) as file:
+            write_at_start(file.fileno(), framed(header, data_start))
+            data_bytes = max(entry.end for entry in entries.values())
+            safetensors.write_entries(file, data_start, manifest, offsets_bytes, data_bytes, fill)
+        homes.update(dict.fromkeys(entries, name))
+        manifest.file.folder_files[name] = ""
+
+    index_name = f"{stem}.safetensors.index.json"
+    manifest.file.folder_files[index_name] = ""
+    total_bytes = sum(entry.size_bytes for entry in manifest.tensors)
+    metadata = {"total_size": total_bytes, bundle.MANIFEST_KEY: manifest_text.seal(manifest)}
+    text = json.dumps({WEIGHT_MAP: dict(sorted(homes.items())), "metadata": metadata}, indent=2) + "\n"
+    _write_small(folder / index_name, [text.encode()])

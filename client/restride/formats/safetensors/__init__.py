@@ -1,0 +1,1 @@
+"""Safetensors files: plain ones, and those that Restride writes with a manifest."""

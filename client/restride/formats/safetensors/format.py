@@ -1,0 +1,107 @@
+"""Reads and writes one safetensors file."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from restride.errors import error_context
+from restride.formats.contents import Contents
+from restride.formats.safetensors import bundle, header, prepared
+from restride.formats.source import Opening, Source, StoredTensor, loading
+from restride.io.appending import Appender, write_at_start
+from restride.io.atomic import replacing
+from restride.mapping.interfaces import Fill
+from restride.tensors.dtypes import Array
+from restride.v1.pack_pb2 import Manifest
+
+Span = tuple[int, int]
+"""The offset and the size of a tensor in a file's data, in bytes."""
+
+
+def read(path: Path, opening: Opening) -> Source:
+    file = header.open_file(path)
+    if prepared.has_manifest(file.header.metadata):
+        return prepared.of_file(file).source()
+    tensors = [
+        StoredTensor(name, entry.dtype, entry.shape, loading(partial(file.bits, entry)))
+        for name, entry in file.header.entries.items()
+    ]
+    return Source(tensors, safetensors_header=file.header.text, metadata=file.header.metadata)
+
+
+def files(path: Path) -> list[Path]:
+    return [path]
+
+
+def check(manifest: Manifest, contents: Contents) -> None:
+    if manifest.file.format != "bundle":
+        header.check_names({entry.name for entry in manifest.tensors})
+
+
+def is_own(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(header.LENGTH_BYTES + 1)[4:] == b"\0\0\0\0{"
+
+
+def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> None:
+    with error_context(path):
+        frame = bundle.frame(manifest)
+    with replacing(path) as file:
+        write_framed(file, manifest, frame, fill)
+
+
+def write_framed(file: BinaryIO, manifest: Manifest, frame: bundle.Frame, fill: Fill) -> None:
+    """As `write`, into a new file that is open already."""
+    placement = frame.placement
+    write_entries(
+        file, frame.data_start, manifest, dict(enumerate(placement.offsets_bytes)), placement.data_bytes, fill
+    )
+    write_at_start(file.fileno(), frame.header(manifest))
+
+
+def write_entries(
+    file: BinaryIO, data_start: int, manifest: Manifest, offsets_bytes: Mapping[int, int], data_bytes: int, fill: Fill
+) -> None:
+    """Writes the tensors with these indices at these offsets in the data, and sets their digests in the manifest."""
+    spans = {index: (offset, manifest.tensors[index].size_bytes) for index, offset in offsets_bytes.items()}
+    fill(sink := _DataSink(file, data_start, spans))
+    sink.finish(data_bytes)
+    for index, span in spans.items():
+        manifest.tensors[index].digest = sink.digests[span].hexdigest()
+
+
+def write_verbatim(path: Path, header_text: str, names: Sequence[str], fill: Fill) -> None:
+    """Writes the file that had exactly this header. `names` are those of the outputs."""
+    raw = header_text.encode()
+    parsed = header.parse_header(raw)
+    entries = (parsed.entries[name] for name in names)
+    spans = {index: (entry.begin, entry.end - entry.begin) for index, entry in enumerate(entries)}
+    with replacing(path) as file:
+        write_at_start(file.fileno(), header.framed(raw, parsed.data_start))
+        fill(sink := _DataSink(file, parsed.data_start, spans))
+        sink.finish(parsed.data_bytes)
+
+
+class _DataSink:
+    """Puts each output in its span, with zeros between. Tied outputs may share a span."""
+
+    def __init__(self, file: BinaryIO, data_start: int, spans: Mapping[int, Span]) -> None:
+        self._appender, self._data_start, self._spans = Appender(file.fileno(), data_start), data_start, spans
+        indices = {span: index for index, span in spans.items()}
+        self.order = [indices[span] for span in sorted(indices)]
+        self.digests = {span: xxhash.xxh3_64() for span in indices}
+
+    def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> None:
+        return None
+
+    def write(self, index: int, offset_bytes: int, data: Array) -> None:
+        span = self._spans[index]
+        self._appender.pad_to(self._data_start + span[0])
+        self._appender.append(data.data, self.digests[span].update)
+
+    def finish(self, data_bytes: int) -> None:
+        self._appender.pad_to(self._data_start + data_bytes)
+        self._appender.flush()

@@ -1,0 +1,49 @@
+"""What the fields of a manifest mean, for those who need no map. The manifest must be of the newest version."""
+
+from collections.abc import Hashable
+
+from restride.errors import InputError
+from restride.mapping.validate import Loss, LossKind
+from restride.reasons import Reason
+from restride.tensors.ties import Ties, ties_of
+from restride.v1 import map_pb2
+from restride.v1.pack_pb2 import Manifest, ManifestEntry
+
+FORMAT_VERSION = 2
+"""The one version that is written. Older ones are upgraded as they are read."""
+
+LOSS_KINDS = {kind: map_pb2.LossKind.Value(f"LOSS_KIND_{kind.name}") for kind in LossKind}
+
+
+def check_format_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            Reason.NEWER_FORMAT,
+            f"the manifest has format version {version}, and this Restride reads up to {FORMAT_VERSION}. Upgrade it.",
+        )
+
+
+def sources_of(entry: ManifestEntry) -> list[int]:
+    """The indices of the tensors that it was made of."""
+    return list(dict.fromkeys(part.source for part in entry.parts if part.HasField("source")))
+
+
+def stored_ties(manifest: Manifest) -> Ties:
+    return ties_of(map(_tie_key, manifest.tensors))
+
+
+def stored_losses(manifest: Manifest) -> list[Loss]:
+    kinds = {number: kind for kind, number in LOSS_KINDS.items()}
+    return [Loss(kinds[loss.kind], loss.source) for loss in manifest.losses if loss.kind in kinds]
+
+
+def describe_only_source(manifest: Manifest, entry: ManifestEntry, index: int) -> None:
+    """Repeats in an entry the one source that it is made of, so that a reader need not follow its parts."""
+    source = manifest.sources[index]
+    entry.source.CopyFrom(source.tensor)
+    if source.name != entry.name:
+        entry.source_name = source.name
+
+
+def _tie_key(entry: ManifestEntry) -> Hashable:
+    return entry.tied_to if entry.HasField("tied_to") else entry.name, entry.bucket, entry.offset_bytes, *entry.shape[:]

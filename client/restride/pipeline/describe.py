@@ -1,0 +1,94 @@
+"""Plans a model from its description, which has no data. The client and the store both plan here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from restride.errors import InputError, sanitize
+from restride.formats.source import Source
+from restride.manifest.entries import sources_of
+from restride.manifest.marks import SHARD_KEY, mark_file, source_metadata
+from restride.manifest.write import Plan, plan_pack
+from restride.reasons import Reason
+from restride.v1.evidence_pb2 import RoleEvidence
+from restride.v1.pack_pb2 import Manifest, PackOptions, PreparedFile
+from restride.v1.tensor_pb2 import NamedTensor
+
+
+class Description(NamedTuple):
+    tensors: Sequence[NamedTensor]
+    file: PreparedFile
+    """What a manifest records of its source, besides the tensors."""
+    evidence: RoleEvidence | None = None
+
+
+def describe(source: Source, evidence: RoleEvidence | None = None) -> Description:
+    tensors = [
+        NamedTensor(
+            name=name,
+            tied_to=tied_to,
+            tensor={"shape": shape, "quantization": quantization, "layout": layout, **dtype.fields}
+            | ({"sizes": sizes} if layout and sizes else {}),
+        )
+        for name, dtype, shape, _, quantization, tied_to, layout, sizes in source.tensors
+    ]
+    file = PreparedFile(
+        config_json=source.config_json,
+        metadata=source.metadata,
+        left_out=source.left_out,
+        source_header=source.safetensors_header,
+        graph=None if source.graph is None else source.graph.SerializeToString(deterministic=True),
+    )
+    return Description(tensors, file, evidence)
+
+
+def original_of(manifest: Manifest) -> Description:
+    """The model that a prepared file was made from."""
+    sources = manifest.sources
+    tensors = [
+        NamedTensor(
+            name=source.name,
+            tensor=source.tensor,
+            tied_to=sources[source.tied_to].name if source.HasField("tied_to") else None,
+        )
+        for source in sources
+    ]
+    file = PreparedFile()
+    file.CopyFrom(manifest.file)
+    file.ClearField("metadata")
+    file.metadata.update(source_metadata(manifest))
+    return Description(tensors, file)
+
+
+def plan_model(model: Description, options: PackOptions) -> Plan:
+    """The manifest is that of a bundle, but for its digests."""
+    if options.HasField("shard") and SHARD_KEY in model.file.metadata:
+        raise InputError(
+            Reason.SHARDS_MISMATCH,
+            f"it is one rank's shard already ({sanitize(model.file.metadata[SHARD_KEY])}), so it cannot be divided as "
+            "a whole model is. Shard the original, or merge the shards with reverse first.",
+        )
+    complete = PackOptions()
+    complete.CopyFrom(options)
+    complete.config_json = model.file.config_json
+    if options.recipe.preset:
+        complete.evidence.CopyFrom(model.evidence or RoleEvidence())
+        complete.graph.ParseFromString(model.file.graph)
+    plan = plan_pack(model.tensors, complete)
+    if model.evidence and not options.recipe.preset:
+        _keep_roles(plan.manifest, model.evidence)
+    file = plan.manifest.file
+    file.CopyFrom(model.file)
+    file.format = "bundle"
+    for field in ("digest", "compressed_manifest", "folder_files"):
+        file.ClearField(field)
+    mark_file(plan.manifest)
+    return plan
+
+
+def _keep_roles(manifest: Manifest, evidence: RoleEvidence) -> None:
+    """A tensor that stays in the layout of an earlier preset keeps the role that explains it, for the next preset."""
+    for entry in manifest.tensors if evidence.origins else ():
+        if not (entry.role or entry.steps or entry.HasField("transform")):
+            origin = evidence.origins.get(manifest.sources[sources_of(entry)[0]].name)
+            if origin and origin.role:
+                entry.role, entry.groups, entry.reason = origin.role, origin.groups, "as in its source"

@@ -1,0 +1,156 @@
+"""Where a converted model goes: the format that an output's name says, and what it may replace."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from restride import arguments
+from restride.errors import InputError, sanitize, warn
+from restride.formats.contents import MAX_FILE_BYTES, Contents
+from restride.formats.table import FOLDER, FORMATS, PYTORCH, SAFETENSORS, Format
+from restride.io.atomic import as_path, check_not_a_source, output_folder, output_path
+from restride.io.memory_map import reading
+from restride.mapping.interfaces import Conversion
+from restride.pipeline.run import Progress, Runner
+from restride.reasons import Reason
+from restride.recipes.config import ModelConfig, cast_dtype
+from restride.v1.pack_pb2 import Manifest
+from restride.v1.recipe_pb2 import Recipe
+
+_BY_NAME = {name: format for format in FORMATS for name in format.outputs}
+_GGUF = ".gguf"
+# A folder of such a name would surprise whoever typed it.
+_UNWRITTEN_SUFFIXES = (
+    *(".onnx", ".npz", ".npy", ".ckpt", ".h5", ".keras", ".msgpack", ".pb", ".pkl", ".tflite"),
+    *(".json", ".toml", ".txt", _GGUF),
+)
+# Their readers would fail on anything else. Many formats end in .bin.
+_BINDING_SUFFIXES = {".pt": PYTORCH, ".pth": PYTORCH, _GGUF: None}
+
+
+@dataclass(frozen=True, slots=True)
+class OutputPath:
+    path: Path | None
+    """None for a dry run."""
+    format_name: str
+    max_file_bytes: int
+
+    @property
+    def format(self) -> Format:
+        return _BY_NAME[self.format_name]
+
+    @property
+    def has_companions(self) -> bool:
+        """Whether a tokenizer will be written, and so must be fetched."""
+        return self.format is FOLDER and self.path is not None
+
+    def contents(
+        self, manifest: Manifest, recipe: Recipe, companions: Callable[[], Mapping[str, Callable[[], Iterable[bytes]]]]
+    ) -> Contents:
+        """Checks that the format can hold the plan, and has the manifest say which format it is."""
+        manifest.file.format = "safetensors" if self.format is FOLDER else self.format_name
+        if self.format_name != "bundle":  # With one entry per name, only elements are aligned.
+            manifest.alignment_bytes = 1
+        contents = Contents()
+        if self.format is FOLDER:
+            config = ModelConfig(manifest.file.config_json).converted(recipe, cast_dtype(manifest))
+            files = companions() if self.has_companions else {}
+            contents = Contents(config, files, recipe.file_stem or contents.file_stem, self.max_file_bytes)
+        self.format.module.check(manifest, contents)
+        return contents
+
+    def check_replaceable(self, irreplaceable: Iterable[object]) -> Path:
+        """Refuses to replace a file of another format, or any of the paths among `irreplaceable`."""
+        assert self.path is not None
+        check_not_a_source(self.path, (path for path in irreplaceable if isinstance(path, str | os.PathLike)))
+        with reading(self.path):
+            is_foreign = self.path.is_file() and self.path.stat().st_size and not self.format.module.is_own(self.path)
+        if is_foreign:
+            raise InputError(
+                Reason.OUTPUT_HAS_OTHER_FORMAT,
+                f"{sanitize(self.path)}: this is no {self.format.title} file, so it is not replaced by one. Remove it, "
+                "or choose another output.",
+            )
+        return self.path
+
+    def write(
+        self, runner: Runner, conversion: Conversion, manifest: Manifest, contents: Contents, progress: Progress | None
+    ) -> None:
+        """Call `check_replaceable` first."""
+        assert self.path is not None
+        total_bytes = sum(entry.size_bytes for entry in manifest.tensors)
+        runner.report_to(progress, total_bytes)
+        self.format.module.write(self.path, manifest, partial(runner.fill, conversion), contents)
+        if progress:  # Tied tensors may have been written only once.
+            progress(total_bytes, total_bytes)
+
+
+def output_of(
+    output: str | os.PathLike[str],
+    format: str | None,
+    *,
+    alignment: int | None = None,
+    max_bucket_size: int | None = None,
+    max_file_size: int | None = None,
+    dry_run: bool = False,
+) -> OutputPath:
+    """Checks a caller's arguments, before any work is done. A dry run needs no name."""
+    has_buckets = alignment is not None or max_bucket_size is not None
+    if format is None and dry_run and not output:
+        format = "folder" if max_file_size is not None else "bundle" if has_buckets else "safetensors"
+    elif format is None:
+        format = _named_format(output, has_buckets)
+    elif not isinstance(format, str) or format not in _BY_NAME:
+        raise InputError(Reason.UNKNOWN_FORMAT, f"format {sanitize(format)} is not one of {', '.join(_BY_NAME)}.")
+    elif output:
+        _check_agrees(output, format)
+    is_folder = _BY_NAME[format] is FOLDER
+    if max_file_size is not None and not is_folder:
+        raise InputError(
+            Reason.INVALID_ARGUMENT, f"max_file_size is for the format folder, but the format is {format}."
+        )
+    if format != "bundle" and (alignment not in (None, 1) or max_bucket_size is not None):
+        ignored = "max_bucket_size" if alignment in (None, 1) else f"the alignment {sanitize(alignment)}"
+        warn(f"{ignored} is ignored: the format {format} has no buckets. Use the format bundle for aligned tensors.")
+    max_file_bytes = MAX_FILE_BYTES if max_file_size is None else arguments.as_int("max_file_size", max_file_size)
+    if max_file_bytes < 1:
+        raise InputError(Reason.INVALID_ARGUMENT, f"max_file_size is {max_file_bytes}. Expected 1 or more.")
+    path = None if dry_run else output_folder(output) if is_folder else output_path(output)
+    return OutputPath(path, format, max_file_bytes)
+
+
+def _suffix(output: str | os.PathLike[str]) -> str:
+    """A name that ends in a slash is a folder's."""
+    suffix = as_path(output).suffix.lower()
+    return "" if os.fspath(output).endswith(("/", os.sep)) else suffix
+
+
+def _named_format(output: str | os.PathLike[str], has_buckets: bool) -> str:
+    suffix = _suffix(output)
+    if suffix in _UNWRITTEN_SUFFIXES:
+        raise _unwritten(output, suffix)
+    format = next((format for format in FORMATS if format.outputs and suffix in format.suffixes), FOLDER)
+    return "bundle" if format is SAFETENSORS and has_buckets else format.outputs[0]
+
+
+def _check_agrees(output: str | os.PathLike[str], format: str) -> None:
+    suffix = _suffix(output)
+    named = _BINDING_SUFFIXES.get(suffix, _BY_NAME[format])
+    if named is None:
+        raise _unwritten(output, suffix)
+    if named is not _BY_NAME[format]:
+        raise InputError(
+            Reason.OUTPUT_HAS_OTHER_FORMAT,
+            f"{sanitize(output)}: the name says {named.title}, but the format is {format}. Leave the format out, or "
+            "choose another name.",
+        )
+
+
+def _unwritten(output: str | os.PathLike[str], suffix: str) -> InputError:
+    return InputError(
+        Reason.OUTPUT_HAS_OTHER_FORMAT,
+        f"{sanitize(output)}: Restride does not write {suffix} files. Name a file that ends in .safetensors or .pt, or "
+        "a folder.",
+    )
