@@ -20,7 +20,5 @@ wheel=$(echo "$scratch"/restride-*manylinux*.whl)
 without_compiler=(env PATH="$scratch/venv/bin" RESTRIDE_TEST_WHEEL="$wheel")
 "${without_compiler[@]}" "${uv[@]}" pip install --python "$scratch/venv/bin/python" --only-binary :all: \
   --constraint "$scratch/versions.txt" "$wheel[s3]" pytest pytest-asyncio pytest-timeout hypothesis uv
-# Some tests unpack the released commit.
-ln -s "$(command -v git)" "$(command -v tar)" "$scratch/venv/bin"
 "${without_compiler[@]}" python -m pytest -q tests/install/check_wheel.py tests/cli/test_{device,layout,options}.py \
   tests/compatibility/test_files.py tests/rpc/test_server.py tests/api/calls/test_{layouts,packing}.py "$@"

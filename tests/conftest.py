@@ -13,7 +13,6 @@ from hypothesis import HealthCheck, settings
 
 import restride
 from restride.remote.protocol import memfd
-from tests.compatibility import released as release
 from tests.s3 import start_s3
 from tests.servers import start_server
 
@@ -33,20 +32,6 @@ def missing(reason):
 @pytest.fixture(scope="session")
 def server():
     with start_server() as running:
-        yield running
-
-
-@pytest.fixture(scope="session")
-def released():
-    """The released commit, installed."""
-    if not release.is_in_history():
-        missing(f"the released commit, {release.COMMIT}, is not in this clone")
-    return release.install()
-
-
-@pytest.fixture(scope="session")
-def released_server(released):
-    with released.start_server() as running:
         yield running
 
 

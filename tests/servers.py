@@ -83,12 +83,12 @@ def wait_until(condition, seconds=15):
 
 
 @contextmanager
-def start_server(*flags, env=None, python=SERVER_PYTHON):
+def start_server(*flags, env=None):
     """Runs `restride serve` on a free port, with metrics. `env` adds to the environment, and flags override both."""
     environment = {"RESTRIDE_LISTEN": "127.0.0.1:0", "RESTRIDE_METRICS_LISTEN": "127.0.0.1:0"}
     with tempfile.NamedTemporaryFile(prefix="restride-log-") as log:
         process = subprocess.Popen(
-            [python, *RESTRIDE[1:], "serve", *map(str, flags)],
+            [*RESTRIDE, "serve", *map(str, flags)],
             stdout=subprocess.PIPE,
             stderr=log,
             env={**os.environ, **environment, **(env or {})},

@@ -246,20 +246,6 @@ def test_pack_takes_a_recipe_that_joins_and_a_dtype(client):
     assert_same(client.split(pack), MODEL)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"dtype": "float16"},
-        {"recipe": {"names": {"q": "x"}}},
-        {"recipe": {"rule": [{"match": "q*", "rename": "x*", "role": "other"}]}},
-    ],
-)
-def test_the_released_server_is_never_asked_to_follow_a_new_recipe(released_server, options):
-    with restride.connect(released_server.address) as client, pytest.raises(restride.Error) as caught:
-        client.convert(MODEL, **options)
-    assert caught.value.reason == "SERVER_TOO_OLD"
-
-
 def test_anything_with_a_shape_will_do_in_like_and_only_tensors_are_tied(embedded):
     spec = namedtuple("Spec", "shape dtype")((2, 3), "float16")
     for value in (spec, torch.zeros(2, 3).to_sparse(), np.empty((2, 3), object)):

@@ -155,27 +155,18 @@ def budget_taken(server):
         yield
 
 
-RELEASED_CALLER = """
-import sys, numpy as np, restride
-source = np.arange(8 * 3 * 224 * 224, dtype=np.float32).reshape(8, 3, 224, 224)
-with restride.connect(sys.argv[1], token=sys.argv[2], shared_memory=False) as client:
-    assert np.array_equal(client.convert_layout(source, "NCHW", "NHWC"), source.transpose(0, 2, 3, 1))
-"""
-
-
-def test_a_released_client_keeps_its_place_in_the_queue_for_longer_than_a_model_call_may_be_silent(
-    small_deployment, released
-):
+def test_a_client_keeps_its_place_in_the_queue_for_longer_than_a_model_call_may_be_silent(small_deployment):
     proxy, server = small_deployment
     calls_before = server.metric("restride_calls_total")
-    with ThreadPoolExecutor() as pool:
+    source = noise(0, 8, 3, 224, 224)
+    with ThreadPoolExecutor() as pool, restride.connect(proxy.address, token=TOKEN, shared_memory=False) as client:
         with budget_taken(server):
-            caller = pool.submit(released.run_python, "-c", RELEASED_CALLER, proxy.address, TOKEN)
+            caller = pool.submit(client.convert_layout, source, "NCHW", "NHWC")
             wait_until(lambda: server.metric("restride_queue_length") == 1, 60)
             time.sleep(11)
             assert server.metric("restride_queue_length") == 1
             assert server.metric("restride_calls_total") == calls_before
-        assert caller.result().returncode == 0, caller.result().stderr
+        assert np.array_equal(caller.result(), source.transpose(0, 2, 3, 1))
 
 
 def test_clients_that_send_before_they_are_admitted_do_not_block_each_other_on_one_connection(small_deployment):

@@ -14,8 +14,6 @@ import typer
 import restride
 import restride_server
 from restride.cli.app import app
-from tests.compatibility import released
-from tests.conftest import missing
 
 ROOT = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet"]
@@ -76,13 +74,11 @@ def test_a_client_of_the_same_version_does_no_harm(connect_with):
 
 
 def test_a_client_of_another_version_gives_advice_that_mends_the_installation(connect_with, tmp_path):
-    if not released.is_in_history():
-        missing(f"the released commit, {released.COMMIT}, is not in this clone")
-    archive = subprocess.check_output(["git", "archive", released.COMMIT, "client"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
+    other = shutil.copytree(ROOT / "client", tmp_path / "client")
+    (other / "restride/version.py").write_text('__version__ = "0.0.1"\n')
     wheel = os.environ["RESTRIDE_TEST_WHEEL"]
 
-    last_line = connect_with(wheel, tmp_path / "client").stderr.splitlines()[-1]
+    last_line = connect_with(wheel, other).stderr.splitlines()[-1]
     assert "both restride and restride-client" in last_line
     assert "pip uninstall --yes restride restride-client" in last_line
 

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from torch import nn
 
 import restride
+from tests.compatibility.released import SAMPLES
 from tests.recipes.plans import packed
 from tests.refusals import refused
 
@@ -135,10 +136,11 @@ def test_a_file_in_blocks_is_not_read_as_pytorchs_even_without_its_manifest(embe
         embedded.convert(tmp_path / "copy", preset="flax")
 
 
-@pytest.mark.parametrize("format", ["safetensors", "bundle"])
-def test_the_manifest_outranks_the_false_mark_of_a_released_file(embedded, released, tmp_path, format):
-    source, old = saved(tmp_path / "in", MODEL, "pt"), tmp_path / "old"
-    assert released.run_restride("prepare", source, old, "--preset", "mlx", "--format", format).returncode == 0
+@pytest.mark.parametrize("name", ["mlx-entries.safetensors", "mlx-bundle.safetensors"])
+def test_the_manifest_outranks_the_false_mark_of_a_released_file(embedded, name):
+    """The samples hold MODEL in MLX's layouts."""
+    old = SAMPLES / "0.1.0" / name
+    assert metadata(old)["format"] == "pt"
     assert_same(embedded.convert(old, preset="flax"), laid_out("flax"))
     assert_same(packed(embedded, restride.load(old), preset="mlx"), laid_out("mlx"))
 

@@ -17,6 +17,7 @@ from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, RequestH
 from restride.v1.layout_pb2 import ConvertLayoutResponse
 from restride.v1.pack_pb2 import PackRequest, SplitRequest
 from restride.v1.service_pb2 import GetServerInfoRequest
+from tests.refusals import failed
 from tests.rpc.wire import channels_last, failure_of, header, noise, to_channels_last
 
 UNKNOWN_FIELD = b"\xb8\x3e\x01"
@@ -60,8 +61,11 @@ def silent_server(size_bytes, refusal=None):
         yield ExchangeResponse(chunk={"data": b"x" * size_bytes}).SerializeToString()
         yield ExchangeResponse(end={"total_bytes": size_bytes}).SerializeToString()
 
+    empty = grpc.unary_unary_rpc_method_handler(lambda request, context: b"")
     methods = {
         "ConvertLayout": grpc.unary_unary_rpc_method_handler(unary),
+        "Relayout": empty,
+        "PlanPack": empty,
         "Exchange": grpc.stream_stream_rpc_method_handler(exchange),
     }
     with ThreadPoolExecutor(2) as threads:
@@ -110,10 +114,39 @@ def test_a_confirmed_refusal_keeps_its_reason(server, convert):
     assert caught.value.reason == "RANK_MISMATCH"
 
 
+@pytest.mark.parametrize("shared_memory", [False, None])
+@pytest.mark.parametrize("rows", [2, 2000], ids=["unary", "stream"])
+def test_a_server_from_before_features_never_answers_a_cast(shared_memory, rows):
+    x, out = np.ones((rows, 300), np.float32), np.zeros((300, rows), np.float32)
+    with silent_server(x.nbytes) as address, restride.connect(address, shared_memory=shared_memory) as client:
+        for call in (
+            lambda: client.convert_layout(x, "OI", "IO", dtype="float16"),
+            lambda: client.convert_layout(x, "OI", "OI", dtype="float16"),
+            lambda: client.relayout(x.T, out=out, scale=2),
+        ):
+            with failed("SERVER_TOO_OLD", "casts"):
+                call()
+    assert not out.any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "float16"},
+        {"recipe": {"names": {"q": "x"}}},
+        {"recipe": {"rule": [{"match": "q*", "rename": "x*", "role": "other"}]}},
+    ],
+)
+def test_a_server_from_before_features_is_never_trusted_with_a_new_recipe(options):
+    with silent_server(0) as address, restride.connect(address) as client, failed("SERVER_TOO_OLD", "feature"):
+        client.convert({"q": np.ones((4, 3), np.float32)}, **options)
+
+
 def test_an_rpc_that_the_server_lacks_means_that_it_is_too_old():
-    with silent_server(0) as address, restride.connect(address) as client, pytest.raises(restride.Error) as caught:
-        client.server_info()
-    assert caught.value.reason == "SERVER_TOO_OLD"
+    with silent_server(0) as address, restride.connect(address) as client:
+        for call in client.server_info, lambda: client.fetch("policy"):
+            with failed("SERVER_TOO_OLD"):
+                call()
 
 
 def test_an_unknown_field_is_refused_by_its_number_at_any_depth(stub):

@@ -238,8 +238,3 @@ def test_with_no_store_every_call_says_so(client):
 def test_a_server_cannot_be_given_a_store_by_its_client(server, tmp_path):
     with refused("INVALID_ARGUMENT", "store"):
         restride.connect(server.address, store=tmp_path)
-
-
-def test_the_released_server_is_too_old(released_server):
-    with restride.connect(released_server.address) as client, failed("SERVER_TOO_OLD"):
-        client.fetch("policy")
