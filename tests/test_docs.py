@@ -1,28 +1,19 @@
 """Holds the manual to the product."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import restride
+from tests.manual import ROOT, case, run_script, script_of
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCRIPTS = {page.name: script_of(page.read_text()) for page in PAGES}
 
 
-def examples(page, language):
-    blocks = re.findall(rf"^(<!-- not run: .+ -->\n)?```{language}\n((?s:.*?))^```", page.read_text(), re.MULTILINE)
-    return [code for excuse, code in blocks if not excuse]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
-def test_the_python_examples_run(page, tmp_path):
-    script = "\n".join(examples(page, "python"))
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("name", [case(name, script) for name, script in SCRIPTS.items() if script])
+def test_the_python_examples_run(name, tmp_path):
+    run_script(SCRIPTS[name], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,10 +11,10 @@ import restride
 from restride.v1.model_pb2 import DeleteRequest, FetchRequest, PublishRequest, WatchRequest
 from restride.v1.model_pb2_grpc import ModelServiceStub
 from restride_server.rpc.models.watchers import WATCHERS
+from tests.manual import ROOT
 from tests.refusals import failed
 from tests.servers import run_restride, start_server, wait_until
 from tests.store.models import filled, value_of
-from tests.test_docs import ROOT
 
 DATA = np.arange(4, dtype=np.float32).tobytes()
 CHUNK, END = PublishRequest(chunk={"data": DATA}), PublishRequest(end={"total_bytes": len(DATA)})
