@@ -2,13 +2,14 @@
 VENV ?= $(or $(VIRTUAL_ENV),$(CURDIR)/.venv)
 export PYTHON := $(VENV)/bin/python
 INSTALL := $(PYTHON) -m pip install --quiet --no-compile
+PYTEST := $(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 NATIVE := CMakeLists.txt $(shell find server/restride_server/kernel/native -type f)
 BUILT := $(VENV)/.restride-built
 DEVELOPMENT := $(VENV)/.restride-development
 BENCH ?= relayout remote admission prepare convert store model_files fill startup
 
 .PHONY: setup demo test lint bench protos check-protos snapshot sanitize check-arm check-caffe2 check-client \
-	check-fillers check-large check-ports fuzz image wheel check-wheel docs
+	check-fillers check-large check-models check-ports fuzz image wheel check-wheel docs
 
 setup: $(BUILT)
 
@@ -17,7 +18,7 @@ demo:
 	$(PYTHON) $(if $(MODEL),examples/round_trip.py "$(MODEL)",examples/demo.py)
 
 test: $(DEVELOPMENT)
-	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(TESTS)
+	$(PYTEST) $(TESTS)
 
 lint: $(DEVELOPMENT)
 	$(PYTHON) -m ruff check .
@@ -57,6 +58,9 @@ check-fillers: $(DEVELOPMENT)
 
 check-large: $(DEVELOPMENT)
 	$(PYTHON) -m pytest tests/rpc/check_large.py tests/deploy/check_long_stream.py tests/deploy/check_frozen_replica.py
+
+check-models: $(DEVELOPMENT)
+	$(PYTEST) -m real_model $(TESTS)
 
 check-ports: $(DEVELOPMENT)
 	$(PYTHON) -m pytest tests/ports -m ""

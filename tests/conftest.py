@@ -21,6 +21,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+RUNNING = pytest.StashKey[pytest.Item]()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    item.config.stash[RUNNING] = item
+
 
 def missing(reason):
     """Skips in a lone clone. CI must have everything."""
@@ -75,11 +82,12 @@ def program():
 
 
 @pytest.fixture(scope="session")
-def hub():
+def hub(pytestconfig):
     """Downloads a file of a model on Hugging Face, and gives its path."""
     import huggingface_hub
 
     def download(repository, filename):
+        assert pytestconfig.stash[RUNNING].get_closest_marker("real_model"), "mark a test that downloads as real_model"
         try:
             return Path(huggingface_hub.hf_hub_download(repository, filename))
         except Exception as error:

@@ -8,6 +8,8 @@ import safetensors.numpy
 import restride
 from tests.formats.models import assert_same
 
+pytestmark = pytest.mark.real_model
+
 
 def sha256(path):
     with path.open("rb") as file:

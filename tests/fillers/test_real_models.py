@@ -4,6 +4,8 @@ import pytest
 from tests.fillers.graphs import run_filled, session, spreads_over
 from tests.refusals import refused
 
+pytestmark = pytest.mark.real_model
+
 
 @pytest.fixture
 def minilm(hub):

@@ -304,6 +304,7 @@ def test_bytes_never_reach_a_file(tmp_path, monkeypatch):
     assert refusal(model, lambda model: model.stored["w"].read()).reason == "EXTERNAL_DATA_MISSING"
 
 
+@pytest.mark.real_model
 def test_a_real_model_reads_as_the_onnx_package_reads_it(hub):
     path = hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     source, expected = read_onnx(path), onnx.load(path).graph

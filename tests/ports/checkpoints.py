@@ -8,7 +8,7 @@ import torch
 
 
 def real(repository):
-    """A case that only `make check-ports` runs."""
+    """A case that `make test` leaves out, because it downloads a model."""
     return pytest.param(repository, marks=pytest.mark.real_model, id=repository.partition("/")[2])
 
 

@@ -70,6 +70,7 @@ def roles_by_loading(model_class, config_text, shapes, folder):
     return roles | dict.fromkeys(unloaded, "other")
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("repository", CHECKPOINTS)
 def test_a_published_checkpoint_needs_no_rule(hub, tmp_path, repository):
     config = hub(repository, "config.json").read_text()
@@ -81,6 +82,7 @@ def test_a_published_checkpoint_needs_no_rule(hub, tmp_path, repository):
         assert misplanned(plan(shapes, preset), shapes, roles, preset) == []
 
 
+@pytest.mark.real_model
 def test_resnet18_needs_no_rule(hub):
     config = hub(resnet18_mlx.MODEL, "config.json").read_text()
     shapes, model = published_shapes(resnet18_mlx.MODEL), resnet18_mlx.TorchResNet18()
@@ -91,12 +93,14 @@ def test_resnet18_needs_no_rule(hub):
     assert blocked == ["OIHW16i16o"] * 20
 
 
+@pytest.mark.real_model
 def test_resnet18_gives_pytorchs_logits_in_mlx(hub, capsys):
     hub(resnet18_mlx.MODEL, "model.safetensors")
     resnet18_mlx.main()
     assert "agree on all 1000 logits" in capsys.readouterr().out
 
 
+@pytest.mark.real_model
 def test_distilgpt2s_masks_are_no_convolutions(hub):
     config = hub("distilbert/distilgpt2", "config.json").read_text()
     shapes = published_shapes("distilbert/distilgpt2")
@@ -104,6 +108,7 @@ def test_distilgpt2s_masks_are_no_convolutions(hub):
     assert not any(each.transform for each in plan(shapes, "channels-last", config=config).values())
 
 
+@pytest.mark.real_model
 def test_minilm_in_onnx_needs_no_rule(hub):
     path = hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     source = read_onnx(path)
