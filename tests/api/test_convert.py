@@ -155,11 +155,11 @@ def test_reverse_takes_trained_shards_back_and_copies_what_was_dropped(client, t
     assert_same(into, {name: array.astype(np.float64) for name, array in expected.items()})
 
 
-def test_reverse_leaves_out_a_dropped_tensor_that_only_the_target_has(client):
+def test_reverse_leaves_out_a_dropped_tensor_that_only_the_target_has(embedded):
     recipe = {"rule": [*RECIPE["rule"], {"match": "*.steps", "drop": True, "optional": True}]}
-    trained = client.convert(MODEL, recipe=recipe) | {"norm.steps": iota(1)}
+    trained = embedded.convert(MODEL, recipe=recipe) | {"norm.steps": iota(1)}
     with pytest.warns(UserWarning, match="drops norm.steps from the source"):
-        assert_same(client.convert(trained, recipe=recipe, reverse=True, like=MODEL), MODEL)
+        assert_same(embedded.convert(trained, recipe=recipe, reverse=True, like=MODEL), MODEL)
 
 
 @pytest.mark.parametrize("name", ["mask", "unknown"])

@@ -51,7 +51,7 @@ def test_the_safetensors_format_needs_no_restride_and_keeps_the_metadata(embedde
 
 
 @FORMATS
-def test_odd_padding_unaligned_data_and_header_order_survive(client, tmp_path, format):
+def test_odd_padding_unaligned_data_and_header_order_survive(embedded, tmp_path, format):
     header = {
         "w ✓": {"shape": [2, 3], "dtype": "F32", "data_offsets": [3, 27]},
         "__metadata__": None,
@@ -59,8 +59,10 @@ def test_odd_padding_unaligned_data_and_header_order_survive(client, tmp_path, f
         "nibbles": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]},
     }
     source = write_raw(tmp_path / "m", json.dumps(header, indent=1) + " \n ", b"abc" + iota(2, 3).tobytes())
-    client.prepare(source, tmp_path / "p", recipe={"rule": [{"match": "w*", "from": "OI", "to": "IO"}]}, format=format)
-    client.restore(tmp_path / "p", tmp_path / "r")
+    embedded.prepare(
+        source, tmp_path / "p", recipe={"rule": [{"match": "w*", "from": "OI", "to": "IO"}]}, format=format
+    )
+    embedded.restore(tmp_path / "p", tmp_path / "r")
     expected = {"w ✓": iota(2, 3).T, "empty": np.zeros(0), "nibbles": np.frombuffer(b"abc", np.uint8)}
     assert_same(restride.load(tmp_path / "p"), expected)
     assert (tmp_path / "r").read_bytes() == source.read_bytes()
@@ -98,12 +100,12 @@ def test_preparing_a_prepared_file_equals_preparing_its_source(embedded, source,
     assert (away / "again").read_bytes() == (away / "direct").read_bytes()
 
 
-def test_a_safetensors_file_can_be_prepared_and_restored_in_place(client, source):
+def test_a_safetensors_file_can_be_prepared_and_restored_in_place(embedded, source):
     original = source.read_bytes()
     for _ in range(2):
-        client.prepare(source, source, preset="flax")
+        embedded.prepare(source, source, preset="flax")
         assert_same(restride.load(source), for_flax())
-    client.restore(source, source)
+    embedded.restore(source, source)
     assert source.read_bytes() == original
 
 

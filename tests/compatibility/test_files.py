@@ -80,12 +80,12 @@ def test_a_join_blocks_and_ties_in_version_2_load_and_restore(client, name, tmp_
     assert all(np.shares_memory(tensors["embed"], tensors["head"]) for tensors in (loaded, restored))
 
 
-def test_a_shard_in_version_2_loads_and_says_what_it_lost(client, tmp_path):
+def test_a_shard_in_version_2_loads_and_says_what_it_lost(embedded, tmp_path):
     manifest = restride.verify(V2 / "shard.safetensors")
     assert (manifest.shard.rank, manifest.shard.world) == (1, 2)
     assert_same(restride.load(V2 / "shard.safetensors"), {"q": iota(4, 3)[2:]})
     with refused("NOT_REVERSIBLE"):
-        client.restore(V2 / "shard.safetensors", tmp_path / "restored.safetensors")
+        embedded.restore(V2 / "shard.safetensors", tmp_path / "restored.safetensors")
 
 
 @pytest.mark.parametrize("name", ["mlx-bundle.safetensors", "mlx-entries.safetensors"])
@@ -102,23 +102,23 @@ def test_a_file_of_release_0_1_loads_and_restores(embedded, name, tmp_path):
     assert_same(loaded, source | changed)
 
 
-def test_a_folder_of_one_file_loads_and_restores(client, tmp_path):
+def test_a_folder_of_one_file_loads_and_restores(embedded, tmp_path):
     sample, source = RELEASE_0_2 / "folder", FOLDER_SOURCE
     changed = {"conv.weight": source["conv.weight"].transpose(2, 3, 1, 0), "fc.weight": source["fc.weight"].T}
     restride.verify(sample)
     assert stored_version(sample / "model.safetensors") == 1
     assert_same(restride.load(sample), source | changed)
-    assert_same(restored_from(client, sample, tmp_path), source)
+    assert_same(restored_from(embedded, sample, tmp_path), source)
 
 
-def test_a_sharded_folder_loads_and_restores(client, tmp_path):
+def test_a_sharded_folder_loads_and_restores(embedded, tmp_path):
     """Its recipe renamed one tensor, and made the config from a [config] table."""
     sample, expected = RELEASE_0_2 / "sharded-folder", dict(FOLDER_SOURCE)
     expected["fc.kernel"] = expected.pop("fc.weight").T
     restride.verify(sample)
     assert stored_version(sample / "model.safetensors.index.json") == 1
     assert_same(restride.load(sample), expected)
-    assert_same(restored_from(client, sample, tmp_path), FOLDER_SOURCE)
+    assert_same(restored_from(embedded, sample, tmp_path), FOLDER_SOURCE)
 
 
 def test_a_folders_config_and_tokenizer_are_carried_on(embedded, tmp_path):

@@ -26,10 +26,10 @@ def source_of():
     return functools.partial(open_source, Session(EmbeddedTransport()))
 
 
-def test_every_blob_of_the_reference_models_is_what_caffe2_makes(shared, client):
+def test_every_blob_of_the_reference_models_is_what_caffe2_makes(shared, embedded):
     cases = json.loads((shared / "reference/vectors/model_init_blobs.json").read_text())["cases"]
     for init_net in {case["init_net"] for case in cases}:
-        filled = client.fill_parameters(None, init_net=shared / "reference/models" / init_net).tensors
+        filled = embedded.fill_parameters(None, init_net=shared / "reference/models" / init_net).tensors
         expected = {case["name"]: case for case in cases if case["init_net"] == init_net}
         assert filled.keys() == expected.keys()
         for name, case in expected.items():

@@ -44,9 +44,9 @@ def write(client, source, max_file_size=None, **options):
 
 
 @SIZES
-def test_a_folder_is_loaded_verified_and_restored(client, source, tmp_path, max_file_size):
+def test_a_folder_is_loaded_verified_and_restored(embedded, source, tmp_path, max_file_size):
     reports = []
-    out = write(client, source, max_file_size, progress=lambda *report: reports.append(report))
+    out = write(embedded, source, max_file_size, progress=lambda *report: reports.append(report))
     weights = {name for name in files_of(out) if "safetensors" in name}
     assert files_of(out).keys() - weights == {"config.json", *COPIED}
     assert all(files_of(out)[name] == files_of(source)[name] for name in COPIED)
@@ -69,9 +69,9 @@ def test_a_folder_is_loaded_verified_and_restored(client, source, tmp_path, max_
             np.testing.assert_array_equal(found[name], array.T if "weight" in name else array, strict=True)
 
     assert len(restride.verify(out).tensors) == len(WEIGHTS)
-    client.restore(out, tmp_path / "restored")
+    embedded.restore(out, tmp_path / "restored")
     assert (tmp_path / "restored").read_bytes() == (source / "model.safetensors").read_bytes()
-    client.prepare(out, tmp_path / "again", recipe=TRANSPOSE)
+    embedded.prepare(out, tmp_path / "again", recipe=TRANSPOSE)
     np.testing.assert_array_equal(restride.load(tmp_path / "again")["b.weight"], WEIGHTS["b.weight"].T)
 
 

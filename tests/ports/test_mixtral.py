@@ -64,9 +64,9 @@ def test_trained_weights_go_back(assert_reverses, original, recipe, parameters, 
 
 
 @torch.no_grad()
-def test_a_module_of_transformers_is_filled_in_place(client, original):
+def test_a_module_of_transformers_is_filled_in_place(embedded, original):
     model = MixtralForCausalLM(MixtralConfig.from_pretrained(original)).eval()
-    client.convert(original, recipe="mixtral-stacked", into=model)
+    embedded.convert(original, recipe="mixtral-stacked", into=model)
     assert_close(model(TOKENS).logits, logits_of(original))
 
 

@@ -88,10 +88,10 @@ def test_trained_weights_go_back(prepare, assert_reverses, original, tmp_path):
     assert_reverses(RECIPE, [trained], original, dropped=[sinusoids], warning="drops alignment_heads")
 
 
-def test_a_model_in_memory_gives_the_same_weights_as_its_checkpoint(prepare, client, tmp_path):
+def test_a_model_in_memory_gives_the_same_weights_as_its_checkpoint(prepare, embedded, tmp_path):
     model = random_whisper()
     model.save_pretrained(tmp_path / "original")
-    assert_equal(client.convert(model, recipe=RECIPE), read_weights(prepare(RECIPE, tmp_path / "original")))
+    assert_equal(embedded.convert(model, recipe=RECIPE), read_weights(prepare(RECIPE, tmp_path / "original")))
 
 
 def test_a_bare_whisper_model_gives_the_same_weights(embedded):

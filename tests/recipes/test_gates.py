@@ -43,13 +43,13 @@ def test_keras_gives_pytorchs_outputs_with_the_rules_that_a_gru_asks_for(embedde
     ids=repr,
 )
 @pytest.mark.parametrize("prefix", ["", "encoder.rnn."])
-def test_the_printed_rules_reorder_every_tensor_of_any_gru(client, layer, prefix):
+def test_the_printed_rules_reorder_every_tensor_of_any_gru(embedded, layer, prefix):
     model, rules = {prefix + name: each.numpy() for name, each in layer.state_dict().items()}, []
     message = "more"
     while "more" in message:
-        message = refusal("ROLE_UNDECIDED", client.pack, model, preset="keras", recipe={"rule": rules})
+        message = refusal("ROLE_UNDECIDED", embedded.pack, model, preset="keras", recipe={"rule": rules})
         rules += printed_rules(message)
-    for name, result in client.pack(model, preset="keras", recipe={"rule": rules}).views().items():
+    for name, result in embedded.pack(model, preset="keras", recipe={"rule": rules}).views().items():
         r, z, n = np.split(model[name], 3)
         np.testing.assert_array_equal(result, np.concatenate([z, r, n]).T)
 

@@ -25,8 +25,8 @@ def names_after(client, names, recipe):
     return list(client.convert({name: iota(1) for name in names}, recipe=recipe))
 
 
-def test_a_join_is_sharded_part_by_part(client):
-    fused = client.convert(QKV, recipe=rules(FUSE | {"shard": "H"}), shard=(1, 2))
+def test_a_join_is_sharded_part_by_part(embedded):
+    fused = embedded.convert(QKV, recipe=rules(FUSE | {"shard": "H"}), shard=(1, 2))
     assert_same(fused, {"l.0.qkv": np.concatenate([np.split(each, 2)[1] for each in QKV.values()])})
 
 
@@ -38,12 +38,12 @@ def test_ranks_share_an_index_only_with_replicate(embedded):
         embedded.convert(QKV, recipe=rules(FUSE | {"shard": "H"}), shard=(2, 4))
 
 
-def test_a_stack_counts_in_numeric_order_and_takes_what_the_preset_makes(client):
+def test_a_stack_counts_in_numeric_order_and_takes_what_the_preset_makes(embedded):
     expected = np.stack([EXPERTS[f"moe.{index}.w"].T for index in range(12)])
-    stacked = client.convert(EXPERTS, recipe=rules(STACK | {"role": "dense"}, preset="flax"))
+    stacked = embedded.convert(EXPERTS, recipe=rules(STACK | {"role": "dense"}, preset="flax"))
     assert_same(stacked, {"moe.w": expected})
     unstack = {"match": "moe.w", "rename": "moe.{E+1}.w", "unstack": "E", "sizes": {"E": 12}}
-    assert_same(client.convert(stacked, recipe=rules(unstack)), {f"moe.{i + 1}.w": expected[i] for i in range(12)})
+    assert_same(embedded.convert(stacked, recipe=rules(unstack)), {f"moe.{i + 1}.w": expected[i] for i in range(12)})
 
 
 def test_letters_that_one_side_lacks_add_and_remove_axes(embedded):
@@ -90,11 +90,11 @@ def test_names_replace_whole_parts_once_and_the_longest_key_wins(embedded):
     ]
 
 
-def test_parts_of_a_recipe_that_do_nothing_are_warned_of(client):
+def test_parts_of_a_recipe_that_do_nothing_are_warned_of(embedded):
     recipe = rules({"match": "*", "rename": "x.*"}, {"match": "w", "drop": True}, names={"absent": "b", "x": "x"})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert names_after(client, ["w"], recipe) == ["x.w"]
+        assert names_after(embedded, ["w"], recipe) == ["x.w"]
     shadowed, unused, idle = (str(each.message) for each in caught)
     assert "rule 2" in shadowed and "rule 1" in shadowed and "absent" in unused and "key x" in idle
 
@@ -117,9 +117,9 @@ def test_a_role_beside_keep_holds_only_for_that_rules_result(embedded):
         assert_same(results, {"head": iota(3, 2).T, **model})
 
 
-def test_from_alone_keeps_a_layout_that_the_preset_would_change(client):
+def test_from_alone_keeps_a_layout_that_the_preset_would_change(embedded):
     model = {"a.q_proj.weight": iota(3, 2), "b.q_proj.weight": iota(3, 2)}
-    results = client.convert(model, recipe=rules({"match": "a.*", "from": "OI"}, preset="flax"))
+    results = embedded.convert(model, recipe=rules({"match": "a.*", "from": "OI"}, preset="flax"))
     assert_same(results, model | {"b.q_proj.weight": iota(3, 2).T})
 
 
@@ -135,14 +135,14 @@ def test_parts_divide_a_join_whose_own_parts_are_fused(embedded):
     assert_same(results, {"qkv": iota(8)[[2, 3, 5, 7]]})
 
 
-def test_a_rules_dtype_beats_the_models_which_leaves_integers_and_quantized_layers_alone(client):
+def test_a_rules_dtype_beats_the_models_which_leaves_integers_and_quantized_layers_alone(embedded):
     model = {name: iota(4, 4) / 3 for name in ("a", "norm", "wide")} | {"steps": np.arange(3)}
     model |= {"q.weight": np.ones((4, 4), ml_dtypes.float8_e4m3fn), "q.weight_scale": iota(4, 1) / 3}
     recipe = rules({"match": "norm", "dtype": "keep"}, {"match": "wide", "dtype": "float64"}, dtype="float16")
     expected = model | {"a": model["a"].astype(ml_dtypes.bfloat16), "wide": model["wide"].astype(np.float64)}
-    assert_same(client.convert(model, recipe=recipe, dtype="bfloat16"), expected)
+    assert_same(embedded.convert(model, recipe=recipe, dtype="bfloat16"), expected)
     with refused("UNSUPPORTED_CAST", "q.weight", "scales"):
-        client.convert(model, recipe=rules({"match": "q.weight", "dtype": "float32"}))
+        embedded.convert(model, recipe=rules({"match": "q.weight", "dtype": "float32"}))
 
 
 def test_a_map_that_version_1_can_express_is_stored_as_version_1(embedded):

@@ -70,8 +70,8 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(("source", "target"), list(product(MARKS, MARKS)))
-def test_a_marked_file_is_read_in_its_own_frameworks_layouts(client, tmp_path, source, target):
-    client.prepare(saved(tmp_path / "in", laid_out(source), MARKS[source]), tmp_path / "out", preset=target)
+def test_a_marked_file_is_read_in_its_own_frameworks_layouts(embedded, tmp_path, source, target):
+    embedded.prepare(saved(tmp_path / "in", laid_out(source), MARKS[source]), tmp_path / "out", preset=target)
     assert_same(restride.load(tmp_path / "out"), laid_out(target))
 
 

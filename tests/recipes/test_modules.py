@@ -46,14 +46,14 @@ def test_the_module_settles_every_typical_model(build):
         assert misplanned(plan(shapes, preset, module=model), shapes, roles_of(model), preset) == []
 
 
-def test_classes_come_before_names_in_every_call(client, tmp_path):
+def test_classes_come_before_names_in_every_call(embedded, tmp_path):
     model = misleading()
     with torch.device("meta"):
         empty = misleading()
     save_file(model.state_dict(), tmp_path / "in")
-    assert roles(client.convert(model, preset="flax", dry_run=True)) == TRUTH
-    assert roles(client.pack(model.state_dict(), preset="flax", module=empty).manifest) == TRUTH
-    assert roles(client.prepare(tmp_path / "in", tmp_path / "out", preset="flax", module=empty)) == TRUTH
+    assert roles(embedded.convert(model, preset="flax", dry_run=True)) == TRUTH
+    assert roles(embedded.pack(model.state_dict(), preset="flax", module=empty).manifest) == TRUTH
+    assert roles(embedded.prepare(tmp_path / "in", tmp_path / "out", preset="flax", module=empty)) == TRUTH
 
 
 def test_a_rule_comes_before_the_module(embedded):

@@ -101,9 +101,9 @@ def test_scales_move_with_their_weight_whatever_their_name(embedded, dtype, name
     np.testing.assert_array_equal(dequantized(new_weight, new_scale), dequantized(weight, scale).T)
 
 
-def test_a_convolutions_scales_keep_its_axes(client):
+def test_a_convolutions_scales_keep_its_axes(embedded):
     weight, scale = values("i1", 8, 4, 3, 3), values("f4", 8, 1, 1, 1)
-    result = packed(client, {"conv.weight": weight, "conv.step": scale}, preset="flax")
+    result = packed(embedded, {"conv.weight": weight, "conv.step": scale}, preset="flax")
     np.testing.assert_array_equal(dequantized(*result.values()), dequantized(weight, scale).transpose(2, 3, 1, 0))
 
 

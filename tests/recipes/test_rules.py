@@ -129,23 +129,23 @@ def test_too_many_comparisons_are_refused():
     refusal("LIMIT_EXCEEDED", plan, {f"x{index}": () for index in range(30_000)}, rules=rules)
 
 
-def test_a_dense_layer_after_a_flatten_is_reordered(client):
+def test_a_dense_layer_after_a_flatten_is_reordered(embedded):
     rule = {"match": "fc.weight", "from": "O(CHW)", "to": "O(HWC)", "sizes": {"C": 2, "H": 2, "W": 2}}
-    arrays = packed(client, {"fc.weight": np.arange(8).reshape(1, 8)}, recipe={"rule": [rule]})
+    arrays = packed(embedded, {"fc.weight": np.arange(8).reshape(1, 8)}, recipe={"rule": [rule]})
     assert arrays["fc.weight"].tolist() == [[0, 4, 1, 5, 2, 6, 3, 7]]
 
 
-def test_equal_axes_are_no_evidence_of_an_earlier_conversion(client):
+def test_equal_axes_are_no_evidence_of_an_earlier_conversion(embedded):
     weight = np.arange(64).reshape(8, 8, 1)
-    arrays = packed(client, {"conv.weight": weight}, preset="mlx")
+    arrays = packed(embedded, {"conv.weight": weight}, preset="mlx")
     np.testing.assert_array_equal(arrays["conv.weight"], weight.transpose(0, 2, 1))
 
 
-def test_a_recorded_layout_decides_over_the_shape(client):
+def test_a_recorded_layout_decides_over_the_shape(embedded):
     weight = np.arange(81).reshape(3, 3, 3, 3)
     tensors = {"conv.weight": restride.Tensor(weight, layout="OHWI")}
-    np.testing.assert_array_equal(packed(client, tensors, preset="channels-last")["conv.weight"], weight)
-    np.testing.assert_array_equal(packed(client, tensors, preset="flax")["conv.weight"], weight.transpose(1, 2, 3, 0))
+    np.testing.assert_array_equal(packed(embedded, tensors, preset="channels-last")["conv.weight"], weight)
+    np.testing.assert_array_equal(packed(embedded, tensors, preset="flax")["conv.weight"], weight.transpose(1, 2, 3, 0))
 
 
 @pytest.mark.parametrize(
