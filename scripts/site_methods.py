@@ -11,7 +11,7 @@ import griffe
 
 class BoundCalls(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
-        client = pkg["client.Client"]
+        client = pkg["api.client.Client"]
         for name, member in client.attributes.items():
             if isinstance(member.value, griffe.ExprCall) and not name.startswith("_"):
                 (argument,) = member.value.arguments
