@@ -22,6 +22,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 RUNNING = pytest.StashKey[pytest.Item]()
+SLOW_FOLDERS = {"deploy", "examples", "fillers", "ports", "rpc", "store"}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, because tests of servers spend much of their time waiting."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores + 1
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order, so the quick ones at the end let them finish together."""
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
 
 
 @pytest.hookimpl(tryfirst=True)
