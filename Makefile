@@ -2,16 +2,20 @@
 VENV ?= $(or $(VIRTUAL_ENV),$(CURDIR)/.venv)
 export PYTHON := $(VENV)/bin/python
 INSTALL := $(PYTHON) -m pip install --quiet --no-compile
-PYTEST := $(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+UV := $(VENV)/bin/uv
+INSTALL_WITH_UV := $(UV) --quiet pip install --python $(PYTHON)
+PYTEST := $(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 NATIVE := CMakeLists.txt $(shell find server/restride_server/kernel/native -type f)
 BUILT := $(VENV)/.restride-built
 DEVELOPMENT := $(VENV)/.restride-development
 BENCH ?= relayout remote admission prepare convert store model_files fill startup
 
-.PHONY: setup demo test lint bench protos check-protos snapshot sanitize check-arm check-caffe2 check-client \
-	check-fillers check-large check-models check-ports fuzz image wheel check-wheel docs
+.PHONY: setup setup-dev demo test lint bench protos check-protos snapshot sanitize check-arm check-caffe2 \
+	check-client check-fillers check-large check-models check-ports fuzz image wheel check-wheel docs
 
 setup: $(BUILT)
+
+setup-dev: $(DEVELOPMENT)
 
 demo:
 	@$(PYTHON) -c "import restride_server.kernel" 2> /dev/null || $(MAKE) setup
@@ -44,8 +48,8 @@ wheel: $(PYTHON)
 	$(INSTALL) auditwheel patchelf uv
 	scripts/build-wheel.sh
 
-docs: $(PYTHON)
-	$(INSTALL) --requirement requirements-docs.txt
+docs: | $(UV)
+	$(INSTALL_WITH_UV) --requirement requirements-docs.txt
 	$(PYTHON) -m mkdocs build --strict
 
 check-client: check-client-oldest check-client-newest
@@ -75,10 +79,15 @@ image: $(DEVELOPMENT)
 $(PYTHON):
 	python3 -m venv $(VENV)
 
+$(UV): | $(PYTHON)
+	$(INSTALL) uv
+
 $(BUILT): pyproject.toml $(NATIVE) | $(PYTHON)
 	$(INSTALL) --editable .
 	touch $@
 
-$(DEVELOPMENT): requirements-dev.txt $(BUILT)
-	$(INSTALL) --requirement $<
+# uv is several times faster, but ignores pip's settings, which may offer a build of torch without CUDA's gigabytes.
+$(DEVELOPMENT): requirements-dev.txt $(BUILT) | $(UV)
+	$(INSTALL) --no-deps $$(grep '^torch==' $<)
+	$(INSTALL_WITH_UV) --requirement $< --requirement pyproject.toml
 	touch $@

@@ -20,5 +20,8 @@ wheel=$(echo "$scratch"/restride-*manylinux*.whl)
 without_compiler=(env PATH="$scratch/venv/bin" RESTRIDE_TEST_WHEEL="$wheel")
 "${without_compiler[@]}" "${uv[@]}" pip install --python "$scratch/venv/bin/python" --only-binary :all: \
   --constraint "$scratch/versions.txt" "$wheel[s3]" pytest pytest-asyncio pytest-timeout hypothesis uv
+# The other files go through the wheel's server, and check-client.sh takes these two over both transports.
+embedded_only='not ((test_layouts.py or test_packing.py) and (tcp or shm))'
 "${without_compiler[@]}" python -m pytest -q tests/install/check_wheel.py tests/cli/test_{device,layout,options}.py \
-  tests/compatibility/test_files.py tests/rpc/test_server.py tests/api/calls/test_{layouts,packing}.py "$@"
+  tests/compatibility/test_files.py tests/rpc/test_server.py tests/api/calls/test_{layouts,packing}.py \
+  -k "$embedded_only" "$@"
