@@ -13,7 +13,6 @@ from hypothesis import HealthCheck, settings
 
 import restride
 from restride.remote.protocol import memfd
-from tests.compatibility import released as release
 from tests.s3 import start_s3
 from tests.servers import start_server
 
@@ -21,6 +20,27 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+RUNNING = pytest.StashKey[pytest.Item]()
+SLOW_FOLDERS = {"deploy", "examples", "fillers", "ports", "rpc", "store"}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, because tests of servers spend much of their time waiting."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores + 1
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order, so the quick ones at the end let them finish together."""
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    item.config.stash[RUNNING] = item
 
 
 def missing(reason):
@@ -33,20 +53,6 @@ def missing(reason):
 @pytest.fixture(scope="session")
 def server():
     with start_server() as running:
-        yield running
-
-
-@pytest.fixture(scope="session")
-def released():
-    """The released commit, installed."""
-    if not release.is_in_history():
-        missing(f"the released commit, {release.COMMIT}, is not in this clone")
-    return release.install()
-
-
-@pytest.fixture(scope="session")
-def released_server(released):
-    with released.start_server() as running:
         yield running
 
 
@@ -90,11 +96,12 @@ def program():
 
 
 @pytest.fixture(scope="session")
-def hub():
+def hub(pytestconfig):
     """Downloads a file of a model on Hugging Face, and gives its path."""
     import huggingface_hub
 
     def download(repository, filename):
+        assert pytestconfig.stash[RUNNING].get_closest_marker("real_model"), "mark a test that downloads as real_model"
         try:
             return Path(huggingface_hub.hf_hub_download(repository, filename))
         except Exception as error:

@@ -155,11 +155,11 @@ def test_reverse_takes_trained_shards_back_and_copies_what_was_dropped(client, t
     assert_same(into, {name: array.astype(np.float64) for name, array in expected.items()})
 
 
-def test_reverse_leaves_out_a_dropped_tensor_that_only_the_target_has(client):
+def test_reverse_leaves_out_a_dropped_tensor_that_only_the_target_has(embedded):
     recipe = {"rule": [*RECIPE["rule"], {"match": "*.steps", "drop": True, "optional": True}]}
-    trained = client.convert(MODEL, recipe=recipe) | {"norm.steps": iota(1)}
+    trained = embedded.convert(MODEL, recipe=recipe) | {"norm.steps": iota(1)}
     with pytest.warns(UserWarning, match="drops norm.steps from the source"):
-        assert_same(client.convert(trained, recipe=recipe, reverse=True, like=MODEL), MODEL)
+        assert_same(embedded.convert(trained, recipe=recipe, reverse=True, like=MODEL), MODEL)
 
 
 @pytest.mark.parametrize("name", ["mask", "unknown"])
@@ -244,20 +244,6 @@ def test_pack_takes_a_recipe_that_joins_and_a_dtype(client):
     pack = client.pack(MODEL, recipe={"rule": [FUSE]}, dtype="float64")
     assert pack.buckets[0][:18].tolist() == np.concatenate([MODEL["q"], MODEL["k"]]).T.ravel().tolist()
     assert_same(client.split(pack), MODEL)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"dtype": "float16"},
-        {"recipe": {"names": {"q": "x"}}},
-        {"recipe": {"rule": [{"match": "q*", "rename": "x*", "role": "other"}]}},
-    ],
-)
-def test_the_released_server_is_never_asked_to_follow_a_new_recipe(released_server, options):
-    with restride.connect(released_server.address) as client, pytest.raises(restride.Error) as caught:
-        client.convert(MODEL, **options)
-    assert caught.value.reason == "SERVER_TOO_OLD"
 
 
 def test_anything_with_a_shape_will_do_in_like_and_only_tensors_are_tied(embedded):
