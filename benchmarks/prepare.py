@@ -19,8 +19,8 @@ import safetensors.numpy
 
 import restride
 from benchmarks.timing import describe_machine, print_table, take_turns
-from restride.formats import safetensors as own_format
 from restride.formats.locate import locate
+from restride.formats.safetensors import header as own_format
 
 MODELS = {"GPT-2 small": "hf:openai-community/gpt2", "ViT-base": "hf:google/vit-base-patch16-224"}
 MIB = 1 << 20
@@ -124,7 +124,7 @@ def write_zeros(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
     """A float32 model whose data is a hole in the file, so that it takes no time to make."""
     entries, end = {}, 0
     for name, shape in shapes.items():
-        entries[name] = own_format.entry_for(restride.tensors.dtypes.from_name("float32"), 0, shape, end)
+        entries[name] = own_format.entry_for(restride.tensors.dtypes.from_name("float32"), shape, end)
         end = entries[name].end
     header = own_format.header_json(entries, {})
     data_start = len(header) + -len(header) % 8 + own_format.LENGTH_BYTES

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import restride
-from restride.manifest.maps import FORMAT_VERSION
+from restride.manifest.entries import FORMAT_VERSION
 from tests.compatibility.released import SAMPLES
 from tests.formats.models import assert_same, iota, read_raw, small_model
 from tests.refusals import failed, refused

@@ -14,7 +14,7 @@ from restride import limits
 from restride.api.verify import verify
 from restride.formats.safetensors.prepared import open_prepared
 from restride.manifest import text as manifest_text
-from restride.manifest.maps import FORMAT_VERSION
+from restride.manifest.entries import FORMAT_VERSION
 from restride.v1.pack_pb2 import Manifest
 from tests.formats.models import assert_same, edit_manifest, flip_bit, iota, read_raw, small_model, write_raw
 

@@ -12,9 +12,9 @@ from restride.errors import InputError
 from restride.formats.caffe2.format import read_net
 from restride.formats.graphs import read_model
 from restride.formats.model import values_of
-from restride.pipeline.sources import open_source
-from restride_server.embedded.transport import EmbeddedTransport
+from restride.pipeline.open import open_source
 from restride.remote.transport.interface import Session
+from restride_server.embedded.transport import EmbeddedTransport
 from tests.formats.wire_format import floats, integer, ints, operator, sized, varint
 
 CONV = 'op { input: "x" input: "w" output: "y" type: "Conv" arg { name: "order" s: "NHWC" } }'

@@ -7,7 +7,6 @@ import safetensors.numpy
 import torch
 
 import restride
-from restride.formats.folder.format import Contents
 from tests.refusals import refused
 
 WEIGHTS = {

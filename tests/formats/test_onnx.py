@@ -49,9 +49,9 @@ def test_every_type_reads_as_the_onnx_package_reads_it(type_name, raw, shape):
     (tensor,) = read_onnx(model_of([], [proto])).tensors
 
     assert (tensor.dtype.numpy, tensor.shape) == (dtype, shape)
-    if tensor.packed_bits:
+    if tensor.dtype.has_blocks:
         assert tensor.read().tobytes() == numpy_helper.from_array(expected).raw_data
-        assert len(tensor.read()) == math.ceil(values.size * tensor.packed_bits / 8)
+        assert len(tensor.read()) == math.ceil(values.size * tensor.dtype.fields["packed_bits"] / 8)
     else:
         assert (tensor.read().shape, tensor.read().tobytes()) == (shape, expected.tobytes())
 

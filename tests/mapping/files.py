@@ -1,16 +1,24 @@
 """Prepared files that are built from a tensor map directly."""
 
+from functools import partial
+
 import numpy as np
 
-from restride.manifest.maps import to_manifest
+from restride.formats.contents import Contents
+from restride.formats.safetensors import format as safetensors
+from restride.manifest.write import to_manifest
 from restride.mapping.boxes import Box
-from restride.mapping.conversion import Conversion
+from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
-from restride.pipeline.writing import Writer
-from restride_server.embedded.transport import EmbeddedTransport
-from restride.remote.transport.interface import Session
+from restride.mapping.windows import ArrayReader
+from restride.pipeline.run import Runner
+from restride.recipes.arranging import Explanation
+from restride.recipes.planner import ExplainedMap
 from restride.tensors import dtypes
 from restride.tensors.spec import checked_spec
+from restride.v1.pack_pb2 import PackOptions
+from restride.v1.tensor_pb2 import NamedTensor
+from restride_server.embedded.transport import EmbeddedTransport
 
 Q, K = np.arange(12, dtype=np.float32).reshape(4, 3), -np.arange(6, dtype=np.float32).reshape(2, 3)
 JOINED = np.concatenate([Q, K]).T
@@ -21,15 +29,26 @@ def spec_of(array):
 
 
 def joining_map():
-    """From `Q` and `K` to `JOINED`, which format version 1 cannot express."""
+    """From `Q` and `K` to `JOINED`."""
     parts = Part(0, (Box((3, 4), 0, (1, 3), 0, (6, 1)),)), Part(1, (Box((3, 2), 0, (1, 3), 4, (6, 1)),))
     return TensorMap([Input("q", spec_of(Q)), Input("k", spec_of(K))], [Output("qk", spec_of(JOINED), parts)])
 
 
+def manifest_of(tensor_map):
+    tensors = [NamedTensor(name=source.name, tensor=source.spec.message()) for source in tensor_map.inputs]
+    return to_manifest(ExplainedMap(tensor_map, [Explanation()] * len(tensor_map.outputs)), tensors, PackOptions())
+
+
+def conversion_of(tensor_map, arrays):
+    return Conversion(tensor_map, lambda index: ArrayReader(arrays[index]))
+
+
+def runner():
+    return Runner(EmbeddedTransport().engine(None))
+
+
 def write_map(path, tensor_map, arrays, format="bundle"):
-    manifest = to_manifest(tensor_map)
+    manifest = manifest_of(tensor_map)
     manifest.file.format = format
-    Writer.converting(Session(EmbeddedTransport()), Conversion(tensor_map, arrays.__getitem__), None).write_prepared(
-        path, manifest
-    )
+    safetensors.write(path, manifest, partial(runner().fill, conversion_of(tensor_map, arrays)), Contents())
     return path

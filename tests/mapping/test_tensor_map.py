@@ -8,19 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from restride.manifest.maps import from_manifest, to_manifest
+from restride.manifest.read import read_manifest
 from restride.mapping.boxes import Box, intersect, run
-from restride.mapping.compose import compose
-from restride.mapping.conversion import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.layouts import Padding, block_padding, digits_of, moves
 from restride.mapping.restrict import restrict
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
 from restride.mapping.validate import losses, validate
-from restride.pipeline.run import deliver
+from restride.pipeline.sinks import deliver
 from restride.tensors import layout
 from restride.tensors.views import contiguous_strides
-from tests.mapping.files import joining_map, spec_of
+from tests.mapping.files import conversion_of, joining_map, manifest_of, runner, spec_of
 from tests.mapping.oracle import LAYOUTS, laid_out
 from tests.refusals import refused
 
@@ -81,10 +79,10 @@ def map_between(logical, before, after):
     return TensorMap(inputs, outputs)
 
 
-def applied(client, tensor_map, arrays):
+def applied(tensor_map, arrays):
     validate(tensor_map)
     results = [np.full(output.spec.shape, -1, np.int32) for output in tensor_map.outputs]
-    deliver(client._session, Conversion(tensor_map, arrays.__getitem__), dict(enumerate(results)))
+    deliver(runner(), conversion_of(tensor_map, arrays), {at: [result] for at, result in enumerate(results)})
     return [result.tolist() for result in results]
 
 
@@ -98,31 +96,23 @@ def lists(logical, tiles):
 
 @settings(max_examples=120)
 @given(tilings(2))
-def test_a_stored_map_gives_what_numpy_does_and_its_inverse_undoes_it(embedded, case):
+def test_a_stored_map_gives_what_numpy_does_and_its_inverse_undoes_it(case):
     logical, (before, after) = case
-    tensor_map = from_manifest(to_manifest(map_between(logical, before, after))).tensor_map
-    assert applied(embedded, tensor_map, values(logical, before)) == lists(logical, after)
-    assert applied(embedded, invert(tensor_map), values(logical, after)) == lists(logical, before)
+    tensor_map = read_manifest(manifest_of(map_between(logical, before, after))).tensor_map
+    assert applied(tensor_map, values(logical, before)) == lists(logical, after)
+    assert applied(invert(tensor_map), values(logical, after)) == lists(logical, before)
 
 
 @settings(max_examples=80)
 @given(tilings(2), st.data())
-def test_restrictions_add_up_to_the_whole(embedded, case, data):
+def test_restrictions_add_up_to_the_whole(case, data):
     logical, (before, after) = case
     tensor_map = map_between(logical, before, after)
     for output, expected in zip(tensor_map.outputs, values(logical, after), strict=True):
         borders = sorted({0, expected.size, *data.draw(st.sets(st.integers(0, expected.size), max_size=4))})
         pieces = [restrict(output, range(*ends))._replace(name=str(ends)) for ends in pairwise(borders)]
-        results = applied(embedded, tensor_map._replace(outputs=pieces), values(logical, before))
+        results = applied(tensor_map._replace(outputs=pieces), values(logical, before))
         assert np.concatenate(results, axis=None).tolist() == expected.ravel().tolist()
-
-
-@settings(max_examples=80)
-@given(tilings(3))
-def test_a_composition_equals_its_two_steps(embedded, case):
-    logical, (first, second, third) = case
-    both = compose(map_between(logical, first, second), map_between(logical, second, third))
-    assert applied(embedded, both, values(logical, first)) == lists(logical, third)
 
 
 @st.composite

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import restride
 from restride.pipeline import run as pipeline
+from restride_server.embedded.transport import EmbeddedTransport
+from restride_server.service.engine import NativeEngine
 from tests.formats.models import assert_same, iota, read_raw, write_raw
 from tests.mapping.oracle import LAYOUTS, laid_out
 from tests.servers import start_server
@@ -15,7 +17,7 @@ from tests.servers import start_server
 def cut_finely(monkeypatch, slab_bytes, call_bytes):
     monkeypatch.setattr(pipeline, "_LARGEST_SLAB_BYTES", slab_bytes)
     monkeypatch.setattr(pipeline, "_BATCH_BYTES", slab_bytes)
-    monkeypatch.setattr(pipeline, "_call_bytes", lambda session: call_bytes)
+    monkeypatch.setattr(EmbeddedTransport, "engine", lambda *_: NativeEngine(1 << 30, call_bytes))
 
 
 @settings(max_examples=80)

@@ -9,11 +9,10 @@ import pytest
 from torch import nn
 
 import restride
-from restride.arrays.modules import describe_layers
+from restride.arrays.modules import known_layers
 from restride.recipes.parse import load_recipe
 from restride.recipes.planner import plan_map
 from restride.v1.pack_pb2 import PackOptions
-from restride.v1.recipe_pb2 import Transform
 from restride.v1.tensor_pb2 import DataType, NamedTensor, Tensor
 
 # For each role that a target changes: where its first two axes go, with ... for the window, and whether that flips.
@@ -41,19 +40,17 @@ def plan(shapes, preset=None, *, rules=None, config=None, graph=None, layouts=No
     text = config if isinstance(config, str | None) else json.dumps(config)
     options = PackOptions(recipe=load_recipe(preset, {"rule": rules or []}), config_json=text, graph=graph)
     if module is not None:
-        describe_layers(module, options)
-    tensor_map = plan_map(tensors, options).tensor_map
-    return {tensors[output.sources[0]].name: _decision(output) for output in tensor_map.outputs}
+        options.evidence.layers.extend(known_layers(module))
+    tensor_map, explanations, _ = plan_map(tensors, options)
+    return {
+        tensors[output.sources[0]].name: _decision(output, explanation)
+        for output, explanation in zip(tensor_map.outputs, explanations, strict=True)
+    }
 
 
-def _decision(output):
-    change = output.change and Transform(
-        source_layout=output.change.source.text,
-        target_layout=output.change.target.text,
-        sizes=output.change.sizes,
-        flip=output.change.flip,
-    )
-    return SimpleNamespace(name=output.name, transform=change, role=output.role, reason=output.reason)
+def _decision(output, explanation):
+    change = explanation.change and explanation.change.message()
+    return SimpleNamespace(name=output.name, transform=change, role=explanation.role, reason=explanation.reason)
 
 
 def refusal(reason, function, *args, **kwargs):

@@ -12,7 +12,6 @@ from restride.formats.locate import companion_readers
 from restride.formats.source import Source, within_memory
 from restride.formats.table import FOLDER, SAFETENSORS, detect
 from restride.io.watching import watching_sources
-from restride.mapping.tensor_map import keeps_tensors
 from restride.pipeline.open import ConfigArgument
 from restride.pipeline.options import Options, checked_options
 from restride.pipeline.outputs import output_of
@@ -102,10 +101,9 @@ def prepare(
 
 
 def _irreplaceable(source: Source, is_restorable: bool) -> Iterator[os.PathLike[str]]:
-    """An output may take the place of a source only if `restore` can give back all that the source could give."""
+    """An output may take the place of a source only if `restore` can give that source back."""
     if source.path is None:
         return
     yield source.path.parent / CONFIG
-    has_original = source.manifest and source.made_by and not (source.manifest.losses or keeps_tensors(source.made_by))
-    if (format := detect(source.path)) is not SAFETENSORS or has_original or not is_restorable:
+    if (format := detect(source.path)) is not SAFETENSORS or not is_restorable:
         yield from format.module.files(source.path)

@@ -33,13 +33,9 @@ class LayoutChange(NamedTuple):
 
 def check_axes(source: Layout, target: Layout, shape: Shape, stated: Mapping[str, int]) -> None:
     """A letter that only one layout has must have length 1, which adds or removes its axis."""
-    if not (odd := sorted(set(source.letters) ^ set(target.letters))):
-        return
+    odd = sorted(set(source.letters) ^ set(target.letters))
     mismatch = f"of the layouts {source.text} and {target.text}, only one has {', '.join(odd)}"
-    try:
-        sizes = logical_sizes(source, shape, stated)
-    except InputError as error:
-        raise InputError(Reason.AXES_MISMATCH, f"{mismatch}, and {error.message}") from None
+    sizes = logical_sizes(source, shape, stated)
     for letter in odd:
         if sizes.get(letter, 1) != 1:
             raise InputError(

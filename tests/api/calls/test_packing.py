@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from restride import Device, DeviceOption, DeviceType, Pack, Quantization, Tensor
-from restride.manifest.maps import FORMAT_VERSION
+from restride.manifest.entries import FORMAT_VERSION
 from tests.api.calls.oracle import DTYPES, iota, lay_out, layouts, noise, restrided, same_bits
 from tests.refusals import refused
 

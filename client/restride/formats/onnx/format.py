@@ -17,8 +17,12 @@ _FIRST_VERSION_WITH_OPERATOR_SETS = 3
 
 
 def read(path: Path, opening: Opening) -> Source:
+    return read_onnx(path)
+
+
+def read_onnx(file: ModelFile) -> Source:
     """The model's graph and its stored tensors, all of which can be read."""
-    with opened(path) as content:
+    with opened(file) as content:
         model = parse_onnx(content)
         if model.unreadable:
             raise model.unreadable
