@@ -11,7 +11,7 @@ DEVELOPMENT := $(VENV)/.restride-development
 BENCH ?= relayout remote admission prepare convert store model_files fill startup
 
 .PHONY: setup setup-dev demo test lint bench protos check-protos snapshot sanitize check-arm check-caffe2 \
-	check-client check-fillers check-large check-models check-ports fuzz image wheel check-wheel docs
+	check-client check-fillers check-large check-models check-ports check-slow fuzz image wheel check-wheel docs
 
 setup: $(BUILT)
 
@@ -65,6 +65,9 @@ check-large: $(DEVELOPMENT)
 
 check-models: $(DEVELOPMENT)
 	$(PYTEST) -m real_model $(TESTS)
+
+check-slow: $(DEVELOPMENT)
+	$(PYTEST) -m slow $(TESTS)
 
 check-ports: $(DEVELOPMENT)
 	$(PYTHON) -m pytest tests/ports -m ""

@@ -3,9 +3,12 @@
 import asyncio
 import signal
 
+import pytest
+
 from tests.deploy.fleet import running_fleet, until
 
 
+@pytest.mark.slow
 async def test_every_fetch_is_one_whole_version_while_one_replica_dies_and_another_freezes_and_wakes(
     program, compose, s3, tmp_path
 ):

@@ -14,6 +14,9 @@ from tests.servers import start_server
 ROOT = Path(__file__).parents[2]
 DEBIAN_LIBRARIES = Path("/usr/share/gocode")
 
+# With no cache, Go compiles its standard library and gRPC first.
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def example(program, tmp_path_factory):

@@ -11,7 +11,8 @@ from tests.fillers.graphs import run_filled, spreads_over
 CASES = modules.CASES | architectures.CASES
 # The newer exporter takes seconds for each, so it gets those whose graphs differ most.
 BY_DYNAMO = ["recommender", "recommender_max", "graph_network", "gpt2_past", "encoder"]
-EXPORTS = [*((name, "script") for name in CASES), *((name, "dynamo") for name in BY_DYNAMO)]
+SLOW = pytest.mark.slow
+EXPORTS = [*((name, "script") for name in CASES), *(pytest.param(name, "dynamo", marks=SLOW) for name in BY_DYNAMO)]
 # The rows of the tables that the inputs index.
 TABLES = {
     **{name: {"input_ids": 1000} for name in architectures.CASES if name not in architectures.WITHOUT_TEXT},
@@ -47,13 +48,15 @@ def test_it_runs_for_twenty_seeds_on_ids_that_cover_their_tables_and_masks_of_on
     assert all((values == 1).all() for tensor, values in inputs.items() if tensor.endswith("attention_mask"))
 
 
-@pytest.mark.parametrize("exporter", ["script", "dynamo"])
+@pytest.mark.parametrize("exporter", ["script", pytest.param("dynamo", marks=SLOW)])
 def test_bags_share_out_all_the_items_and_none_is_empty(embedded, exported, exporter):
     inputs = embedded.fill_inputs(exported("recommender", exporter)).tensors
     assert inputs["offsets"][0] == 0 and np.diff([*inputs["offsets"], len(inputs["items"])]).min() > 0
 
 
-@pytest.mark.parametrize(("name", "exporter"), [("llama_past", "script"), ("gpt2_past", "dynamo")])
+@pytest.mark.parametrize(
+    ("name", "exporter"), [("llama_past", "script"), pytest.param("gpt2_past", "dynamo", marks=SLOW)]
+)
 def test_a_decoders_mask_covers_its_cache_and_its_new_tokens(embedded, exported, name, exporter):
     inputs = embedded.fill_inputs(exported(name, exporter)).tensors
     assert inputs["past_key_values.0.key"].shape[2] == 16

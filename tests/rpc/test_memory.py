@@ -8,9 +8,9 @@ from tests.rpc import footprint
 @pytest.mark.parametrize(
     "scenario",
     [
-        footprint.large_graph,
-        footprint.many_tensors,
-        footprint.queued_plans,
+        pytest.param(footprint.large_graph, marks=pytest.mark.slow),
+        pytest.param(footprint.many_tensors, marks=pytest.mark.slow),
+        pytest.param(footprint.queued_plans, marks=pytest.mark.slow),
         footprint.queued_requests,
         footprint.impatient_streams,
     ],

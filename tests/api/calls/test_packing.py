@@ -154,20 +154,20 @@ def test_buckets_must_be_those_of_the_manifest(client):
         client.split(pack)
 
 
-def test_the_ragged_edges_of_one_call_are_limited(client):
+def test_the_ragged_edges_of_one_call_are_limited(embedded):
     letters = "ABCDEFGHIJ"
     recipe = rules(("*", letters, letters + "".join(f"2{k.lower()}" for k in letters)))
     named = {str(index): np.broadcast_to(np.array(1, np.uint8), (3,) * 10) for index in range(200)}
     with refused("LIMIT_EXCEEDED", "200 tensors", "ragged"):
-        client.pack(named, recipe=recipe)
+        embedded.pack(named, recipe=recipe)
 
-    pack = client.pack({"0": named["0"]}, recipe=recipe)
+    pack = embedded.pack({"0": named["0"]}, recipe=recipe)
     for index in range(1, 25):
         pack.manifest.buckets.append(pack.manifest.buckets[0])
         pack.manifest.tensors.append(pack.manifest.tensors[0])
         pack.manifest.tensors[index].name, pack.manifest.tensors[index].bucket = str(index), index
     with refused("LIMIT_EXCEEDED", "25 tensors", "ragged"):
-        client.split(Pack(pack.buckets * 25, pack.manifest))
+        embedded.split(Pack(pack.buckets * 25, pack.manifest))
 
 
 def test_buckets_are_a_list(embedded):
