@@ -8,10 +8,10 @@ from restride.version import __version__ as __version__
 if TYPE_CHECKING:
     from restride.api.client import AsyncClient, Client, connect, connect_async
     from restride.api.embedded import convert, prepare
-    from restride.api.filled import Evidence, Filled
+    from restride.api.fill import Evidence, Filled
     from restride.api.load import load
-    from restride.api.pack import Pack
-    from restride.api.store.weights import Weights
+    from restride.api.packing import Pack
+    from restride.api.store.fetching import Weights
     from restride.api.verify import verify
     from restride.errors import Error, InputError
     from restride.pipeline.options import Options
@@ -59,9 +59,9 @@ _MODULES = {
     "errors": ("Error", "InputError"),
     "reasons": ("Reason",),
     "api.load": ("load",),
-    "api.filled": ("Evidence", "Filled"),
-    "api.store.weights": ("Weights",),
-    "api.pack": ("Pack",),
+    "api.fill": ("Evidence", "Filled"),
+    "api.store.fetching": ("Weights",),
+    "api.packing": ("Pack",),
     "tensors.tensor": ("Quantization", "Tensor"),
     "remote.transport.tls": ("Tls",),
     "v1.device_pb2": ("DeviceOption",),

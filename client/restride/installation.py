@@ -15,7 +15,7 @@ _MEND = "run `pip uninstall --yes restride restride-client`, and then `pip insta
 
 
 def has_engine() -> bool:
-    check_not_overwritten()
+    _check_not_overwritten()
     with suppress(ModuleNotFoundError):
         return find_spec("restride_server") is not None
     return False
@@ -34,7 +34,7 @@ def engine_not_installed() -> Error:
     )
 
 
-def check_not_overwritten() -> None:
+def _check_not_overwritten() -> None:
     """Refuses an engine whose half of this package has been replaced by another version of the client."""
     packages = Path(__file__).parents[1]
     if not any(packages.glob("restride_client-*.dist-info")):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from restride import arguments
 from restride.api import convert, devices, fill, flat, info, layouts, packing, prepare, restore
-from restride.api.store import fetch, publish, pull, versions
+from restride.api.store import fetching, publish, versions
 from restride.api.store.checks import at_least
 from restride.cancellation import Cancellation
 from restride.installation import check_engine_installed, has_engine
@@ -185,8 +185,8 @@ class Client:
     prepare = _blocking(prepare.prepare)
     restore = _blocking(restore.restore)
     publish = _blocking(publish.publish)
-    fetch = _blocking(fetch.fetch)
-    pull = _blocking(pull.pull)
+    fetch = _blocking(fetching.fetch)
+    pull = _blocking(fetching.pull)
     watch = _blocking(versions.watch)
     list_models = _blocking(versions.list_models)
     delete = _blocking(versions.delete)
@@ -236,8 +236,8 @@ class AsyncClient:
     prepare = _awaitable(prepare.prepare)
     restore = _awaitable(restore.restore)
     publish = _awaitable(publish.publish)
-    fetch = _awaitable(fetch.fetch)
-    pull = _awaitable(pull.pull)
+    fetch = _awaitable(fetching.fetch)
+    pull = _awaitable(fetching.pull)
     list_models = _awaitable(versions.list_models)
     delete = _awaitable(versions.delete)
     server_info = _awaitable(info.server_info)

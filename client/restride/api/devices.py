@@ -3,8 +3,7 @@
 from restride import arguments
 from restride.remote.protocol.operations import CONVERT_DEVICE, DEVICE_TO_OPTION, OPTION_TO_DEVICE
 from restride.remote.transport.interface import Session
-from restride.tensors.device import ConvertedDevice, Device, as_device, from_message, to_message
-from restride.tensors.device_options import as_option, is_option
+from restride.tensors.device import ConvertedDevice, Device, as_device, as_option, from_message, is_option, to_message
 from restride.v1.device_pb2 import ConvertDeviceRequest, DeviceOption, DeviceToOptionRequest, OptionToDeviceRequest
 
 

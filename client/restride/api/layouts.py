@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 
 from restride import arguments, limits
-from restride.api.cast_options import cast_message
 from restride.arrays import operands
 from restride.arrays.operands import Operand, Wrapping
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.remote.protocol.operations import CONVERT_LAYOUT, RELAYOUT, Operation
 from restride.remote.transport.interface import Session
-from restride.tensors import dtypes, layout, views
+from restride.tensors import casts, dtypes, layout, views
 from restride.tensors.device import Device, as_device, to_message
 from restride.tensors.dtypes import Array
 from restride.tensors.tensor import Tensor, labelled, write_labels
-from restride.v1.layout_pb2 import ConvertLayoutRequest, RelayoutRequest
+from restride.v1.layout_pb2 import Cast, ConvertLayoutRequest, Factors, RelayoutRequest
 
 
 def convert_layout(
@@ -63,7 +62,7 @@ def convert_layout(
         [[[0.0, 1.0]], [[5.0, 6.0]], [[10.0, 11.0]]]
     """
     sizes = arguments.sizes(sizes)
-    request = ConvertLayoutRequest(cast=cast_message(dtype, overflow, scale, shift, axis))
+    request = ConvertLayoutRequest(cast=_cast_message(dtype, overflow, scale, shift, axis))
     operand = operands.as_array(x)
     array = operands.describe(operand, request.tensor, session.transport.can_carry)
     destination = None if out is None else operands.writable(out)
@@ -113,7 +112,7 @@ def relayout(
         >>> restride.connect().relayout(np.arange(6.0).reshape(2, 3).T, out=np.empty(6, np.float16), dtype="float16")
         array([0., 3., 1., 4., 2., 5.], dtype=float16)
     """
-    request = RelayoutRequest(cast=cast_message(dtype, overflow, scale, shift, axis))
+    request = RelayoutRequest(cast=_cast_message(dtype, overflow, scale, shift, axis))
     operand = operands.as_array(view)
     array = operands.describe(operand, request.source, session.transport.can_carry)
     destination = None if out is None else operands.writable(out)
@@ -186,3 +185,33 @@ def _copy(
         if source.labels is not None and Wrapping.LABELLED not in destination.wrapping
         else out
     )
+
+
+def _cast_message(dtype: Any, overflow: str | None, scale: Any, shift: Any, axis: str | int | None) -> Cast | None:
+    """None if the keywords ask for no cast, so that the call also works with a server that has no casts."""
+    mode = "" if overflow is None else casts.checked_overflow(arguments.text("overflow", overflow))
+    if dtype is None and scale is None and shift is None:
+        return None
+    cast = Cast(overflow=mode, scale=_factors("scale", scale), shift=_factors("shift", shift))
+    if dtype is not None:
+        cast.dtype = dtypes.as_dtype(dtype).code
+    if isinstance(axis, str):
+        cast.axis = arguments.text("axis", axis)
+    elif axis is not None:
+        cast.axis_index = arguments.as_int("axis", axis, bits=32)
+    return cast
+
+
+def _factors(name: str, value: Any) -> Factors | None:
+    if value is None:
+        return None
+    try:
+        array = np.asarray(value) if isinstance(value, int | float | list | tuple) else operands.as_array(value).array
+        is_real = np.can_cast(array.dtype, np.float64, "same_kind") and not isinstance(value, bytes | bytearray)
+    except (InputError, TypeError, ValueError, RuntimeError):
+        is_real = False
+    if not is_real or array.ndim > 1:
+        raise arguments.wrong_type(name, value, "a number, or a vector of numbers with one axis")
+    with np.errstate(over="ignore"):
+        values = array.astype(np.float32).tolist()
+    return Factors(vector=values) if array.ndim else Factors(number=values)

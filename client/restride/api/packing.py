@@ -1,26 +1,28 @@
-"""The calls that pack named tensors into aligned buckets, and back."""
+"""Named tensors in aligned buckets: the calls that pack and split them, and the `Pack` between."""
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
 
 from restride import arguments, limits
-from restride.api.pack import Pack, buckets_of, check_buckets
 from restride.arrays import operands
+from restride.arrays.frameworks import to_framework
 from restride.arrays.modules import check_module
 from restride.arrays.operands import Operand, Wrapping
 from restride.arrays.pytorch import is_torch, to_torch
 from restride.errors import InputError, error_context, prefixed, sanitize, warn
-from restride.manifest.read import StoredMap, with_ties_of
+from restride.manifest.read import StoredMap, read_manifest, with_ties_of
 from restride.manifest.write import plan_pack
 from restride.mapping.interfaces import Conversion
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.buckets import Buckets, BucketSink
-from restride.pipeline.evidence import tensor_evidence
+from restride.pipeline.evidence import remember, tensor_evidence
 from restride.pipeline.options import checked_options
+from restride.pipeline.results import named_results
 from restride.pipeline.run import Runner
 from restride.pipeline.sinks import Into, new_arrays, with_snapshots
 from restride.reasons import Reason
@@ -28,7 +30,8 @@ from restride.recipes.planner import inputs_of
 from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
 from restride.tensors.device import Device
-from restride.tensors.spec import spec_of
+from restride.tensors.dtypes import DType
+from restride.tensors.spec import TensorSpec, spec_of
 from restride.tensors.tensor import has_labels, write_labels
 from restride.tensors.ties import untied
 from restride.tensors.views import as_bytes
@@ -40,6 +43,114 @@ _CACHE_LINE_BYTES = 64
 _LONGEST_CACHED_REQUEST_BYTES = 256 << 10
 _SHOWN_NAMES = 5
 _NO_OPTIONS = PackOptions(alignment_bytes=64, recipe={}).SerializeToString()
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """Named tensors in a few aligned buffers. `Client.pack` makes one, or you make it again from its two parts.
+
+    Args:
+        buckets: 1-D arrays, one dtype each. A bucket is a torch tensor if all its tensors were.
+        manifest: Where each tensor lies, what was done to it, and why.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> client = restride.connect()
+        >>> sent = client.pack({"w": np.ones(2)})
+        >>> manifest = restride.Manifest.FromString(sent.manifest.SerializeToString())
+        >>> client.split(restride.Pack(sent.buckets, manifest))
+        {'w': array([1., 1.])}
+    """
+
+    buckets: Sequence[Any]
+    manifest: Manifest = field(repr=False)
+    _wrappings: Sequence[Wrapping] = field(default=(), repr=False)
+    """How each tensor was given. Without these, `split` goes by the buckets and the manifest."""
+    _options: bytes = field(default=b"", repr=False)
+    """The options that it was made with, so that packing into it with the same ones needs no new plan."""
+
+    def views(self) -> dict[str, Any]:
+        """The tensors as they lie in the buckets, with their packed names, layouts and dtypes. Nothing is copied.
+
+        The buckets may be torch tensors on any device, so a pack can move in a few transfers and be viewed there.
+
+        Returns:
+            Views by name: torch tensors of a torch bucket, and NumPy arrays of any other. Tied tensors are one view,
+            and quantized ones are `Tensor`s.
+
+        Raises:
+            restride.InputError: The buckets do not fit the manifest.
+
+        Example:
+            >>> import numpy as np, restride
+            >>> pack = restride.connect().pack({"a": np.zeros(2), "b": np.ones(1)}, alignment=8)
+            >>> pack.views()["a"] += 5
+            >>> pack.buckets
+            [array([5., 5., 1.])]
+        """
+        layout = _buckets_of(self.manifest)
+        given = arguments.items("buckets", self.buckets, "a list of tensors")
+        buckets = [bucket if is_torch(bucket) else operands.as_array(bucket).array for bucket in given]
+        _check_buckets(buckets, self.manifest)
+        outputs = layout.stored.tensor_map.outputs
+
+        def view(index: int) -> Any:
+            bucket, offset_bytes = layout.places[index]
+            return _view(buckets[bucket], offset_bytes, outputs[index].spec.addressable())
+
+        tensors = named_results(layout.manifest, view)
+        if self.manifest.preset:
+            remember(tensors, layout.manifest)
+        return tensors
+
+
+def _buckets_of(manifest: object) -> Buckets:
+    if not isinstance(manifest, Manifest):
+        raise arguments.wrong_type("the manifest", manifest, "a restride.Manifest")
+    return _read(manifest.SerializeToString(deterministic=True))
+
+
+# A training loop comes back with the same few manifests at every step.
+@lru_cache(8)
+def _read(serialized: bytes) -> Buckets:
+    manifest = Manifest.FromString(serialized)
+    return Buckets(manifest, read_manifest(manifest))
+
+
+def _check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
+    """Each is a NumPy array or a torch tensor, and must hold its bucket's elements, or its bytes, side by side."""
+    if len(buckets) != len(manifest.buckets):
+        raise InputError(
+            Reason.BUCKET_MISMATCH, f"there are {len(buckets)} buckets, but the manifest has {len(manifest.buckets)}."
+        )
+    for index, (bucket, expected) in enumerate(zip(buckets, manifest.buckets, strict=True)):
+        found, dtype, shape = _dtype_of(bucket), dtypes.from_code(expected.dtype), tuple(bucket.shape)
+        if is_torch(bucket):
+            is_plain = bucket.is_contiguous() and not operands.is_copied_by_torch(bucket)
+        else:
+            is_plain = bucket.flags.c_contiguous and bucket.dtype.isnative
+        # NumPy has no type for some of torch's, and holds their bits.
+        is_typed = found in (dtype, dtypes.UINT8) or (not dtype.in_numpy and found.carrier == dtype.carrier)
+        if not is_plain or not is_typed or shape != (expected.size_bytes // found.width_bytes,):
+            raise InputError(
+                Reason.BUCKET_MISMATCH,
+                f"bucket {index} is {found.name} of shape {shape}, but the manifest has contiguous {dtype.name} of "
+                f"shape ({expected.size_bytes // dtype.width_bytes},).",
+            )
+
+
+def _dtype_of(bucket: Any) -> DType:
+    return dtypes.as_dtype(bucket.dtype)
+
+
+def _view(bucket: Any, offset_bytes: int, spec: TensorSpec) -> Any:
+    if not is_torch(bucket):
+        return np.ndarray(spec.shape, spec.dtype.numpy, bucket.view(np.uint8), offset_bytes)
+    own = _dtype_of(bucket)
+    data = bucket[offset_bytes // own.width_bytes : (offset_bytes + spec.size_bytes) // own.width_bytes]
+    if own is not spec.dtype:
+        data = data.view(to_framework(np.empty(0, spec.dtype.carrier), spec.dtype, "torch").dtype)
+    return data.view(spec.shape)
 
 
 def pack(
@@ -140,12 +251,12 @@ def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None)
     """
     if not isinstance(pack, Pack) or not isinstance(pack.manifest, Manifest):
         raise arguments.wrong_type("pack", pack, "a restride.Pack")
-    layout, taken = buckets_of(pack.manifest), []
+    layout, taken = _buckets_of(pack.manifest), []
     for index, bucket in enumerate(arguments.items("buckets", pack.buckets, "a list of tensors")):
         with error_context(f"bucket {index}"):
             taken.append(operands.as_array(bucket))
     arrays = [np.asarray(operand.array, operand.array.dtype.newbyteorder("="), order="C") for operand in taken]
-    check_buckets(arrays, layout.manifest)
+    _check_buckets(arrays, layout.manifest)
     conversion = layout.undoing([as_bytes(array) for array in arrays])
     runner = Runner(session.engine(), session.cancellation)
     if out is not None:
@@ -221,7 +332,7 @@ def _in_order_of(out: object, pairs: Sequence[tuple[Any, Any]]) -> list[tuple[An
     """The named tensors in the order that an earlier pack was made from."""
     if not isinstance(out, Pack):
         raise arguments.wrong_type("out", out, "an earlier restride.Pack")
-    positions = {source.name: index for index, source in enumerate(buckets_of(out.manifest).stored.tensor_map.inputs)}
+    positions = {source.name: index for index, source in enumerate(_buckets_of(out.manifest).stored.tensor_map.inputs)}
     names = dict.fromkeys(arguments.text("a tensor's name", name) for name, _ in pairs)
     _check_names("the tensors", [name for name in positions if name not in names], names, positions)
     if len(pairs) > len(names):
@@ -233,7 +344,7 @@ def _pack_into(
     session: Session, request: PlanPackRequest, readers: Sequence[ArrayReader], out: Pack, *, is_planned: bool
 ) -> Pack:
     """Packs as the manifest of `out` says. Options that it was not planned with must lead to the same bytes."""
-    layout = buckets_of(out.manifest)
+    layout = _buckets_of(out.manifest)
     for named, source in zip(request.tensors, layout.manifest.sources, strict=True):
         if named.tensor != source.tensor:
             with error_context(named.name):
@@ -246,7 +357,7 @@ def _pack_into(
     tensor_map = with_ties_of(inputs_of(request.tensors), layout.stored)
     given = arguments.items("buckets", out.buckets, "a list of tensors")
     arrays = [operands.writable(bucket).array for bucket in given]
-    check_buckets([own if is_torch(own) else array for own, array in zip(given, arrays, strict=True)], layout.manifest)
+    _check_buckets([own if is_torch(own) else array for own, array in zip(given, arrays, strict=True)], layout.manifest)
     conversion = with_snapshots(Conversion(tensor_map, readers.__getitem__), arrays)
     runner = Runner(session.engine(), session.cancellation)
     runner.check_inputs(conversion)

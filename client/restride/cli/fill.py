@@ -12,7 +12,7 @@ from restride.cli.output import counted, format_bytes, print_json, print_table, 
 from restride.errors import printable, sanitize
 
 if TYPE_CHECKING:
-    from restride.api.filled import Evidence
+    from restride.api.fill import Evidence
     from restride.tensors.dtypes import Array
 
 _Value = TypeVar("_Value")
@@ -45,7 +45,7 @@ def command(
     import numpy as np
 
     from restride.formats.locate import locate
-    from restride.formats.npz_writer import write_npz
+    from restride.formats.numpy_files import write_npz
     from restride.formats.table import detect
     from restride.io.atomic import check_not_a_source, output_path
 

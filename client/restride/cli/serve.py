@@ -11,7 +11,7 @@ from restride.cli.options import parse_size
 from restride.errors import InputError, sanitize
 from restride.installation import check_engine_installed
 from restride.reasons import Reason
-from restride.remote.protocol.tokens import token_variable
+from restride.remote.protocol.connections import token_variable
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _LEAST_MEMORY_BYTES = 1 << 20

@@ -1,7 +1,8 @@
 """NumPy's files: one array in .npy, several in .npz. Nothing is ever unpickled."""
 
+import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from numpy.lib import format as npy
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import Opening, Source, StoredTensor, loading
+from restride.io.atomic import replacing
 from restride.io.memory_map import map_read_only, open_weights, reading
 from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
@@ -20,6 +22,8 @@ from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
 
 NPY_SUFFIX, NPY_MAGIC = ".npy", b"\x93NUMPY"
+_USER_DEFINED = 2
+_MOST_NAME_BYTES = 0xFFFF
 
 
 def read(path: Path, opening: Opening) -> Source:
@@ -92,3 +96,21 @@ def _read_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
     with reading(path), error_context(member.filename), _parsing(), archive.open(member) as file:
         array = npy.read_array(file)
     return array if array.dtype.isnative else array.byteswap(inplace=True).view(array.dtype.newbyteorder("="))
+
+
+def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
+    """The same arrays give the same file. A type that NumPy lacks, such as bfloat16, is written as raw bytes."""
+    for name in arrays:
+        # zip cuts a name at a NUL, and NumPy looks "x.npy" up as the file that holds "x".
+        shadowed = name.endswith(".npy") and name.removesuffix(".npy") in arrays
+        if "\0" in name or len(f"{name}.npy".encode()) > _MOST_NAME_BYTES or shadowed:
+            raise InputError(
+                Reason.CANNOT_WRITE,
+                f"{sanitize(path)}: an .npz file cannot hold the name {sanitize(name)}. In Python, fill_inputs gives "
+                "it.",
+            )
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            plain = array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == _USER_DEFINED else array
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                npy.write_array(member, plain, allow_pickle=False)

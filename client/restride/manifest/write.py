@@ -11,7 +11,7 @@ from restride.mapping.tensor_map import TensorMap
 from restride.mapping.validate import losses, padding_of
 from restride.reasons import Reason
 from restride.recipes.planner import ExplainedMap, plan_map
-from restride.tensors.device_options import to_device
+from restride.tensors.device import to_device
 from restride.tensors.spec import copy_description
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.v1.tensor_pb2 import NamedTensor

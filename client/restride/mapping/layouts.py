@@ -19,8 +19,7 @@ from typing import NamedTuple
 from restride import limits
 from restride.mapping.boxes import Box, Boxes, cartesian_product, chained, inverses, run, simplified
 from restride.mapping.tensor_map import Part
-from restride.tensors.layout import Layout
-from restride.tensors.layout_change import extents
+from restride.tensors.layout import Layout, extents
 from restride.tensors.views import contiguous_strides
 
 Digits = Mapping[str, Box]

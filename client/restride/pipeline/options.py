@@ -7,8 +7,7 @@ from typing import Any, TypedDict
 from restride import arguments
 from restride.recipes.parse import RecipeArgument, load_recipe
 from restride.tensors import dtypes
-from restride.tensors.device import as_device
-from restride.tensors.device_options import as_option, is_option, to_option
+from restride.tensors.device import as_device, as_option, is_option, to_option
 from restride.v1.pack_pb2 import PackOptions
 
 

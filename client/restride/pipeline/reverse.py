@@ -1,23 +1,25 @@
 """Runs a recipe backwards: plans it forwards from the original model, for each rank, and inverts that map."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from restride.errors import InputError, error_context, sanitize, warn
 from restride.formats.source import Source, StoredTensor
+from restride.manifest.marks import SHARD_KEY
 from restride.manifest.write import Plan
+from restride.mapping.boxes import Boxes, are_same
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert_with_originals
-from restride.mapping.tensor_map import Output, TensorMap, with_dtype
+from restride.mapping.tensor_map import Output, TensorMap, keeps_tensors, with_dtype
 from restride.pipeline.describe import Description, describe, plan_model
 from restride.pipeline.evidence import evidence_of
-from restride.pipeline.provenance import check_belong_together, check_made_by
 from restride.pipeline.targets import TargetTensor, check_same, target_of
 from restride.reasons import Reason
 from restride.recipes.casting import check_not_quantized
 from restride.recipes.matching import dropped_names
 from restride.recipes.quantized.layers import quantized_layers
-from restride.tensors import casts
+from restride.tensors import casts, layout
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import spec_of
 from restride.tensors.ties import ties_of
@@ -34,7 +36,7 @@ def plan_backwards(
 
     The result is a model in its own right, so its manifest stores no conversion.
     """
-    check_belong_together(shards)
+    _check_belong_together(shards)
     original = describe(like, evidence_of(like) if options.recipe.preset else None)
     outputs: list[Output] = []
     given: list[tuple[int, StoredTensor]] = []
@@ -42,7 +44,7 @@ def plan_backwards(
         forwards, manifest, _ = _plan_forwards(original, options, rank, len(shards))
         with error_context(shard.title or (f"shard {rank}" if len(shards) > 1 else "the source")):
             pairs = _paired(forwards, _without_extras(shard, forwards, options.recipe), len(shards))
-            check_made_by(shard, forwards, [entry.layout for entry in manifest.tensors])
+            _check_made_by(shard, forwards, [entry.layout for entry in manifest.tensors])
         for output, tensor in pairs:
             name = f"{output.name} of rank {rank}" if len(shards) > 1 else output.name
             outputs.append(with_dtype(output, tensor.dtype)._replace(name=name))
@@ -171,3 +173,79 @@ def _origin(result: Output, given: Sequence[tuple[int, StoredTensor]]) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join([*map(sanitize, names[:_NAMED_SOURCES]), *(["..."] if len(names) > _NAMED_SOURCES else [])])
+
+
+def _check_belong_together(shards: Sequence[Source]) -> None:
+    """Prepared shards say which rank they are, and of which model."""
+    if not shards:
+        raise InputError(Reason.MISSING_SHARD, "the list of shards is empty.")
+    first, paths = None, set()
+    for rank, source in enumerate(shards):
+        title, path, manifest = source.title, source.path, source.manifest
+        if path and os.path.realpath(path) in paths:
+            raise InputError(Reason.SHARDS_MISMATCH, f"{sanitize(title)} is given twice. Give every rank once.")
+        paths.add(path and os.path.realpath(path))
+        own_rank, _, world = source.metadata.get(SHARD_KEY, "").partition("/")
+        if not (world.isdecimal() and len(world) < 20):
+            continue
+        own = f"{sanitize(title)} is rank {sanitize(own_rank)} of {world}"
+        if int(world) != len(shards):
+            reason = Reason.MISSING_SHARD if int(world) > len(shards) else Reason.SHARDS_MISMATCH
+            raise InputError(reason, f"{own}, but the list has {len(shards)}. Give every rank once, in rank order.")
+        if own_rank != str(rank):
+            raise InputError(Reason.SHARDS_MISMATCH, f"{own}, but it stands in place {rank}. Give them in rank order.")
+        if manifest and manifest.HasField("shard"):
+            first = first or manifest
+            if (manifest.sources, manifest.file.config_json) != (first.sources, first.file.config_json):
+                raise InputError(Reason.SHARDS_MISMATCH, f"{own} of another model than the shards before it.")
+            if _steps(manifest) != _steps(first):
+                raise InputError(Reason.SHARDS_MISMATCH, f"{own}, but from another recipe than the shards before it.")
+
+
+def _check_made_by(source: Source, forwards: TensorMap, layouts: Sequence[str]) -> None:
+    """Refuses to invert `forwards`, whose outputs have these layouts, on a file that was made in another way."""
+    if source.made_by is None:
+        return
+    for name in _in_other_layouts(source, forwards, layouts) or _made_otherwise(source.made_by, forwards):
+        raise InputError(
+            Reason.TARGET_MISMATCH,
+            f"its manifest says that {sanitize(name)} was made by another recipe than this one, so reverse would "
+            "misplace its values. Use the recipe that made it, or restore.",
+        )
+
+
+def _in_other_layouts(source: Source, forwards: TensorMap, layouts: Sequence[str]) -> list[str]:
+    stated = {tensor.name: layout.parse(tensor.layout) for tensor in source.tensors if tensor.layout}
+    pairs = ((output.name, text) for output, text in zip(forwards.outputs, layouts, strict=True) if text)
+    return [name for name, text in pairs if name in stated and layout.parse(text).reorders(stated[name])]
+
+
+def _made_otherwise(recorded: TensorMap, forwards: TensorMap) -> Iterator[str]:
+    """The outputs that the two maps fill differently, apart from casts, if both start from one model.
+
+    A file that was converted twice records only the second step. One that was merely saved or cast records nothing.
+    """
+    own, other = ({(source.name, source.spec.shape) for source in side.inputs} for side in (recorded, forwards))
+    if not (own <= other or other <= own) or keeps_tensors(recorded):
+        return
+    firsts = {source.name: forwards.inputs[forwards.untied(at)].name for at, source in enumerate(forwards.inputs)}
+
+    def reads(tensor_map: TensorMap, output: Output) -> dict[str, Boxes]:
+        found: dict[str, Boxes] = {}
+        for source, boxes in output.parts:
+            if isinstance(source, int) and boxes:
+                name = tensor_map.inputs[source].name
+                first = firsts.get(name) or firsts.get(tensor_map.inputs[tensor_map.untied(source)].name, name)
+                found[first] = found.get(first, ()) + boxes
+        return found
+
+    made = {output.name: output for output in recorded.outputs}
+    for output in forwards.outputs:
+        if output.name in made:
+            was, would_be = reads(recorded, made[output.name]), reads(forwards, output)
+            if was.keys() != would_be.keys() or not all(are_same(was[name], would_be[name]) for name in was):
+                yield output.name
+
+
+def _steps(manifest: Manifest) -> dict[str, tuple[str, str]]:
+    return {entry.name: (entry.layout, entry.steps) for entry in manifest.tensors}

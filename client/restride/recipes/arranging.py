@@ -18,8 +18,7 @@ from restride.recipes.steps import Member, Steps, check_total, check_unit_letter
 from restride.tensors import layout
 from restride.tensors import quantization as quantized
 from restride.tensors.device import checked, from_message
-from restride.tensors.layout import Axis, Layout
-from restride.tensors.layout_change import LayoutChange, check_rank, letters_in, logical_sizes, shape_of
+from restride.tensors.layout import Axis, Layout, LayoutChange, check_rank, letters_in, logical_sizes, shape_of
 from restride.tensors.spec import Shape, TensorSpec, packed_data, spec_of
 from restride.v1.tensor_pb2 import NamedTensor, Quantization, Tensor
 

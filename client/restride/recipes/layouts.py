@@ -6,14 +6,21 @@ from dataclasses import dataclass
 from restride.errors import InputError, prefixed, sanitize
 from restride.reasons import Reason
 from restride.recipes.gates import Cell, gru_cells, target_gates
-from restride.recipes.presets import Lacking, blocking_of, effect, load_preset, transform_applied, transform_for
+from restride.recipes.presets import (
+    Lacking,
+    blocking_of,
+    effect,
+    load_preset,
+    remaining,
+    transform_applied,
+    transform_for,
+)
 from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
 from restride.recipes.quantized.strays import stray_scales
 from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role, unknown
 from restride.recipes.roles.conventions import CONVENTIONS
 from restride.recipes.roles.inference import RoleInference, weight_rank
 from restride.recipes.roles.layers import MAGNITUDES, split_name
-from restride.recipes.transforms import remaining
 from restride.recipes.undecided import (
     Undecided,
     for_blocked,
@@ -24,7 +31,7 @@ from restride.recipes.undecided import (
     refusal,
 )
 from restride.tensors import layout
-from restride.tensors.layout_change import shape_of
+from restride.tensors.layout import shape_of
 from restride.v1.evidence_pb2 import TensorOrigin
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.recipe_pb2 import Transform

@@ -20,8 +20,7 @@ from restride.recipes.growth import check_growth
 from restride.recipes.layouts import LayoutDecision
 from restride.recipes.matching import Group
 from restride.recipes.patterns import filled
-from restride.recipes.quantized.companions import Made, check_companions
-from restride.recipes.quantized.cuts import check_cuts
+from restride.recipes.quantized.companions import Made, check_companions, check_cuts
 from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
 from restride.recipes.renaming import Renamer
 from restride.recipes.rules import invalid, steps_of

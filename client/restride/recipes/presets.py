@@ -12,7 +12,7 @@ A framework's preset also has `gru_gates`: the order of a GRU's reset, update an
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from restride.recipes.roles.candidates import (
     pytorch_order,
 )
 from restride.tensors import layout
+from restride.tensors.layout import Axis
 from restride.v1.evidence_pb2 import TensorOrigin
 from restride.v1.recipe_pb2 import Transform
 from restride.v1.tensor_pb2 import Tensor
@@ -38,6 +39,13 @@ from restride.v1.tensor_pb2 import Tensor
 NAMES = tuple(sorted(path.stem for path in (data.FOLDER / "presets").glob("*.toml")))
 
 _AXIS = re.compile(r"\(\w+\)|\w")
+_LAYERS = {
+    Role.DENSE: "dense layer",
+    Role.DENSE_IO: "dense layer",
+    Role.CONV: "convolution",
+    Role.DEPTHWISE: "depthwise convolution",
+    Role.CONV_TRANSPOSE: "transposed convolution",
+}
 
 
 class Lacking(NamedTuple):
@@ -130,15 +138,6 @@ def effect(transform: Transform) -> Hashable:
     return tuple(part.translate(by_position) for part in parts)
 
 
-_LAYERS = {
-    Role.DENSE: "dense layer",
-    Role.DENSE_IO: "dense layer",
-    Role.CONV: "convolution",
-    Role.DEPTHWISE: "depthwise convolution",
-    Role.CONV_TRANSPOSE: "transposed convolution",
-}
-
-
 def _reordered(source: str, order: str, stored: str) -> str:
     """An entry's `from`, which may split an axis, for a tensor that lies in `stored` and not in `order`."""
     if source == order:
@@ -151,3 +150,41 @@ def _reordered(source: str, order: str, stored: str) -> str:
         )
     axes = dict(zip(order, _AXIS.findall(source), strict=True))
     return "".join(axes[letter] for letter in stored)
+
+
+def remaining(applied: Transform | None, wanted: Transform | None) -> Transform | None:
+    """Both start from the same array. The result starts from what `applied` made, and ends where `wanted` does.
+
+    They may spell that array differently. If one has `(CM)IHW` and the other `OIHW`, O stands for CM throughout.
+    """
+    if applied is None:
+        return wanted
+    if wanted is None:
+        wanted = Transform(source_layout=applied.source_layout, target_layout=applied.source_layout)
+    ours: dict[str, str] = {}
+    theirs: dict[str, str] = {}
+    for own, other in zip(*(layout.parse(each.source_layout).axes for each in (applied, wanted)), strict=True):
+        if len(own.letters) == len(other.letters):
+            ours.update(zip(own.letters, other.letters, strict=True))
+        elif len(own.letters) == 1:
+            ours[own.letters] = other.letters
+        else:
+            theirs[other.letters] = own.letters
+    source, target = _respelled(applied.target_layout, ours), _respelled(wanted.target_layout, theirs)
+    flip = {ours.get(letter, letter) for letter in applied.flip} ^ set(wanted.flip)
+    if source == target and not flip:
+        return None
+    sizes = {**{ours.get(letter, letter): size for letter, size in applied.sizes.items()}, **wanted.sizes}
+    return Transform(source_layout=source, target_layout=target, sizes=sizes, flip=sorted(flip))
+
+
+def _respelled(text: str, letters: Mapping[str, str]) -> str:
+    axes = [
+        Axis("".join(letters.get(letter, letter) for letter in axis.letters), axis.block)
+        for axis in layout.parse(text).axes
+    ]
+    if any(axis.block and len(axis.letters) > 1 for axis in axes):
+        raise InputError(
+            Reason.LAYOUT_MISMATCH, f"its groups cannot be blocked as {text}. Give it a rule with from and to."
+        )
+    return "".join(map(str, axes))

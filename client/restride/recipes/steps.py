@@ -9,8 +9,7 @@ from restride.reasons import Reason
 from restride.recipes.growth import check_growth
 from restride.recipes.selections import Indices, Piece, Selection, concatenate, take
 from restride.tensors import layout
-from restride.tensors.layout import Layout
-from restride.tensors.layout_change import letters_in
+from restride.tensors.layout import Layout, letters_in
 from restride.v1.recipe_pb2 import Transform
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.tensors.dtypes import DType
-from restride.tensors.layout import Axis, Layout, parse
-from restride.tensors.layout_change import LayoutChange, letters_in
+from restride.tensors.layout import Axis, Layout, LayoutChange, letters_in, parse
 from restride.tensors.spec import Shape
 from restride.v1.tensor_pb2 import Quantization
 

@@ -6,12 +6,36 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from restride.tensors.device import TORCH_TYPES, Device, DeviceType, misspelt, parse_index, parse_torch, without_type
+from restride import limits
+from restride.errors import InputError, sanitize
+from restride.reasons import Reason
+from restride.tensors.device import (
+    TORCH_TYPES,
+    ConvertedDevice,
+    Device,
+    DeviceType,
+    checked,
+    misspelt,
+    parse_index,
+    parse_torch,
+    to_option,
+    without_type,
+)
 
 CPU, CUDA, HIP, TPU = DeviceType.CPU, DeviceType.CUDA, DeviceType.HIP, DeviceType.TPU
 
 Extras = Mapping[str, str]
 """What a spelling says besides the device, such as a stream or a job."""
+_TENSORFLOW_PLACES = ("job", "replica", "task")
+_DLPACK = {
+    1: ("kDLCPU", CPU),
+    2: ("kDLCUDA", CUDA),
+    4: ("kDLOpenCL", DeviceType.OPENCL),
+    7: ("kDLVulkan", DeviceType.VULKAN),
+    8: ("kDLMetal", DeviceType.METAL),
+    10: ("kDLROCM", HIP),
+    14: ("kDLOneAPI", DeviceType.XPU),
+}
 
 
 class ParsedDevice(NamedTuple):
@@ -102,9 +126,6 @@ def _write_megengine(name: str, index: int | None, extras: Extras) -> Spelling:
     return Spelling(f"{name}{'x' if index is None else index}{stream}", index, ("stream",))
 
 
-_TENSORFLOW_PLACES = ("job", "replica", "task")
-
-
 def _read_tensorflow(text: str) -> ParsedDevice:
     examples = "/gpu:1, /device:GPU:1 or /job:worker/task:0/device:CPU:0"
     if printed := re.fullmatch(r"(?:Physical|Logical)Device\(name='([^']+)', device_type='\w+'\)", text):
@@ -140,17 +161,6 @@ def _read_jax(text: str) -> ParsedDevice:
     )
 
 
-_DLPACK = {
-    1: ("kDLCPU", CPU),
-    2: ("kDLCUDA", CUDA),
-    4: ("kDLOpenCL", DeviceType.OPENCL),
-    7: ("kDLVulkan", DeviceType.VULKAN),
-    8: ("kDLMetal", DeviceType.METAL),
-    10: ("kDLROCM", HIP),
-    14: ("kDLOneAPI", DeviceType.XPU),
-}
-
-
 def _read_dlpack(text: str) -> ParsedDevice:
     code = _match("dlpack", r"kDL\w+|(\d+)", text, "kDLCUDA or its code, 2, with the index beside it")[1]
     return ParsedDevice(_device("dlpack", _DLPACK[int(code)][0] if code and int(code) in _DLPACK else text))
@@ -175,3 +185,33 @@ DIALECTS = {
     "dlpack": Dialect(dict(_DLPACK.values()), _read_dlpack, _write_beside),
     "onnxruntime": Dialect({"cpu": CPU, "cuda": CUDA, "gpu": CUDA}, _read_onnxruntime, _write_beside, 32767),
 }
+
+
+def respell(text: str, index: int | None, source: str, target: str) -> ConvertedDevice:
+    limits.DEVICE_LENGTH.check(len(text))
+    reader, writer = _dialect(source), _dialect(target)
+    device, extras = reader.read(text)
+    if index is not None:
+        if device.index not in (None, index):
+            raise InputError(
+                Reason.INVALID_DEVICE_INDEX, f"{sanitize(text)} has index {device.index}, but index is {index}."
+            )
+        device = checked(Device(device.type, index))
+    name = next((name for name, kind in writer.types.items() if kind == device.type), None)
+    if name is None:
+        raise InputError(Reason.UNSUPPORTED_DEVICE, f"{target} has no name for a device of type {device.type.name}.")
+    if (device.index or 0) > writer.highest_index:
+        raise InputError(
+            Reason.INVALID_DEVICE_INDEX,
+            f"{target} would wrap index {device.index} to another device. Its highest is {writer.highest_index}.",
+        )
+    spelling = writer.write(name, device.index, extras)
+    lost = [f"index {device.index}"] if spelling.index != device.index else []
+    lost += [f"{key} {value}" for key, value in extras.items() if key not in spelling.kept]
+    return ConvertedDevice(spelling.text, spelling.index, device, to_option(device), lost)
+
+
+def _dialect(name: str) -> Dialect:
+    if name not in DIALECTS:
+        raise InputError(Reason.UNKNOWN_DIALECT, f"dialect {sanitize(name)} is not one of {', '.join(DIALECTS)}.")
+    return DIALECTS[name]

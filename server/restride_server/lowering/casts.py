@@ -20,8 +20,7 @@ from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.tensors import casts, dtypes, layout
 from restride.tensors.dtypes import DType
-from restride.tensors.layout import Axis, Layout
-from restride.tensors.layout_change import extents, letters_in
+from restride.tensors.layout import Axis, Layout, extents, letters_in
 from restride.tensors.spec import TensorSpec
 from restride.v1 import layout_pb2
 from restride.v1.tensor_pb2 import Tensor

@@ -10,11 +10,17 @@ delay the call at the head:
 
 Say the limit is 100 MiB and the reserve 16. A job of 60 runs, and one of 70 waits. A job of 20 starts at once, since
 70 + 20 fit together. A second job of 20 waits, though 20 are free. A job of 1 runs in the reserve.
+
+A call that waits can hold memory that no lease covers: its request, half of a message, or data that its client sent
+early and gRPC has buffered. gRPC reports none of that, so the process is measured instead.
 """
 
 import asyncio
 import itertools
+import time
 from bisect import insort
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +28,9 @@ from restride.errors import Error, InputError
 from restride.reasons import Reason
 
 _RESERVE_SHARES = 8
+_CHECK_SECONDS = 0.01
+# The fewest bytes that refusing one call is assumed to free.
+_FREED_BYTES = 2 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -152,3 +161,41 @@ def queue_full(cause: str) -> Error:
 
 def spelled(size_bytes: int) -> str:
     return f"{size_bytes / (1 << 20):.1f}".removesuffix(".0") + f" MiB ({size_bytes} bytes)"
+
+
+class Shedder:
+    def __init__(self, excess_bytes: Callable[[], int]) -> None:
+        self._excess_bytes = excess_bytes
+        self._waits: dict[asyncio.Timeout, tuple[bool, float]] = {}
+        self._check: asyncio.TimerHandle | None = None
+
+    @asynccontextmanager
+    async def watching(self, is_admitted: bool = False) -> AsyncIterator[None]:
+        """The block may be cut short with QUEUE_FULL. Admitted calls go last, and otherwise the newest go first."""
+        wait = asyncio.timeout(None)
+        try:
+            async with wait:
+                self._waits[wait] = not is_admitted, time.monotonic()
+                self._check_later()
+                yield
+        except TimeoutError:
+            if not wait.expired():
+                raise
+            raise queue_full("the calls that wait have filled its memory") from None
+        finally:
+            self._waits.pop(wait, None)
+
+    def _check_later(self) -> None:
+        if self._waits and not self._check:
+            self._check = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._shed, time.monotonic())
+
+    def _shed(self, last_check: float) -> None:
+        self._check = None
+        # A call that is only passing through holds next to nothing.
+        lasting = [wait for wait, (_, start) in self._waits.items() if start <= last_check]
+        if lasting and (excess_bytes := self._excess_bytes()) > 0:
+            lasting.sort(key=self._waits.__getitem__, reverse=True)
+            for wait in lasting[: 1 + excess_bytes // _FREED_BYTES]:
+                del self._waits[wait]
+                wait.reschedule(0)
+        self._check_later()

@@ -1,13 +1,17 @@
 """From a request as it came over the wire to a checked job. Nothing here needs a connection."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from restride import limits
 from restride.errors import InputError
 from restride.reasons import Reason
 from restride.remote.protocol import frames
+from restride.remote.protocol.features import too_old
 from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import RequestHeader
@@ -15,13 +19,14 @@ from restride.v1.service_pb2 import GetServerInfoResponse
 from restride_server.kernel import allocate
 from restride_server.rpc.request_size import check_tensors_fit
 from restride_server.rpc.settings import Settings
-from restride_server.rpc.unknown_fields import check_all_fields, check_own_fields
 from restride_server.service.handlers import plan_job
 from restride_server.service.job import Job
 
 _BY_FIELD = {field.name: operation for operation, field in frames.HEADER_FIELDS.items()}
 _QUICK_BYTES = 2048
 _ALIGNMENT_BYTES = 64
+# These are data that other programs and later versions write, and that the server passes on.
+_OPEN_MESSAGES = {"restride.v1.DeviceOption", "restride.v1.Manifest"}
 
 
 class PlannedCall(NamedTuple):
@@ -96,3 +101,34 @@ def allocate_outputs(sizes_bytes: Sequence[int]) -> list[Array]:
         outputs.append(block[begin : begin + size_bytes])
         begin += size_bytes + -size_bytes % _ALIGNMENT_BYTES
     return outputs
+
+
+def check_own_fields(message: Message) -> None:
+    """Looks no deeper than the message itself."""
+    if len(unknown := UnknownFieldSet(message)):
+        field = f"field {unknown[0].field_number} of {message.DESCRIPTOR.full_name}"
+        raise too_old("the server", f"it does not know {field}")
+
+
+def check_all_fields(message: Message) -> None:
+    if message.DESCRIPTOR.full_name in _OPEN_MESSAGES or not _has_unknown_fields(message):
+        return
+    check_own_fields(message)
+    for field, value in message.ListFields():
+        for inner in _as_many(value) if field.message_type else ():
+            if isinstance(inner, Message):
+                check_all_fields(inner)
+
+
+def _has_unknown_fields(message: Message) -> bool:
+    """At any depth. The protobuf runtime finds this out far faster than a walk in Python."""
+    known = type(message)()
+    known.CopyFrom(message)
+    known.DiscardUnknownFields()
+    return bool(known.ByteSize() != message.ByteSize())
+
+
+def _as_many(value: Any) -> Iterable[object]:
+    if isinstance(value, Message):
+        return [value]
+    return value.values() if isinstance(value, Mapping) else value

@@ -5,12 +5,11 @@ import gc
 
 from restride.remote.protocol import memfd
 from restride_server.rpc import memory, metrics
-from restride_server.rpc.admission import Budget
+from restride_server.rpc.admission import Budget, Shedder
 from restride_server.rpc.intake import Intake
 from restride_server.rpc.processes.forks import Forks
 from restride_server.rpc.segments import Segments
 from restride_server.rpc.settings import Settings
-from restride_server.rpc.shedding import Shedder
 from restride_server.rpc.threads import Threads
 
 # Getting memory back takes as long as a copy, so a short pause between calls must not return it.

@@ -9,9 +9,8 @@ import grpc
 
 from restride.errors import Error, InputError
 from restride.reasons import Reason
-from restride.remote.protocol.connections import SERVICE
+from restride.remote.protocol.connections import SERVICE, check_pair, read_pem
 from restride.remote.protocol.models import MODEL_SERVICE
-from restride.remote.protocol.pem import check_pair, read_pem
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.resources import Resources
 from restride_server.rpc.settings import Settings

@@ -15,7 +15,7 @@ import numpy as np
 from restride.errors import InputError
 from restride.reasons import Reason
 from restride.remote.protocol import memfd
-from restride.remote.protocol.handshake import HANDSHAKE_SECONDS, SECRET_BYTES, SOCKET_PREFIX
+from restride.remote.protocol.memfd import HANDSHAKE_SECONDS, SECRET_BYTES, SOCKET_PREFIX
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import Placement, SharedMemoryOffer
 

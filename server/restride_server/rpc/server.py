@@ -19,9 +19,8 @@ from prometheus_client import start_http_server
 
 from restride.errors import Error, InputError, sanitize
 from restride.reasons import Reason
-from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, is_loopback
+from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, bearer, is_loopback
 from restride.remote.protocol.models import MODEL_SERVICE
-from restride.remote.protocol.tokens import bearer
 from restride_server.kernel import kernel_path
 from restride_server.rpc import memory
 from restride_server.rpc.handlers import restride_service

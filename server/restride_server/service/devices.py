@@ -1,9 +1,8 @@
 """The handlers of DeviceToOption, OptionToDevice and ConvertDevice."""
 
-from restride.tensors.device import from_message, parse_torch, to_message
-from restride.tensors.device_options import to_device, to_option
+from restride.tensors.device import from_message, parse_torch, to_device, to_message, to_option
 from restride.v1 import device_pb2 as messages
-from restride_server.devices.respell import respell
+from restride_server.devices.dialects import respell
 from restride_server.service.job import Job
 
 

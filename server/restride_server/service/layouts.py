@@ -10,15 +10,14 @@ from restride.recipes.steps import Steps
 from restride.tensors import layout
 from restride.tensors.device import DeviceType, checked, from_message
 from restride.tensors.dtypes import DType
-from restride.tensors.layout_change import check_axes
+from restride.tensors.layout import check_axes
 from restride.tensors.spec import TensorSpec, spec_of
 from restride.v1.device_pb2 import Device
 from restride.v1.layout_pb2 import ConvertLayoutRequest, ConvertLayoutResponse, RelayoutRequest, RelayoutResponse
 from restride.v1.tensor_pb2 import NamedTensor, Tensor
 from restride_server.kernel import Copy, Input, Output
 from restride_server.lowering.casts import plan_with_cast, target_dtype
-from restride_server.lowering.lower import lower
-from restride_server.lowering.relayout import plan_relayout
+from restride_server.lowering.relayout import lower, plan_relayout
 from restride_server.lowering.strided import StridedView, contiguous, destination_view, source_view
 from restride_server.service.job import Job, copy_job
 

@@ -1,14 +1,15 @@
 """Turns one Caffe2 net, binary or text, into a Graph and its stored blobs."""
 
 import functools
+import re
 
 import numpy as np
+from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from restride import limits
-from restride.errors import InputError, error_context
+from restride.errors import InputError, error_context, sanitize
 from restride.formats import wire
-from restride.formats.caffe2.text import parse_text
 from restride.formats.caffe2.values import COPIES, GIVEN_FILLS, Values, given_tensor, sizes, values_in
 from restride.formats.model import Describer, Model
 from restride.formats.model_file import Content, Encoding, not_a_model
@@ -20,6 +21,8 @@ from restride.v1.graph_pb2 import GRAPH_FORMAT_CAFFE2, Attribute, Graph, Node
 
 _SCHEMA = wire.Schema(Caffe2Net, Caffe2Net, Caffe2Argument, ("floats", "ints", "s", "strings"))
 _NUMBERS = {"floats": np.float32, "ints": np.int64}
+_FIRST_FIELD = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:#[^\n]*+\s*+)*\w++\s*+[:{<]")
+_OPERATOR = re.compile(r"op(?<!\wop)[\s:]*+[{<]")
 
 
 def parse_net(content: Content) -> Model:
@@ -123,3 +126,31 @@ class _Converter:
         into.strings.extend(run.payload().tobytes() for run in self._parsed.runs(argument, "strings"))
         for run in self._parsed.runs(argument, "s"):
             into.s = run.payload().tobytes()
+
+
+def parse_text(data: Array) -> Caffe2Net:
+    if not _FIRST_FIELD.match(data.data):
+        raise not_a_model("the content is text of another format")
+    try:
+        text = str(data.data, "utf-8-sig")
+    except UnicodeDecodeError:
+        raise not_a_model("the content is text, but not UTF-8") from None
+    operators = len(_OPERATOR.findall(text))
+    limits.GRAPH_NODES.check(operators)
+    net = Caffe2Net()
+    try:
+        # Text with no operator is an empty net only if it holds nothing else.
+        text_format.Parse(text, net, allow_unknown_field=operators > 0)
+    except RecursionError:
+        raise InputError(
+            Reason.LIMIT_EXCEEDED, f"found more than {limits.GRAPH_DEPTH.most} levels of nesting."
+        ) from None
+    except (text_format.ParseError, ValueError) as error:
+        raise not_a_model(f"the text does not parse ({_cause(error)})") from None
+    return net
+
+
+def _cause(error: Exception) -> str:
+    # The library quotes the whole line before the cause, and a line may hold megabytes.
+    where, _, rest = str(error).partition(" : ")
+    return sanitize(f"line {where.split(':')[0]}: {rest.rpartition(chr(39) + ': ')[2]}" if rest else error).rstrip(".")

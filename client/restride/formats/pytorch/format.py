@@ -10,6 +10,7 @@ from restride.arrays.pytorch import from_torch, torch_quantization
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.contents import Contents
 from restride.formats.pytorch.loading import (
+    Opaque,
     distributed_tensors,
     import_torch,
     load_checkpoint,
@@ -17,7 +18,6 @@ from restride.formats.pytorch.loading import (
 )
 from restride.formats.pytorch.nesting import holds_tensors, leaves, unwrap
 from restride.formats.pytorch.saving import pickled_state_dict, write_archive
-from restride.formats.pytorch.stand_ins import Opaque
 from restride.formats.source import Opening, Source, StoredTensor, loading
 from restride.io.atomic import replacing
 from restride.io.memory_map import reading

@@ -8,8 +8,7 @@ from typing import Any
 from restride import limits
 from restride.arrays.pytorch import is_torch
 from restride.errors import InputError, sanitize, warn
-from restride.formats.pytorch.loading import needs_code
-from restride.formats.pytorch.stand_ins import Opaque
+from restride.formats.pytorch.loading import Opaque, needs_code
 from restride.reasons import Reason
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")

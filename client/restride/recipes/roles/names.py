@@ -1,6 +1,10 @@
-"""Finds roles from names, sibling tensors and config.json, for a model that has no graph."""
+"""Finds roles from names, sibling tensors and config.json, for a model that has no graph.
+
+Such a name promises no order of the axes, so only shapes can show one.
+"""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -10,11 +14,15 @@ from restride.recipes.roles.config import Config
 from restride.recipes.roles.convolutions import Convolutions
 from restride.recipes.roles.groups import Groups
 from restride.recipes.roles.layers import MAGNITUDES, WEIGHTS, Layer, gather_layers, split_name
-from restride.recipes.roles.matrices import Matrices
-from restride.recipes.roles.spellings import Spellings
+from restride.recipes.roles.matrices import Matrices, order_by_shape
 
 _TORCH_MATRICES = re.compile(r"(in|q|k|v)_proj_weight|weight_(ih|hh|hr)(_l\d+)?(_reverse)?")
 """The matrices of MultiheadAttention and of the recurrent layers, which PyTorch applies as Linear does."""
+_PARAMETER = re.compile(
+    r"(?<![a-z])(?:(?P<weight>w|weights?|convolutions?|filters?)|(?P<bias>b|bias|biases))(?![a-z])", re.IGNORECASE
+)
+_SEPARATORS = re.compile(r"[./]+")
+_USUAL_WINDOW = 7
 
 
 class NameInference:
@@ -49,7 +57,7 @@ class NameInference:
         return self._spellings.infer(name, shape)
 
     @cached_property
-    def _spellings(self) -> Spellings:
+    def _spellings(self) -> "Spellings":
         return Spellings(self._shapes, self._config)
 
     def _weight(self, layer: Layer) -> InferenceResult:
@@ -69,3 +77,71 @@ class NameInference:
         if "convolution" in vocabulary.kinds("module", layer.own_name):
             return by_name(Role.CONV, "that it is a convolution")
         return either((Role.OTHER, Role.CONV), "it is empty, and its name is not a known one")
+
+
+class Spellings:
+    def __init__(self, shapes: Mapping[str, Shape], config: Config) -> None:
+        claims = defaultdict(list)
+        for name in shapes:
+            if respelled := _in_pytorchs_spelling(name):
+                claims[respelled].append(name)
+        unique = {names[0]: respelled for respelled, names in claims.items() if len(names) == 1}
+        layers = gather_layers({respelled: shapes[name] for name, respelled in unique.items()})
+        self._layers = {
+            name: layers[respelled.removesuffix("weight").removesuffix(".")]
+            for name, respelled in unique.items()
+            if respelled.endswith("weight")
+        }
+        self._convolutions = Convolutions(layers.values(), config)
+        self._groups = Groups(layers.values(), config)
+        self._orders: dict[Role, str] = {}
+        """The orders that this model's matrices show, each with one that shows it."""
+        for name, layer in self._layers.items():
+            if len(layer.weight) == 2 and (shown := order_by_shape(layer)):
+                self._orders.setdefault(shown.candidates[0].role, name)
+
+    def infer(self, name: str, shape: Shape) -> InferenceResult:
+        layer = self._layers.get(name)
+        if layer is None and len(shape) > 2 and shape.count(1) >= len(shape) - 1:
+            return single(Role.OTHER, "a vector that is shaped to broadcast")
+        if layer is None or 0 in shape:
+            return unknown(shape, "its name is not that of a layer's weight")
+        if len(shape) == 2:
+            return self._matrix(layer)
+        if _may_begin_with_window(layer):
+            roles = (Role.OTHER, Role.CONV, Role.CONV_TRANSPOSE)
+            return either(roles, "its window may come first, as in TensorFlow. If so, give from and to")
+        return self._groups.refine(layer, self._convolutions.infer(layer))
+
+    def _matrix(self, layer: Layer) -> InferenceResult:
+        if shown := order_by_shape(layer):
+            return shown
+        if layer.bias_length == layer.weight[0] and len(self._orders) == 1:
+            ((role, example),) = self._orders.items()
+            return single(role, f"stored in the same order as {example}")
+        own = vocabulary.kinds("module", layer.own_name)
+        if not layer.bias_length and list(own)[-1:] == ["embedding"]:
+            return by_name(Role.EMBEDDING, own["embedding"])
+        return unknown(layer.weight, "neither its name nor a bias tells the order of its axes")
+
+
+def _in_pytorchs_spelling(name: str) -> str | None:
+    """conv1.weight for conv1_w, conv1/W:0, w_conv1 or a bare conv1, and 2.bias for b2."""
+    path, _, last = _SEPARATORS.sub(".", name.removesuffix(":0")).rpartition(".")
+    if words := list(_PARAMETER.finditer(last)):
+        word = words[-1]
+        last, parameter = (last[: word.start()] + last[word.end() :]).strip("_"), word.lastgroup
+    elif any(word.startswith(("conv", "deconv")) for word in vocabulary.words(last)[-1:]):
+        parameter = "weight"
+    else:
+        return None
+    return ".".join(filter(None, (path, last, parameter))) if "parametrizations" not in name else None
+
+
+def _may_begin_with_window(layer: Layer) -> bool:
+    *leading, inputs, outputs = shape = layer.weight
+    if layer.bias_length == outputs and outputs not in shape[:2]:
+        return True
+    if len(leading) > 1 and len(set(leading)) == 1 and inputs != outputs:
+        return True
+    return max(shape[2:]) > max(_USUAL_WINDOW, *leading)

@@ -4,6 +4,10 @@ import ctypes
 import os
 import sys
 
+SOCKET_PREFIX = "restride-"
+SECRET_BYTES = 16
+"""The length of a ticket, a proof and a segment's key."""
+HANDSHAKE_SECONDS = 5.0
 _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 SUPPORTED = hasattr(_LIBC, "memfd_create")
 

@@ -1,4 +1,4 @@
-"""One remote call, as the unary and the streaming way both see it."""
+"""One remote call, and its simplest way to go: one message each way, with the data inside."""
 
 import time
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ from restride.cancellation import Cancellation
 from restride.errors import Error, InputError, out_of_memory
 from restride.reasons import Reason
 from restride.remote.protocol.features import check_confirmed
-from restride.remote.protocol.frames import REQUEST_BYTES_KEY
+from restride.remote.protocol.frames import REQUEST_BYTES_KEY, parse
 from restride.remote.protocol.operations import Operation, Request, Response
 from restride.remote.protocol.statuses import error_from
+from restride.remote.transport.channels import Endpoint
 from restride.tensors.dtypes import Array
 from restride.tensors.views import aligned
 
@@ -71,3 +72,38 @@ def aligned_empty(size_bytes: int, alignment_bytes: int) -> Array:
     except MemoryError:
         raise out_of_memory(size_bytes, "a result") from None
     return aligned(block, size_bytes, alignment_bytes)
+
+
+def call_unary(endpoint: Endpoint, call: ClientCall[Request, Response]) -> tuple[Response, Sequence[Array]]:
+    operation, request = call.operation, call.request
+    if call.inputs:
+        request = operation.request_type()
+        request.CopyFrom(call.request)
+        for tensor, buffer in zip(operation.inputs(request), call.inputs, strict=True):
+            tensor.data = buffer.tobytes()
+    method, message = endpoint.unary[operation], request.SerializeToString()
+    try:
+        if call.cancellation is None:
+            reply, rpc = method.with_call(message, call.seconds_left(), call.metadata_with(message))
+        else:
+            rpc = method.future(message, call.seconds_left(), call.metadata_with(message))
+            try:
+                with call.cancellation.stopping(rpc.cancel):
+                    rpc.exception()
+            except grpc.FutureCancelledError:
+                call.cancellation.check()
+            finally:
+                rpc.cancel()
+            reply = rpc.result()
+    except grpc.RpcError as failure:
+        raise call.error_from(failure, endpoint.address) from None
+    check_confirmed(rpc, endpoint.address)
+
+    response = parse(operation.response_type, reply)
+    tensors = operation.outputs(response)
+    results = [tensor.data for tensor in tensors]
+    outputs = call.outputs_of([len(result) for result in results])
+    for tensor, result, output in zip(tensors, results, outputs, strict=True):
+        output.data[:] = result
+        tensor.ClearField("data")
+    return response, outputs

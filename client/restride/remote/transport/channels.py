@@ -15,8 +15,7 @@ import grpc
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.remote.protocol import operations
-from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, is_loopback
-from restride.remote.protocol.pem import check_pair, read_pem
+from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, check_pair, is_loopback, read_pem
 from restride.remote.transport.tls import Tls, tls_from_environment
 
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"

@@ -15,17 +15,16 @@ from restride.errors import Error, InputError, sanitize
 from restride.mapping.interfaces import Engine
 from restride.reasons import Reason
 from restride.remote.protocol import features, memfd
+from restride.remote.protocol.connections import bearer
 from restride.remote.protocol.frames import HEADER_FIELDS
 from restride.remote.protocol.operations import Operation, Request, Response
 from restride.remote.protocol.statuses import CUT_MARK
-from restride.remote.protocol.tokens import bearer
 from restride.remote.transport import shared_memory as shm
-from restride.remote.transport.call import ClientCall, aligned_empty
+from restride.remote.transport.call import ClientCall, aligned_empty, call_unary
 from restride.remote.transport.channels import Dialer, Endpoint, Rotation, TlsChoice, parse_addresses
 from restride.remote.transport.engine import RemoteEngine
 from restride.remote.transport.interface import Models, Session
 from restride.remote.transport.stream import call_exchange
-from restride.remote.transport.unary import call_unary
 from restride.tensors.dtypes import Array
 from restride.tensors.views import is_dense, span
 

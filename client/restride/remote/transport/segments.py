@@ -5,15 +5,21 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
 
 from restride.remote.protocol import memfd
-from restride.remote.protocol.handshake import HANDSHAKE_SECONDS, SECRET_BYTES, SOCKET_PREFIX
+from restride.remote.protocol.memfd import HANDSHAKE_SECONDS, SECRET_BYTES, SOCKET_PREFIX
 from restride.remote.transport.call import address_of
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import SharedMemoryOffer
+
+# Starting a thread takes as long as copying a megabyte.
+_BYTES_PER_THREAD = 4 << 20
+_MOST_THREADS = 4
 
 
 class Segment:
@@ -105,3 +111,25 @@ def _hung_up(connection: socket.socket) -> bool:
         return False
     except OSError:
         return True
+
+
+def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
+    """Copies the first 1-D array of each pair to the second."""
+    large = [pair for pair in pairs if len(pair[0]) >= _BYTES_PER_THREAD // 4]
+    worth = sum(len(source) for source, _ in large) // _BYTES_PER_THREAD
+    threads = min(worth, _MOST_THREADS, len(os.sched_getaffinity(0)))
+    if threads < 2:
+        return _copy_share(pairs, 0, 1)
+    with ThreadPoolExecutor(threads - 1) as helpers:
+        shares = [helpers.submit(_copy_share, large, share, threads) for share in range(1, threads)]
+        _copy_share(large, 0, threads)
+        _copy_share([pair for pair in pairs if len(pair[0]) < _BYTES_PER_THREAD // 4], 0, 1)
+        for share in shares:
+            share.result()
+    return None
+
+
+def _copy_share(pairs: Sequence[tuple[Array, Array]], share: int, shares: int) -> None:
+    for source, destination in pairs:
+        part = slice(len(source) * share // shares, len(source) * (share + 1) // shares)
+        destination[part] = source[part]

@@ -11,8 +11,7 @@ import numpy as np
 from restride.errors import Error
 from restride.reasons import Reason
 from restride.remote.transport.call import address_of
-from restride.remote.transport.copying import copy_all
-from restride.remote.transport.segments import Segment, connect, wait_until_over
+from restride.remote.transport.segments import Segment, connect, copy_all, wait_until_over
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import Placement, SharedMemoryOffer
 

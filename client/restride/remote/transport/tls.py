@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from restride.errors import InputError
 from restride.reasons import Reason
-from restride.remote.protocol.pem import Pem
+from restride.remote.protocol.connections import Pem
 
 _VARIABLES = {
     "ca": "RESTRIDE_TLS_CA",

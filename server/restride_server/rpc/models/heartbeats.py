@@ -15,8 +15,8 @@ from restride.remote.protocol.models import HEARTBEAT_SECONDS
 from restride.v1.model_pb2 import FetchResponse
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.handlers import stream_handler
+from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
-from restride_server.rpc.unknown_fields import check_all_fields
 
 Request = TypeVar("Request", bound=Message)
 

@@ -12,7 +12,7 @@ from restride_server.rpc.headers import next_frame, out_of_turn, read_header
 from restride_server.rpc.models.heartbeats import Replies
 from restride_server.rpc.models.serving import Serving, admit_window
 from restride_server.rpc.models.watchers import Watchers
-from restride_server.rpc.unknown_fields import check_all_fields
+from restride_server.rpc.planning import check_all_fields
 from restride_server.store.publishing import Publication
 
 # The chunks that are being read, written and gathered into one write, and gRPC's buffer.

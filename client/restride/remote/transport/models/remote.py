@@ -1,17 +1,19 @@
 """The model store behind servers. A call that breaks is repeated, and a download resumed, on any replica."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import Protocol, TypeVar
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Protocol, TypeVar
 
 from restride.cancellation import Cancellation
 from restride.errors import Error
 from restride.reasons import Reason
 from restride.remote.protocol import frames
+from restride.remote.protocol.models import configured_cache_dir
 from restride.remote.transport.channels import Endpoint
 from restride.remote.transport.interface import Fetched, Session, TensorBytes
-from restride.remote.transport.models.cached_files import open_cached
 from restride.remote.transport.models.download import Download
 from restride.remote.transport.models.streams import Responses, Start, responses
 from restride.remote.transport.models.upload import upload
@@ -155,3 +157,21 @@ def _cannot_map(header: FetchHeader) -> Error:
         "--cache-dir is readable here, at the same path or at RESTRIDE_CACHE_DIR. Leave shared_memory unset to fall "
         "back to streaming.",
     )
+
+
+def open_cached(header: FetchHeader) -> BinaryIO | None:
+    """The very file that the server has checked, or None. A container may mount the server's folder anywhere."""
+    cached = header.cached
+    wanted = cached.inode, header.size_bytes, cached.modified_ns
+    folders = [Path(os.fsdecode(cached.folder)), configured_cache_dir()] if cached.name else []
+    for folder in filter(None, folders):
+        with suppress(OSError, ValueError):
+            path = Path(folder, cached.name)
+            # The path alone proves nothing: another host may have a file of its own there.
+            if path.is_file():
+                file = open(path, "rb", 0)  # noqa: SIM115
+                status = os.fstat(file.fileno())
+                if (status.st_ino, status.st_size, status.st_mtime_ns) == wanted:
+                    return file
+                file.close()
+    return None

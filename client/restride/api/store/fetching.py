@@ -1,0 +1,196 @@
+"""Fetches one form of a version: into memory, or into a file or a folder."""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Unpack
+
+from restride import arguments
+from restride.api.load import bundle_tensors
+from restride.api.store.checks import device_of
+from restride.api.store.form import Form, fetch_request, open_form
+from restride.arrays.frameworks import check_framework
+from restride.errors import error_context
+from restride.formats.folder.companions import companions
+from restride.formats.source import within_memory
+from restride.pipeline.evidence import remember
+from restride.pipeline.open import ConfigArgument, config_json
+from restride.pipeline.options import Options, checked_options
+from restride.pipeline.outputs import output_of
+from restride.pipeline.run import Progress, Runner
+from restride.pipeline.sinks import Into
+from restride.remote.protocol.models import check_file_name
+from restride.remote.transport.interface import Session
+from restride.v1.pack_pb2 import Manifest
+
+
+class Weights(dict[str, Any]):
+    """One version's tensors by name. They stay valid after the version is deleted or its server stops."""
+
+    def __init__(self, tensors: Any = (), version: int = 0, manifest: Manifest | None = None) -> None:
+        super().__init__(tensors)
+        self.version = version
+        """The version that they all belong to."""
+        self.manifest = Manifest() if manifest is None else manifest
+        """What was done to each tensor, why, and what was lost."""
+
+
+@cache
+def _register_with_jax() -> None:
+    """JAX looks inside a dict, but not inside a subclass. This makes it take `Weights` for a plain dict."""
+    from jax import tree_util
+
+    tree_util.register_pytree_with_keys(
+        Weights,
+        lambda weights: (
+            [(tree_util.DictKey(name), weights[name]) for name in sorted(weights)],
+            tuple(sorted(weights)),
+        ),
+        lambda names, tensors: dict(zip(names, tensors, strict=True)),  # type: ignore[arg-type, return-value]
+    )
+
+
+def fetch(
+    session: Session,
+    name: str,
+    version: int | None = None,
+    device: Any = None,
+    *,
+    into: Any = None,
+    framework: str | None = None,
+    **options: Unpack[Options],
+) -> Weights:
+    """Gives what `convert` would make of a published model. The store converts it once, for all who ask alike.
+
+    Args:
+        name: The model.
+        version: The default is the newest.
+        device: With no `recipe` or `preset`, picks the version's target for its type. Torch tensors also move to it.
+        into: Existing tensors on any device, or a module, to write into. Floats are cast to their dtypes.
+        framework: "numpy" (the default), "torch", "jax" or "mlx".
+        **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
+
+    Returns:
+        A dict of tensors with `.version` and `.manifest`. They are those of `into`, if it is given. Otherwise they
+        are new, and writing to one changes no other reader's.
+
+    Raises:
+        restride.Error: The store lacks the version (`MODEL_NOT_FOUND`) or a target for the device (`NO_TARGET`), the
+            recipe does not fit the model, or the result does not fit `like` or `into`. If `into` has been partly
+            written, the message says so.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> client = restride.connect(store="models")
+        >>> _ = client.publish("policy", {"fc.weight": np.ones((4, 3), np.float32), "fc.bias": np.ones(4, np.float32)})
+        >>> weights = client.fetch("policy", preset="flax", dtype="float16")
+        >>> weights.version, weights["fc.weight"].shape
+        (1, (3, 4))
+    """
+    checked = checked_options(options)
+    destinations = None if into is None else Into(into)
+    if destinations:
+        if framework is not None:
+            raise arguments.wrong_type("framework", framework, "left out with into, whose own tensors are the result")
+        destinations.describe(checked.message)
+    request = fetch_request(name, version, device, checked)
+    framework = "numpy" if framework is None else framework
+    check_framework(framework, device := device if framework == "torch" else None)
+    runner = Runner(None, session.cancellation)
+    with within_memory(name), open_form(session, request, checked.like) as form:
+        if destinations:
+            tensors = _write(runner, form, destinations)
+        else:
+            tensors = bundle_tensors(form.manifest, form.buckets(runner), framework, device)
+    if framework == "jax":
+        _register_with_jax()
+    return Weights(tensors, form.header.version, form.manifest)
+
+
+def _write(runner: Runner, form: Form, into: Into) -> dict[str, Any]:
+    conversion, entries = form.conversion(), form.manifest.tensors
+    into.check_fits(form.manifest, form.title)
+    for first, second in into.rivals(conversion.tensor_map):
+        if entries[first].digest != entries[second].digest:
+            raise into.differ(entries[first].name, entries[second].name)
+    into.write(runner, conversion, form.order)
+    remember({entry.name: into.tensors[entry.name] for entry in entries}, form.manifest)
+    return into.tensors
+
+
+def pull(
+    session: Session,
+    name: str,
+    output: str | os.PathLike[str],
+    version: int | None = None,
+    device: Any = None,
+    *,
+    config: ConfigArgument = None,
+    alignment: int | None = None,
+    format: str | None = None,
+    max_bucket_size: int | None = None,
+    max_file_size: int | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[Options],
+) -> tuple[int, Manifest]:
+    """Writes what `prepare` would make of a published model. The store converts it, and memory stays bounded.
+
+    Args:
+        name: The model.
+        output: As in `prepare`. A folder also gets the config and the tokenizer.
+        version: The default is the newest.
+        device: The device to record in the manifest. With no `recipe` or `preset`, it picks the version's target.
+        config: A dict or a path, in place of the config that was published.
+        alignment: As in `prepare`.
+        format: As in `prepare`.
+        max_bucket_size: As in `prepare`.
+        max_file_size: As in `prepare`.
+        dry_run: Plans and checks, but converts and writes nothing.
+        progress: Called with the bytes that are done and the bytes in all.
+        **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
+
+    Returns:
+        The version, and the manifest.
+
+    Raises:
+        restride.Error: As in `fetch`, or the output cannot be written.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> client = restride.connect(store="models")
+        >>> _ = client.publish("policy", {"w": np.ones(2, np.float32)})
+        >>> version, manifest = client.pull("policy", "half.safetensors", dtype="float16")
+        >>> restride.load("half.safetensors")
+        {'w': array([1., 1.], dtype=float16)}
+    """
+    target = output_of(
+        output,
+        format,
+        alignment=alignment,
+        max_bucket_size=max_bucket_size,
+        max_file_size=max_file_size,
+        dry_run=dry_run,
+    )
+    device = None if device is None else device_of(device)
+    checked = checked_options(options, device=device, alignment=alignment, max_bucket_size=max_bucket_size)
+    if config is not None:
+        checked.message.config_json = config_json(config)
+    request = fetch_request(name, version, device, checked)
+    request.dry_run, request.with_files = dry_run, target.has_companions
+    with open_form(session, request, checked.like) as form:
+        manifest = Manifest()
+        manifest.CopyFrom(form.manifest)
+        if device is not None:
+            manifest.device_option = checked.message.device.SerializeToString()
+        with error_context(form.title):
+            contents = target.contents(manifest, form.header.recipe, partial(_companions, form))
+        if not dry_run:
+            target.check_replaceable([checked.recipe_title, config, checked.like])
+            target.write(Runner(None, session.cancellation), form.conversion(), manifest, contents, progress)
+    return form.header.version, manifest
+
+
+def _companions(form: Form) -> dict[str, Callable[[], list[bytes]]]:
+    files = form.header.files.contents
+    return {name: partial(list, [files[name]]) for name in companions(map(check_file_name, files))}
