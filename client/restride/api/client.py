@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from restride import arguments
-from restride.api import convert, devices, fill, flat, info, layouts, packing, prepare, restore
+from restride.api import convert, devices, fill, flat, info, layouts, packing
+from restride.api import prepare as preparing
 from restride.api.store import fetching, publish, versions
 from restride.api.store.checks import at_least
 from restride.cancellation import Cancellation
@@ -182,8 +183,8 @@ class Client:
     fill_inputs = _blocking(fill.fill_inputs)
     fill_parameters = _blocking(fill.fill_parameters)
     convert = _blocking(convert.convert)
-    prepare = _blocking(prepare.prepare)
-    restore = _blocking(restore.restore)
+    prepare = _blocking(preparing.prepare)
+    restore = _blocking(preparing.restore)
     publish = _blocking(publish.publish)
     fetch = _blocking(fetching.fetch)
     pull = _blocking(fetching.pull)
@@ -233,8 +234,8 @@ class AsyncClient:
     fill_inputs = _awaitable(fill.fill_inputs)
     fill_parameters = _awaitable(fill.fill_parameters)
     convert = _awaitable(convert.convert)
-    prepare = _awaitable(prepare.prepare)
-    restore = _awaitable(restore.restore)
+    prepare = _awaitable(preparing.prepare)
+    restore = _awaitable(preparing.restore)
     publish = _awaitable(publish.publish)
     fetch = _awaitable(fetching.fetch)
     pull = _awaitable(fetching.pull)

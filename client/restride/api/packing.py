@@ -11,9 +11,9 @@ import numpy as np
 from restride import arguments, limits
 from restride.arrays import operands
 from restride.arrays.frameworks import to_framework
-from restride.arrays.modules import check_module
 from restride.arrays.operands import Operand, Wrapping
 from restride.arrays.pytorch import is_torch, to_torch
+from restride.arrays.trees import check_module
 from restride.errors import InputError, error_context, prefixed, sanitize, warn
 from restride.manifest.read import StoredMap, read_manifest, with_ties_of
 from restride.manifest.write import plan_pack

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from restride.errors import InputError, sanitize
-from restride.formats.folder.checks import check_companions
+from restride.formats.folder.format import check_companions
 from restride.formats.locate import locate
 from restride.formats.safetensors.prepared import open_prepared
 from restride.io.watching import watching_sources

@@ -1,5 +1,6 @@
 """A caller's tensor as a call works on it, and a result wrapped as the caller's was."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arrays import dlpack
 from restride.arrays.pytorch import from_torch, is_torch, to_quantized, to_torch, torch_quantization
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.reasons import Reason
@@ -17,6 +17,21 @@ from restride.tensors.dtypes import Array, DType
 from restride.tensors.quantization import whole_axis
 from restride.tensors.tensor import Tensor, labelled, write_labels
 from restride.v1 import tensor_pb2
+
+# kDLCPU, kDLCUDAHost, kDLROCMHost and kDLCUDAManaged.
+_HOST_DEVICES = (1, 3, 11, 13)
+_UNSIGNED = 1
+_BY_CODE_AND_BITS = {
+    (4, 16): "bfloat16",
+    (7, 8): "float8_e3m4",
+    (8, 8): "float8_e4m3",
+    (9, 8): "float8_e4m3b11fnuz",
+    (10, 8): "float8_e4m3fn",
+    (11, 8): "float8_e4m3fnuz",
+    (12, 8): "float8_e5m2",
+    (13, 8): "float8_e5m2fnuz",
+    (14, 8): "float8_e8m0fnu",
+}
 
 
 class Wrapping(Flag):
@@ -72,11 +87,11 @@ def _as_numpy(value: Any) -> Array:
         return _as_numpy(value.view(mlx.uint16)).view(dtypes.from_name("bfloat16").numpy)
     with suppress(TypeError, ValueError, RuntimeError, BufferError):
         return np.asarray(memoryview(value))
-    dlpack.check_on_host(value)
+    _check_on_host(value)
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
-        return dlpack.view(value)
+        return _from_dlpack(value)
     raise InputError(
         Reason.NOT_A_TENSOR,
         f"this {type(value).__name__} is not a dense tensor. Expected DLPack, the buffer protocol or __array__, "
@@ -161,3 +176,49 @@ def _requantized(tensor: Tensor) -> Any:
     if isinstance(axis, str) and (axis := whole_axis(axis, tensor.layout or "")) is None:
         return tensor
     return to_quantized(tensor.array, tensor.quantization, axis)
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _TensorHead(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+class _Exported(NamedTuple):
+    capsule: object
+
+    def __dlpack__(self, **options: object) -> object:
+        return self.capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+
+def _check_on_host(value: Any) -> None:
+    if hasattr(value, "__dlpack_device__") and (code := int(value.__dlpack_device__()[0])) not in _HOST_DEVICES:
+        raise InputError(Reason.DEVICE_NOT_CPU, f"the tensor is on a device of DLPack type {code}. Copy it to the CPU.")
+
+
+def _from_dlpack(value: Any) -> Array:
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):
+        capsule = value.__dlpack__()
+        head = _TensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
+        name = _BY_CODE_AND_BITS.get((head.code, head.bits))
+        if name is None:
+            raise
+    # The capsule is ours alone, so NumPy may be told that it holds unsigned integers of the same width.
+    head.code = _UNSIGNED
+    return np.from_dlpack(_Exported(capsule)).view(dtypes.from_name(name).numpy)  # type: ignore[arg-type]

@@ -9,35 +9,29 @@ from typing import Annotated
 import typer
 
 from restride.cli import (
-    delete,
     device,
     fill,
     health,
-    inspect,
     layout,
-    listing,
     prepare,
-    pull,
-    push,
     recipes,
-    restore,
     serve,
-    verify,
+    stores,
 )
 from restride.cli.output import print_json, print_text
 from restride.errors import Error, printable
 from restride.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("prepare")(prepare.command)
+app.command("prepare")(prepare.prepare)
 app.command("recipes")(recipes.command)
-app.command("restore")(restore.command)
-app.command("inspect")(inspect.command)
-app.command("verify")(verify.command)
-app.command("push")(push.command)
-app.command("pull")(pull.command)
-app.command("list")(listing.command)
-app.command("delete")(delete.command)
+app.command("restore")(prepare.restore)
+app.command("inspect")(prepare.inspect)
+app.command("verify")(prepare.verify)
+app.command("push")(stores.push)
+app.command("pull")(stores.pull)
+app.command("list")(stores.list_models)
+app.command("delete")(stores.delete)
 app.command("layout")(layout.command)
 app.command("device")(device.command)
 app.command("fill")(fill.command)

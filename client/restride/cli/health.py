@@ -28,8 +28,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Ask a server whether it is serving. Exits with 0 if it is, and with 1 otherwise."""
-    from restride.remote.transport.channels import parse_addresses
-    from restride.remote.transport.health import health_of
+    from restride.remote.transport.channels import health_of, parse_addresses
 
     listen = os.environ.get("RESTRIDE_LISTEN") or DEFAULT_ADDRESS
     targets = parse_addresses(server or re.sub(r"^(0\.0\.0\.0|\[::\]|):", "localhost:", listen))

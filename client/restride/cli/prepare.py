@@ -1,4 +1,4 @@
-"""`restride prepare`."""
+"""The commands that write and read prepared files: `prepare`, `restore`, `inspect` and `verify`."""
 
 import os
 from collections.abc import Iterator
@@ -7,11 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
+import restride
 from restride.cli import options
 from restride.cli.options import (
+    All,
+    Json,
+    Key,
+    MaxFileSize,
+    OutputFormat,
+    Server,
     open_client,
+    parse_size,
 )
-from restride.cli.output import print_text, progress_bar
+from restride.cli.output import counted, print_json, print_text, progress_bar
 from restride.errors import Error, printable, warn
 from restride.reasons import Reason
 
@@ -29,7 +37,7 @@ def _naming_output(output: str, reverse: bool) -> Iterator[None]:
 
 
 @options.with_conversion
-def command(
+def prepare(
     source: Annotated[str, typer.Argument(help="A file, a folder, or hf:owner/name with an optional /file.")],
     output: options.Output = "",
     more: Annotated[
@@ -77,3 +85,68 @@ def command(
     else:
         print_text(f"Wrote {printable(output)}: {plan.summary(manifest)}.")
         plan.print_left_out(manifest)
+
+
+def restore(
+    prepared: Annotated[str, typer.Argument(help="A file or folder that `restride prepare` wrote.")],
+    output: Annotated[str, typer.Argument(help="A name that ends in .safetensors or .pt, or else a folder.")],
+    format: OutputFormat = None,
+    max_file_size: MaxFileSize = None,
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Write the original tensors of a prepared file. A single safetensors source comes back byte for byte."""
+    from restride.pipeline.outputs import output_of
+
+    most_bytes = None if max_file_size is None else parse_size(max_file_size)
+    format_name = output_of(output, format and format.value).format_name
+    with open_client(server) as client, progress_bar("Restoring") as report:
+        manifest = client.restore(prepared, output, format=format_name, max_file_size=most_bytes, progress=report)
+    verbatim = format_name == "safetensors" and manifest.file.HasField("source_header")
+    if json:
+        print_json({"output": output, "tensors": len(manifest.sources), "byte_for_byte": verbatim})
+    else:
+        result = "the source, byte for byte" if verbatim else "the source's names, shapes, dtypes and values"
+        print_text(f"Wrote {printable(output)}: {counted(len(manifest.sources), 'tensor')}, {result}.")
+
+
+def inspect(
+    file: Annotated[str, typer.Argument(help="A prepared file, or anything that `restride prepare` reads.")],
+    key: Key = None,
+    show_all: All = False,
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Show what was done to each tensor of a prepared file, and why. For any other model, list its tensors."""
+    from restride.cli import plan
+    from restride.formats.locate import locate
+    from restride.formats.opening import manifest_of
+
+    path = locate(file)
+    manifest = manifest_of(path) if key is None else None
+    if manifest is None:
+        with open_client(server) as client:
+            manifest = client.convert(path, key=key, dry_run=True)
+        manifest.file.format = ""
+    if json:
+        plan.print_as_json(manifest)
+    elif manifest.file.format:
+        plan.print_plan(manifest, show_all=show_all)
+    else:
+        plan.print_tensors(manifest)
+
+
+def verify(
+    prepared: Annotated[str, typer.Argument(help="A file or folder that `restride prepare` wrote.")],
+    server: Server = None,
+    json: Json = False,
+) -> None:
+    """Check a prepared file for damage. This covers its header, padding and tensors, and needs no server."""
+    from restride.cli.plan import summary
+
+    with progress_bar("Verifying") as report:
+        manifest = restride.verify(prepared, progress=report)
+    if json:
+        print_json({"file": prepared, "intact": True, "tensors": len(manifest.tensors)})
+    else:
+        print_text(f"{printable(prepared)} is intact: {summary(manifest)}.")

@@ -1,17 +1,18 @@
-"""How the commands of the model store name a store, and a version in it."""
+"""The commands of the model store: `push`, `pull`, `list` and `delete`."""
 
 import os
 import re
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import restride
-from restride.cli.options import parse_size
-from restride.errors import sanitize
-
-if TYPE_CHECKING:
-    from restride.api.client import Client
+from restride.cli import options
+from restride.cli.options import Config, Json, Key, parse_size
+from restride.cli.output import counted, print_json, print_table, print_text, progress_bar
+from restride.errors import printable, sanitize
 
 StoreServer = Annotated[
     str | None,
@@ -25,6 +26,10 @@ Store = Annotated[
         help="Use this folder or s3://bucket/prefix, with no server.  [env var: RESTRIDE_STORE]",
     ),
 ]
+
+
+if TYPE_CHECKING:
+    from restride.api.client import Client
 
 
 def open_store(server: str | None, store: str | None) -> "Client":
@@ -48,3 +53,128 @@ def parse_model(text: str) -> tuple[str, int | None]:
     if at and not re.fullmatch(r"[0-9]{1,18}", version):
         raise typer.BadParameter(f"{sanitize(text)} is no model. Expected NAME, or NAME@VERSION such as policy@3.")
     return name, int(version) if at else None
+
+
+def push(
+    source: Annotated[str, typer.Argument(help="A file, a folder, or hf:owner/name with an optional /file.")],
+    name: Annotated[str, typer.Argument(help="The model's name in the store.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TYPE=RECIPE", help="The recipe for one type of device, such as cuda=half.toml. Repeatable."
+        ),
+    ] = None,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Keep only the N newest versions, and delete the others.")
+    ] = None,
+    config: Config = None,
+    key: Key = None,
+    server: StoreServer = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Publish a model to a store, as a new version."""
+    targets = _parse_targets(target or [])
+    with open_store(server, store) as client, progress_bar("Publishing") as report:
+        version = client.publish(name, source, config=config, targets=targets, keep=keep, key=key, progress=report)
+    if json:
+        print_json({"name": name, "version": version})
+    else:
+        print_text(f"Published {name}@{version}.")
+
+
+def _parse_targets(texts: list[str]) -> dict[str, str]:
+    targets = {}
+    for text in texts:
+        kind, _, recipe = text.partition("=")
+        if kind in targets:
+            raise typer.BadParameter(f"{sanitize(kind)} is given twice.", param_hint="--target")
+        if not recipe:
+            message = f"{sanitize(text)} is not a target. Expected TYPE=RECIPE, such as cuda=half.toml."
+            raise typer.BadParameter(message, param_hint="--target")
+        targets[kind] = recipe
+    return targets
+
+
+@options.with_conversion
+def pull(
+    model: Annotated[
+        str, typer.Argument(metavar="NAME[@VERSION]", help="The model to pull. Without @VERSION, its newest version.")
+    ],
+    output: options.Output = "",
+    *,
+    keywords: dict[str, Any],
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="A device, such as cuda:0. Without a recipe or preset, it selects a target that was set by push."
+        ),
+    ] = None,
+    dry_run: options.DryRun = False,
+    show_all: options.All = False,
+    server: StoreServer = None,
+    store: Store = None,
+    json: options.Json = False,
+) -> None:
+    """Write a published model as a file or a folder. The store converts it."""
+    from restride.cli import plan
+
+    if not output and not dry_run:
+        raise typer.BadParameter("name the output, or pass --dry-run.", param_hint="OUTPUT")
+    name, wanted = parse_model(model)
+    with open_store(server, store) as client, progress_bar("Fetching") as report:
+        version, manifest = client.pull(
+            name,
+            output,
+            wanted,
+            device,
+            dry_run=dry_run,
+            progress=report,
+            **keywords,
+        )
+    if json:
+        plan.print_as_json(manifest, name=name, version=version)
+    elif dry_run:
+        plan.print_plan(manifest, show_all=show_all)
+    else:
+        print_text(f"Wrote {name}@{version} to {printable(output)}: {plan.summary(manifest)}.")
+        plan.print_left_out(manifest)
+
+
+def list_models(server: StoreServer = None, store: Store = None, json: Json = False) -> None:
+    """List the published models and their versions."""
+    with open_store(server, store) as client:
+        models = client.list_models()
+    if json:
+        print_json(models)
+    elif models:
+        print_table(["model", "versions"], [[name, spelled(versions)] for name, versions in models.items()])
+    else:
+        is_missing = store and "://" not in store and not os.path.exists(os.path.expanduser(store))
+        print_text("The store has no models." + f" The folder {sanitize(store)} does not exist." * bool(is_missing))
+
+
+def spelled(versions: Sequence[int]) -> str:
+    """Such as "1, 4-9"."""
+    runs = ([version for _, version in run] for _, run in groupby(enumerate(versions), lambda each: each[1] - each[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def delete(
+    model: Annotated[
+        str, typer.Argument(metavar="NAME[@VERSION]", help="The model to delete. Without @VERSION, all its versions.")
+    ],
+    server: StoreServer = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Remove one version of a published model, or all its versions."""
+    name, version = parse_model(model)
+    with open_store(server, store) as client:
+        deleted = client.delete(name, version)
+    if json:
+        print_json({"name": name, "versions": deleted})
+    else:
+        print_text(
+            f"Deleted {name}@{version}." if version else f"Deleted {counted(len(deleted), 'version')} of {name}."
+        )

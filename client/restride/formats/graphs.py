@@ -5,8 +5,7 @@ from pathlib import Path
 
 from restride.formats.caffe2.format import read_folder, read_net
 from restride.formats.caffe2.graph import parse_net
-from restride.formats.model import Model
-from restride.formats.model_file import Encoding, ModelFile, not_a_model, opened
+from restride.formats.model import Encoding, Model, ModelFile, not_a_model, opened
 from restride.formats.onnx.format import parse_onnx
 
 __all__ = ["ModelFile", "read_model", "read_net"]

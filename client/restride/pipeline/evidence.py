@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from restride.arrays.modules import known_layers
+from restride.arrays.trees import known_layers
 from restride.formats.source import Source
 from restride.manifest import marks
 from restride.tensors.tensor import Tensor

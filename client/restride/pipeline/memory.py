@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import operands
-from restride.arrays.pytorch import is_torch
-from restride.arrays.staging import StagedTensor, is_on_device
+from restride.arrays.pytorch import StagedTensor, is_on_device, is_torch
 from restride.errors import InputError, error_context, prefixed
 from restride.formats.source import Source, StoredTensor
 from restride.mapping.windows import ArrayReader

@@ -10,8 +10,7 @@ from typing import Any
 
 from restride import arguments
 from restride.arrays import operands
-from restride.arrays.modules import check_module, is_module
-from restride.arrays.trees import flattened, is_tree
+from restride.arrays.trees import check_module, flattened, is_module, is_tree
 from restride.formats.locate import locate
 from restride.formats.opening import config_beside, open_model, read_config
 from restride.formats.source import Source, StoredTensor

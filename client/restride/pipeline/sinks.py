@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import operands
-from restride.arrays.modules import is_module
-from restride.arrays.pytorch import is_torch
-from restride.arrays.staging import StagedTensor, is_on_device
-from restride.arrays.trees import flattened
+from restride.arrays.pytorch import StagedTensor, is_on_device, is_torch
+from restride.arrays.trees import flattened, is_module
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
 from restride.mapping import windows
 from restride.mapping.interfaces import Conversion, Reader

@@ -15,8 +15,7 @@ from restride.recipes.presets import (
     transform_applied,
     transform_for,
 )
-from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
-from restride.recipes.quantized.strays import stray_scales
+from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers, stray_scales
 from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role, unknown
 from restride.recipes.roles.conventions import CONVENTIONS
 from restride.recipes.roles.inference import RoleInference, weight_rank

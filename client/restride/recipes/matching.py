@@ -1,9 +1,11 @@
-"""Finds the tensors that each rule applies to, and groups those that are joined or stacked."""
+"""The names in a recipe: the tensors that each rule matches, grouped for joins and stacks, and `[names]`."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
 from restride.recipes.patterns import PATTERN_TRIES, Captures, NameIndex, Pattern, as_glob, filled
@@ -123,3 +125,42 @@ def _unmatched(pattern: str, names: Sequence[str]) -> InputError:
 def _nearest(text: str, names: Sequence[str]) -> str:
     nearest = difflib.get_close_matches(sanitize(text), map(sanitize, names[:_NAMES_TO_COMPARE]), n=1, cutoff=0.4)
     return f" The nearest name is {nearest[0]}." if nearest else ""
+
+
+class Renamer:
+    """Reads a name once from left to right. The longest key wins, and replaced text is not read again."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        limits.RULES.check(len(names))
+        self._replacements = {tuple(key.split(".")): value for key, value in names.items()}
+        self._unused = set(self._replacements)
+        lengths = defaultdict(set)
+        for parts, value in self._replacements.items():
+            limits.NAME_LENGTH.check(max(len(value), len(key := ".".join(parts))))
+            if not all(parts):
+                raise invalid(
+                    f"[names] has the key '{sanitize(key)}'. A key is whole parts of a name, with no dot at its ends."
+                )
+            lengths[parts[0]].add(len(parts))
+        self._lengths = {first: sorted(each, reverse=True) for first, each in lengths.items()}
+
+    def rename(self, name: str) -> str:
+        if not self._replacements:
+            return name
+        parts, result, at = name.split("."), list[str](), 0
+        while at < len(parts):
+            keys = (tuple(parts[at : at + length]) for length in self._lengths.get(parts[at], ()))
+            if key := next((key for key in keys if key in self._replacements), None):
+                if self._replacements[key] != ".".join(key):
+                    self._unused.discard(key)
+                result += filter(None, [self._replacements[key]])
+            else:
+                result.append(parts[at])
+            at += len(key) if key else 1
+        if not result:
+            raise invalid(f"[names] leaves nothing of the name {sanitize(name)}.")
+        return ".".join(result)
+
+    def warnings(self) -> list[str]:
+        keys = sorted(".".join(parts) for parts in self._unused)
+        return [f"the key {sanitize(key)} of [names] changed no name." for key in keys]

@@ -18,11 +18,10 @@ from restride.recipes.config import ModelConfig
 from restride.recipes.decide import decide
 from restride.recipes.growth import check_growth
 from restride.recipes.layouts import LayoutDecision
-from restride.recipes.matching import Group
+from restride.recipes.matching import Group, Renamer
 from restride.recipes.patterns import filled
 from restride.recipes.quantized.companions import Made, check_companions, check_cuts
 from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
-from restride.recipes.renaming import Renamer
 from restride.recipes.rules import invalid, steps_of
 from restride.recipes.steps import Steps, changing_layout, check_total
 from restride.tensors.spec import spec_of

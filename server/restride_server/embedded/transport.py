@@ -18,10 +18,9 @@ from restride.tensors.views import has_whole_strides
 from restride_server.embedded.repeats import with_cache
 from restride_server.fillers.cancellation import stopping_when
 from restride_server.kernel import CallCache, allocate
-from restride_server.service.engine import NativeEngine
+from restride_server.service.engine import NativeEngine, check_executor_settings, memory_bytes
 from restride_server.service.handlers import plan_job
 from restride_server.service.job import Job
-from restride_server.service.machine import check_executor_settings, memory_bytes
 
 
 def _plan_until(cancellation: Cancellation, operation: Operation[Request, Response], request: Request) -> Job[Response]:

@@ -29,10 +29,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from restride.errors import sanitize
-from restride_server.fillers.domain.abstract_values import MOST_TRACED, AbstractValue
 from restride_server.fillers.domain.constraints import Usage
 from restride_server.fillers.domain.expressions import Dim, Requirement, Strength
-from restride_server.fillers.domain.steps import Step
+from restride_server.fillers.domain.steps import MOST_TRACED, AbstractValue, Step
 from restride_server.fillers.domain.symbols import Symbols
 from restride_server.fillers.model_inputs import ModelInput, make_sizes, roles_of
 from restride_server.fillers.overrides import contradiction

@@ -10,8 +10,8 @@ from restride import limits
 from restride.errors import sanitize
 from restride.tensors.dtypes import DType
 from restride.v1.graph_pb2 import Value
-from restride_server.fillers.domain.abstract_values import is_integer
 from restride_server.fillers.domain.expressions import UNKNOWN, Dim, Requirement, Size, Strength, equal
+from restride_server.fillers.domain.steps import is_integer
 from restride_server.fillers.domain.symbols import Symbols, evaluate, formula_names, parse_formula, role_by_name
 from restride_server.fillers.overrides import check_names, contradiction
 

@@ -21,8 +21,8 @@ from restride_server.fillers.blob import Blob, Write
 from restride_server.fillers.caffe2.fill_operators import copying
 from restride_server.fillers.caffe2.nets import plan_net
 from restride_server.fillers.cancellation import checkpoint
-from restride_server.fillers.domain.abstract_values import AbstractValue, is_integer
 from restride_server.fillers.domain.blocks import Block, block_of
+from restride_server.fillers.domain.steps import AbstractValue, is_integer
 from restride_server.fillers.model_inputs import ModelInput, declared_axes, given_sizes
 from restride_server.fillers.overrides import Overrides, check_names, invalid
 from restride_server.fillers.random_blobs import random_blob

@@ -14,13 +14,13 @@ from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType
 from restride_server.fillers.analysis import Analysis
 from restride_server.fillers.blob import Blob
-from restride_server.fillers.domain.abstract_values import AbstractValue, number
 from restride_server.fillers.domain.constraints import Pattern, PatternKind, Usage, ValueConstraint
 from restride_server.fillers.domain.expressions import value_of
+from restride_server.fillers.domain.steps import AbstractValue, number
 from restride_server.fillers.model_inputs import ModelInput
 from restride_server.fillers.overrides import contradiction
 from restride_server.fillers.random_values import draws, writers
-from restride_server.fillers.random_values.seeds import generator
+from restride_server.fillers.random_values.draws import generator
 from restride_server.fillers.ranges import choice, hints
 from restride_server.fillers.ranges.choice import Choice
 

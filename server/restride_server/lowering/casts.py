@@ -25,7 +25,7 @@ from restride.tensors.spec import TensorSpec
 from restride.v1 import layout_pb2
 from restride.v1.tensor_pb2 import Tensor
 from restride_server.kernel import Cast, Constant, Copy, CopyPlan, Input, View
-from restride_server.lowering.strided import StridedView
+from restride_server.lowering.relayout import StridedView
 
 _TAG = 1 << 80
 _FACTOR_BYTES = 4

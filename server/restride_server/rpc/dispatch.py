@@ -12,10 +12,9 @@ from restride_server.rpc.call import ServerCall
 from restride_server.rpc.headers import read_header
 from restride_server.rpc.intake import SMALL_REQUEST_BYTES
 from restride_server.rpc.local_host import LocalHost, NeedsWorkerError
-from restride_server.rpc.perform import perform
+from restride_server.rpc.perform import RESULT_COPIES, perform
 from restride_server.rpc.processes import relay
 from restride_server.rpc.request_size import MOST_DESCRIPTION_BYTES, REQUEST_COPIES, description_bytes
-from restride_server.rpc.unary import RESULT_COPIES
 
 
 async def serve_unary(operation: Operation[Any, Any], call: ServerCall) -> bytes:

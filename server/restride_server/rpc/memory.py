@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from restride_server.service.machine import memory_bytes
+from restride_server.service.engine import memory_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -29,7 +29,7 @@ from restride_server.rpc.models.service import model_service
 from restride_server.rpc.resources import Resources
 from restride_server.rpc.security import TokenCheck, server_credentials
 from restride_server.rpc.settings import Settings
-from restride_server.service.machine import check_executor_settings
+from restride_server.service.engine import check_executor_settings
 
 _OPTIONS = (
     # Otherwise a second server would silently share the port.

@@ -1,17 +1,19 @@
-"""The native kernel as the engine of a conversion in this process."""
+"""The native kernel as the engine of a conversion in this process, and what it needs of the machine."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from restride.cancellation import Cancellation
-from restride.errors import InputError
+from restride.errors import InputError, sanitize
 from restride.mapping.tensor_map import TensorMap, count_boxes
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 from restride.tensors.views import byte_extent
 from restride.v1.map_pb2 import ApplyMapResponse
-from restride_server.kernel import Input, View, allocate
-from restride_server.lowering.strided import StridedView
+from restride_server.kernel import Input, Program, View, allocate, thread_count
+from restride_server.lowering.relayout import StridedView
 from restride_server.service.job import Job, cached_job
 from restride_server.service.maps import map_job
 
@@ -69,3 +71,26 @@ def _view(array: Array, buffer: Input) -> StridedView:
     strides_bytes = tuple(stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True))
     begin, _ = byte_extent(array.shape, strides_bytes, array.itemsize)
     return StridedView(array.itemsize, array.shape, View(buffer, -begin, strides_bytes))
+
+
+def check_executor_settings() -> None:
+    """Refuses a bad value of one of the executor's environment variables, such as RESTRIDE_KERNEL."""
+    try:
+        Program(())
+        thread_count()
+    except ValueError as error:
+        raise InputError(Reason.INVALID_ARGUMENT, f"{sanitize(error)}.") from None
+
+
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or that of the tightest cgroup around this process."""
+    found = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            folder = Path(group.lstrip("/"))
+            files = (root / "sys/fs/cgroup" / controllers / level / name for level in (folder, *folder.parents))
+            found += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    return min(found)

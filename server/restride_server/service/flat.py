@@ -12,8 +12,7 @@ from restride.v1 import pack_pb2 as messages
 from restride.v1.tensor_pb2 import Tensor
 from restride_server.kernel import Copy, Input, Output
 from restride_server.lowering import offsets
-from restride_server.lowering.relayout import plan_relayout, plan_zeros
-from restride_server.lowering.strided import StridedView, contiguous, source_view
+from restride_server.lowering.relayout import StridedView, contiguous, plan_relayout, plan_zeros, source_view
 from restride_server.service.job import Job, copy_job
 
 _Part = TypeVar("_Part")

@@ -7,13 +7,34 @@ from restride import limits
 from restride.remote.protocol import operations
 from restride.remote.protocol.features import Feature
 from restride.remote.protocol.operations import Operation, Request, Response
+from restride.tensors.device import from_message, parse_torch, to_device, to_message, to_option
+from restride.v1 import device_pb2 as messages
 from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from restride.version import __version__
+from restride_server.devices.dialects import respell
 from restride_server.kernel import kernel_path, thread_count
-from restride_server.service import devices, fill, flat, layouts, maps, packing
+from restride_server.service import fill, flat, layouts, maps, packing
 from restride_server.service.job import Job, cached_job
 
 _LONGEST_CACHED_REQUEST_BYTES = 256 << 10
+
+
+def device_to_option(request: messages.DeviceToOptionRequest) -> Job[messages.DeviceToOptionResponse]:
+    device = parse_torch(request.text) if request.HasField("text") else from_message(request.device)
+    return Job(messages.DeviceToOptionResponse(option=to_option(device)))
+
+
+def option_to_device(request: messages.OptionToDeviceRequest) -> Job[messages.OptionToDeviceResponse]:
+    return Job(messages.OptionToDeviceResponse(device=to_message(to_device(request.option))))
+
+
+def convert_device(request: messages.ConvertDeviceRequest) -> Job[messages.ConvertDeviceResponse]:
+    given = request.index if request.HasField("index") else None
+    result = respell(request.text, given, request.source or "torch", request.target or "torch")
+    response = messages.ConvertDeviceResponse(
+        text=result.text, index=result.index, device=to_message(result.device), option=result.option, lost=result.lost
+    )
+    return Job(response)
 
 
 def _server_info(request: GetServerInfoRequest) -> Job[GetServerInfoResponse]:
@@ -37,9 +58,9 @@ _HANDLERS: dict[Operation[Any, Any], Callable[[Any], Job[Any]]] = {
     operations.PACK: packing.pack,
     operations.SPLIT: packing.split,
     operations.APPLY_MAP: maps.apply_map,
-    operations.DEVICE_TO_OPTION: devices.device_to_option,
-    operations.OPTION_TO_DEVICE: devices.option_to_device,
-    operations.CONVERT_DEVICE: devices.convert_device,
+    operations.DEVICE_TO_OPTION: device_to_option,
+    operations.OPTION_TO_DEVICE: option_to_device,
+    operations.CONVERT_DEVICE: convert_device,
     operations.PLAN_OFFSETS: flat.plan_offsets,
     operations.PLAN_PACK: packing.plan_pack,
     operations.FILL_INPUTS: fill.fill_inputs,

@@ -17,8 +17,14 @@ from restride.v1.layout_pb2 import ConvertLayoutRequest, ConvertLayoutResponse, 
 from restride.v1.tensor_pb2 import NamedTensor, Tensor
 from restride_server.kernel import Copy, Input, Output
 from restride_server.lowering.casts import plan_with_cast, target_dtype
-from restride_server.lowering.relayout import lower, plan_relayout
-from restride_server.lowering.strided import StridedView, contiguous, destination_view, source_view
+from restride_server.lowering.relayout import (
+    StridedView,
+    contiguous,
+    destination_view,
+    lower,
+    plan_relayout,
+    source_view,
+)
 from restride_server.service.job import Job, copy_job
 
 

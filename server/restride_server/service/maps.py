@@ -20,8 +20,7 @@ from restride.tensors.spec import spec_of
 from restride.v1.map_pb2 import ApplyMapRequest, ApplyMapResponse
 from restride_server import kernel
 from restride_server.kernel import CancelFlag, Copy, CopyPlan
-from restride_server.lowering.relayout import lower, plan_zeros
-from restride_server.lowering.strided import StridedView, contiguous, source_view
+from restride_server.lowering.relayout import StridedView, contiguous, lower, plan_zeros, source_view
 from restride_server.service.job import Job, copy_job
 
 # A plan is made before its job is admitted, so it may not outgrow its request.

@@ -14,7 +14,7 @@ from restride.tensors.ties import untied
 from restride.v1 import pack_pb2 as messages
 from restride.v1.tensor_pb2 import Tensor
 from restride_server.kernel import Input
-from restride_server.lowering.strided import StridedView, contiguous, source_view
+from restride_server.lowering.relayout import StridedView, contiguous, source_view
 from restride_server.service.job import Job
 from restride_server.service.maps import map_job
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.caffe2.graph import parse_net
-from restride.formats.model import Model
-from restride.formats.model_file import Encoding, ModelFile, opened
+from restride.formats.model import Encoding, Model, ModelFile, opened
 from restride.formats.source import Opening, Source
 from restride.reasons import Reason
 from restride.v1.graph_pb2 import GRAPH_FORMAT_CAFFE2, Graph

@@ -11,8 +11,7 @@ from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.formats import wire
 from restride.formats.caffe2.values import COPIES, GIVEN_FILLS, Values, given_tensor, sizes, values_in
-from restride.formats.model import Describer, Model
-from restride.formats.model_file import Content, Encoding, not_a_model
+from restride.formats.model import Content, Describer, Encoding, Model, not_a_model
 from restride.formats.schemas.caffe2_pb2 import Caffe2Argument, Caffe2Net, Caffe2Operator
 from restride.formats.source import StoredTensor
 from restride.reasons import Reason

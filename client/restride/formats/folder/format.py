@@ -6,8 +6,10 @@ later job knows that it may replace the folder.
 """
 
 import json
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -15,15 +17,17 @@ import xxhash
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.contents import Contents
-from restride.formats.folder.checks import check_replaceable
-from restride.formats.folder.companions import CONFIG
+from restride.formats.folder.companions import CONFIG, TEMPLATES_FOLDER, companions
 from restride.formats.folder.index import WEIGHT_MAP, read_index
 from restride.formats.safetensors import bundle, prepared
 from restride.formats.safetensors import format as safetensors
 from restride.formats.safetensors.header import LENGTH_BYTES, framed, header_json
+from restride.formats.safetensors.prepared import Prepared, open_prepared
 from restride.formats.source import Opening, Source
 from restride.io.appending import write_at_start
 from restride.io.atomic import new_file, replacing_folder
+from restride.io.memory_map import read_chunks, reading
+from restride.io.watching import watching_sources
 from restride.manifest import text as manifest_text
 from restride.mapping.interfaces import Fill
 from restride.reasons import Reason
@@ -74,8 +78,8 @@ def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> Non
         if contents.config is not None:
             text = json.dumps(contents.config, indent=2, default=str) + "\n"
             listed[CONFIG] = _write_small(folder / CONFIG, [text.encode()])
-        for name, read_chunks in contents.companions.items():
-            listed[name] = _write_small(folder / name, read_chunks())
+        for name, read_companion in contents.companions.items():
+            listed[name] = _write_small(folder / name, read_companion())
         if len(shards) == 1:
             _write_whole(folder / f"{contents.file_stem}.safetensors", manifest, fill)
         else:
@@ -134,3 +138,83 @@ def _write_shards(folder: Path, stem: str, shards: Sequence[range], manifest: Ma
     metadata = {"total_size": total_bytes, bundle.MANIFEST_KEY: manifest_text.seal(manifest)}
     text = json.dumps({WEIGHT_MAP: dict(sorted(homes.items())), "metadata": metadata}, indent=2) + "\n"
     _write_small(folder / index_name, [text.encode()])
+
+
+def check_companions(folder: Path, manifest: Manifest) -> None:
+    """Refuses a folder whose config, or a file that was copied into it, is no longer as it was written."""
+    if changed := list(_changed_companions(folder, manifest)):
+        raise InputError(
+            Reason.DAMAGED_FOLDER,
+            f"{sanitize(folder)}: the tensors are intact, but these files were changed or removed after the folder was "
+            f"written: {sanitize(', '.join(changed))}.",
+            "DATA_LOSS",
+        )
+
+
+def check_replaceable(folder: Path) -> Callable[[], None]:
+    """Refuses a folder that holds anything but what Restride wrote there, unchanged.
+
+    That reads the whole folder. The result is a quick check that nothing has been added or changed since.
+    """
+    before = _contents(folder)
+    _refuse_foreign(folder, before.keys() - _own_files(folder, sorted(before)))
+
+    def check_again() -> None:
+        _refuse_foreign(folder, {name for name, status in _contents(folder).items() if before.get(name) != status})
+
+    return check_again
+
+
+def _refuse_foreign(folder: Path, names: set[str]) -> None:
+    if names:
+        raise InputError(
+            Reason.OUTPUT_HAS_OTHER_FILES,
+            f"{sanitize(folder)}: replacing this folder would lose files that Restride did not write, or that were "
+            f"changed since: {sanitize(', '.join(sorted(names)))}. Move them, or name another folder.",
+        )
+
+
+def _contents(folder: Path) -> dict[str, tuple[int, int]]:
+    """The size and time of each entry. Only the subfolders that Restride may have written are entered."""
+    found = {}
+    with reading(folder):
+        paths = list(folder.iterdir()) if os.path.lexists(folder) else []
+        for path in paths:
+            if path == folder / TEMPLATES_FOLDER and path.is_dir() and not path.is_symlink():
+                paths += path.iterdir()
+            else:
+                status = path.lstat()
+                found[path.relative_to(folder).as_posix()] = status.st_size, status.st_mtime_ns
+    return found
+
+
+@watching_sources()
+def _own_files(folder: Path, names: list[str]) -> set[str]:
+    for name in names:
+        if name.endswith((".safetensors", ".safetensors.index.json")):
+            with suppress(InputError):
+                prepared = open_prepared(folder / name)
+                if name in (listed := prepared.manifest.file.folder_files):
+                    changed = {*_changed_companions(folder, prepared.manifest), *_changed_weights(prepared)}
+                    return {each for each in listed if each not in changed and not os.path.islink(folder / each)}
+    return set()
+
+
+def _changed_weights(prepared: Prepared) -> Iterator[str]:
+    for index, home in enumerate(prepared.homes):
+        try:
+            prepared.checked_bytes(index)
+        except InputError:
+            yield prepared.files[home].path.name
+
+
+def _changed_companions(folder: Path, manifest: Manifest) -> Iterator[str]:
+    listed = manifest.file.folder_files
+    # A manifest can name only such files, and so never makes us read outside the folder.
+    for name in sorted({CONFIG, *companions(listed)}.intersection(listed)):
+        digest = xxhash.xxh3_64()
+        if exists := os.path.isfile(folder / name):
+            for chunk in read_chunks(folder / name):
+                digest.update(chunk)
+        if not exists or digest.hexdigest() != listed[name]:
+            yield name

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from restride.errors import InputError
 from restride.formats import wire
-from restride.formats.model import Model
-from restride.formats.model_file import Content, Encoding, ModelFile, not_a_model, opened
+from restride.formats.model import Content, Encoding, Model, ModelFile, not_a_model, opened
 from restride.formats.onnx.graph import convert
 from restride.formats.onnx.tensors import BULK_FIELDS, TensorDecoder
 from restride.formats.schemas.onnx_pb2 import OnnxGraph, OnnxModel, OnnxTensor

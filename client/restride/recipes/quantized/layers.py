@@ -8,17 +8,22 @@ For example, GPTQ stores a layer of 256 inputs and 64 outputs as
 The coarsest grid is (2, 8). So qweight can be cut every (16, 8) indices, and scales every (1, 8). Any other cut would
 go through a block that shares one scale, or through a word that packs eight zero points. A companion with fewer axes,
 such as g_idx, follows the weight's axes that its lengths fit. If it fits none, the layer must stay whole.
+
+A wrapper can keep `q.scale` beside `q.linear.weight`. But a model that was only cast to FP8 has no scales, and a table
+of positions may have the shape of some. The shapes cannot tell these apart, so the user is asked.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, islice
 from typing import NamedTuple
 
-from restride.recipes.quantized.siblings import NARROW, WORDS, is_weights_name, siblings, split_module
+from restride.recipes.quantized.siblings import NARROW, QUANTIZED, WORDS, is_weights_name, siblings, split_module
 from restride.recipes.roles import vocabulary
 from restride.recipes.roles.candidates import Shape
+from restride.recipes.roles.layers import split_name
 from restride.tensors import dtypes
 from restride.v1.tensor_pb2 import NamedTensor, Tensor
 
@@ -32,6 +37,8 @@ _MOST_PLACEMENTS = 64
 
 Axes = tuple[int | None, ...]
 """For each axis of a companion, the weight's axis that it follows. None for an axis of length 1 that follows none."""
+_MOST_COMPARISONS = 100_000
+"""Of kinds of weight with kinds of other tensor. Beyond it, the rank alone raises the doubt."""
 
 
 class Companion(NamedTuple):
@@ -196,3 +203,44 @@ def _has_packed_dtype(tensor: Tensor) -> bool:
     if dtypes.of_message(tensor).has_blocks:
         return True
     return not tensor.HasField("quantization") and (tensor.dtype in _MAY_BE_PACKED or tensor.dtype not in NARROW)
+
+
+def stray_scales(
+    tensors: Sequence[NamedTensor], layers: Mapping[int, QuantizedLayer], changed: Iterable[int], left: Iterable[int]
+) -> Iterator[tuple[int, int]]:
+    """Each position in `left` that fits a weight in `changed` which has no scales of its own, with that weight."""
+    weights = _by_kind(tensors, (each for each in changed if _lacks_scales(tensors[each], layers.get(each))))
+    if not weights:
+        return
+    others = _by_kind(tensors, (each for each in left if each not in layers and not _is_table(tensors[each].name)))
+    by_rank = defaultdict(list)
+    for (_, shape), (first, *_) in weights.items():
+        by_rank[len(shape)].append((shape, first))
+    is_thorough = len(weights) * len(others) <= _MOST_COMPARISONS
+    for (_, own), positions in others.items():
+        tensor = tensors[positions[0]].tensor
+        for shape, weight in by_rank[len(own)]:
+            if not is_thorough or (
+                own != shape and is_grid(own, shape) and may_be_scale(tensor, tensors[weight].tensor)
+            ):
+                yield from ((position, weight) for position in positions)
+                break
+
+
+def _lacks_scales(named: NamedTensor, layer: QuantizedLayer | None) -> bool:
+    return named.tensor.dtype in QUANTIZED and not (
+        named.tensor.HasField("quantization") or (layer and layer.companions)
+    )
+
+
+def _is_table(name: str) -> bool:
+    """Whether its own name says what else it is, as pos_embed does."""
+    return list(vocabulary.kinds("parameter", split_name(name)[1]))[-1:] == ["other"]
+
+
+def _by_kind(tensors: Sequence[NamedTensor], positions: Iterable[int]) -> dict[tuple[int, Shape], list[int]]:
+    kinds: dict[tuple[int, Shape], list[int]] = defaultdict(list)
+    for position in positions:
+        tensor = tensors[position].tensor
+        kinds[tensor.dtype, tuple(tensor.shape)].append(position)
+    return kinds

@@ -12,7 +12,7 @@ For example, take these tensors:
 
 `layers.py` gathers them into the layers up.0 and mix. A bias has one value for each output channel. That of up.0 fits
 the weight's second axis and not its first, so `convolutions.py` leaves one candidate, conv_transpose, and `groups.py`
-finds 32 / 32 = 1 group. The layer mix has no bias and no known word in its name, so `matrices.py` returns three
+finds 32 / 32 = 1 group. The layer mix has no bias and no known word in its name, so `names.py` returns three
 candidates: dense, embedding and dense_io. The preset channels-last changes none of the three, and the job goes on.
 The preset flax transposes only the first, so the job stops and asks for a rule.
 """

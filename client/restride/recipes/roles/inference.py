@@ -1,8 +1,10 @@
 """Weighs what a rule, a stated layout, a module, an earlier conversion, a graph and the names say, in that order."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
+from restride import limits
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.recipes import presets
@@ -22,14 +24,17 @@ from restride.recipes.roles.candidates import (
 from restride.recipes.roles.config import parse_config
 from restride.recipes.roles.conventions import ForeignWeights
 from restride.recipes.roles.graphs import GraphInference
-from restride.recipes.roles.modules import ModuleInference
+from restride.recipes.roles.layers import MAGNITUDES, WEIGHTS, split_name
 from restride.recipes.roles.names import NameInference
 from restride.tensors import layout as grammar
-from restride.v1.evidence_pb2 import TensorOrigin
+from restride.v1.evidence_pb2 import KnownLayer, TensorOrigin
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.recipe_pb2 import Transform
 
 _RANK_BY_LETTERS = {frozenset(pytorch_order(Role.CONV, rank)): rank for rank in WINDOW_LETTERS}
+_PARAMETERS = {*WEIGHTS, *MAGNITUDES, "weight_mask"}
+_ROLES = {role.value: role for role in Role}
+_MOST_PREFIX_PARTS = 3
 
 
 def weight_rank(layout: str) -> int | None:
@@ -229,3 +234,55 @@ def _foreign_layout(layout: str) -> InputError:
         f"it is a layer's weight, but its layout {sanitize(layout)} lacks the letters that presets use: O, I and "
         "W, HW or DHW. Spell it with those, or give it a rule with from and to.",
     )
+
+
+class ModuleInference:
+    def __init__(self, layers: Sequence[KnownLayer], names: Collection[str]) -> None:
+        limits.TENSORS.check(len(layers))
+        for layer in layers:
+            limits.NAME_LENGTH.check(len(layer.name))
+            if layer.role not in _ROLES or not 0 <= layer.groups < 2**31:
+                raise InputError(
+                    Reason.UNKNOWN_ROLE, f"the module's layer {sanitize(layer.name)} has no valid role and groups."
+                )
+        stored = {layer for layer, parameter in map(split_name, names) if parameter in _PARAMETERS}
+        known = {layer.name: layer for layer in layers}
+        own, other = _prefixes(known.keys(), stored, {split_name(name)[0] for name in names})
+        self._layers = {other + name[len(own) :]: layer for name, layer in known.items() if name.startswith(own)}
+
+    def infer(self, name: str, shape: Shape) -> InferenceResult | None:
+        """None for a tensor that is not the weight of a known layer."""
+        layer_name, parameter = split_name(name)
+        layer = self._layers.get(layer_name)
+        if layer is None or parameter not in _PARAMETERS:
+            return None
+        role, own_shape = _ROLES[layer.role], tuple(layer.shape)
+        reason = f"its layer is of class {sanitize(layer.class_name)}"
+        # Other sizes are no contradiction, since a shard or a larger vocabulary has them. Another order is.
+        is_permuted = shape != own_shape and sorted(shape) == sorted(own_shape)
+        if is_permuted or len(shape) not in RANKS.get(role, (len(shape),)):
+            return unknown(shape, f"{reason}, whose weight has another shape{f', {own_shape}' if own_shape else ''}")
+        groups = max(layer.groups, 1)
+        return InferenceResult((CandidateRole(role, groups),), reason + f" with {groups} groups" * (groups > 1))
+
+
+def _prefixes(known: Collection[str], weighted: Collection[str], stored: Collection[str]) -> tuple[str, str]:
+    """What to take off the module's names and what to put on, to make the source's. A wrapper adds a prefix."""
+    counts = Counter({("", ""): sum(name in stored for name in known)})
+    counts.update((prefix, "") for name in known for prefix, rest in _cuts(name) if rest in weighted)
+    counts.update(("", prefix) for name in weighted for prefix, rest in _cuts(name) if rest in known)
+    (best, most), *others = counts.most_common(2)
+    if most and (best == ("", "") or not others or others[0][1] < most):
+        return best
+    raise InputError(
+        Reason.MODULE_MISMATCH,
+        f"the module does not fit the source: it has layers such as {sanitize(min(known))}, and the source "
+        + (f"has layers such as {sanitize(min(weighted))}" if weighted else "has no tensor named weight")
+        + ". Pass the module whose state_dict has the source's names.",
+    )
+
+
+def _cuts(name: str) -> Iterator[tuple[str, str]]:
+    parts = name.split(".", _MOST_PREFIX_PARTS)
+    for count in range(1, len(parts)):
+        yield ".".join(parts[:count]) + ".", ".".join(parts[count:])

@@ -11,11 +11,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import grpc
+from google.protobuf.wrappers_pb2 import Int32Value
 
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.remote.protocol import operations
 from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, check_pair, is_loopback, read_pem
+from restride.remote.protocol.frames import parse
+from restride.remote.protocol.statuses import error_from
 from restride.remote.transport.tls import Tls, tls_from_environment
 
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
@@ -36,6 +39,7 @@ _REST_SECONDS = 1.0
 _HOST_AND_PORT = re.compile(r"(?:dns:(?://[^/]*/)?|ipv[46]:)?(\[[^\s\]]+\]|[^\s:/\[\]]+):([0-9]{1,5})")
 
 TlsChoice = bool | Tls | grpc.ChannelCredentials | None
+_STATUSES = {1: "SERVING", 2: Reason.NOT_SERVING}
 
 
 def parse_addresses(address: str | Sequence[str]) -> list[str]:
@@ -134,3 +138,15 @@ class Rotation:
     def close(self) -> None:
         for endpoint in self.endpoints:
             endpoint.channel.close()
+
+
+def health_of(target: str, timeout_seconds: float) -> str:
+    """SERVING, NOT_SERVING or UNKNOWN. TLS is as the environment has it."""
+    with Dialer(None).open(target) as channel:
+        check: Any = channel.unary_unary(HEALTH_CHECK)
+        try:
+            reply: bytes = check(b"", timeout_seconds)
+        except grpc.RpcError as failure:
+            raise error_from(failure, sanitize(target)) from None
+    # A HealthCheckResponse is one number in field 1, as an Int32Value is.
+    return _STATUSES.get(parse(Int32Value, reply).value, "UNKNOWN")

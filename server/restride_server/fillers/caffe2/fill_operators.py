@@ -18,8 +18,7 @@ from restride.tensors.dtypes import Array, DType
 from restride.v1.graph_pb2 import Node
 from restride_server.fillers.blob import Blob, Write
 from restride_server.fillers.random_values import draws
-from restride_server.fillers.random_values.distinct import distinct
-from restride_server.fillers.random_values.seeds import generator
+from restride_server.fillers.random_values.draws import distinct, generator
 
 _Draw = Callable[[np.random.Generator, Array, Any, Any], None]
 _FLOAT16, _BOOL = DTYPES[12], DTYPES[5]

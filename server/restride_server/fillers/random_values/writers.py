@@ -7,10 +7,10 @@ import numpy as np
 
 from restride.tensors.dtypes import Array, DType
 from restride_server.fillers.cancellation import checkpoint
-from restride_server.fillers.domain.abstract_values import is_integer
 from restride_server.fillers.domain.constraints import Bound, PatternKind
+from restride_server.fillers.domain.steps import is_integer
 from restride_server.fillers.random_values import draws
-from restride_server.fillers.random_values.seeds import generator
+from restride_server.fillers.random_values.draws import generator
 from restride_server.fillers.ranges.choice import Choice
 
 _MOST_STRATIFIED = 1 << 14

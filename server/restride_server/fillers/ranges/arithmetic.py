@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from restride_server.fillers.domain.abstract_values import AbstractValue
 from restride_server.fillers.domain.constraints import (
     MOST_COLUMNS,
     UNCONSTRAINED,
@@ -23,7 +22,7 @@ from restride_server.fillers.domain.constraints import (
     typically,
 )
 from restride_server.fillers.domain.expressions import UNKNOWN, value_of
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import AbstractValue, Step, table
 from restride_server.fillers.ranges import columns, masks
 from restride_server.fillers.ranges.moves import constrain_size, pass_flat
 

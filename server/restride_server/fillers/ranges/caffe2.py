@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from restride.errors import sanitize
-from restride_server.fillers.domain.abstract_values import Unknown, number
 from restride_server.fillers.domain.constraints import (
     UNCONSTRAINED,
     Pattern,
@@ -20,7 +19,7 @@ from restride_server.fillers.domain.constraints import (
     typically,
 )
 from restride_server.fillers.domain.sparse_operators import SPARSE_OPERATORS
-from restride_server.fillers.domain.steps import Step, run_rule, table
+from restride_server.fillers.domain.steps import Step, Unknown, number, run_rule, table
 from restride_server.fillers.ranges import arithmetic, masks, moves, weights
 from restride_server.fillers.ranges.indices import constrain_index, constrain_label
 from restride_server.fillers.shapes.caffe2 import COPIES, concat_axis, slice_bounds

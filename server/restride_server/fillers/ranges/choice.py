@@ -8,8 +8,8 @@ import numpy as np
 from restride.errors import sanitize
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType
-from restride_server.fillers.domain.abstract_values import is_integer
 from restride_server.fillers.domain.constraints import Bound, Interval, Usage, ValueConstraint, between
+from restride_server.fillers.domain.steps import is_integer
 from restride_server.fillers.overrides import contradiction, invalid
 from restride_server.fillers.ranges.arithmetic import TINY
 

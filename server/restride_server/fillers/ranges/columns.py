@@ -9,8 +9,8 @@ from operator import mul
 import numpy as np
 
 from restride.tensors.dtypes import Array
-from restride_server.fillers.domain.abstract_values import AbstractValue, Unknown
 from restride_server.fillers.domain.constraints import MOST_COLUMNS, Bound, Interval, Usage, ValueConstraint
+from restride_server.fillers.domain.steps import AbstractValue, Unknown
 
 _Change = Callable[[Array, float], Array]
 """Takes a bound with as many axes as its tensor, and the infinity that stands for no bound."""

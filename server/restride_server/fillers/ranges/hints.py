@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restride_server.fillers.domain.abstract_values import AbstractValue
 from restride_server.fillers.domain.constraints import MOST_COLUMNS, Interval, between
 from restride_server.fillers.domain.expressions import Size, value_of
+from restride_server.fillers.domain.steps import AbstractValue
 from restride_server.fillers.domain.symbols import DEFAULTS, Symbols
 from restride_server.fillers.model_inputs import ModelInput
 

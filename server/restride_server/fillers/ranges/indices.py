@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from restride.errors import sanitize
-from restride_server.fillers.domain.abstract_values import Unknown, number
 from restride_server.fillers.domain.constraints import (
     Usage,
     ValueConstraint,
@@ -16,7 +15,7 @@ from restride_server.fillers.domain.constraints import (
     typically,
 )
 from restride_server.fillers.domain.expressions import UNKNOWN
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import Step, Unknown, number, table
 from restride_server.fillers.ranges import weights
 from restride_server.fillers.ranges.moves import constrain_size, pass_flat, pass_gathered
 from restride_server.fillers.shapes.layers import cached_length

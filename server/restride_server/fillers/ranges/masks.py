@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from restride_server.fillers.domain.abstract_values import AbstractValue, number
 from restride_server.fillers.domain.constraints import UNCONSTRAINED, Usage, ValueConstraint, switched, typically
 from restride_server.fillers.domain.expressions import product, value_of
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import AbstractValue, Step, number, table
 from restride_server.fillers.ranges import columns
 
 _HIDING = 1e3

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from restride.tensors.dtypes import Array
-from restride_server.fillers.domain.abstract_values import AbstractValue, Unknown, number
 from restride_server.fillers.domain.constraints import (
     UNCONSTRAINED,
     Pattern,
@@ -19,7 +18,7 @@ from restride_server.fillers.domain.constraints import (
     typically,
 )
 from restride_server.fillers.domain.expressions import value_of
-from restride_server.fillers.domain.steps import Step, run_rule, table
+from restride_server.fillers.domain.steps import AbstractValue, Step, Unknown, number, run_rule, table
 from restride_server.fillers.domain.symbols import DEFAULTS
 from restride_server.fillers.ranges import columns
 from restride_server.fillers.shapes.moves import permutation, slices

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from restride_server.fillers.domain.abstract_values import Unknown, number
 from restride_server.fillers.domain.constraints import Usage, ValueConstraint, between, typically
 from restride_server.fillers.domain.expressions import Dim, product
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import Step, Unknown, number, table
 from restride_server.fillers.shapes.layers import channels_last, transposes
 
 _RECTIFIERS = frozenset(("Relu", "LeakyRelu", "PRelu", "Gelu"))

@@ -9,7 +9,6 @@ import numpy as np
 from restride.formats.model import values_of
 from restride.tensors.dtypes import Array
 from restride.v1.tensor_pb2 import Tensor
-from restride_server.fillers.domain.abstract_values import MOST_TRACED, AbstractValue, is_integer
 from restride_server.fillers.domain.expressions import (
     UNKNOWN,
     Dim,
@@ -23,7 +22,7 @@ from restride_server.fillers.domain.expressions import (
     quotient,
     value_of,
 )
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import MOST_TRACED, AbstractValue, Step, is_integer, table
 
 _ONNX_BOOL = 9
 _ONNX_INTEGERS = {2, 3, 4, 5, 6, 7, _ONNX_BOOL, 12, 13, 21, 22, 25, 26}

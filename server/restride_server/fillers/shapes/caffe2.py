@@ -4,10 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from restride_server.fillers.domain.abstract_values import fixed
 from restride_server.fillers.domain.expressions import UNKNOWN, Dim, Strength, product
 from restride_server.fillers.domain.sparse_operators import SPARSE_OPERATORS
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import Step, fixed, table
 from restride_server.fillers.shapes import arithmetic, layers, moves
 
 _BOOL = 5

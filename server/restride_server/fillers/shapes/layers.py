@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-from restride_server.fillers.domain.abstract_values import AbstractValue, Unknown
 from restride_server.fillers.domain.expressions import (
     UNKNOWN,
     Dim,
@@ -14,7 +13,7 @@ from restride_server.fillers.domain.expressions import (
     quotient,
     value_of,
 )
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import AbstractValue, Step, Unknown, table
 
 _MOST_COLOURS = 3
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from restride_server.fillers.domain.abstract_values import MOST_TRACED, Unknown, fixed
 from restride_server.fillers.domain.dead_ends import latest
 from restride_server.fillers.domain.expressions import (
     UNKNOWN,
@@ -23,7 +22,7 @@ from restride_server.fillers.domain.expressions import (
     quotient,
     value_of,
 )
-from restride_server.fillers.domain.steps import Step, table
+from restride_server.fillers.domain.steps import MOST_TRACED, Step, Unknown, fixed, table
 
 _FAR = 2**31 - 2
 """A slice's bound beyond this means the end of the axis."""

@@ -7,9 +7,8 @@ an operator with no rule never is.
 
 from collections.abc import Iterable
 
-from restride_server.fillers.domain.abstract_values import AbstractValue
 from restride_server.fillers.domain.expressions import Strength
-from restride_server.fillers.domain.steps import Step
+from restride_server.fillers.domain.steps import AbstractValue, Step
 from restride_server.fillers.shapes import arithmetic
 
 _SLOTS = {

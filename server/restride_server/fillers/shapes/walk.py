@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from restride import limits
 from restride.v1.graph_pb2 import Node, Value
 from restride_server.fillers.cancellation import checkpoint
-from restride_server.fillers.domain.abstract_values import AbstractValue, is_integer
 from restride_server.fillers.domain.blocks import Block, GraphNode
 from restride_server.fillers.domain.dead_ends import latest
 from restride_server.fillers.domain.expressions import UNKNOWN, Dim, Size, Strength, decide
-from restride_server.fillers.domain.steps import Step, run_rule
+from restride_server.fillers.domain.steps import AbstractValue, Step, is_integer, run_rule
 from restride_server.fillers.domain.symbols import Symbols, evaluate, parse_formula
 from restride_server.fillers.shapes import size_operands
 from restride_server.fillers.shapes.arithmetic import learn_stored

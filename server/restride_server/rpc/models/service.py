@@ -1,25 +1,43 @@
-"""Gathers the RPCs of `ModelService`."""
+"""The RPCs of `ModelService`. docs/store-rpc.md specifies them."""
 
+import asyncio
+import os
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import grpc
 
 from restride import arguments
+from restride.remote.protocol import frames
 from restride.remote.protocol.models import check_name, no_store
 from restride.v1 import model_pb2
+from restride.v1.exchange_pb2 import End
+from restride.v1.model_pb2 import FetchRequest, FetchResponse, PublishHeader, PublishRequest, PublishResponse
+from restride.v1.pack_pb2 import PackOptions
+from restride_server.kernel import blank_bytes
 from restride_server.rpc import metrics
 from restride_server.rpc.call import ServerCall
-from restride_server.rpc.models.fetch import fetch
+from restride_server.rpc.headers import next_frame, out_of_turn, read_header
 from restride_server.rpc.models.heartbeats import Replies, Work, beating_handler, read_request
-from restride_server.rpc.models.publish import publish
-from restride_server.rpc.models.serving import Serving
-from restride_server.rpc.models.watchers import Watchers
+from restride_server.rpc.models.serving import Serving, Watchers, admit_window
+from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
+from restride_server.store.cache import Entry
+from restride_server.store.catalog import Version
+from restride_server.store.forms import CachedForm, request_key
 from restride_server.store.models import ModelStore
+from restride_server.store.publishing import Publication
 
 Chore = Callable[[], Coroutine[Any, Any, None]]
+# The chunk that is being read, the one that is being sent, and gRPC's copy.
+_FETCH_BYTES = 4 * frames.CHUNK_BYTES
+_HEADER_COPIES = 6
+# The chunks that are being read, written and gathered into one write, and gRPC's buffer.
+_PUBLISH_BYTES = 16 << 20
+# What a byte of a header, and each tensor in it, take while the data comes.
+_HEADER_FACTOR, _TENSOR_BYTES = 4, 3 << 10
 
 
 def model_service(resources: Resources) -> "tuple[dict[str, grpc.RpcMethodHandler[Any, Any]], list[Chore]]":
@@ -77,3 +95,141 @@ async def _delete(serving: Serving, call: ServerCall, replies: Replies) -> None:
         raise arguments.wrong_type("version", request.version, "1 or more, unless all_versions is set")
     versions = await serving.look_up(lambda: serving.store.delete(request.name, request.version or None))
     await replies.finish(model_pb2.DeleteResponse(versions=versions).SerializeToString())
+
+
+async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
+    request, store = await read_request(call, FetchRequest), serving.store
+
+    def look_up() -> tuple[Version, PackOptions, CachedForm | None]:
+        version, options = store.resolve(request)
+        return version, options, None if request.dry_run else store.forms.cached(version, options)
+
+    version, options, form = await serving.look_up(look_up)
+    if request.dry_run:
+        call.release()
+        async with serving.turn(request_key(version, options)), serving.converting(call):
+            header, _ = await serving.plan_on(
+                call, partial(store.forms.planned_header, version=version, options=options)
+            )
+        await replies.send(FetchResponse(header=header).SerializeToString())
+        return await replies.finish(frames.end_frame(0))
+
+    form = form or await _converted(serving, call, version, options)
+    with form.entry.file as file:
+        status = os.fstat(file.fileno())
+        begin, end = _range(request, status.st_size)
+        await admit_window(call, (_FETCH_BYTES if begin < end else 0) + _HEADER_COPIES * len(form.description))
+        describe = partial(store.forms.header, form, version, options, request)
+        header = await serving.look_up(describe) if request.with_files else describe()
+        if request.accepts_mapping and call.resources.settings.shared_memory:
+            header.cached.folder, header.cached.name = os.fsencode(store.cache.folder), form.entry.name
+            header.cached.inode, header.cached.modified_ns = status.st_ino, status.st_mtime_ns
+        await replies.send(frames.nested(FetchResponse.HEADER_FIELD_NUMBER, header.SerializeToString()))
+        del header
+        await _send_range(serving, replies, form.entry, begin, end)
+    call.output_bytes = end - begin
+    return await replies.finish(frames.end_frame(end - begin))
+
+
+async def _converted(serving: Serving, call: ServerCall, version: Version, options: PackOptions) -> CachedForm:
+    """A conversion goes on if its call ends, so a reader whose deadline was too short finds the form next time."""
+    forms = serving.store.forms
+    call.release()
+    async with serving.turn(request_key(version, options)):
+        if form := await serving.on_disk(lambda: forms.cached(version, options)):
+            return form
+        async with serving.converting(call):
+            obtain = partial(forms.obtain, version=version, options=options)
+            return (await serving.plan_on(call, obtain, outlives_call=True))[0]
+
+
+def _range(request: FetchRequest, size_bytes: int) -> tuple[int, int]:
+    if not 0 <= request.offset_bytes <= size_bytes:
+        raise arguments.wrong_type("offset_bytes", request.offset_bytes, f"from 0 to the file's size, {size_bytes}")
+    if request.length_bytes < 0:
+        raise arguments.wrong_type("length_bytes", request.length_bytes, "0 or more")
+    length_bytes = request.length_bytes if request.HasField("length_bytes") else size_bytes
+    return request.offset_bytes, min(request.offset_bytes + length_bytes, size_bytes)
+
+
+async def _send_range(serving: Serving, replies: Replies, entry: Entry, begin: int, end: int) -> None:
+    """Reads each chunk straight into its frame, while the one before it is sent."""
+    cursor = frames.ChunkCursor([end])
+    cursor.position = begin
+
+    def read(offset_bytes: int) -> bytes:
+        size_bytes = min(frames.CHUNK_BYTES, end - offset_bytes)
+        head = cursor.head(size_bytes)
+        frame, memory = blank_bytes(len(head) + size_bytes)
+        memory.data[: len(head)] = head
+        with serving.store.cache.errors():
+            if os.preadv(entry.file.fileno(), [memory.data[len(head) :]], offset_bytes) != size_bytes:
+                raise OSError(f"{entry.name} was cut short while it was being read")
+        return frame
+
+    sending: asyncio.Task[None] | None = None
+    try:
+        for offset_bytes in range(begin, end, frames.CHUNK_BYTES):
+            frame = await serving.on_disk(partial(read, offset_bytes))
+            if sending:
+                await sending
+            sending = asyncio.create_task(replies.send(frame))
+    finally:
+        if sending:
+            await sending
+
+
+async def publish(serving: Serving, watchers: Watchers, call: ServerCall, replies: Replies) -> None:
+    header, header_bytes = await _read_header(call)
+    publication = serving.store.publication(header)
+    try:
+        version, plan_bytes = await serving.plan_on(call, publication.begin)
+        if version is None:
+            await admit_window(
+                call, _PUBLISH_BYTES + header_bytes * _HEADER_FACTOR + len(header.tensors) * _TENSOR_BYTES
+            )
+            accepted = PublishResponse(after_version=publication.after_version, warnings=publication.warnings)
+            await replies.send(accepted.SerializeToString())
+            digest = await _receive(serving, call, publication)
+            is_converting = header.targets or publication.is_spooled
+            async with serving.converting(call, plan_bytes) if is_converting else nullcontext():
+                version = await serving.work_on(lambda session: publication.commit(session, digest))
+    finally:
+        await serving.clean_up(publication.close)
+    call.release()
+    watchers.announce(header.name, version)
+    await serving.look_up(lambda: serving.store.keep_newest(header.name, header.keep))
+    await replies.finish(PublishResponse(version=version).SerializeToString())
+
+
+async def _read_header(call: ServerCall) -> tuple[PublishHeader, int]:
+    serialized = b"".join(await read_header(call, PublishRequest))
+    await call.admit_description(len(serialized))
+    header = await call.resources.threads.plan(partial(frames.parse, PublishHeader, serialized))
+    await call.admit_description(len(serialized), len(header.tensors))
+    await call.resources.threads.plan(partial(check_all_fields, header))
+    return header, len(serialized)
+
+
+async def _receive(serving: Serving, call: ServerCall, publication: Publication) -> str:
+    """Writes each chunk while the next is read. Returns the end frame's digest."""
+    cursor = frames.ChunkCursor(publication.buffer_sizes_bytes)
+    reading = asyncio.create_task(next_frame(call.read))
+    try:
+        while True:
+            frame = await reading
+            if (chunk := frames.peek_chunk(frame)) is None:
+                message = frames.parse(PublishRequest, frame)
+                if message.HasField("end"):
+                    cursor.finish(End(total_bytes=message.end.total_bytes))
+                    call.input_bytes = cursor.total_bytes
+                    return message.end.digest
+                if not message.HasField("chunk"):
+                    raise out_of_turn(message, "a chunk or the end")
+                chunk = message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data)
+            data = cursor.accept(*chunk)
+            reading = asyncio.create_task(next_frame(call.read))
+            await serving.on_disk(partial(publication.write, data))
+    finally:
+        if not reading.cancel() and not reading.cancelled():
+            reading.exception()
