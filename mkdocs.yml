@@ -22,7 +22,6 @@ nav:
       - Filling a model's inputs: fillers.md
       - Running a server: server.md
       - Deploying: deployment.md
-      - Upgrading: upgrading.md
   - Reference:
       - Glossary: glossary.md
       - The SDK: sdk.md
@@ -40,6 +39,7 @@ nav:
       - Limits: limits.md
       - Performance: performance.md
       - Compatibility: compatibility.md
+      - Changelog: CHANGELOG.md
   - Design:
       - When to use something else: comparison.md
       - Architecture: architecture.md
@@ -72,7 +72,7 @@ markdown_extensions:
   - toc: { permalink: true }
 
 hooks: [scripts/site_pages.py]
-watch: [README.md, CONTRIBUTING.md, client/restride]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, client/restride]
 
 plugins:
   - search

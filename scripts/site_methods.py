@@ -1,7 +1,7 @@
-"""Griffe extensions that show each call as the method that users see, with its example as code.
+"""Griffe extensions that show each call as the method or function that users see, with its example as code.
 
-client.py binds a function of a session as a method, with `pack = _blocking(packing.pack)`. Read statically, that is an
-attribute with no docstring.
+A function of a session is bound as a method with `pack = _blocking(packing.pack)`, and as a plain function with
+`convert = _embedded(converting.convert)`. Read statically, each is an attribute with no docstring.
 """
 
 from typing import Any
@@ -11,20 +11,24 @@ import griffe
 
 class BoundCalls(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
-        client = pkg["api.client.Client"]
-        for name, member in client.attributes.items():
-            if isinstance(member.value, griffe.ExprCall) and not name.startswith("_"):
-                (argument,) = member.value.arguments
-                call = client.module[str(argument)]
-                _session, *parameters = call.parameters
-                method = griffe.Function(
-                    name,
-                    lineno=member.lineno,
-                    parameters=griffe.Parameters(griffe.Parameter("self"), *parameters),
-                    returns=call.returns,
-                    docstring=call.docstring,
-                )
-                client.set_member(name, method)
+        _bind(pkg["api.client.Client"], griffe.Parameter("self"))
+        _bind(pkg["api.embedded"])
+
+
+def _bind(owner: griffe.Class | griffe.Module, *in_place_of_session: griffe.Parameter) -> None:
+    for name, member in owner.attributes.items():
+        if not member.is_alias and isinstance(member.value, griffe.ExprCall) and not name.startswith("_"):
+            (argument,) = member.value.arguments
+            call = owner.module[str(argument)]
+            _session, *parameters = call.parameters
+            bound = griffe.Function(
+                name,
+                lineno=member.lineno,
+                parameters=griffe.Parameters(*in_place_of_session, *parameters),
+                returns=call.returns,
+                docstring=call.docstring,
+            )
+            owner.set_member(name, bound)
 
 
 class Examples(griffe.Extension):

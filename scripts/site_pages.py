@@ -1,6 +1,7 @@
 """MkDocs hooks that bring the files outside docs/ into the site, so that one link works there and in the repository.
 
-The README becomes the home page. Any other file or folder that a page links to becomes a page that shows its text.
+The README becomes the home page, and the changelog and the guide for contributors are pages too. Any other file or
+folder that a page links to becomes a page that shows its text.
 """
 
 import re
@@ -12,7 +13,7 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
-_TOP_PAGES = {"index.md": ROOT / "README.md", "CONTRIBUTING.md": ROOT / "CONTRIBUTING.md"}
+_TOP_PAGES = {"index.md": ROOT / "README.md"} | {name: ROOT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md")}
 _LINK_TARGET = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+(?=[)#])")
 
 
