@@ -14,7 +14,6 @@ import numpy as np
 import restride
 from benchmarks.timing import describe_machine, print_table
 from restride.v1.service_pb2_grpc import RestrideServiceStub
-from tests.compatibility import released
 from tests.rpc import loads
 from tests.rpc.wire import to_channels_last
 from tests.servers import Server, start_server
@@ -77,16 +76,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=8, help="how long each load is measured")
     parser.add_argument("--only", default="", help="run the cases whose names hold this text")
-    parser.add_argument("--released", action="store_true", help="measure the released server instead")
     arguments = parser.parse_args()
-    start = released.install().start_server if arguments.released else start_server
     print(describe_machine(), end="\n\n")
     rows = []
     # The small calls come from a process of their own, so that they never wait for the GIL behind the load's threads.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as caller:
         for name, (budget, load) in CASES.items():
             if arguments.only in name:
-                with start("--memory-limit", budget, "--stall-timeout", 600) as server:
+                with start_server("--memory-limit", budget, "--stall-timeout", 600) as server:
                     rows.append([name, *measure(server, load, caller, arguments.seconds)])
     print_table(["99th percentile beside", "idle, ms", "SDK / idle", "stubs / idle"], rows)
 

@@ -134,8 +134,8 @@ def _check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
         if not is_plain or not is_typed or shape != (expected.size_bytes // found.width_bytes,):
             raise InputError(
                 Reason.BUCKET_MISMATCH,
-                f"bucket {index} is {found.name} of shape {shape}, but the manifest has contiguous {dtype.name} of "
-                f"shape ({expected.size_bytes // dtype.width_bytes},).",
+                f"bucket {index} is {'' if is_plain else 'strided or byte-swapped '}{found.name} of shape {shape}, but "
+                f"the manifest has contiguous {dtype.name} of shape ({expected.size_bytes // dtype.width_bytes},).",
             )
 
 

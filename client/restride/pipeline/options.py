@@ -54,7 +54,7 @@ def checked_options(
 ) -> CheckedOptions:
     """The keywords are those of the calls that place tensors in buckets."""
     for keyword in options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"got an unexpected keyword argument {keyword!r}")
+        raise TypeError(f"unexpected keyword argument {keyword!r}, which is not among restride.Options")
     message = PackOptions(recipe=load_recipe(options.get("preset"), options.get("recipe")))
     if alignment is not None:
         message.alignment_bytes = arguments.as_int("alignment", alignment)

@@ -1,5 +1,6 @@
 """Reads the weights of a PyTorch checkpoint, and writes a state dict."""
 
+import json
 import zipfile
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,7 @@ from restride.formats.pytorch.loading import (
     needs_code,
 )
 from restride.formats.pytorch.nesting import holds_tensors, leaves, unwrap
-from restride.formats.pytorch.saving import pickled_state_dict, write_archive
+from restride.formats.pytorch.saving import MARKS_MEMBER, pickled_state_dict, write_archive
 from restride.formats.source import Opening, Source, StoredTensor, loading
 from restride.io.atomic import replacing
 from restride.io.memory_map import reading
@@ -31,6 +32,7 @@ from restride.v1.pack_pb2 import Manifest
 
 # Before torch 1.6, a checkpoint began with the pickle of this number.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_MARKS_BYTES = 512
 _QUANTIZED_DTYPES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 
 
@@ -56,7 +58,7 @@ def read(path: Path, opening: Opening) -> Source:
             raise needs_code(dict.fromkeys(each.name for each in opaque))
         if not tensors:
             raise InputError(Reason.INVALID_FILE, "the checkpoint holds no tensors.")
-    return Source(tensors, metadata={"format": "pt"}, left_out=left_out)
+    return Source(tensors, metadata=_marks(path), left_out=left_out)
 
 
 def files(path: Path) -> list[Path]:
@@ -79,6 +81,16 @@ def is_own(path: Path) -> bool:
 def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> None:
     with replacing(path) as file:
         write_archive(file, manifest, fill)
+
+
+def _marks(path: Path) -> dict[str, str]:
+    """Only a file that Restride wrote can say that its layouts are not PyTorch's."""
+    with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive, archive.open(MARKS_MEMBER) as member:
+        try:
+            return {key: str(value) for key, value in json.loads(member.read(_MARKS_BYTES)).items()}
+        except (ValueError, AttributeError):
+            raise InputError(Reason.INVALID_FILE, f"{sanitize(path)}: its member {MARKS_MEMBER} is damaged.") from None
+    return {"format": "pt"}
 
 
 def _stored(torch: Any, name: str, tensor: Any, firsts: dict[object, str]) -> StoredTensor:

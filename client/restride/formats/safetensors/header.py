@@ -135,10 +135,11 @@ def framed(header: bytes, data_start: int) -> bytes:
 def _read_header(file: BinaryIO) -> Header:
     """The header of a file, checked against the file's size."""
     file_bytes = os.fstat(file.fileno()).st_size
-    length = int.from_bytes(file.read(LENGTH_BYTES), "little")
-    if length >> 32:
+    start = file.read(LENGTH_BYTES)
+    if (length := int.from_bytes(start, "little")) >> 32:
+        advice = " `convert` and `prepare` read PyTorch and NumPy files." if start.startswith(b"PK") else ""
         raise InputError(
-            Reason.INVALID_FILE, "this is not a safetensors file: it does not start with a header's length."
+            Reason.INVALID_FILE, f"this is not a safetensors file: it does not start with a header's length.{advice}"
         )
     limits.HEADER_BYTES.check(length)
     if file_bytes < LENGTH_BYTES + length:

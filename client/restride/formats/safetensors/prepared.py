@@ -17,7 +17,7 @@ from restride.formats.source import Source, StoredTensor
 from restride.io.memory_map import map_read_only
 from restride.manifest import text as manifest_text
 from restride.manifest.entries import stored_ties
-from restride.manifest.marks import SHARD_KEY
+from restride.manifest.marks import own_marks
 from restride.manifest.read import read_manifest
 from restride.mapping.interfaces import Reader
 from restride.mapping.tensor_map import TensorMap
@@ -43,7 +43,7 @@ class Prepared:
 
     def source(self) -> Source:
         """The tensors that it holds, labelled with the layouts that its manifest states."""
-        entries, outputs, file = self.manifest.tensors, self.tensor_map.outputs, self.manifest.file
+        entries, outputs = self.manifest.tensors, self.tensor_map.outputs
         tensors = [
             StoredTensor(
                 name,
@@ -60,9 +60,7 @@ class Prepared:
                 zip(entries, outputs, stored_ties(self.manifest), strict=True)
             )
         ]
-        metadata, shard = dict(file.metadata), self.manifest.shard
-        if shard.world:
-            metadata[SHARD_KEY] = f"{shard.rank}/{shard.world}"
+        metadata = {**self.manifest.file.metadata, **own_marks(self.manifest)}
         return Source(tensors, metadata=metadata, manifest=self.manifest, made_by=self.tensor_map)
 
     def open(self, index: int) -> Reader:
