@@ -9,10 +9,9 @@ if TYPE_CHECKING:
     from restride.api.client import AsyncClient, Client, connect, connect_async
     from restride.api.embedded import convert, prepare
     from restride.api.fill import Evidence, Filled
-    from restride.api.load import load
+    from restride.api.load import load, verify
     from restride.api.packing import Pack
     from restride.api.store.fetching import Weights
-    from restride.api.verify import verify
     from restride.errors import Error, InputError
     from restride.pipeline.options import Options
     from restride.reasons import Reason
@@ -58,7 +57,7 @@ _MODULES = {
     "pipeline.options": ("Options",),
     "errors": ("Error", "InputError"),
     "reasons": ("Reason",),
-    "api.load": ("load",),
+    "api.load": ("load", "verify"),
     "api.fill": ("Evidence", "Filled"),
     "api.store.fetching": ("Weights",),
     "api.packing": ("Pack",),
@@ -66,7 +65,6 @@ _MODULES = {
     "remote.transport.tls": ("Tls",),
     "v1.device_pb2": ("DeviceOption",),
     "v1.pack_pb2": ("Manifest",),
-    "api.verify": ("verify",),
 }
 
 if not TYPE_CHECKING:

@@ -52,3 +52,10 @@ def sizes(value: object) -> dict[str, int]:
     if len(by_letter) < len(value):
         raise wrong_type("sizes", value, "a mapping that names each letter once, in either case")
     return by_letter
+
+
+def at_least(least: int, label: str, value: Any) -> int:
+    number = as_int(label, value)
+    if number < least:
+        raise wrong_type(label, value, f"{least} or more")
+    return number

@@ -9,24 +9,43 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from restride import arguments
-from restride.api import convert, devices, fill, flat, info, layouts, packing
+from restride.api import convert, devices, fill, flat, layouts, packing
 from restride.api import prepare as preparing
 from restride.api.store import fetching, publish, versions
-from restride.api.store.checks import at_least
 from restride.cancellation import Cancellation
 from restride.installation import check_engine_installed, has_engine
-from restride.remote.transport.absent import AbsentTransport
-from restride.remote.transport.interface import Session, Transport
+from restride.remote.protocol.operations import GET_SERVER_INFO
+from restride.remote.transport.interface import AbsentTransport, Session, Transport
 from restride.remote.transport.methods import present_as_method
+from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+# Further calls of one async client wait their turn.
+_ASYNC_CALLS = 64
+
+
+def server_info(session: Session) -> GetServerInfoResponse:
+    """Describes the engine that answers this client's calls.
+
+    Returns:
+        Its version, features, limits, memory budget, kernel and number of threads.
+
+    Raises:
+        restride.Error: No server can be reached, or it refuses this client's token.
+
+    Example:
+        >>> import restride
+        >>> restride.connect().server_info().version == restride.__version__
+        True
+    """
+    return session.invoke(GET_SERVER_INFO, GetServerInfoRequest())[0]
+
 
 if TYPE_CHECKING:
     from restride.remote.transport.channels import TlsChoice
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
-# Further calls of one async client wait their turn.
-_ASYNC_CALLS = 64
 _REPEATED_CALLS: tuple[Callable[..., Any], ...] = (layouts.convert_layout, layouts.relayout)
 
 
@@ -121,7 +140,7 @@ def _embedded_options(address: object, store: object, cache_dir: Any, cache_limi
     return {
         "store": store,
         "cache_dir": None if cache_dir is None else Path(cache_dir),
-        "cache_limit_bytes": None if cache_limit is None else at_least(0, "cache_limit", cache_limit),
+        "cache_limit_bytes": None if cache_limit is None else arguments.at_least(0, "cache_limit", cache_limit),
     }
 
 
@@ -191,7 +210,7 @@ class Client:
     watch = _blocking(versions.watch)
     list_models = _blocking(versions.list_models)
     delete = _blocking(versions.delete)
-    server_info = _blocking(info.server_info)
+    server_info = _blocking(server_info)
     empty = _blocking(layouts.empty)
 
     def close(self) -> None:
@@ -241,7 +260,7 @@ class AsyncClient:
     pull = _awaitable(fetching.pull)
     list_models = _awaitable(versions.list_models)
     delete = _awaitable(versions.delete)
-    server_info = _awaitable(info.server_info)
+    server_info = _awaitable(server_info)
     empty = _awaitable(layouts.empty)
 
     def watch(self, name: str, after: int = 0) -> AsyncIterator[int]:

@@ -78,7 +78,7 @@ def prepare(
         >>> restride.load("flax.safetensors")["fc.weight"].shape
         (3, 4)
     """
-    target = output_of(
+    destination = output_of(
         output,
         format,
         alignment=alignment,
@@ -89,17 +89,17 @@ def prepare(
     checked = checked_options(options, device=device, alignment=alignment, max_bucket_size=max_bucket_size)
     with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
         given = Given(source, reverse, config, module, key)
-        planned = plan_conversion(session, given, checked, with_companions=target.has_companions)
+        planned = plan_conversion(session, given, checked, with_companions=destination.has_companions)
         manifest, model = planned.manifest, planned.model
         # In reverse, a folder has the original's config as it is.
         recipe = Recipe() if reverse else checked.message.recipe
         with error_context(model.title or "the model"):
-            contents = target.contents(manifest, recipe, partial(companion_readers, model.folder))
+            contents = destination.contents(manifest, recipe, partial(companion_readers, model.folder))
         if not dry_run:
-            is_restorable = not (reverse or target.format is FOLDER or manifest.losses)
+            is_restorable = not (reverse or destination.format is FOLDER or manifest.losses)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
-            target.check_replaceable(chain([checked.recipe_title, config, checked.like], files))
-            target.write(
+            destination.check_replaceable(chain([checked.recipe_title, config, checked.like], files))
+            destination.write(
                 Runner(session.engine(), session.cancellation), planned.conversion, manifest, contents, progress
             )
     return manifest
@@ -152,21 +152,21 @@ def restore(
         >>> restride.load("original.safetensors")["w"].shape
         (2, 3)
     """
-    target = output_of(output, format, max_file_size=max_file_size)
+    destination = output_of(output, format, max_file_size=max_file_size)
     stored = open_prepared(locate(prepared))
     with error_context(stored.path):
         conversion = Conversion(invert(stored.tensor_map), stored.open)
         manifest = plan_model(original_of(stored.manifest), PackOptions()).manifest
-        contents = target.contents(manifest, Recipe(), partial(companion_readers, stored.path.parent))
+        contents = destination.contents(manifest, Recipe(), partial(companion_readers, stored.path.parent))
     stored.check_padding()
     # A lone file may give way to its original, but one file of several cannot be replaced by the whole.
-    is_lone = len(stored.files) == 1 and target.format is SAFETENSORS
-    path = target.check_replaceable([] if is_lone else [stored.path, *(file.path for file in stored.files)])
+    is_lone = len(stored.files) == 1 and destination.format is SAFETENSORS
+    path = destination.check_replaceable([] if is_lone else [stored.path, *(file.path for file in stored.files)])
     runner = Runner(session.engine(), session.cancellation)
-    if target.format_name == "safetensors" and manifest.file.HasField("source_header"):
+    if destination.format_name == "safetensors" and manifest.file.HasField("source_header"):
         runner.report_to(progress, sum(entry.size_bytes for entry in manifest.tensors))
         names = [entry.name for entry in manifest.tensors]
         write_verbatim(path, manifest.file.source_header, names, partial(runner.fill, conversion))
     else:
-        target.write(runner, conversion, manifest, contents, progress)
+        destination.write(runner, conversion, manifest, contents, progress)
     return stored.manifest

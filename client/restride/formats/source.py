@@ -1,6 +1,6 @@
-"""What every format gives: the tensors of a model, unread until they are asked for."""
+"""What every format gives, and what one that is written takes besides the tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,8 @@ from restride.tensors.dtypes import Array, DType
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.tensor_pb2 import Quantization
+
+MAX_FILE_BYTES = 5_000_000_000
 
 
 class StoredTensor(NamedTuple):
@@ -93,3 +95,14 @@ def within_memory(subject: object) -> Iterator[None]:
     except MemoryError as error:
         message = f"{sanitize(subject)}: reading it takes more memory than there is. {sanitize(error)}"
         raise Error(Reason.OUT_OF_MEMORY, message.rstrip(), "RESOURCE_EXHAUSTED") from None
+
+
+class Contents(NamedTuple):
+    """A format that has no place for one of these ignores it."""
+
+    config: Mapping[str, Any] | None = None
+    companions: Mapping[str, Callable[[], Iterable[bytes]]] = {}
+    """What reads each of the tokenizer's files and the like, by its name."""
+    file_stem: str = "model"
+    max_file_bytes: int = MAX_FILE_BYTES
+    """The most tensor data in one file of a folder. A larger tensor gets a file of its own."""

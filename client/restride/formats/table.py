@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
 from restride.errors import InputError, sanitize
-from restride.formats.contents import Contents
 from restride.formats.folder.index import INDEX_NAME, is_index
 from restride.formats.numpy_files import NPY_MAGIC, NPY_SUFFIX, array_members
-from restride.formats.source import Opening, Source
+from restride.formats.source import Contents, Opening, Source
 from restride.io.memory_map import open_weights
 from restride.mapping.interfaces import Fill
 from restride.reasons import Reason

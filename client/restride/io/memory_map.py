@@ -3,6 +3,9 @@
 Sources are mapped, and not read by ranges. A range costs one more copy, and a slab of a transposition needs a little
 of every row, which takes either a call for each row or a pass over the whole tensor. A mapping also holds no
 descriptor, and outlives the file's name. Its price is `bus_errors.py`.
+
+A page fault reads half a megabyte or more around the page. For a shard of a matrix's columns, that is the whole
+matrix. A page that was asked for in advance causes no such read.
 """
 
 import mmap
@@ -11,6 +14,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,6 +31,8 @@ _CHUNK_BYTES = 1 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 # Without it, Linux refuses a copy-on-write mapping that is larger than memory.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+# Linux cuts a longer request short.
+_REQUEST_BYTES = 128 << 10
 
 
 @contextmanager
@@ -106,3 +112,23 @@ def _map(file: BinaryIO, access: int, alignment_bytes: int) -> Array:
         data.ctypes.data, size_bytes, protection, private if is_writable else mmap.MAP_SHARED, file.fileno()
     )
     return data
+
+
+def read_ahead(view: Array) -> None:
+    """Starts to read the pages of a view that has no negative stride, unless they seem to be in memory."""
+    if sys.platform == "win32":
+        return
+    address, page = view.ctypes.data, mmap.PAGESIZE
+    axes = sorted(zip(view.strides, view.shape, strict=True))
+    middle = address + sum(stride * (length // 2) for stride, length in axes)
+    if libc.is_resident(middle - middle % page):
+        return
+    run_bytes = view.itemsize
+    while axes and axes[0][0] < run_bytes + page:
+        stride, length = axes.pop(0)
+        run_bytes += stride * (length - 1)
+    for offsets in product(*(range(0, stride * length, stride) for stride, length in reversed(axes))):
+        begin = address + sum(offsets)
+        end = begin + run_bytes
+        for start in range(begin - begin % page, end, _REQUEST_BYTES):
+            libc.will_need(start, min(end - start, _REQUEST_BYTES))

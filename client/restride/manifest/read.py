@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from restride.errors import InputError, prefixed, sanitize
 from restride.manifest import placement
-from restride.manifest.parts import read_parts, read_regions
+from restride.manifest.entries import read_parts, read_regions
 from restride.manifest.upgrade import upgrade
 from restride.mapping.tensor_map import Input, Output, TensorMap, bounded
 from restride.mapping.validate import inconsistent, validate

@@ -7,8 +7,7 @@ Version 1 has no `sources` and no `parts`. It describes each tensor as one layou
 import re
 
 from restride.errors import InputError, prefixed
-from restride.manifest.entries import FORMAT_VERSION, check_format_version, describe_only_source, sources_of
-from restride.manifest.parts import PartWriter
+from restride.manifest.entries import FORMAT_VERSION, PartWriter, check_format_version, describe_only_source, sources_of
 from restride.mapping.tensor_map import Part
 from restride.mapping.validate import inconsistent
 from restride.recipes.arranging import Arrangement, arrange

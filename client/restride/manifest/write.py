@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from restride.errors import InputError
 from restride.manifest import placement
-from restride.manifest.entries import FORMAT_VERSION, LOSS_KINDS, describe_only_source
-from restride.manifest.parts import PartWriter
+from restride.manifest.entries import FORMAT_VERSION, LOSS_KINDS, PartWriter, describe_only_source
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.validate import losses, padding_of
 from restride.reasons import Reason

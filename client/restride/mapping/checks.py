@@ -7,7 +7,7 @@ import numpy as np
 from restride.errors import InputError, sanitize
 from restride.mapping.boxes import Box, Boxes, chained, run
 from restride.mapping.interfaces import Conversion, Reader
-from restride.mapping.restrict import slabs
+from restride.mapping.tensor_map import slabs
 from restride.mapping.windows import ArrayReader, gather
 from restride.reasons import Reason
 from restride.tensors import casts, dtypes

@@ -15,6 +15,7 @@ alone. An output whose dtype differs from an input's is cast on the way, and pad
 constant.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -23,10 +24,10 @@ import numpy as np
 
 from restride import limits
 from restride.errors import InputError, sanitize
-from restride.mapping.boxes import Boxes, run
+from restride.mapping.boxes import Boxes, chained, run
 from restride.reasons import Reason
 from restride.tensors.dtypes import DType
-from restride.tensors.spec import TensorSpec
+from restride.tensors.spec import Shape, TensorSpec
 from restride.tensors.ties import Ties, ties_of
 
 
@@ -152,3 +153,26 @@ def check_names(names: Sequence[str]) -> None:
                 Reason.DUPLICATE_NAME, f"two tensors are named {sanitize(name)}. Each needs a name of its own."
             )
         seen.add(name)
+
+
+def restrict(output: Output, elements: range) -> Output:
+    """An output of one axis that has these elements, counted in C order. Its parts read nothing else."""
+    if len(elements) == output.spec.length:
+        return output
+    window, parts = run(elements.start, 0, len(elements)), []
+    for source, boxes in output.parts:
+        near = [box for box in boxes if (extent := box.extent()).start < elements.stop and elements.start < extent.stop]
+        if inside := chained(near, window):
+            parts.append(Part(source, inside))
+    return Output(output.name, output.spec.addressable().reshaped((len(elements),)), tuple(parts))
+
+
+def slabs(shape: Shape, most_elements: int) -> Iterator[range]:
+    """Ranges that cover a tensor, in whole rows of as many of its last axes as fit, so that they cut few boxes."""
+    row, length = 1, math.prod(shape)
+    for size in reversed(shape):
+        if row * size > most_elements:
+            break
+        row *= size or 1
+    step = max(1, most_elements // row) * row
+    return (range(begin, min(begin + step, length)) for begin in range(0, length, step))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from restride import arguments
 from restride.errors import InputError, sanitize, warn
-from restride.formats.contents import MAX_FILE_BYTES, Contents
+from restride.formats.source import MAX_FILE_BYTES, Contents
 from restride.formats.table import FOLDER, FORMATS, PYTORCH, SAFETENSORS, Format
 from restride.io.atomic import as_path, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading

@@ -17,12 +17,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from restride.cancellation import Cancellation
-from restride.io import readahead
+from restride.io import memory_map
 from restride.mapping.boxes import Box
 from restride.mapping.checks import check_inputs
 from restride.mapping.interfaces import Conversion, Engine, Reader, Sink, Window
-from restride.mapping.restrict import restrict, slabs
-from restride.mapping.tensor_map import Input, Output, Part, TensorMap
+from restride.mapping.tensor_map import Input, Output, Part, TensorMap, restrict, slabs
 from restride.mapping.windows import ArrayReader, gather, windows
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import TensorSpec
@@ -274,7 +273,7 @@ def _reading_ahead(conversion: Conversion, order: Iterable[int]) -> Callable[[in
         is_mappable = bool(boxes) and isinstance(reader, ArrayReader) and reader.strides_elements is None
         if is_mappable and sum(box.elements for box in boxes) < tensor_map.inputs[index].spec.length:
             for window, _ in windows(reader, boxes):
-                readahead.request(reader.read(window))
+                memory_map.read_ahead(reader.read(window))
         return reader
 
     return open_input

@@ -194,3 +194,11 @@ def as_option(value: Any) -> DeviceOption:
         return DeviceOption.FromString(data)
     except DecodeError:
         raise InputError(Reason.INVALID_OPTION, f"these {len(data)} bytes are no whole, valid DeviceOption.") from None
+
+
+def device_of(value: Any) -> Device:
+    """Takes every device as it prints, and in torch's spelling, which has none for some types, such as "tpu"."""
+    found = re.fullmatch(r"([a-z_]+)(?::(0|[1-9][0-9]{0,18}))?", value) if isinstance(value, str) else None
+    if found and found[1].upper() in DeviceType.__members__:
+        return Device(DeviceType[found[1].upper()], parse_index(found[2]))
+    return checked(as_device(value))

@@ -1,20 +1,29 @@
-"""Makes gRPC handlers of functions that take a call. Every service gets its statuses, logs and metrics here."""
+"""Makes gRPC handlers, which read a request and choose its process. Each service gets its statuses and logs here."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import grpc
 
-from restride.errors import Error
+from restride.errors import Error, InputError
+from restride.reasons import Reason
 from restride.remote.protocol import operations
 from restride.remote.protocol.frames import HEADER_FIELDS
+from restride.remote.protocol.operations import Operation
 from restride.remote.protocol.statuses import CUT_MARK, status_text
-from restride.v1.exchange_pb2 import ExchangeResponse
-from restride_server.rpc import dispatch, metrics
+from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse
+from restride_server.rpc import metrics
+from restride_server.rpc.admission import NoRoomError
 from restride_server.rpc.call import ServerCall
+from restride_server.rpc.headers import read_header
+from restride_server.rpc.intake import SMALL_REQUEST_BYTES
+from restride_server.rpc.local_host import LocalHost, NeedsWorkerError
+from restride_server.rpc.perform import RESULT_COPIES, perform
+from restride_server.rpc.processes import relay
+from restride_server.rpc.request_size import MOST_DESCRIPTION_BYTES, REQUEST_COPIES, description_bytes
 from restride_server.rpc.resources import Resources
 
 # A response this short leaves at once, whether or not the client reads.
@@ -25,10 +34,10 @@ def restride_service(resources: Resources) -> dict[str, "grpc.RpcMethodHandler[A
     for operation in HEADER_FIELDS:
         metrics.expect(operation.name, "stream", "shared_memory")
     handlers = {
-        operation.name: reply_handler(resources, operation.name, partial(dispatch.serve_unary, operation))
+        operation.name: reply_handler(resources, operation.name, partial(serve_unary, operation))
         for operation in operations.ALL
     }
-    return handlers | {"Exchange": stream_handler(resources, "Exchange", dispatch.serve_exchange, _failure_frame)}
+    return handlers | {"Exchange": stream_handler(resources, "Exchange", serve_exchange, _failure_frame)}
 
 
 def _failure_frame(message: str) -> bytes:
@@ -90,3 +99,46 @@ def _release_once_sent(call: ServerCall, reply_bytes: int) -> None:
     watchdog = task.get_loop().call_later(call.resources.settings.stall_seconds, task.cancel)
     task.add_done_callback(lambda _: watchdog.cancel())
     task.add_done_callback(lambda _: call.release())
+
+
+async def serve_unary(operation: Operation[Any, Any], call: ServerCall) -> bytes:
+    message = await call.read_request()
+    if message is None:
+        raise InputError(Reason.MALFORMED_MESSAGE, "the call has no request message.")
+    size_bytes, described_bytes = len(message), description_bytes(message, operation.request_type.DESCRIPTOR)
+    call.check_request_fits(size_bytes)
+    if size_bytes > SMALL_REQUEST_BYTES and described_bytes <= MOST_DESCRIPTION_BYTES:
+        # Most results are as large as their requests, and asking for that now saves parsing twice.
+        need_bytes = size_bytes * (REQUEST_COPIES + RESULT_COPIES)
+        await call.admit_job(min(need_bytes, call.resources.budget.limit_bytes))
+    reply = await _carry_out(call, operation, [message], described_bytes)
+    assert reply is not None
+    return reply
+
+
+async def serve_exchange(call: ServerCall) -> None:
+    parts = await read_header(call, ExchangeRequest)
+    await _carry_out(call, None, parts, sum(map(len, parts)))
+
+
+async def _carry_out(
+    call: ServerCall, operation: Operation[Any, Any] | None, parts: Sequence[bytes], described_bytes: int
+) -> bytes | None:
+    """A call that must wait holds only its request meanwhile. It plans again when its turn has come."""
+    in_worker, need_bytes = described_bytes > MOST_DESCRIPTION_BYTES, 0
+    request_bytes = sum(map(len, parts))
+    while True:
+        try:
+            if in_worker:
+                first_bytes = relay.first_lease_bytes(call.resources.settings, request_bytes, described_bytes)
+                need_bytes = max(need_bytes, first_bytes)
+            if need_bytes:
+                call.hold(request_bytes)
+                await call.admit_job(need_bytes)
+            if in_worker:
+                return await relay.carry_out(call, operation, parts, described_bytes)
+            return await perform(LocalHost(call, described_bytes), operation, b"".join(parts))
+        except NeedsWorkerError:
+            in_worker = True
+        except NoRoomError as shortage:
+            need_bytes = shortage.size_bytes

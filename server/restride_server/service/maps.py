@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from restride.errors import InputError, error_context, prefixed
-from restride.manifest.parts import read_parts, read_regions
+from restride.manifest.entries import read_parts, read_regions
 from restride.mapping.checks import check_inputs
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import Input, Output, TensorMap, bounded, too_many_pieces

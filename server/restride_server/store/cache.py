@@ -18,8 +18,7 @@ from typing import BinaryIO, NamedTuple
 from restride.errors import InputError
 from restride.remote.protocol.models import configured_cache_dir
 from restride_server.store.bundles import open_bundle
-from restride_server.store.disk import check_room, disk_errors, free_bytes
-from restride_server.store.objects import Step
+from restride_server.store.objects import Step, check_room, disk_errors, free_bytes
 
 DEFAULT_LIMIT_BYTES = 20 << 30
 

@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from restride_server.store.disk import disk_errors
-from restride_server.store.objects import Listed, Step
+from restride_server.store.objects import Listed, Step, disk_errors
 
 PARTIAL_SUFFIX = ".partial"
 _PART_BYTES = 2 << 20

@@ -1,26 +1,34 @@
 """The model store as its two users see it: the server, and a client with no server. Every call here blocks."""
 
 import math
+import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from restride import arguments
-from restride.errors import Error
+from restride.errors import Error, InputError, sanitize
+from restride.reasons import Reason
 from restride.remote.protocol.models import check_name
 from restride.v1.model_pb2 import FetchRequest, PublishHeader
 from restride.v1.pack_pb2 import PackOptions
 from restride_server.store import targets
 from restride_server.store.cache import DEFAULT_LIMIT_BYTES, Cache
 from restride_server.store.catalog import Catalog, Version
+from restride_server.store.folder import FolderObjects
 from restride_server.store.forms import Forms
 from restride_server.store.garbage import collect_garbage
-from restride_server.store.locations import open_objects
+from restride_server.store.objects import Objects
 from restride_server.store.publishing import Publication
+from restride_server.store.s3 import S3Objects
 
 POLL_SECONDS = 0.2
 """How often a watcher looks for versions that other processes publish."""
 TIDY_SECONDS = 3600.0
+# `Path("s3://a")` keeps only one slash, and would otherwise be taken for a folder named "s3:".
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):/+(.*)", re.DOTALL)
+_BUCKET_AND_PREFIX = re.compile(r"[A-Za-z0-9._-]+(/[^/?#%\s]+)*")
 
 
 class ModelStore:
@@ -71,3 +79,18 @@ class ModelStore:
             return 0
         self._tidied_at = time.monotonic()
         return collect_garbage(self._objects, self.catalog)
+
+
+def open_objects(location: object) -> Objects:
+    text = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
+    if url := _URL.fullmatch(text.strip()):
+        place = url[2].rstrip("/")
+        if url[1].lower() == "s3" and _BUCKET_AND_PREFIX.fullmatch(place) and not {".", ".."} & set(place.split("/")):
+            return S3Objects(f"s3://{place}")
+    elif text.strip() and "\0" not in text:
+        folder = Path(os.path.expanduser(text))
+        if os.path.isdir(folder) or not os.path.lexists(folder):
+            return FolderObjects(folder)
+    raise InputError(
+        Reason.INVALID_STORE, f"the store is '{sanitize(location)}'. Expected a folder, or s3://bucket/prefix."
+    )

@@ -21,10 +21,9 @@ from restride_server.store import records, targets
 from restride_server.store.bundles import BundleWriter
 from restride_server.store.cache import Cache, entry_name
 from restride_server.store.catalog import Catalog, Version
-from restride_server.store.disk import check_room, disk_errors
 from restride_server.store.forms import AS_PUBLISHED, Forms
 from restride_server.store.garbage import PUBLISH_SECONDS
-from restride_server.store.objects import Objects
+from restride_server.store.objects import Objects, check_room, disk_errors
 
 
 class Publication:

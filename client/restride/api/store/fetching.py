@@ -7,7 +7,6 @@ from typing import Any, Unpack
 
 from restride import arguments
 from restride.api.load import bundle_tensors
-from restride.api.store.checks import device_of
 from restride.api.store.form import Form, fetch_request, open_form
 from restride.arrays.frameworks import check_framework
 from restride.errors import error_context
@@ -21,6 +20,7 @@ from restride.pipeline.run import Progress, Runner
 from restride.pipeline.sinks import Into
 from restride.remote.protocol.models import check_file_name
 from restride.remote.transport.interface import Session
+from restride.tensors.device import device_of
 from restride.v1.pack_pb2 import Manifest
 
 
@@ -164,7 +164,7 @@ def pull(
         >>> restride.load("half.safetensors")
         {'w': array([1., 1.], dtype=float16)}
     """
-    target = output_of(
+    destination = output_of(
         output,
         format,
         alignment=alignment,
@@ -177,17 +177,17 @@ def pull(
     if config is not None:
         checked.message.config_json = config_json(config)
     request = fetch_request(name, version, device, checked)
-    request.dry_run, request.with_files = dry_run, target.has_companions
+    request.dry_run, request.with_files = dry_run, destination.has_companions
     with open_form(session, request, checked.like) as form:
         manifest = Manifest()
         manifest.CopyFrom(form.manifest)
         if device is not None:
             manifest.device_option = checked.message.device.SerializeToString()
         with error_context(form.title):
-            contents = target.contents(manifest, form.header.recipe, partial(_companions, form))
+            contents = destination.contents(manifest, form.header.recipe, partial(_companions, form))
         if not dry_run:
-            target.check_replaceable([checked.recipe_title, config, checked.like])
-            target.write(Runner(None, session.cancellation), form.conversion(), manifest, contents, progress)
+            destination.check_replaceable([checked.recipe_title, config, checked.like])
+            destination.write(Runner(None, session.cancellation), form.conversion(), manifest, contents, progress)
     return form.header.version, manifest
 
 

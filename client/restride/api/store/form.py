@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from restride.api.store.checks import at_least, device_of
+from restride import arguments
 from restride.errors import Error, sanitize, warn
 from restride.formats.safetensors import bundle
 from restride.io.memory_map import map_copy_on_write
@@ -23,6 +23,7 @@ from restride.pipeline.targets import check_fits, open_target
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_name
 from restride.remote.transport.interface import Fetched, Session
+from restride.tensors.device import device_of
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import TensorSpec, spec_of
 from restride.tensors.views import aligned, as_bytes
@@ -34,7 +35,7 @@ _ATTEMPTS = 5
 
 def fetch_request(name: str, version: int | None, device: Any, options: CheckedOptions) -> FetchRequest:
     request = FetchRequest(name=check_name(name), options=options.message, with_manifest=True)
-    request.version = 0 if version is None else at_least(1, "version", version)
+    request.version = 0 if version is None else arguments.at_least(1, "version", version)
     if not options.has_recipe:
         request.options.ClearField("recipe")
     # It is only a label, and cuda:0 and cuda:1 should share one form.

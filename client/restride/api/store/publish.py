@@ -8,7 +8,6 @@ from contextvars import copy_context
 from typing import Any
 
 from restride import arguments, limits
-from restride.api.store.checks import at_least, device_of
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.locate import companion_readers
 from restride.formats.source import Source, within_memory
@@ -24,6 +23,7 @@ from restride.recipes.parse import RecipeArgument, load_recipe
 from restride.recipes.planner import inputs_of
 from restride.remote.protocol.models import check_file_name, check_name
 from restride.remote.transport.interface import Session
+from restride.tensors.device import device_of
 from restride.v1.model_pb2 import ModelFiles, PublishHeader, Target
 
 
@@ -67,7 +67,7 @@ def publish(
         dtype('float16')
     """
     header = PublishHeader(name=check_name(name), publish_id=secrets.token_hex(16), targets=_targets(targets))
-    header.keep = 0 if keep is None else at_least(1, "keep", keep)
+    header.keep = 0 if keep is None else arguments.at_least(1, "keep", keep)
     models = session.transport.models()
     with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
         model = open_source(

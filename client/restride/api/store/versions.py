@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from restride.api.store.checks import at_least
+from restride import arguments
 from restride.remote.protocol.models import check_name
 from restride.remote.transport.interface import Session
 
@@ -33,7 +33,7 @@ def watch(session: Session, name: str, after: int = 0) -> Iterator[int]:
 
 
 def watch_arguments(name: str, after: int) -> tuple[str, int]:
-    return check_name(name), at_least(0, "after", after)
+    return check_name(name), arguments.at_least(0, "after", after)
 
 
 def next_version(session: Session, name: str, after: int) -> int:
@@ -86,5 +86,5 @@ def delete(session: Session, name: str, version: int | None = None) -> list[int]
         >>> client.publish("policy", {"w": np.ones(2)})
         2
     """
-    number = None if version is None else at_least(1, "version", version)
+    number = None if version is None else arguments.at_least(1, "version", version)
     return session.transport.models().delete(session, check_name(name), number)

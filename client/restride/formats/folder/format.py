@@ -16,14 +16,13 @@ import xxhash
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.contents import Contents
 from restride.formats.folder.companions import CONFIG, TEMPLATES_FOLDER, companions
 from restride.formats.folder.index import WEIGHT_MAP, read_index
 from restride.formats.safetensors import bundle, prepared
 from restride.formats.safetensors import format as safetensors
 from restride.formats.safetensors.header import LENGTH_BYTES, framed, header_json
 from restride.formats.safetensors.prepared import Prepared, open_prepared
-from restride.formats.source import Opening, Source
+from restride.formats.source import Contents, Opening, Source
 from restride.io.appending import write_at_start
 from restride.io.atomic import new_file, replacing_folder
 from restride.io.memory_map import read_chunks, reading

@@ -9,7 +9,6 @@ from typing import Any
 
 from restride.arrays.pytorch import from_torch, torch_quantization
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.contents import Contents
 from restride.formats.pytorch.loading import (
     Opaque,
     distributed_tensors,
@@ -19,7 +18,7 @@ from restride.formats.pytorch.loading import (
 )
 from restride.formats.pytorch.nesting import holds_tensors, leaves, unwrap
 from restride.formats.pytorch.saving import MARKS_MEMBER, pickled_state_dict, write_archive
-from restride.formats.source import Opening, Source, StoredTensor, loading
+from restride.formats.source import Contents, Opening, Source, StoredTensor, loading
 from restride.io.atomic import replacing
 from restride.io.memory_map import reading
 from restride.io.watching import watch_mapping

@@ -8,9 +8,8 @@ from typing import BinaryIO
 import xxhash
 
 from restride.errors import error_context
-from restride.formats.contents import Contents
 from restride.formats.safetensors import bundle, header, prepared
-from restride.formats.source import Opening, Source, StoredTensor, loading
+from restride.formats.source import Contents, Opening, Source, StoredTensor, loading
 from restride.io.appending import Appender, write_at_start
 from restride.io.atomic import replacing
 from restride.mapping.interfaces import Fill

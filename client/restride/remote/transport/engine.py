@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from restride.cancellation import Cancellation
-from restride.manifest.parts import PartWriter
+from restride.manifest.entries import PartWriter
 from restride.mapping.tensor_map import TensorMap
 from restride.remote.protocol.operations import APPLY_MAP, GET_SERVER_INFO
 from restride.remote.transport.interface import Session

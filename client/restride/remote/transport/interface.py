@@ -4,18 +4,20 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, Protocol
 
 from restride.cancellation import Cancellation
+from restride.installation import engine_not_installed
 from restride.mapping.interfaces import Engine
 from restride.remote.protocol.operations import Operation, Request, Response
 from restride.tensors.dtypes import Array
 
-if TYPE_CHECKING:
-    from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader
-
 TensorBytes = Callable[[], Generator[memoryview, None, None]]
 """Gives the bytes of the untied tensors, in order and cut anywhere. It is called once for each attempt."""
+
+
+if TYPE_CHECKING:
+    from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader
 
 
 class Fetched(NamedTuple):
@@ -111,3 +113,17 @@ class Session:
         alignment_bytes: int = 64,
     ) -> tuple[Response, Sequence[Array]]:
         return self.transport.invoke(operation, request, inputs, outputs, alignment_bytes, self.cancellation)
+
+
+def _refuse(*arguments: object) -> NoReturn:
+    raise engine_not_installed()
+
+
+class AbsentTransport:
+    invoke = allocate = engine = models = can_carry = staticmethod(_refuse)
+
+    def bind(self, call: object) -> None:
+        return None
+
+    def close(self) -> None:
+        """It holds nothing."""
