@@ -139,7 +139,7 @@ def test_tensors_on_a_device_are_staged_in_bounded_windows(client, monkeypatch):
 
 
 def shards_of(client, folder, model=MODEL, world=2):
-    paths = [folder / f"rank{rank}" for rank in range(world)]
+    paths = [folder / f"rank{rank}.safetensors" for rank in range(world)]
     for rank, path in enumerate(paths):
         client.prepare(model, path, recipe=RECIPE, shard=(rank, world))
     return paths
@@ -225,17 +225,20 @@ def test_a_dropped_name_follows_the_tensor_that_it_is_tied_to(embedded):
 
 
 def test_restore_undoes_a_conversion_that_lost_nothing_and_refuses_any_other(embedded, tmp_path):
-    safetensors.numpy.save_file(MODEL, source := tmp_path / "source")
+    safetensors.numpy.save_file(MODEL, source := tmp_path / "source.safetensors")
     padded = {"match": "norm", "from": "C", "resize": {"C": 8}}
-    embedded.prepare(source, tmp_path / "whole", recipe={"rule": [FUSE, padded]}, dtype="float64")
-    embedded.restore(tmp_path / "whole", tmp_path / "back")
-    assert (tmp_path / "back").read_bytes() == source.read_bytes()
-    assert_same(embedded.convert(tmp_path / "whole", dtype="float16"), {n: a.astype("f2") for n, a in MODEL.items()})
+    embedded.prepare(source, tmp_path / "whole.safetensors", recipe={"rule": [FUSE, padded]}, dtype="float64")
+    embedded.restore(tmp_path / "whole.safetensors", tmp_path / "back.safetensors")
+    assert (tmp_path / "back.safetensors").read_bytes() == source.read_bytes()
+    held = {"qk": np.concatenate([MODEL["q"], MODEL["k"]]).T, "norm": np.pad(iota(3), (0, 5)), "mask": iota(2)}
+    assert_same(
+        embedded.convert(tmp_path / "whole.safetensors", dtype="float16"), {n: a.astype("f2") for n, a in held.items()}
+    )
 
-    embedded.prepare(source, tmp_path / "lossy", recipe=RECIPE, dtype="float16")
+    embedded.prepare(source, tmp_path / "lossy.safetensors", recipe=RECIPE, dtype="float16")
     with refused("NOT_REVERSIBLE", "narrower", "dropped (mask)", "reverse"):
-        embedded.restore(tmp_path / "lossy", tmp_path / "back")
-    assert sorted(embedded.convert(tmp_path / "lossy")) == ["norm", "qk"]
+        embedded.restore(tmp_path / "lossy.safetensors", tmp_path / "back.safetensors")
+    assert sorted(embedded.convert(tmp_path / "lossy.safetensors")) == ["norm", "qk"]
     with refused("OUTPUT_IS_SOURCE"):
         embedded.prepare(source, source, recipe=RECIPE)
 
@@ -295,9 +298,9 @@ def test_replicas_of_two_dtypes_may_differ_only_by_their_rounding(embedded, dtyp
 
 @pytest.mark.parametrize("values", [np.float16([1.001, 2049, -0.3]), np.int8([-128, 3, 127])])
 def test_restore_takes_the_replica_that_lost_nothing(embedded, tmp_path, values):
-    embedded.prepare({"a": values}, tmp_path / "both", recipe=copied_as("bfloat16", "keep"))
-    embedded.restore(tmp_path / "both", tmp_path / "back")
-    assert_same(restride.load(tmp_path / "back"), {"a": values})
+    embedded.prepare({"a": values}, tmp_path / "both.safetensors", recipe=copied_as("bfloat16", "keep"))
+    embedded.restore(tmp_path / "both.safetensors", tmp_path / "back.safetensors")
+    assert_same(restride.load(tmp_path / "back.safetensors"), {"a": values})
 
 
 def test_a_reverse_that_cannot_finish_is_refused_in_a_dry_run(embedded):
@@ -317,10 +320,11 @@ def test_overflow_holds_for_the_cast_back_to_the_originals_dtype(embedded):
 
 def test_shards_of_two_recipes_are_refused(embedded, tmp_path):
     model, rule = {"a": iota(8)}, {"match": "a", "from": "O", "shard": "O"}
-    embedded.prepare(model, tmp_path / "0", recipe={"rule": [rule]}, shard=(0, 2))
-    embedded.prepare(model, tmp_path / "1", recipe={"rule": [rule | {"parts": [4, 4]}]}, shard=(1, 2))
+    shards = [tmp_path / f"{rank}.safetensors" for rank in range(2)]
+    embedded.prepare(model, shards[0], recipe={"rule": [rule]}, shard=(0, 2))
+    embedded.prepare(model, shards[1], recipe={"rule": [rule | {"parts": [4, 4]}]}, shard=(1, 2))
     with refused("SHARDS_MISMATCH", "another recipe"):
-        embedded.convert([tmp_path / "0", tmp_path / "1"], recipe={"rule": [rule]}, reverse=True, like=model)
+        embedded.convert(shards, recipe={"rule": [rule]}, reverse=True, like=model)
 
 
 def test_lazy_mlx_arrays_are_a_source(embedded):
@@ -338,3 +342,16 @@ def test_tensors_of_into_may_interleave_but_not_overlap(embedded, zeros):
     assert not memory.any()
     embedded.convert({"a": iota(4, 2), "b": -iota(4, 2)}, into={"a": memory[:, :2], "b": memory[:, 2:]})
     assert memory.tolist() == np.hstack([iota(4, 2), -iota(4, 2)]).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("source_order", "<>")
+def test_into_may_have_the_other_byte_order(client, dtype, source_order):
+    model = {"w0": iota(4, 6), "w1": iota(4, 6) + 30, "b": iota(5), "steps": np.array(258), "z": np.complex64([1 + 2j])}
+    swapped = np.dtype(dtype).newbyteorder()
+    into = {"w0": np.zeros((6, 4), swapped), "w1": np.zeros((8, 6), swapped)[::-2].T, "b": np.zeros(5, swapped)}
+    into |= {name: np.zeros_like(model[name], model[name].dtype.newbyteorder()) for name in ("steps", "z")}
+    source = {name: array.astype(array.dtype.newbyteorder(source_order)) for name, array in model.items()}
+    client.convert(source, recipe=TRANSPOSE, into=into)
+    assert {name: array.tolist() for name, array in into.items()} == {name: a.T.tolist() for name, a in model.items()}
+    assert not any(array.dtype.isnative for array in into.values())

@@ -16,23 +16,26 @@ def source(tmp_path):
 
 @pytest.mark.parametrize("format", ["bundle", "safetensors"])
 def test_both_frameworks_get_the_same_tensors_and_writing_leaves_the_file_alone(embedded, source, tmp_path, format):
-    embedded.prepare(source, tmp_path / "p", format=format)
-    arrays, tensors = restride.load(tmp_path / "p"), restride.load(tmp_path / "p", framework="torch")
+    embedded.prepare(source, tmp_path / "p.safetensors", format=format)
+    arrays, tensors = (
+        restride.load(tmp_path / "p.safetensors"),
+        restride.load(tmp_path / "p.safetensors", framework="torch"),
+    )
     assert_same(arrays, small_model())
     assert_same({name: tensor.numpy() for name, tensor in tensors.items()}, small_model())
     assert all(array.flags.aligned for array in arrays.values())
     arrays["fc.bias"] += 1
     tensors["fc.weight"] += 1
-    assert_same(restride.load(tmp_path / "p"), small_model())
+    assert_same(restride.load(tmp_path / "p.safetensors"), small_model())
 
 
 @pytest.mark.parametrize("alignment", [1, 64, 4096, 1 << 16, 1 << 22])
 def test_every_address_is_a_multiple_of_the_alignment(embedded, source, tmp_path, alignment):
-    embedded.prepare(source, tmp_path / "p", alignment=alignment)
-    arrays = restride.load(tmp_path / "p")
+    embedded.prepare(source, tmp_path / "p.safetensors", alignment=alignment)
+    arrays = restride.load(tmp_path / "p.safetensors")
     assert_same(arrays, small_model())
     assert all(array.ctypes.data % max(alignment, array.itemsize) == 0 for array in arrays.values())
-    tensors = restride.load(tmp_path / "p", framework="torch")
+    tensors = restride.load(tmp_path / "p.safetensors", framework="torch")
     assert all(tensor.data_ptr() % alignment == 0 for tensor in tensors.values())
 
 
@@ -49,12 +52,15 @@ class Transfers(TorchDispatchMode):
 
 
 def test_a_device_gets_one_transfer_a_bucket(embedded, source, tmp_path):
-    manifest = embedded.prepare(source, tmp_path / "p")
+    manifest = embedded.prepare(source, tmp_path / "p.safetensors", format="bundle")
     with Transfers() as transfers:
-        moved = restride.load(tmp_path / "p", framework="torch", device="meta")
+        moved = restride.load(tmp_path / "p.safetensors", framework="torch", device="meta")
     assert transfers.count == len(manifest.buckets) == 4
     assert_same({name: tensor.numpy() for name, tensor in moved.items()}, small_model())
-    assert all(tensor.is_meta for tensor in restride.load(tmp_path / "p", framework="torch", device="meta").values())
+    assert all(
+        tensor.is_meta
+        for tensor in restride.load(tmp_path / "p.safetensors", framework="torch", device="meta").values()
+    )
 
 
 def test_metal_is_mps_to_torch(source, monkeypatch):
@@ -67,8 +73,8 @@ def test_metal_is_mps_to_torch(source, monkeypatch):
 @pytest.mark.parametrize(("framework", "module", "kind"), [("jax", "jax", "Array"), ("mlx", "mlx.core", "array")])
 def test_jax_and_mlx_get_their_own_arrays(embedded, source, tmp_path, framework, module, kind):
     array_type = getattr(pytest.importorskip(module), kind)
-    embedded.prepare(source, tmp_path / "p")
-    for path in source, tmp_path / "p":
+    embedded.prepare(source, tmp_path / "p.safetensors", format="bundle")
+    for path in source, tmp_path / "p.safetensors":
         tensors = restride.load(path, framework=framework)
         assert all(isinstance(tensor, array_type) for tensor in tensors.values())
         assert_same({name: np.asarray(tensors[name]) for name in small_model()}, small_model())
@@ -89,10 +95,12 @@ def test_unaligned_data_of_a_plain_file_loads_into_torch(tmp_path, device):
 def test_a_dtype_that_safetensors_lacks_is_stored_as_bytes_and_loaded_as_itself(embedded, tmp_path):
     wide = iota(2, 3, dtype=np.complex128) * 1j
     np.savez(tmp_path / "m.npz", wide=wide)
-    embedded.prepare(tmp_path / "m.npz", tmp_path / "p")
-    embedded.restore(tmp_path / "p", tmp_path / "r")
-    assert_same(safetensors.numpy.load_file(tmp_path / "r"), {"wide": wide.view(np.uint8).reshape(2, 3, 16)})
-    assert_same(restride.load(tmp_path / "r"), {"wide": wide})
+    embedded.prepare(tmp_path / "m.npz", tmp_path / "p.safetensors", format="bundle")
+    embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
+    assert_same(
+        safetensors.numpy.load_file(tmp_path / "r.safetensors"), {"wide": wide.view(np.uint8).reshape(2, 3, 16)}
+    )
+    assert_same(restride.load(tmp_path / "r.safetensors"), {"wide": wide})
 
 
 @pytest.mark.parametrize(

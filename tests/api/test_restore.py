@@ -24,12 +24,12 @@ def save_onnx(path, initializers, nodes=(), **options):
 def test_an_odd_number_of_4_bit_elements_rounds_up_and_survives(client, tmp_path, format):
     nibbles = helper.make_tensor("q", onnx.TensorProto.INT4, [5], b"\x21\x43\x05", raw=True)
     source = save_onnx(tmp_path / "m.onnx", [nibbles, numpy_helper.from_array(iota(2), "after")])
-    client.prepare(source, tmp_path / "p", format=format)
-    client.restore(tmp_path / "p", tmp_path / "r")
+    client.prepare(source, tmp_path / "p.safetensors", format=format)
+    client.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
     expected = {"q": np.array([0x21, 0x43, 0x05], np.uint8), "after": iota(2)}
-    assert_same(restride.load(tmp_path / "r"), expected)
-    assert_same(safetensors.numpy.load_file(tmp_path / "r"), expected)
-    entry = client.prepare(tmp_path / "r", tmp_path / "again").tensors[0]
+    assert_same(restride.load(tmp_path / "r.safetensors"), expected)
+    assert_same(safetensors.numpy.load_file(tmp_path / "r.safetensors"), expected)
+    entry = client.prepare(tmp_path / "r.safetensors", tmp_path / "again.safetensors").tensors[0]
     assert (entry.source.shape, entry.source.packed_bits, entry.size_bytes) == ([5], 4, 3)
 
 
@@ -39,18 +39,18 @@ def test_the_graph_still_decides_once_the_model_is_gone(embedded, tmp_path):
     initializers = [numpy_helper.from_array(array, name) for name, array in weights.items()]
     external = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
     source = save_onnx(tmp_path / "m.onnx", initializers, nodes, **external)
-    embedded.prepare(source, tmp_path / "direct", preset="mlx")
-    embedded.prepare(source, tmp_path / "flax", preset="flax")
+    embedded.prepare(source, tmp_path / "direct.safetensors", preset="mlx")
+    embedded.prepare(source, tmp_path / "flax.safetensors", preset="flax")
     with pytest.raises(restride.Error, match="part of the source"):
-        embedded.prepare(source, tmp_path / "m.data")
+        embedded.prepare(source, tmp_path / "m.data", format="safetensors")
     source.unlink()
 
-    embedded.restore(tmp_path / "flax", tmp_path / "restored")
-    assert_same(safetensors.numpy.load_file(tmp_path / "restored"), weights)
+    embedded.restore(tmp_path / "flax.safetensors", tmp_path / "restored.safetensors")
+    assert_same(safetensors.numpy.load_file(tmp_path / "restored.safetensors"), weights)
     for name in ("flax", "restored"):
-        embedded.prepare(tmp_path / name, tmp_path / "again", preset="mlx")
-        assert (tmp_path / "again").read_bytes() == (tmp_path / "direct").read_bytes()
-    assert_same(restride.load(tmp_path / "again"), {"a": weights["a"].T, "b": weights["b"]})
+        embedded.prepare(tmp_path / f"{name}.safetensors", tmp_path / "again.safetensors", preset="mlx")
+        assert_same(restride.load(tmp_path / "again.safetensors"), {"a": weights["a"].T, "b": weights["b"]})
+    assert (tmp_path / "again.safetensors").read_bytes() == (tmp_path / "direct.safetensors").read_bytes()
 
 
 def test_caffe2_models_restore_to_the_blobs_that_caffe2_computes(embedded, shared, tmp_path):
@@ -59,9 +59,9 @@ def test_caffe2_models_restore_to_the_blobs_that_caffe2_computes(embedded, share
         models[case["model"]].append(case)
     assert len(models) >= 10
     for model, cases in models.items():
-        embedded.prepare(shared / "reference/models" / model, tmp_path / "p", preset="onednn-8")
-        embedded.restore(tmp_path / "p", tmp_path / "r")
-        restored = restride.load(tmp_path / "r")
+        embedded.prepare(shared / "reference/models" / model, tmp_path / "p.safetensors", preset="onednn-8")
+        embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
+        restored = restride.load(tmp_path / "r.safetensors")
         assert set(restored) == {case["name"] for case in cases}, model
         for case in cases:
             array = restored[case["name"]]

@@ -28,7 +28,7 @@ def arguments(tmp_path):
     layers = {f"l.{n}.{name}": iota(rows, 3) for n in range(12) for name, rows in (("q", 4), ("k", 2), ("norm", 1))}
     np.savez(tmp_path / "m.npz", **layers, mask=iota(2))
     (tmp_path / "r.toml").write_text(RECIPE)
-    return "prepare", tmp_path / "m.npz", tmp_path / "out", "--recipe", tmp_path / "r.toml"
+    return "prepare", tmp_path / "m.npz", tmp_path / "out.safetensors", "--recipe", tmp_path / "r.toml"
 
 
 def cells(text):
@@ -80,7 +80,16 @@ def test_a_shard_that_was_taken_for_the_output_is_named(run_cli, tmp_path):
     np.savez(model := tmp_path / "m.npz", w=iota(4, 2))
     (recipe := tmp_path / "r.toml").write_text('[[rule]]\nmatch = "w"\nfrom = "OI"\nshard = "O"\n')
     for rank in range(2):
-        run_cli("prepare", model, tmp_path / f"s{rank}", "--recipe", recipe, "--shard", f"{rank}/2")
-    result = run_cli("prepare", tmp_path / "s0", tmp_path / "s1", "--recipe", recipe, "--reverse", "--like", model)
+        run_cli("prepare", model, tmp_path / f"s{rank}.safetensors", "--recipe", recipe, "--shard", f"{rank}/2")
+    result = run_cli(
+        "prepare",
+        tmp_path / "s0.safetensors",
+        tmp_path / "s1.safetensors",
+        "--recipe",
+        recipe,
+        "--reverse",
+        "--like",
+        model,
+    )
     assert result.exit_code == 1
-    assert "s1, was taken as the output" in result.stderr
+    assert "s1.safetensors, was taken as the output" in result.stderr

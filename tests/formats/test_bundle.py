@@ -11,7 +11,7 @@ from google.protobuf import json_format
 
 import restride
 from restride import limits
-from restride.api.verify import verify
+from restride.api.load import verify
 from restride.formats.safetensors.prepared import open_prepared
 from restride.manifest import text as manifest_text
 from restride.manifest.entries import FORMAT_VERSION
@@ -22,14 +22,18 @@ from tests.formats.models import assert_same, edit_manifest, flip_bit, iota, rea
 @pytest.fixture(params=["bundle", "safetensors"])
 def prepared(request, embedded, tmp_path):
     safetensors.numpy.save_file(small_model(), tmp_path / "source", metadata={"format": "pt"})
-    embedded.prepare(tmp_path / "source", tmp_path / "p", preset="flax", device="cuda:1", format=request.param)
-    return tmp_path / "p"
+    embedded.prepare(
+        tmp_path / "source", tmp_path / "p.safetensors", preset="flax", device="cuda:1", format=request.param
+    )
+    return tmp_path / "p.safetensors"
 
 
 def test_a_bundle_can_be_read_with_the_safetensors_library_and_protobuf_alone(embedded, tmp_path):
     safetensors.numpy.save_file(small_model(), tmp_path / "source")
-    returned = embedded.prepare(tmp_path / "source", tmp_path / "p", preset="channels-last", device="cuda:1")
-    with safetensors.safe_open(tmp_path / "p", "numpy") as file:
+    returned = embedded.prepare(
+        tmp_path / "source", tmp_path / "p.safetensors", preset="channels-last", device="cuda:1", format="bundle"
+    )
+    with safetensors.safe_open(tmp_path / "p.safetensors", "numpy") as file:
         manifest = json_format.Parse(file.metadata()["restride"], Manifest())
         buckets = [file.get_tensor(f"bucket.{index}") for index in range(len(file.keys()))]
     assert manifest == returned
@@ -52,10 +56,10 @@ def test_a_flipped_bit_anywhere_is_noticed(embedded, prepared, tmp_path):
             verify(prepared)
         if position % 8 == 0:
             with pytest.raises(restride.Error):
-                embedded.restore(prepared, tmp_path / "r")
+                embedded.restore(prepared, tmp_path / "r.safetensors")
         flip_bit(prepared, position, mask)
     verify(prepared)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["p", "source"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["p.safetensors", "source"]
 
 
 def test_every_damaged_tensor_is_named(prepared):
@@ -68,10 +72,10 @@ def test_every_damaged_tensor_is_named(prepared):
 
 def test_padding_must_be_zero(embedded, tmp_path):
     np.save(tmp_path / "w.npy", iota(3))
-    embedded.prepare(tmp_path / "w.npy", tmp_path / "p")
-    flip_bit(tmp_path / "p", -1)
+    embedded.prepare(tmp_path / "w.npy", tmp_path / "p.safetensors", format="bundle")
+    flip_bit(tmp_path / "p.safetensors", -1)
     with pytest.raises(restride.Error) as caught:
-        verify(tmp_path / "p")
+        verify(tmp_path / "p.safetensors")
     assert caught.value.reason == "DAMAGED_PADDING"
 
 
@@ -81,8 +85,8 @@ def test_unknown_fields_are_ignored(embedded, prepared, tmp_path):
             message["from_the_future"] = {"a": [1]}
 
     edit_manifest(prepared, add_fields)
-    embedded.restore(prepared, tmp_path / "r")
-    assert (tmp_path / "r").read_bytes() == (tmp_path / "source").read_bytes()
+    embedded.restore(prepared, tmp_path / "r.safetensors")
+    assert (tmp_path / "r.safetensors").read_bytes() == (tmp_path / "source").read_bytes()
 
 
 @pytest.mark.parametrize("read", [verify, restride.load])
@@ -124,17 +128,19 @@ def test_a_manifest_too_long_for_a_header_is_compressed(embedded, tmp_path, monk
     safetensors.numpy.save_file(model, tmp_path / "source")
     recipe = {"rule": [{"match": "*", "from": "OI", "to": "IO"}]}
     monkeypatch.setattr(limits, "HEADER_BYTES", limits.HEADER_BYTES._replace(most=80_000))
-    embedded.prepare(tmp_path / "source", tmp_path / "p", recipe=recipe)
-    embedded.restore(tmp_path / "p", tmp_path / "r")
-    assert "compressed_manifest" in json.loads(read_raw(tmp_path / "p")[0]["__metadata__"]["restride"])["file"]
-    assert_same(restride.load(tmp_path / "p"), {name: array.T for name, array in model.items()})
-    assert (tmp_path / "r").read_bytes() == (tmp_path / "source").read_bytes()
+    embedded.prepare(tmp_path / "source", tmp_path / "p.safetensors", recipe=recipe, format="bundle")
+    embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
+    assert (
+        "compressed_manifest" in json.loads(read_raw(tmp_path / "p.safetensors")[0]["__metadata__"]["restride"])["file"]
+    )
+    assert_same(restride.load(tmp_path / "p.safetensors"), {name: array.T for name, array in model.items()})
+    assert (tmp_path / "r.safetensors").read_bytes() == (tmp_path / "source").read_bytes()
 
 
 def test_an_alignment_that_no_header_can_reach_is_refused(embedded, tmp_path):
     np.save(tmp_path / "w.npy", iota(3))
     with pytest.raises(restride.Error, match="safetensors allows") as caught:
-        embedded.prepare(tmp_path / "w.npy", tmp_path / "p", alignment=1 << 27)
+        embedded.prepare(tmp_path / "w.npy", tmp_path / "p.safetensors", alignment=1 << 27)
     assert caught.value.reason == "LIMIT_EXCEEDED"
 
 
@@ -142,8 +148,8 @@ def test_a_file_that_the_safetensors_library_saved_again_is_still_whole(embedded
     metadata = read_raw(prepared)[0]["__metadata__"]
     safetensors.numpy.save_file(safetensors.numpy.load_file(prepared), tmp_path / "again", metadata)
     assert_same(restride.load(tmp_path / "again"), restride.load(prepared))
-    embedded.restore(tmp_path / "again", tmp_path / "r")
-    assert (tmp_path / "r").read_bytes() == (tmp_path / "source").read_bytes()
+    embedded.restore(tmp_path / "again", tmp_path / "r.safetensors")
+    assert (tmp_path / "r.safetensors").read_bytes() == (tmp_path / "source").read_bytes()
 
 
 def test_a_field_that_a_later_writer_covers_with_the_digest_is_ignored(prepared):
@@ -170,9 +176,9 @@ def test_a_manifest_in_protobufs_own_spelling_is_the_same_manifest(prepared):
 def test_a_small_compressed_manifest_cannot_stand_for_millions_of_entries(tmp_path):
     packed = zlib.compress(Manifest(tensors=[{}]).SerializeToString() * 2_000_000)
     manifest = {"format_version": 1, "file": {"compressed_manifest": base64.b64encode(packed).decode()}}
-    write_raw(tmp_path / "p", {"__metadata__": {"restride": json.dumps(manifest)}})
+    write_raw(tmp_path / "p.safetensors", {"__metadata__": {"restride": json.dumps(manifest)}})
     with pytest.raises(restride.Error, match="does not end within") as caught:
-        restride.load(tmp_path / "p")
+        restride.load(tmp_path / "p.safetensors")
     assert caught.value.reason == "DAMAGED_MANIFEST"
 
 
@@ -180,9 +186,9 @@ def test_a_manifest_that_compresses_very_well_is_still_read(embedded, tmp_path, 
     np.save(tmp_path / "w.npy", iota(3))
     (tmp_path / "config.json").write_text("{}" + " " * 200_000)
     monkeypatch.setattr(limits, "HEADER_BYTES", limits.HEADER_BYTES._replace(most=200_100))
-    embedded.prepare(tmp_path / "w.npy", tmp_path / "p")
-    assert "compressed_manifest" in read_raw(tmp_path / "p")[0]["__metadata__"]["restride"]
-    assert_same(restride.load(tmp_path / "p"), {"w": iota(3)})
+    embedded.prepare(tmp_path / "w.npy", tmp_path / "p.safetensors", format="bundle")
+    assert "compressed_manifest" in read_raw(tmp_path / "p.safetensors")[0]["__metadata__"]["restride"]
+    assert_same(restride.load(tmp_path / "p.safetensors"), {"w": iota(3)})
 
 
 @pytest.mark.parametrize("field", ["device_option", "graph"])
@@ -191,4 +197,4 @@ def test_bytes_that_another_writer_sealed_must_still_parse(embedded, prepared, t
     setattr(manifest.file if field == "graph" else manifest, field, b"\xff")
     header["__metadata__"]["restride"] = manifest_text.seal(manifest)
     with pytest.raises(restride.Error, match=f"q: the manifest is damaged: its {field} does not parse"):
-        embedded.restore(write_raw(tmp_path / "q", header, data), tmp_path / "r")
+        embedded.restore(write_raw(tmp_path / "q", header, data), tmp_path / "r.safetensors")

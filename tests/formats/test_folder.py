@@ -68,10 +68,10 @@ def test_a_folder_is_loaded_verified_and_restored(embedded, source, tmp_path, ma
             np.testing.assert_array_equal(found[name], array.T if "weight" in name else array, strict=True)
 
     assert len(restride.verify(out).tensors) == len(WEIGHTS)
-    embedded.restore(out, tmp_path / "restored")
-    assert (tmp_path / "restored").read_bytes() == (source / "model.safetensors").read_bytes()
-    embedded.prepare(out, tmp_path / "again", recipe=TRANSPOSE)
-    np.testing.assert_array_equal(restride.load(tmp_path / "again")["b.weight"], WEIGHTS["b.weight"].T)
+    embedded.restore(out, tmp_path / "restored.safetensors")
+    assert (tmp_path / "restored.safetensors").read_bytes() == (source / "model.safetensors").read_bytes()
+    embedded.prepare(out, tmp_path / "again.safetensors")
+    np.testing.assert_array_equal(restride.load(tmp_path / "again.safetensors")["b.weight"], WEIGHTS["b.weight"].T)
 
 
 @pytest.mark.parametrize("max_file_size", [None, 4000], ids=["whole", "sharded"])
@@ -108,9 +108,9 @@ def test_the_commands_write_and_read_a_folder(run_cli, source, tmp_path):
         "model.safetensors.index.json" in json.loads(run_cli("inspect", out, "--json").stdout)["file"]["folder_files"]
     )
     assert "is intact" in run_cli("verify", out).stdout
-    assert "byte for byte" in run_cli("restore", out, tmp_path / "restored").stdout
+    assert "byte for byte" in run_cli("restore", out, tmp_path / "restored.safetensors").stdout
     assert "OUTPUT_IS_SOURCE" in run_cli("restore", out, out / "model-00001-of-00003.safetensors").stderr
-    assert "format folder" in run_cli("prepare", source, tmp_path / "p", "--max-file-size", "2KB").stderr
+    assert "format folder" in run_cli("prepare", source, tmp_path / "p.safetensors", "--max-file-size", "2KB").stderr
 
 
 def test_an_empty_folder_and_an_earlier_output_are_replaced(embedded, source, tmp_path):
@@ -175,7 +175,7 @@ def test_what_cannot_become_the_folder_is_refused(embedded, source, tmp_path, mo
     with refused("INVALID_ARGUMENT", "max_file_size"):
         write(embedded, source, 0)
     with refused("INVALID_RECIPE", "file_stem"):
-        Contents(file_stem="../model")
+        embedded.prepare(source, out, recipe={"file_stem": "../model"})
     monkeypatch.chdir(out)
     with refused("CANNOT_WRITE", "current folder"):
         embedded.prepare(source, ".", format="folder")

@@ -197,9 +197,9 @@ def test_an_index_with_no_shards_left_gives_way_with_a_warning(tmp_path):
 
 def test_one_shard_is_read_with_a_warning_that_names_the_index(run_cli, tmp_path):
     save_shards(tmp_path, "model.safetensors.index.json", "part{}.safetensors")
-    outcome = run_cli("prepare", tmp_path / "part2.safetensors", tmp_path / "p")
+    outcome = run_cli("prepare", tmp_path / "part2.safetensors", tmp_path / "p.safetensors")
     assert outcome.stderr.startswith("warning: ") and "model.safetensors.index.json" in outcome.stderr
-    assert list(restride.load(tmp_path / "p")) == ["w2"]
+    assert list(restride.load(tmp_path / "p.safetensors")) == ["w2"]
 
 
 def test_shards_hold_no_descriptors(embedded, tmp_path):
@@ -208,11 +208,11 @@ def test_shards_hold_no_descriptors(embedded, tmp_path):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
     try:
-        embedded.prepare(tmp_path, tmp_path / "p")
+        embedded.prepare(tmp_path, tmp_path / "p.safetensors")
         assert len(restride.load(tmp_path)) == 1100
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
-    assert restride.load(tmp_path / "p")["w1100"][0] == 1100
+    assert restride.load(tmp_path / "p.safetensors")["w1100"][0] == 1100
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_shards_hold_no_descriptors(embedded, tmp_path):
 def test_a_damaged_index_is_refused_with_its_cause(embedded, tmp_path, text, words):
     (tmp_path / "model.safetensors.index.json").write_text(text)
     with refused("INVALID_FILE", "model.safetensors.index.json", words):
-        embedded.prepare(tmp_path, tmp_path / "p")
+        embedded.prepare(tmp_path, tmp_path / "p.safetensors")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
@@ -235,7 +235,7 @@ def test_a_dangling_link_is_named(embedded, tmp_path, name):
     (tmp_path / name).unlink(missing_ok=True)
     (tmp_path / name).symlink_to("../blobs/gone")
     with refused("FILE_NOT_FOUND", name, "link to ../blobs/gone"):
-        embedded.prepare(tmp_path, tmp_path / "p")
+        embedded.prepare(tmp_path, tmp_path / "p.safetensors")
 
 
 @pytest.mark.parametrize(("mode", "source"), [(0, "m"), (0, "m/model.safetensors"), (0o444, "m")])

@@ -11,6 +11,7 @@ from restride.errors import InputError
 from restride.formats.graphs import read_model
 from restride.formats.model import values_of
 from restride.formats.onnx.format import external_locations, read_onnx
+from restride.tensors import dtypes
 from restride.v1 import tensor_pb2
 from tests.formats.wire_format import header, integer, sized
 
@@ -48,7 +49,7 @@ def test_every_type_reads_as_the_onnx_package_reads_it(type_name, raw, shape):
 
     (tensor,) = read_onnx(model_of([], [proto])).tensors
 
-    assert (tensor.dtype.numpy, tensor.shape) == (dtype, shape)
+    assert (dtypes.from_code(tensor.dtype.code).numpy, tensor.shape) == (dtype, shape)
     if tensor.dtype.has_blocks:
         assert tensor.read().tobytes() == numpy_helper.from_array(expected).raw_data
         assert len(tensor.read()) == math.ceil(values.size * tensor.dtype.fields["packed_bits"] / 8)

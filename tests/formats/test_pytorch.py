@@ -46,11 +46,11 @@ def assert_equal(found, expected):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_views_come_back_as_indexed_and_only_true_ties_stay_tied(embedded, tmp_path, zipped):
     torch.save(weights(), tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
-    manifest = embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
-    embedded.restore(tmp_path / "p", tmp_path / "r")
+    manifest = embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors", format="bundle")
+    embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
     assert {entry.name: entry.tied_to for entry in manifest.tensors if entry.tied_to} == {"head.weight": "embed.weight"}
-    assert_equal(safetensors.torch.load_file(tmp_path / "r"), weights())
-    for name in ("p", "r"):
+    assert_equal(safetensors.torch.load_file(tmp_path / "r.safetensors"), weights())
+    for name in ("p.safetensors", "r.safetensors"):
         loaded = restride.load(tmp_path / name, framework="torch")
         assert_equal(loaded, weights())
         assert loaded["head.weight"].data_ptr() == loaded["embed.weight"].data_ptr()
@@ -62,11 +62,11 @@ def test_strided_and_tied_tensors_take_their_own_changes(client, tmp_path, forma
     torch.save(weights(), tmp_path / "m.pt")
     changed = ("head.weight", "columns", "transposed", "repeated")
     rules = [{"match": name, "from": "OI", "to": "IO"} for name in changed]
-    client.prepare(tmp_path / "m.pt", tmp_path / "p", recipe={"rule": rules}, format=format)
-    client.restore(tmp_path / "p", tmp_path / "r")
+    client.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors", recipe={"rule": rules}, format=format)
+    client.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
     expected = {name: tensor.T if name in changed else tensor for name, tensor in weights().items()}
-    assert_equal(restride.load(tmp_path / "p", framework="torch"), expected)
-    restored = restride.load(tmp_path / "r", framework="torch")
+    assert_equal(restride.load(tmp_path / "p.safetensors", framework="torch"), expected)
+    restored = restride.load(tmp_path / "r.safetensors", framework="torch")
     assert_equal(restored, weights())
     assert restored["head.weight"].data_ptr() == restored["embed.weight"].data_ptr()
 
@@ -75,7 +75,7 @@ def test_strided_and_tied_tensors_take_their_own_changes(client, tmp_path, forma
 def test_a_training_checkpoint_gives_its_model_and_lists_the_rest(embedded, tmp_path, key):
     model = {"w": torch.ones(2), "block": {"b": torch.ones(3)}, "version": 2}
     torch.save({"epoch": 3, key: model, "optimizer": {"moments": [torch.ones(2)]}}, tmp_path / "last.ckpt")
-    manifest = embedded.prepare(tmp_path / "last.ckpt", tmp_path / "p")
+    manifest = embedded.prepare(tmp_path / "last.ckpt", tmp_path / "p.safetensors")
     assert [entry.name for entry in manifest.tensors] == ["w", "block.b"]
     assert manifest.file.left_out == ["epoch", "optimizer", "version"]
 
@@ -85,9 +85,11 @@ def test_quantized_tensors_keep_their_scales_through_a_change(embedded, tmp_path
     real = torch.arange(6.0).reshape(2, 3)
     per_row = torch.quantize_per_channel(real, torch.tensor([0.5, 0.25]), torch.tensor([1, 2]), 0, torch.qint8)
     torch.save({"rows": per_row, "whole": torch.quantize_per_tensor(real, 0.5, 3, torch.quint8)}, tmp_path / "m.pt")
-    embedded.prepare(tmp_path / "m.pt", tmp_path / "p", recipe={"rule": [{"match": "rows", "from": "OI", "to": "IO"}]})
-    embedded.restore(tmp_path / "p", tmp_path / "r")
-    for name, values, axis in (("p", per_row.int_repr().T, 1), ("r", per_row.int_repr(), 0)):
+    embedded.prepare(
+        tmp_path / "m.pt", tmp_path / "p.safetensors", recipe={"rule": [{"match": "rows", "from": "OI", "to": "IO"}]}
+    )
+    embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
+    for name, values, axis in (("p.safetensors", per_row.int_repr().T, 1), ("r.safetensors", per_row.int_repr(), 0)):
         rows, whole = restride.load(tmp_path / name).values()
         np.testing.assert_array_equal(rows.array, values.numpy(), strict=True)
         assert (rows.layout.index(rows.quantization.axis) if rows.layout else rows.quantization.axis) == axis
@@ -118,7 +120,7 @@ def holding_itself():
 def test_what_is_no_plain_set_of_weights_is_refused(embedded, tmp_path, make, reason, words):
     torch.save(make(), tmp_path / "m.pt")
     with pytest.raises(restride.Error, match=f"m.pt: .*{words}") as caught:
-        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
     assert caught.value.reason == reason
 
 
@@ -126,7 +128,7 @@ def test_without_torch_the_message_gives_the_install_command(embedded, tmp_path,
     torch.save({"w": torch.ones(1)}, tmp_path / "m.pt")
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(restride.Error, match="pip install") as caught:
-        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
     assert caught.value.reason == "MISSING_DEPENDENCY"
 
 
@@ -135,7 +137,7 @@ def test_a_torch_whose_safe_loader_is_not_safe_is_refused(embedded, tmp_path, mo
     torch.save({"w": torch.ones(1)}, tmp_path / "m.pt")
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     with pytest.raises(restride.Error, match=r"torch 2\.10 or later"):
-        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4])
@@ -146,7 +148,7 @@ def test_a_pickle_never_runs_its_code(embedded, tmp_path, protocol):
 
     (tmp_path / "m.pt").write_bytes(pickle.dumps(Marker(), protocol))
     with pytest.raises(restride.Error) as caught:
-        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
     assert caught.value.reason == "PICKLE_NEEDS_CODE"
     assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]
 
@@ -159,15 +161,15 @@ def test_a_checkpoint_that_was_zipped_again_gives_the_same_values(embedded, tmp_
     ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    embedded.prepare(tmp_path / "z", tmp_path / "p")
-    assert_equal(restride.load(tmp_path / "p", framework="torch"), weights())
+    embedded.prepare(tmp_path / "z", tmp_path / "p.safetensors")
+    assert_equal(restride.load(tmp_path / "p.safetensors", framework="torch"), weights())
 
 
 def test_a_list_that_a_checkpoint_holds_many_times_is_looked_through_once(embedded, tmp_path, monkeypatch):
     looks, holds_more = [], nesting._holds_more
     monkeypatch.setattr(nesting, "_holds_more", lambda value: looks.append(value) or holds_more(value))
     torch.save({"w": torch.ones(1), "history": [list(range(100))] * 100}, tmp_path / "m.pt")
-    assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p").file.left_out) == 100
+    assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors").file.left_out) == 100
     assert len(looks) == 4
 
 
@@ -176,10 +178,10 @@ def test_a_small_checkpoint_cannot_spell_endless_names(embedded, tmp_path):
     for _ in range(16):
         key = (key, key)
     torch.save({"w": torch.ones(1), key: 1}, tmp_path / "m.pt")
-    assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p").file.left_out[0]) < 100
+    assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors").file.left_out[0]) < 100
     torch.save({"w": torch.ones(1), "k" * 100_000: [[None] * 50] * 50}, tmp_path / "m.pt")
     with pytest.raises(restride.Error, match="characters in a checkpoint's names"):
-        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
 
 
 class Schedule(enum.Enum):
@@ -215,15 +217,15 @@ def test_objects_beside_the_weights_are_left_out_and_never_made(embedded, tmp_pa
         "marker": Marker(),
     }
     torch.save({"model": weights(), **extras}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
-    assert embedded.prepare(tmp_path / "m.pt", tmp_path / "p").file.left_out == list(extras)
-    assert_equal(restride.load(tmp_path / "p", framework="torch"), weights())
+    assert embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors").file.left_out == list(extras)
+    assert_equal(restride.load(tmp_path / "p.safetensors", framework="torch"), weights())
     assert not (tmp_path / "ran").exists()
     assert "argparse.Namespace" not in str(torch.serialization.get_safe_globals())
 
 
 def test_weights_in_a_subclass_of_dict_are_read(embedded, tmp_path):
     torch.save(Settings(w=torch.ones(2), lr=np.float64(1)), tmp_path / "m.pt")
-    manifest = embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+    manifest = embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
     assert (names_of(manifest), manifest.file.left_out) == (["w"], ["lr"])
 
 
@@ -253,11 +255,11 @@ def test_the_model_is_found_under_its_key(embedded, tmp_path, checkpoint, key, n
 
 def test_the_command_takes_a_key_and_lists_the_others(run_cli, tmp_path):
     torch.save({"model": {"w": ONE}, "ema": {"w": 2 * ONE}, "epoch": 1}, tmp_path / "m.pt")
-    assert run_cli("prepare", tmp_path / "m.pt", tmp_path / "p", "--key", "ema").exit_code == 0
-    assert restride.load(tmp_path / "p")["w"].tolist() == [2, 2]
+    assert run_cli("prepare", tmp_path / "m.pt", tmp_path / "p.safetensors", "--key", "ema").exit_code == 0
+    assert restride.load(tmp_path / "p.safetensors")["w"].tolist() == [2, 2]
     assert "model, epoch" in run_cli("inspect", tmp_path / "m.pt", "--key", "ema").stdout
     assert "have some: model, ema" in run_cli("inspect", tmp_path / "m.pt", "--key", "EMA").stderr
-    assert "PyTorch checkpoint" in run_cli("inspect", tmp_path / "p", "--key", "ema").stderr
+    assert "PyTorch checkpoint" in run_cli("inspect", tmp_path / "p.safetensors", "--key", "ema").stderr
 
 
 @pytest.mark.parametrize("name", ["zero_pp_rank_0_mp_rank_00_model_states.pt", "model.safetensors"])
@@ -268,7 +270,7 @@ def test_a_zero_3_ranks_file_is_refused(embedded, tmp_path, name):
     else:
         safetensors.torch.save_file(module, tmp_path / name)
     with refused("PARTIAL_CHECKPOINT", "ZeRO-3", "zero_to_fp32.py"):
-        embedded.prepare(tmp_path / name, tmp_path / "p")
+        embedded.prepare(tmp_path / name, tmp_path / "p.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -281,13 +283,13 @@ def test_a_zero_3_ranks_file_is_refused(embedded, tmp_path, name):
 def test_what_deepspeed_saved_of_one_rank_is_refused_whatever_else_it_holds(embedded, tmp_path, checkpoint):
     torch.save(checkpoint | {"ds_version": "0.15.0"}, tmp_path / "m.pt")
     with refused("PARTIAL_CHECKPOINT", "zero_to_fp32.py"):
-        embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
 
 
 def test_a_few_placeholders_among_whole_weights_get_a_warning(embedded, tmp_path):
     torch.save({"a.weight": torch.zeros(0), "b.weight": torch.ones(2, 2)}, tmp_path / "m.pt")
     with pytest.warns(UserWarning, match="a.weight has the shape .* ZeRO-3"):
-        assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p").tensors) == 2
+        assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors").tensors) == 2
 
 
 DTENSORS = """
@@ -297,7 +299,7 @@ import restride
 
 def attempt():
     try:
-        restride.connect().prepare("m.pt", "p")
+        restride.connect().prepare("m.pt", "p.safetensors")
     except restride.Error as error:
         print(error.reason, error)
 
@@ -323,11 +325,14 @@ def test_dtensors_are_refused_by_name(embedded, tmp_path):
 def test_float4_is_restored_as_f4(embedded, tmp_path):
     pairs = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
     torch.save({"w": pairs.view(torch.float4_e2m1fn_x2)}, tmp_path / "m.pt")
-    embedded.prepare(tmp_path / "m.pt", tmp_path / "p")
-    embedded.restore(tmp_path / "p", tmp_path / "r")
-    with safetensors.safe_open(tmp_path / "r", "pt") as file:
+    embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
+    embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
+    with safetensors.safe_open(tmp_path / "r.safetensors", "pt") as file:
         assert (file.get_slice("w").get_dtype(), file.get_slice("w").get_shape()) == ("F4", [2, 6])
-    for found in (safetensors.torch.load_file(tmp_path / "r"), restride.load(tmp_path / "r", framework="torch")):
+    for found in (
+        safetensors.torch.load_file(tmp_path / "r.safetensors"),
+        restride.load(tmp_path / "r.safetensors", framework="torch"),
+    ):
         assert found["w"].dtype == torch.float4_e2m1fn_x2
         assert torch.equal(found["w"].view(torch.uint8), pairs)
 

@@ -23,9 +23,12 @@ def test_every_dtype_of_the_library_is_read_and_written_under_its_own_name(embed
     ones = torch.ones(16, dtype=torch.uint8)
     tensors = {name: ones.clone().view(getattr(torch, name)) for name in TORCH_DTYPES.split()}
     safetensors.torch.save_file(tensors, tmp_path / "m")
-    embedded.prepare(tmp_path / "m", tmp_path / "p", format="safetensors")
+    embedded.prepare(tmp_path / "m", tmp_path / "p.safetensors", format="safetensors")
     assert {name: array.dtype.name for name, array in restride.load(tmp_path / "m").items()} == {n: n for n in tensors}
-    with safetensors.safe_open(tmp_path / "m", "pt") as before, safetensors.safe_open(tmp_path / "p", "pt") as after:
+    with (
+        safetensors.safe_open(tmp_path / "m", "pt") as before,
+        safetensors.safe_open(tmp_path / "p.safetensors", "pt") as after,
+    ):
         for name in tensors:
             assert after.get_slice(name).get_dtype() == before.get_slice(name).get_dtype()
 

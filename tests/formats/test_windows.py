@@ -37,9 +37,9 @@ for format, options in (("bundle", {}), ("folder", {"max_file_size": 100})):
         client.prepare("in.npz", format, recipe=recipe, format=format, **options)
     restride.verify(format)
     assert np.array_equal(restride.load(format)["w"], np.load("in.npz")["w"].T)
-    client.restore(format, "restored")
-    assert np.array_equal(restride.load("restored")["w"], np.load("in.npz")["w"])
-assert sorted(os.listdir()) == ["bundle", "folder", "in.npz", "restored"]
+    client.restore(format, "restored.safetensors")
+    assert np.array_equal(restride.load("restored.safetensors")["w"], np.load("in.npz")["w"])
+assert sorted(os.listdir()) == ["bundle", "folder", "in.npz", "restored.safetensors"]
 
 client.publish("model", "in.npz")
 for shared_memory in (None, False):
@@ -54,7 +54,7 @@ run()
 """
 
 
-@pytest.mark.parametrize("command", ["prepare folder again", "pull model again"])
+@pytest.mark.parametrize("command", ["prepare folder again.safetensors", "pull model again.safetensors"])
 def test_the_client_uses_no_call_that_windows_lacks(tmp_path, command):
     (work := tmp_path / "work").mkdir()
     np.savez(work / "in.npz", w=np.arange(3 << 20, dtype=np.float32).reshape(1024, -1), b=np.ones(3))

@@ -71,13 +71,13 @@ def test_a_stopped_job_leaves_nothing_and_a_running_one_is_left_alone(embedded, 
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as job:
         try:
             job.stdout.readline()
-            embedded.prepare(tmp_path / "w.npy", tmp_path / "other")
+            embedded.prepare(tmp_path / "w.npy", tmp_path / "other.safetensors")
             assert len(list(tmp_path.glob(".restride-*"))) == 1
         finally:
             job.send_signal(stop)
     if stop == signal.SIGKILL:
-        embedded.prepare(tmp_path / "w.npy", tmp_path / "other")
-    assert sorted(os.listdir(tmp_path)) == ["other", "w.npy"]
+        embedded.prepare(tmp_path / "w.npy", tmp_path / "other.safetensors")
+    assert sorted(os.listdir(tmp_path)) == ["other.safetensors", "w.npy"]
 
 
 def test_another_hosts_partial_file_is_removed_only_when_it_is_old(tmp_path):
@@ -90,11 +90,12 @@ def test_another_hosts_partial_file_is_removed_only_when_it_is_old(tmp_path):
     assert (recent.exists(), old.exists()) == (True, False)
 
 
-def test_an_output_named_for_another_format_gets_a_warning(run_cli, tmp_path):
+def test_an_output_named_for_another_format_is_refused(run_cli, tmp_path):
     np.save(tmp_path / "w.npy", np.ones(3))
     outcome = run_cli("prepare", tmp_path / "w.npy", tmp_path / "out.onnx")
-    assert outcome.exit_code == 0
-    assert outcome.stderr.startswith("warning: ") and "a safetensors file with no graph" in outcome.stderr
+    assert outcome.exit_code == 1
+    assert "OUTPUT_HAS_OTHER_FORMAT" in outcome.stderr and "does not write .onnx files" in outcome.stderr
+    assert os.listdir(tmp_path) == ["w.npy"]
     assert run_cli("prepare", tmp_path / "w.npy", tmp_path / "out.safetensors").stderr == ""
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import restride
 
@@ -20,7 +20,7 @@ SOURCES = {
     "in.pt": "in.pt",
     "in.onnx": "in.onnx",
     "external.onnx": "external.data",
-    "prepared": "prepared",
+    "prepared.safetensors": "prepared.safetensors",
 }
 """Each source, and the file that holds its data."""
 
@@ -32,7 +32,7 @@ for source, file in zip(sys.argv[2::2], sys.argv[3::2]):
     content = open(file, "rb").read()
     for recipe in (None, {"rule": [{"match": "*", "from": "OI", "to": "IO"}]}):
         try:
-            client.prepare(source, "out", recipe=recipe, progress=lambda *_: os.truncate(file, 0))
+            client.prepare(source, "out.safetensors", recipe=recipe, progress=lambda *_: os.truncate(file, 0))
         except restride.Error as error:
             print(error.reason, os.path.basename(error.message.split(":")[0]), flush=True)
         with open(file, "wb") as restored:
@@ -52,8 +52,8 @@ def folder(embedded, tmp_path_factory):
     model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], initializers))
     onnx.save(model, folder / "in.onnx")
     onnx.save(model, folder / "external.onnx", save_as_external_data=True, location="external.data")
-    embedded.prepare(folder / "in.safetensors", folder / "prepared")
-    (folder / "out").write_text("old")
+    embedded.prepare(folder / "in.safetensors", folder / "prepared.safetensors", format="bundle")
+    save_file({"old": np.ones(1)}, folder / "out.safetensors")
     return folder
 
 
@@ -65,7 +65,7 @@ def test_a_truncated_source_is_an_error_and_no_crash(folder, request, remote):
     run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert run.stdout.splitlines() == [f"SOURCE_CHANGED {file}" for file in sources.values() for _ in range(2)]
-    assert (folder / "out").read_text() == "old" and not list(folder.glob(".restride-*"))
+    assert list(load_file(folder / "out.safetensors")) == ["old"] and not list(folder.glob(".restride-*"))
 
 
 @pytest.mark.parametrize("source", ["in.safetensors", "in.pt", "external.onnx"])
@@ -80,9 +80,9 @@ def test_a_source_that_is_rewritten_in_place_gives_no_mix(embedded, folder, sour
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     with pytest.raises(restride.Error) as caught:
-        embedded.prepare(folder / source, folder / "out", progress=rewrite)
+        embedded.prepare(folder / source, folder / "out.safetensors", progress=rewrite)
     assert caught.value.reason == "SOURCE_CHANGED"
-    assert (folder / "out").read_text() == "old"
+    assert list(load_file(folder / "out.safetensors")) == ["old"]
 
 
 def test_a_source_that_is_replaced_by_a_rename_is_read_to_its_end(embedded, tmp_path):
@@ -91,8 +91,8 @@ def test_a_source_that_is_replaced_by_a_rename_is_read_to_its_end(embedded, tmp_
         os.replace(tmp_path / "new.npy", tmp_path / "w.npy")
 
     np.save(tmp_path / "w.npy", np.ones(3))
-    embedded.prepare(tmp_path / "w.npy", tmp_path / "out", progress=replace)
-    assert restride.load(tmp_path / "out")["w"].tolist() == [1, 1, 1]
+    embedded.prepare(tmp_path / "w.npy", tmp_path / "out.safetensors", progress=replace)
+    assert restride.load(tmp_path / "out.safetensors")["w"].tolist() == [1, 1, 1]
 
 
 OTHER_MAPPING = """

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from restride.formats.contents import Contents
 from restride.formats.safetensors import format as safetensors
+from restride.formats.source import Contents
 from restride.manifest.write import to_manifest
 from restride.mapping.boxes import Box
 from restride.mapping.interfaces import Conversion

@@ -1,4 +1,4 @@
-"""Layouts in plain NumPy, for tensors with the axes A, B and C."""
+"""Boxes and layouts in plain NumPy. The tensors have the axes A, B and C."""
 
 import math
 import re
@@ -22,3 +22,11 @@ def laid_out(logical, layout):
     array = array.transpose(np.argsort(names))
     sizes = iter(array.shape)
     return array.reshape([math.prod(next(sizes) for _ in merged or one) for merged, _, one in tokens])
+
+
+def pairs(box):
+    """Each element that a box takes, with its place."""
+    return [
+        (box.source_offset + int(np.dot(k, box.source_strides)), box.offset + int(np.dot(k, box.strides)))
+        for k in np.ndindex(box.shape)
+    ]

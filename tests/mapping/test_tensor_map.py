@@ -12,14 +12,13 @@ from restride.manifest.read import read_manifest
 from restride.mapping.boxes import Box, intersect, run
 from restride.mapping.invert import invert
 from restride.mapping.layouts import Padding, block_padding, digits_of, moves
-from restride.mapping.restrict import restrict
-from restride.mapping.tensor_map import Input, Output, Part, TensorMap
+from restride.mapping.tensor_map import Input, Output, Part, TensorMap, restrict
 from restride.mapping.validate import losses, validate
 from restride.pipeline.sinks import deliver
 from restride.tensors import layout
 from restride.tensors.views import contiguous_strides
 from tests.mapping.files import conversion_of, joining_map, manifest_of, runner, spec_of
-from tests.mapping.oracle import LAYOUTS, laid_out
+from tests.mapping.oracle import LAYOUTS, laid_out, pairs
 from tests.refusals import refused
 
 ZERO = bytes(4)
@@ -123,13 +122,6 @@ def nested_boxes(draw):
         strides.append((span + draw(st.integers(0, 3))) * draw(st.sampled_from([1, -1])))
         span += (size - 1) * abs(strides[-1])
     return Box(tuple(shape), 0, contiguous_strides(shape, 1), draw(st.integers(0, 30)), tuple(strides))
-
-
-def pairs(box):
-    return [
-        (box.source_offset + int(np.dot(k, box.source_strides)), box.offset + int(np.dot(k, box.strides)))
-        for k in np.ndindex(box.shape)
-    ]
 
 
 @settings(max_examples=500)

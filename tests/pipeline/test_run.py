@@ -37,11 +37,11 @@ def test_any_change_can_be_cut(embedded, tmp_path, monkeypatch, shape, layouts, 
     sizes = dict(zip("ABC", shape, strict=True))
     rule = {"match": "w", "from": layouts[0], "to": layouts[1], "sizes": sizes, "flip": sorted(flip)}
 
-    embedded.prepare(source, tmp_path / "p", recipe={"rule": [rule]})
-    embedded.restore(tmp_path / "p", tmp_path / "r")
+    embedded.prepare(source, tmp_path / "p.safetensors", recipe={"rule": [rule]})
+    embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
     flipped = np.flip(logical, ["ABC".index(letter) for letter in flip])
-    assert_same(restride.load(tmp_path / "p"), {"w": laid_out(flipped, layouts[1])})
-    assert (tmp_path / "r").read_bytes() == source.read_bytes()
+    assert_same(restride.load(tmp_path / "p.safetensors"), {"w": laid_out(flipped, layouts[1])})
+    assert (tmp_path / "r.safetensors").read_bytes() == source.read_bytes()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -53,11 +53,11 @@ def test_each_piece_is_padded_with_its_own_zero_points(embedded, tmp_path, monke
     weight = torch.quantize_per_channel(torch.rand(5, 3), torch.full([5], 0.01), zero_points, 0, torch.quint8)
     torch.save({"w": weight}, tmp_path / "m.pt")
     rule = {"match": "w", "from": "OI", "to": "OI4i", "flip": flip}
-    embedded.prepare(tmp_path / "m.pt", tmp_path / "p", recipe={"rule": [rule]})
-    embedded.restore(tmp_path / "p", tmp_path / "r")
+    embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors", recipe={"rule": [rule]})
+    embedded.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
     expected = np.column_stack([weight.int_repr(), zero_points])[:: -1 if flip else 1]
-    assert restride.load(tmp_path / "p")["w"].array.reshape(5, 4).tolist() == expected.tolist()
-    assert read_raw(tmp_path / "r")[1] == weight.int_repr().numpy().tobytes()
+    assert restride.load(tmp_path / "p.safetensors")["w"].array.reshape(5, 4).tolist() == expected.tolist()
+    assert read_raw(tmp_path / "r.safetensors")[1] == weight.int_repr().numpy().tobytes()
 
 
 @pytest.mark.parametrize("shared_memory", [False, True])
@@ -70,15 +70,17 @@ def test_a_tensor_larger_than_the_servers_budget_goes_through(tmp_path, shared_m
         start_server("--memory-limit", "4MiB") as server,
         restride.connect(server.address, shared_memory=shared_memory) as client,
     ):
-        client.prepare(tmp_path / "m.npz", tmp_path / "p", recipe={"rule": [{"match": "*", "from": "OI", "to": "IO"}]})
-        client.restore(tmp_path / "p", tmp_path / "r")
-    assert_same(restride.load(tmp_path / "p"), {name: array.T for name, array in model.items()})
-    assert_same(restride.load(tmp_path / "r"), model)
+        client.prepare(
+            tmp_path / "m.npz", tmp_path / "p.safetensors", recipe={"rule": [{"match": "*", "from": "OI", "to": "IO"}]}
+        )
+        client.restore(tmp_path / "p.safetensors", tmp_path / "r.safetensors")
+    assert_same(restride.load(tmp_path / "p.safetensors"), {name: array.T for name, array in model.items()})
+    assert_same(restride.load(tmp_path / "r.safetensors"), model)
 
 
 def test_values_in_a_sources_padding_are_never_dropped(embedded, tmp_path):
     np.save(tmp_path / "w.npy", iota(2, 4) + 1)
     rule = {"match": "w", "from": "C4c", "to": "C", "sizes": {"C": 7}}
-    with pytest.raises(restride.Error, match="w: its layout C4c") as caught:
-        embedded.prepare(tmp_path / "w.npy", tmp_path / "p", recipe={"rule": [rule]})
+    with pytest.raises(restride.Error, match="w: it has values beyond the stated sizes") as caught:
+        embedded.prepare(tmp_path / "w.npy", tmp_path / "p.safetensors", recipe={"rule": [rule]})
     assert caught.value.reason == "PADDING_HOLDS_DATA"

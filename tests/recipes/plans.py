@@ -9,7 +9,7 @@ import pytest
 from torch import nn
 
 import restride
-from restride.arrays.modules import known_layers
+from restride.arrays.trees import known_layers
 from restride.recipes.parse import load_recipe
 from restride.recipes.planner import plan_map
 from restride.v1.pack_pb2 import PackOptions

@@ -138,8 +138,8 @@ def test_a_window_is_flipped_even_if_a_graph_stores_its_axes_in_the_targets_orde
     stored = np.arange(72, dtype=np.float32).reshape(3, 3, 2, 4)
     text = "(float[1, 2, 5, 5] x) => (y) { t = Transpose<perm = [2, 3, 0, 1]>(w) y = ConvTranspose(x, t) }"
     (tmp_path / "m.onnx").write_bytes(model(text, w=stored))
-    embedded.prepare(tmp_path / "m.onnx", tmp_path / "p", preset="flax", recipe={"rule": rules})
-    assert np.array_equal(restride.load(tmp_path / "p")["w"], stored[::-1, ::-1])
+    embedded.prepare(tmp_path / "m.onnx", tmp_path / "p.safetensors", preset="flax", recipe={"rule": rules})
+    assert np.array_equal(restride.load(tmp_path / "p.safetensors")["w"], stored[::-1, ::-1])
 
 
 def test_a_weight_that_comes_out_of_a_branch_is_not_left_alone_in_silence():

@@ -68,8 +68,8 @@ def test_sizes_come_from_the_config(embedded):
         ("*.h{n}.*", "*/{n+1}/{n-1}/*", "a.b.h7.c.d", "a.b/8/6/c.d"),
         ("*.*", "*-*", "a.b.c", "a-b.c"),
         ("w?.*", "*", "w1.x", "x"),
-        ("{a}.w", "kept", "{a}.w", "kept"),
-        ("w", "{n}*", "w", "{n}*"),
+        ("{a}.w", "{a}.v", "{b}.w", "{b}.v"),
+        ("?a?.w", "kept", "{a}.w", "kept"),
     ],
 )
 def test_rename_takes_what_match_captured(embedded, match, rename, name, expected):
@@ -145,7 +145,11 @@ def test_a_rules_dtype_beats_the_models_which_leaves_integers_and_quantized_laye
         embedded.convert(model, recipe=rules({"match": "q.weight", "dtype": "float32"}))
 
 
-def test_a_map_that_version_1_can_express_is_stored_as_version_1(embedded):
+def test_braces_in_match_are_a_placeholder_even_if_a_name_has_them(embedded):
+    assert names_after(embedded, ["{a}.w", "b.w"], rules({"match": "{a}.w", "rename": "{a}.v"})) == ["{a}.v", "b.v"]
+
+
+def test_keys_that_move_nothing_leave_a_plain_change_of_layout_in_version_2(embedded):
     idle = {
         "match": "w",
         "rename": "x",
@@ -155,8 +159,10 @@ def test_a_map_that_version_1_can_express_is_stored_as_version_1(embedded):
         "order": {"O": [0, 1]},
         "shard": "O",
     }
-    for recipe, version in ((rules(idle, dtype="float32"), 1), (rules(idle | {"resize": {"I": 4}}), 2)):
-        assert embedded.convert({"w": iota(2, 3)}, recipe=recipe, dry_run=True).format_version == version
+    for recipe, has_steps in ((rules(idle, dtype="float32"), False), (rules(idle | {"resize": {"I": 4}}), True)):
+        manifest = embedded.convert({"w": iota(2, 3)}, recipe=recipe, dry_run=True)
+        [entry] = manifest.tensors
+        assert (manifest.format_version, entry.transform.target_layout, bool(entry.steps)) == (2, "IO", has_steps)
 
 
 def test_config_makes_the_folders_config(embedded, tmp_path):
@@ -197,6 +203,9 @@ def test_a_quantized_layer_is_sharded_along_its_blocks(embedded):
         (QKV, rules(FUSE), {"shard": (0, 2)}, "INVALID_RECIPE", ["no rule"]),
         (QKV, rules(FUSE | {"shard": "H"}), {"shard": (2, 2)}, "INVALID_ARGUMENT", ["rank 2 of 2"]),
         (QKV, rules({"match": "l.{layer}.q", "rename": "{layr}"}), {}, "UNKNOWN_PLACEHOLDER", ["mean {layer}?"]),
+        (QKV, rules({"match": "l.0.q", "rename": "layers.{n}.q"}), {}, "UNKNOWN_PLACEHOLDER", ["rule 1", "{n}"]),
+        (QKV, rules({"match": "l.0.q", "rename": "*.q"}), {}, "UNKNOWN_PLACEHOLDER", ["rule 1", "*"]),
+        (QKV, rules({"match": "l.0.q", "from": "OI", "sizes": {"O": 5}}), {}, "SHAPE_MISMATCH", ["rule 1", "l.0.q"]),
         (
             QKV,
             rules(FUSE | {"sizes": {"D": "head_dmi"}}),

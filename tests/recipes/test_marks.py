@@ -71,8 +71,10 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize(("source", "target"), list(product(MARKS, MARKS)))
 def test_a_marked_file_is_read_in_its_own_frameworks_layouts(embedded, tmp_path, source, target):
-    embedded.prepare(saved(tmp_path / "in", laid_out(source), MARKS[source]), tmp_path / "out", preset=target)
-    assert_same(restride.load(tmp_path / "out"), laid_out(target))
+    embedded.prepare(
+        saved(tmp_path / "in", laid_out(source), MARKS[source]), tmp_path / "out.safetensors", preset=target
+    )
+    assert_same(restride.load(tmp_path / "out.safetensors"), laid_out(target))
 
 
 def test_the_layers_that_mlx_saves_give_its_outputs_in_flax(embedded, tmp_path):
@@ -103,13 +105,15 @@ def test_a_marked_file_may_have_its_own_frameworks_names(embedded, tmp_path, mar
 
 @pytest.mark.parametrize(("preset", "mark"), list(product(PRESETS, ["pt", None])))
 def test_the_output_has_a_true_mark_and_restore_gives_the_sources_back(embedded, tmp_path, preset, mark):
-    embedded.prepare(saved(tmp_path / "in", MODEL, mark), tmp_path / "out", preset=preset, format="safetensors")
-    found = metadata(tmp_path / "out")
+    embedded.prepare(
+        saved(tmp_path / "in", MODEL, mark), tmp_path / "out.safetensors", preset=preset, format="safetensors"
+    )
+    found = metadata(tmp_path / "out.safetensors")
     assert (found["format"], found.get("restride.layout")) == (
         (MARKS[preset], None) if preset in MARKS else ("pt", preset)
     )
-    embedded.restore(tmp_path / "out", tmp_path / "back")
-    assert metadata(tmp_path / "back").get("format") == mark
+    embedded.restore(tmp_path / "out.safetensors", tmp_path / "back.safetensors")
+    assert metadata(tmp_path / "back.safetensors").get("format") == mark
 
 
 @pytest.mark.parametrize(
@@ -123,15 +127,17 @@ def test_the_output_has_a_true_mark_and_restore_gives_the_sources_back(embedded,
     ],
 )
 def test_a_change_without_a_preset_keeps_the_mark_only_while_it_is_true(embedded, tmp_path, mark, options, expected):
-    embedded.prepare(saved(tmp_path / "in", MODEL, mark), tmp_path / "out", format="safetensors", **options)
-    found = metadata(tmp_path / "out")
+    embedded.prepare(saved(tmp_path / "in", MODEL, mark), tmp_path / "out.safetensors", format="safetensors", **options)
+    found = metadata(tmp_path / "out.safetensors")
     assert (found["format"], found.get("restride.layout")) == expected
 
 
 def test_a_file_in_blocks_is_not_read_as_pytorchs_even_without_its_manifest(embedded, tmp_path):
-    embedded.prepare(saved(tmp_path / "in", MODEL, "pt"), tmp_path / "out", preset="onednn-8", format="safetensors")
-    marks = {key: metadata(tmp_path / "out")[key] for key in ("format", "restride.layout")}
-    save_file(restride.load(tmp_path / "out"), tmp_path / "copy", marks)
+    embedded.prepare(
+        saved(tmp_path / "in", MODEL, "pt"), tmp_path / "out.safetensors", preset="onednn-8", format="safetensors"
+    )
+    marks = {key: metadata(tmp_path / "out.safetensors")[key] for key in ("format", "restride.layout")}
+    save_file(restride.load(tmp_path / "out.safetensors"), tmp_path / "copy", marks)
     with refused("ROLE_UNDECIDED", "onednn-8"):
         embedded.convert(tmp_path / "copy", preset="flax")
 
@@ -147,9 +153,9 @@ def test_the_manifest_outranks_the_false_mark_of_a_released_file(embedded, name)
 
 @pytest.mark.parametrize(("preset", "framework"), list(product(PRESETS, ["numpy", "torch", "jax", "mlx"])))
 def test_loaded_tensors_are_not_permuted_twice(embedded, tmp_path, preset, framework):
-    embedded.prepare(saved(tmp_path / "in", MODEL, "pt"), tmp_path / "out", preset=preset)
-    loaded = restride.load(tmp_path / "out", framework=framework)
-    assert_same(packed(embedded, loaded, preset=preset), restride.load(tmp_path / "out"))
+    embedded.prepare(saved(tmp_path / "in", MODEL, "pt"), tmp_path / "out.safetensors", preset=preset)
+    loaded = restride.load(tmp_path / "out.safetensors", framework=framework)
+    assert_same(packed(embedded, loaded, preset=preset), restride.load(tmp_path / "out.safetensors"))
 
 
 @pytest.mark.parametrize("way", ["marked file", "lossy file", "convert", "views"])
@@ -158,15 +164,15 @@ def test_whatever_restride_hands_out_keeps_its_layouts_known(embedded, tmp_path,
     if way == "marked file":
         given = restride.load(saved(tmp_path / "in", laid_out("mlx"), "mlx"))
     elif way == "lossy file":
-        embedded.prepare(MODEL, given := tmp_path / "half", preset="mlx", dtype="float16")
+        embedded.prepare(MODEL, given := tmp_path / "half.safetensors", preset="mlx", dtype="float16")
     else:
         given = (
             embedded.convert(MODEL, preset="mlx") if way == "convert" else embedded.pack(MODEL, preset="mlx").views()
         )
     assert_same(embedded.convert(given, preset=target), laid_out(target))
-    embedded.prepare(given, tmp_path / "again", format="safetensors")
-    assert metadata(tmp_path / "again")["format"] == "mlx"
-    assert_same(embedded.convert(tmp_path / "again", preset=target), laid_out(target))
+    embedded.prepare(given, tmp_path / "again.safetensors", format="safetensors")
+    assert metadata(tmp_path / "again.safetensors")["format"] == "mlx"
+    assert_same(embedded.convert(tmp_path / "again.safetensors", preset=target), laid_out(target))
 
 
 def test_a_preset_that_is_applied_twice_moves_a_matrix_stored_in_out_once(embedded):
@@ -206,11 +212,14 @@ def test_tensors_that_were_written_in_place_or_wrapped_are_not_permuted_twice(tm
     "first",
     [{"preset": "onednn-8"}, {"recipe": {"rule": [{"match": "conv.weight", "from": "OIHW", "to": "OIHW8i8o"}]}}],
 )
-def test_a_preset_stops_at_a_weight_that_is_blocked_already(embedded, tmp_path, first):
-    model = {"conv.weight": np.ones((16, 8, 3, 3), "f4"), "a.table": np.ones((2,) * 6, "f4")}
-    embedded.prepare(model, tmp_path / "lossy", dtype="float16", **first)
-    for source in embedded.convert(model, **first), tmp_path / "lossy":
-        with refused("ROLE_UNDECIDED", "1 tensor,", 'match = "conv.weight"', "blocked its channels"):
-            embedded.convert(source, preset="flax")
+def test_a_preset_starts_from_the_blocks_of_a_file_and_stops_at_those_of_an_array(embedded, tmp_path, first):
+    model = {"conv.weight": iota(16, 8, 3, 3), "a.table": np.ones((2,) * 6, "f4")}
+    embedded.prepare(model, file := tmp_path / "lossy.safetensors", dtype="float16", **first)
+    expected = model | {"conv.weight": model["conv.weight"].transpose(2, 3, 1, 0)}
+    assert_same(embedded.convert(file, preset="flax"), expected)
+    arrays = embedded.convert(model, **first)
+    with refused("ROLE_UNDECIDED", "1 tensor,", 'match = "conv.weight"', "blocked its channels"):
+        embedded.convert(arrays, preset="flax")
+    for source in arrays, file:
         left = embedded.convert(source, preset="flax", recipe={"rule": [{"match": "conv.*", "role": "other"}]})
         assert left["conv.weight"].shape == (2, 1, 3, 3, 8, 8)

@@ -53,7 +53,7 @@ def test_classes_come_before_names_in_every_call(embedded, tmp_path):
     save_file(model.state_dict(), tmp_path / "in")
     assert roles(embedded.convert(model, preset="flax", dry_run=True)) == TRUTH
     assert roles(embedded.pack(model.state_dict(), preset="flax", module=empty).manifest) == TRUTH
-    assert roles(embedded.prepare(tmp_path / "in", tmp_path / "out", preset="flax", module=empty)) == TRUTH
+    assert roles(embedded.prepare(tmp_path / "in", tmp_path / "out.safetensors", preset="flax", module=empty)) == TRUTH
 
 
 def test_a_rule_comes_before_the_module(embedded):
@@ -122,7 +122,12 @@ def test_every_summary_counts_the_roles_that_rest_on_a_name_alone(run_cli, tmp_p
         shown_by_its_bias=nn.Linear(4, 6),
     )
     save_file(model.state_dict(), source := tmp_path / "in")
-    prepare = ("prepare", source, tmp_path / "out", "--preset", "flax")
-    for command in ((*prepare, "--dry-run"), prepare, ("inspect", tmp_path / "out"), ("verify", tmp_path / "out")):
+    prepare = ("prepare", source, tmp_path / "out.safetensors", "--preset", "flax")
+    for command in (
+        (*prepare, "--dry-run"),
+        prepare,
+        ("inspect", tmp_path / "out.safetensors"),
+        ("verify", tmp_path / "out.safetensors"),
+    ):
         assert "3 roles from names alone" in run_cli(*command).stdout
     assert json.loads(run_cli(*prepare, "--json").stdout)["roles_from_names_alone"] == 3

@@ -8,7 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from restride.manifest import text as manifest_text
+from restride.manifest.read import read_manifest
+from restride.manifest.write import plan_pack
 from restride.pipeline import run as pipeline
+from restride.pipeline.describe import describe
+from restride.pipeline.memory import memory_source
+from restride.pipeline.options import checked_options
 from restride.recipes.patterns import Pattern
 from tests.formats.models import assert_same
 from tests.mapping.oracle import LAYOUTS, laid_out
@@ -118,6 +124,20 @@ def test_a_random_rule_gives_what_numpy_does_forwards_and_backwards(embedded, ca
         passed_on = -np.concatenate([array.ravel() for shard in trained for array in shard.values()])
         expected = {name: np.where(np.isin(array, passed_on), -array, array) for name, array in original.items()}
         assert_same(embedded.convert(trained, recipe=recipe, reverse=True, like=original), expected)
+
+
+@settings(max_examples=250)
+@given(cases(), st.sampled_from([None, "float16", "float64"]), st.booleans())
+def test_a_planned_map_equals_its_round_trip_through_the_manifest(case, dtype, has_tie):
+    rule, world, sources, _ = case
+    original = {name: array.astype(np.float32) for name, array in named(sources, rule["from"]).items()}
+    if has_tie:
+        original["tied"] = next(iter(original.values()))
+    options = checked_options({"recipe": {"rule": [rule]}, "shard": (world - 1, world), "dtype": dtype})
+    planned, manifest, _ = plan_pack(describe(memory_source(original)).tensors, options.message)
+    stored, ties = read_manifest(manifest_text.from_text(manifest_text.seal(manifest)))
+    assert stored == planned
+    assert list(ties) == list(planned.ties())
 
 
 @settings(max_examples=600)

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 
 from restride.tensors import dtypes
+from restride.v1.tensor_pb2 import Tensor
 from tests.refusals import refused
 
 
@@ -33,7 +34,7 @@ def test_other_numpy_types_are_refused(numpy):
 
 def test_calls_on_builtin_types_do_not_import_ml_dtypes():
     assert not imports_ml_dtypes(
-        "import restride.cli.app, restride.remote.transport.health\n"
+        "import restride.cli.app, restride.remote.transport.channels\n"
         "client = restride.connect()\n"
         "client.convert_device('cuda:1', source='torch', target='jax')\n"
         "client.convert_layout(client.empty((2, 3), 'float16'), 'HW', 'WH')"
@@ -49,7 +50,7 @@ def test_a_torch_load_does_not_import_ml_dtypes(embedded, tmp_path):
     save_file = pytest.importorskip("safetensors.torch").save_file
     tensors = {"a": torch.ones(2, 3, dtype=torch.bfloat16), "b": torch.ones(4).to(torch.float8_e4m3fn)}
     save_file(tensors, tmp_path / "plain.safetensors")
-    embedded.prepare(tmp_path / "plain.safetensors", tmp_path / "bundle.safetensors")
+    embedded.prepare(tmp_path / "plain.safetensors", tmp_path / "bundle.safetensors", format="bundle")
     assert not imports_ml_dtypes(
         "for path in sys.argv[1:]:\n"
         "    for device in None, 'meta':\n"
@@ -60,5 +61,35 @@ def test_a_torch_load_does_not_import_ml_dtypes(embedded, tmp_path):
 
 def test_preparing_a_file_of_bfloat16_does_not_import_ml_dtypes(embedded, tmp_path):
     safetensors.numpy.save_file({"fc.weight": np.ones((4, 3), ml_dtypes.bfloat16)}, source := tmp_path / "in")
-    program = f"restride.connect().prepare({str(source)!r}, {str(tmp_path / 'out')!r}, preset='flax', dtype='float16')"
+    program = (
+        f"restride.connect().prepare({str(source)!r}, {str(tmp_path / 'out.st')!r}, preset='flax', dtype='float16')"
+    )
     assert not imports_ml_dtypes(program)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "block"), [("int4", 4, (2, 1)), ("uint2", 2, (4, 1)), ("float6_e2m3fn", 6, (4, 3))]
+)
+def test_packed_elements_share_blocks_and_take_the_bytes_that_numpy_packs_them_in(name, bits, block):
+    element = dtypes.from_name(name)
+    packed = dtypes.packed(element, bits)
+    assert (packed.block_elements, packed.block_bytes) == block
+    assert packed.has_blocks and packed.holds_several and not element.has_blocks
+    assert (packed.width_bytes, packed.numpy) == (1, np.uint8)
+    for count in range(20):
+        assert packed.size_bytes(count) == np.packbits(np.ones(count * bits, bool)).size
+        assert element.size_bytes(count) == np.zeros(count, element.numpy).nbytes
+    assert packed.fields["packed_bits"] == bits
+    assert dtypes.of_message(Tensor(**packed.fields)) is packed
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=lambda dtype: dtype.name)
+def test_a_block_of_any_other_type_is_one_element(dtype):
+    assert (dtype.block_elements, dtype.size_bytes(3)) == (1, np.zeros(3, dtype.numpy).nbytes)
+    assert dtypes.of_message(Tensor(**dtype.fields)) is dtypes.packed(dtype, 0) is dtype
+
+
+@pytest.mark.parametrize(("name", "bits"), [("float32", 4), ("int4", 8), ("int4", -1)])
+def test_a_packing_that_a_type_cannot_have_is_refused(name, bits):
+    with refused("UNSUPPORTED_DTYPE", name):
+        dtypes.packed(dtypes.from_name(name), bits)

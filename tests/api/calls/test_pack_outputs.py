@@ -155,3 +155,20 @@ def test_a_module_goes_into_a_pack_and_back_and_autograd_notices(client, torch):
     assert torch.equal(target.weight, source.weight) and pack.buckets[0]._version > version
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("rows", [3, 1200])
+def test_split_writes_into_arrays_of_the_other_byte_order(client, rows, order):
+    named = {"w": iota((rows, 500), "float32"), "steps": iota((), "int64", 258), "b": iota((2, 3), "int16")}
+    out = {name: np.zeros(array.shape, array.dtype.newbyteorder(), order) for name, array in named.items()}
+    assert client.split(client.pack(named, recipe=RECIPE), out=out) is out
+    for name, array in named.items():
+        assert out[name].tobytes() == array.byteswap().tobytes()
+
+
+def test_tensors_of_out_that_overlap_without_being_tied_are_refused_untouched(client):
+    memory = np.zeros(6, np.int32)
+    with refused("DESTINATION_OVERLAPS", "a and b"):
+        client.split(client.pack({"a": iota((4,)), "b": iota((4,))}), out={"a": memory[:4], "b": memory[2:]})
+    assert not memory.any()

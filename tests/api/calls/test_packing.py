@@ -7,6 +7,10 @@ from hypothesis import strategies as st
 
 from restride import Device, DeviceOption, DeviceType, Pack, Quantization, Tensor
 from restride.manifest.entries import FORMAT_VERSION
+from restride.recipes.parse import load_recipe
+from restride.remote.protocol.operations import PACK, SPLIT
+from restride.tensors import views
+from restride.v1.pack_pb2 import PackOptions, PackRequest, SplitRequest
 from tests.api.calls.oracle import DTYPES, iota, lay_out, layouts, noise, restrided, same_bits
 from tests.refusals import refused
 
@@ -154,20 +158,30 @@ def test_buckets_must_be_those_of_the_manifest(client):
         client.split(pack)
 
 
-def test_the_ragged_edges_of_one_call_are_limited(embedded):
+def test_the_ragged_edges_of_one_rpc_are_limited(embedded):
+    """`pack` and `split` send their work in batches, so only a caller of the RPCs meets this limit."""
     letters = "ABCDEFGHIJ"
     recipe = rules(("*", letters, letters + "".join(f"2{k.lower()}" for k in letters)))
     named = {str(index): np.broadcast_to(np.array(1, np.uint8), (3,) * 10) for index in range(200)}
+    request = PackRequest(options=PackOptions(recipe=load_recipe(None, recipe)))
+    for name, array in named.items():
+        views.describe(array, request.tensors.add(name=name).tensor)
     with refused("LIMIT_EXCEEDED", "200 tensors", "ragged"):
-        embedded.pack(named, recipe=recipe)
+        embedded._session.invoke(PACK, request, list(named.values()))
 
     pack = embedded.pack({"0": named["0"]}, recipe=recipe)
+    request = SplitRequest(manifest=pack.manifest)
+    manifest = request.manifest
     for index in range(1, 25):
-        pack.manifest.buckets.append(pack.manifest.buckets[0])
-        pack.manifest.tensors.append(pack.manifest.tensors[0])
-        pack.manifest.tensors[index].name, pack.manifest.tensors[index].bucket = str(index), index
+        for field in manifest.buckets, manifest.sources, manifest.tensors:
+            field.append(field[0])
+        entry = manifest.tensors[index]
+        manifest.sources[index].name, entry.name, entry.bucket = str(index), str(index), index
+        entry.parts[0].source = index
+    for bucket in (buckets := pack.buckets * 25):
+        views.describe(bucket, request.buckets.add())
     with refused("LIMIT_EXCEEDED", "25 tensors", "ragged"):
-        embedded.split(Pack(pack.buckets * 25, pack.manifest))
+        embedded._session.invoke(SPLIT, request, buckets)
 
 
 def test_buckets_are_a_list(embedded):
