@@ -104,7 +104,7 @@ def as_commands(port: Port, source: Path, folder: Path) -> dict[str, Callable[[P
     program = ["import os, sys, types, torch, safetensors.torch", "from pathlib import Path", "Port = object"]
     program += [*map(inspect.getsource, (sync, script)), f"port = types.SimpleNamespace(**{port._asdict()})"]
     (folder / "script.py").write_text("\n".join([*program, "script(port, *map(Path, sys.argv[1:]))"]))
-    flags = ["--recipe", str(folder / "recipe.toml"), "--shard", f"0/{port.world}", "--format", "safetensors"]
+    flags = ["--recipe", str(folder / "recipe.toml"), "--shard", f"0/{port.world}"]
     return {
         "our command": lambda output: check_output(
             [sys.executable, "-m", "restride", "prepare", source, output, *flags]
@@ -114,13 +114,13 @@ def as_commands(port: Port, source: Path, folder: Path) -> dict[str, Callable[[P
 
 
 def ours(client: restride.Client, port: Port, source: Path, output: Path) -> None:
-    client.prepare(source, output, recipe=port.recipe(), shard=(0, port.world), format="safetensors")
+    client.prepare(source, output, recipe=port.recipe(), shard=(0, port.world))
 
 
 def speed(client: restride.Client, folder: Path) -> None:
     rows = []
     for title, port in PORTS.items():
-        source, expected, output = locate(port.model), folder / "expected", folder / "out"
+        source, expected, output = locate(port.model), folder / "expected", folder / "out.safetensors"
         script(port, source, expected)
         ours(client, port, source, output)
         torch.testing.assert_close(*map(safetensors.torch.load_file, (output, expected)), rtol=0, atol=0)
@@ -151,7 +151,7 @@ def cold_run(run: Callable[[], object], source: Path) -> tuple[int, float]:
 
 def reads(client: restride.Client, folder: Path) -> None:
     """Rows are 32 KiB long, as in a large model, so that a share of the columns is several pages."""
-    source, output, world = folder / "source", folder / "out", 4
+    source, output, world = folder / "source", folder / "out.safetensors", 4
     safetensors.torch.save_file({f"{index}.w": torch.ones(2048, 8192) for index in range(4)}, source)
     sync(source)
     rows = []
@@ -201,7 +201,9 @@ def memory(client: restride.Client, folder: Path) -> None:
     write_zeros(source, experts(5, 128, (2048, 1024)))
     rows = []
     for layout, dtype in (("EOI", None), ("EIO", "bfloat16"), ("IOE", None)):
-        peak = peak_anonymous_mib(source, folder / "out", recipe={"rule": [STACK | {"to": layout}]}, dtype=dtype)
+        peak = peak_anonymous_mib(
+            source, folder / "out.safetensors", recipe={"rule": [STACK | {"to": layout}]}, dtype=dtype
+        )
         rows.append([f"to {layout}, {dtype or 'float32'}", round(peak)])
     print_table([f"{source.stat().st_size // MIB} MiB in stacks of 128 experts", "peak anonymous MiB"], rows)
 

@@ -86,7 +86,7 @@ def speed_row(client: restride.Client, source: Path, output: Path) -> list[objec
 def speed(client: restride.Client, folder: Path) -> None:
     print_table(
         ["prepare --preset flax", "seconds", "x a script by rank", "x a script that is told", "time / a copy's"],
-        [[name, *speed_row(client, locate(model), folder / "out")] for name, model in MODELS.items()],
+        [[name, *speed_row(client, locate(model), folder / "out.safetensors")] for name, model in MODELS.items()],
     )
 
 
@@ -99,7 +99,7 @@ def load_row(client: restride.Client, source: Path, folder: Path) -> list[object
     import safetensors.torch
 
     # Both files are freshly written, so that the page cache holds them alike.
-    client.prepare(source, folder / "bundle", preset="flax")
+    client.prepare(source, folder / "bundle", preset="flax", format="bundle")
     copy(source, folder / "plain")
     seconds = take_turns(
         {
@@ -160,7 +160,7 @@ def memory(client: restride.Client, folder: Path) -> None:
         largest_mib = max(entry.size_bytes for entry in client.prepare(source, "", dry_run=True).tensors) / MIB
         figures = (
             source.stat().st_size / MIB,
-            peak_anonymous_mib(source, folder / "out", preset="flax"),
+            peak_anonymous_mib(source, folder / "out.safetensors", preset="flax"),
             256 + 2 * largest_mib,
         )
         rows.append([name, *map(round, figures)])
@@ -169,9 +169,9 @@ def memory(client: restride.Client, folder: Path) -> None:
 
 def count(client: restride.Client, folder: Path) -> None:
     steps = {
-        "prepare, s": lambda: client.prepare(folder / "many", folder / "out", preset="flax"),
-        "load, s": lambda: restride.load(folder / "out"),
-        "restore, s": lambda: client.restore(folder / "out", folder / "back"),
+        "prepare, s": lambda: client.prepare(folder / "many", folder / "out.safetensors", preset="flax"),
+        "load, s": lambda: restride.load(folder / "out.safetensors"),
+        "restore, s": lambda: client.restore(folder / "out.safetensors", folder / "back.safetensors"),
     }
     rows = []
     for tensors in (10_000, 100_000):

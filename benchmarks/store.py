@@ -199,8 +199,8 @@ def large(folder: Path, file: Path) -> None:
     ):
         recipe = {"dtype": "bfloat16", "rule": [{"match": "*", "from": "OI", "to": "IO"}]}
         seconds = [timed(client.publish, "large", folder / "large")]
-        seconds.append(timed(lambda: client.pull("large", folder / "pulled", recipe=recipe)))
-        assert restride.load(folder / "pulled")["large.weight"].shape == (8192, 32768)
+        seconds.append(timed(lambda: client.pull("large", folder / "pulled.safetensors", recipe=recipe)))
+        assert restride.load(folder / "pulled.safetensors")["large.weight"].shape == (8192, 32768)
         peak_bytes = server.memory_bytes("VmHWM")
     print_table(
         ["through a budget of 256 MiB", "publish, s", "pull, s", "the server's peak, MiB", "the formula, MiB"],
