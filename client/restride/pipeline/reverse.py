@@ -206,7 +206,12 @@ def _check_made_by(source: Source, forwards: TensorMap, layouts: Sequence[str]) 
     """Refuses to invert `forwards`, whose outputs have these layouts, on a file that was made in another way."""
     if source.made_by is None:
         return
-    for name in _in_other_layouts(source, forwards, layouts) or _made_otherwise(source.made_by, forwards):
+    # A file that was converted twice records only the second step. One that was merely saved or cast records nothing.
+    own, other = ({(name, spec.shape) for name, spec, *_ in side.inputs} for side in (source.made_by, forwards))
+    is_recorded = (own <= other or other <= own) and not keeps_tensors(source.made_by)
+    for name in (
+        _made_otherwise(source.made_by, forwards) if is_recorded else _in_other_layouts(source, forwards, layouts)
+    ):
         raise InputError(
             Reason.TARGET_MISMATCH,
             f"its manifest says that {sanitize(name)} was made by another recipe than this one, so reverse would "
@@ -221,13 +226,7 @@ def _in_other_layouts(source: Source, forwards: TensorMap, layouts: Sequence[str
 
 
 def _made_otherwise(recorded: TensorMap, forwards: TensorMap) -> Iterator[str]:
-    """The outputs that the two maps fill differently, apart from casts, if both start from one model.
-
-    A file that was converted twice records only the second step. One that was merely saved or cast records nothing.
-    """
-    own, other = ({(source.name, source.spec.shape) for source in side.inputs} for side in (recorded, forwards))
-    if not (own <= other or other <= own) or keeps_tensors(recorded):
-        return
+    """The outputs that the two maps fill differently, apart from casts. Both start from one model."""
     firsts = {source.name: forwards.inputs[forwards.untied(at)].name for at, source in enumerate(forwards.inputs)}
 
     def reads(tensor_map: TensorMap, output: Output) -> dict[str, Boxes]:

@@ -238,7 +238,7 @@ class _Planner:
     def _transform(self, name: str, candidate: CandidateRole) -> Transform | Lacking | None:
         shape, source = self._shapes[name], self._inference.stored_for(name)
         wanted = transform_for(self._preset, candidate, len(shape))
-        if name in self._blockings and not isinstance(wanted, Lacking):
+        if name in self._blockings and candidate.role != Role.OTHER and not isinstance(wanted, Lacking):
             return remaining(self._blockings[name], wanted)
         if source not in CONVENTIONS or isinstance(wanted, Lacking):
             return wanted

@@ -136,7 +136,10 @@ def check_axes(source: Layout, target: Layout, shape: Shape, stated: Mapping[str
     """A letter that only one layout has must have length 1, which adds or removes its axis."""
     odd = sorted(set(source.letters) ^ set(target.letters))
     mismatch = f"of the layouts {source.text} and {target.text}, only one has {', '.join(odd)}"
-    sizes = logical_sizes(source, shape, stated)
+    try:
+        sizes = logical_sizes(source, shape, stated)
+    except InputError as error:
+        raise InputError(Reason.AXES_MISMATCH, f"{mismatch}, and {error.message}") if odd else error from None
     for letter in odd:
         if sizes.get(letter, 1) != 1:
             raise InputError(
