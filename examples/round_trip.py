@@ -20,8 +20,7 @@ def prove_restored(source: Path, folder: Path) -> str:
     if source.is_file() and filecmp.cmp(source, restored, shallow=False):
         return "The restored file equals the source, byte for byte."
     # Any other format comes back as a safetensors file, so compare the tensors' digests.
-    with restride.connect() as client:
-        before, after = (client.prepare(path, folder / "plain").tensors for path in (source, restored))
+    before, after = (restride.prepare(path, folder / "plain.safetensors").tensors for path in (source, restored))
     if list(before) != list(after):
         sys.exit("The restored tensors differ from the source's.")
     return f"All {len(after)} restored tensors have the source's names, shapes, dtypes and bytes."

@@ -68,6 +68,21 @@ _CAFFE2 = {
 }
 _QUANTIZED = {"quantization": {"scale": [1, 2, 3], "zero_point": [1, 2, 3], "axis": "C"}}
 _PARTS = {"offsets_elements": [0, 6, 8, 9], "parts": [{"shape": [2, 3]}, {}]}
+# A transposition with a cast, and a row of padding.
+_MAP = {
+    "sources": [_tensor(2, 3, dtype="DATA_TYPE_FLOAT16")],
+    "results": [
+        {
+            "name": "w",
+            "tensor": {"dtype": "DATA_TYPE_FLOAT32", "shape": [4, 2]},
+            "parts": [{"source": 0, "region": 0}, {"constant": "AAAAAA==", "region": 1}],
+        }
+    ],
+    "regions": [
+        {"boxes": [{"shape": [3, 2], "source_strides": [1, 3], "strides": [2, 1]}]},
+        {"boxes": [{"shape": [2], "source_strides": [0], "offset": 6, "strides": [1]}]},
+    ],
+}
 
 VALID = [
     ParseDict(header, RequestHeader())
@@ -92,6 +107,7 @@ VALID = [
         {"pack": {"tensors": _NAMED, "options": {"recipe": {"rules": [{"match": "conv.w*", "transform": _CHANGE}]}}}},
         {"pack": {"tensors": _NAMED[:2], "manifest": _MANIFEST}},
         {"split": {"manifest": _MANIFEST, "buckets": [_tensor(34)]}},
+        {"apply_map": _MAP},
         {"fill_inputs": {"model": {"graph": _ONNX}, "options": {"dims": {"batch": 2}}}},
         {"fill_inputs": {"data_net": {"graph": _CAFFE2}}},
         {"fill_parameters": {"model": {"graph": _ONNX}}},

@@ -16,6 +16,12 @@ def test_connecting_with_no_address_says_what_to_install():
     assert refusal.value.reason == "ENGINE_NOT_INSTALLED"
 
 
+def test_a_dry_run_needs_no_engine(tmp_path):
+    model = {"conv.weight": np.ones((4, 3, 2, 5), np.float32)}
+    manifest = restride.prepare(model, tmp_path / "out.safetensors", preset="flax", dry_run=True)
+    assert manifest.tensors[0].shape == [2, 5, 3, 4]
+
+
 def test_the_shipped_recipes_are_installed():
     sources = Path(__file__).parents[2] / "client/restride/recipes/shipped"
     installed = shipped_recipes().values()

@@ -24,7 +24,14 @@ class Edit(NamedTuple):
 
 
 # They are applied in order. A new release starts with none.
-EDITS: list[Edit] = []
+EDITS: list[Edit] = [
+    Edit(
+        "docs/bundle.md",
+        'prepare("w.npy", "w.safetensors", ',
+        'prepare("w.npy", "w.safetensors", format="bundle", ',
+        'To keep a bundle, pass `format="bundle"`',
+    ),
+]
 
 
 def read_released_pages():

@@ -13,6 +13,7 @@ import pytest
 import restride
 from tests.deploy.dns import start_dns
 from tests.deploy.proxy import SETTINGS, settings_on_loopback
+from tests.rpc.invoking import pack_on
 from tests.servers import free_ports, start_server, wait_until
 
 IMAGE = "localhost/restride"
@@ -71,8 +72,9 @@ def test_the_server_answers_as_a_user_who_is_not_root_writes_nothing_and_stops_o
             source = np.arange(8 * 3 * 224 * 224, dtype=np.float32).reshape(8, 3, 224, 224)
             with restride.connect(address, shared_memory=False) as client:
                 assert np.array_equal(client.convert_layout(source, "NCHW", "NHWC"), source.transpose(0, 2, 3, 1))
-                # Presets are data files, which a wheel can lose.
-                assert client.pack({"conv.weight": source[:, :, :3, :3]}, preset="flax").buckets[0].size == 216
+            # Presets are data files, which a wheel can lose. Only the Pack RPC reads the server's own.
+            packed, _ = pack_on(address, {"conv.weight": source[:, :, :3, :3].copy()}, "flax", shared_memory=False)
+            assert packed.manifest.tensors[0].shape == [3, 3, 3, 8]
             form, *health_check = config["Healthcheck"]["Test"]
             assert form == "CMD"
             assert subprocess.run(inside(address, health_check)).returncode == 0

@@ -25,3 +25,8 @@ def test_the_demo_converts_reverses_publishes_and_fetches():
 def test_a_model_of_your_own_comes_back_unchanged(tmp_path):
     save_file({"fc.weight": np.arange(6.0).reshape(2, 3), "fc.bias": np.ones(2)}, tmp_path / "model.safetensors")
     assert "byte for byte" in output_of("round_trip.py", tmp_path / "model.safetensors")
+
+
+def test_a_model_of_another_format_comes_back_with_the_same_tensors(tmp_path):
+    np.savez(tmp_path / "model.npz", **{"fc.weight": np.arange(6.0).reshape(2, 3), "fc.bias": np.ones(2)})
+    assert "All 2 restored tensors" in output_of("round_trip.py", tmp_path / "model.npz")

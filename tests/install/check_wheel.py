@@ -39,11 +39,15 @@ def test_the_wheel_has_every_file_but_the_native_sources(package):
 def test_the_installed_command_prepares_and_restores_a_model(tmp_path):
     weight = np.arange(8 * 3 * 5 * 5, dtype=np.float32).reshape(8, 3, 5, 5)
     np.savez(tmp_path / "model.npz", **{"conv.weight": weight})
-    for arguments in "prepare model.npz prepared --preset flax", "inspect prepared", "restore prepared back":
+    for arguments in (
+        "prepare model.npz flax.safetensors --preset flax",
+        "inspect flax.safetensors",
+        "restore flax.safetensors back.safetensors",
+    ):
         result = run("restride", *arguments.split(), cwd=tmp_path)
         assert result.returncode == 0, result.stderr
-    assert np.array_equal(restride.load(tmp_path / "prepared")["conv.weight"], weight.transpose(2, 3, 1, 0))
-    assert np.array_equal(restride.load(tmp_path / "back")["conv.weight"], weight)
+    assert np.array_equal(restride.load(tmp_path / "flax.safetensors")["conv.weight"], weight.transpose(2, 3, 1, 0))
+    assert np.array_equal(restride.load(tmp_path / "back.safetensors")["conv.weight"], weight)
 
 
 @pytest.mark.parametrize("command", typer.main.get_command(app).commands)

@@ -34,8 +34,13 @@ def right_answer(**header_fields):
 @contextmanager
 def fake_server(answer):
     """`answer(frames, context)` gives the frames of each Exchange."""
+
+    def confirm_and_answer(frames, context):
+        context.send_initial_metadata([("restride-features", "strict_requests")])
+        return answer(frames, context)
+
     handler = grpc.stream_stream_rpc_method_handler(
-        answer, ExchangeRequest.FromString, ExchangeResponse.SerializeToString
+        confirm_and_answer, ExchangeRequest.FromString, ExchangeResponse.SerializeToString
     )
     with ThreadPoolExecutor(4) as threads:
         server = grpc.server(

@@ -14,9 +14,12 @@ import numpy as np
 import pytest
 
 import restride
+from restride.remote.protocol.operations import SPLIT
 from restride.remote.transport.remote import RemoteTransport
 from restride.v1.exchange_pb2 import ExchangeResponse
+from restride.v1.pack_pb2 import SplitRequest
 from tests.remote.fakes import ARRAY, EXPECTED, convert, converts, fake_server, right_answer
+from tests.rpc.invoking import invoke, pack_on
 from tests.servers import start_server, wait_until
 
 
@@ -275,18 +278,33 @@ def test_a_small_request_may_have_a_large_result(server):
 
 def test_many_small_tensors_share_a_few_messages(server):
     named = {f"model.layers.{index}.bias": np.full(3, index, np.int32) for index in range(30_000)}
+    packed, buckets = pack_on(server.address, named, shared_memory=False)
+    request = SplitRequest(manifest=packed.manifest, buckets=packed.buckets)
+    split, buffers = invoke(server.address, SPLIT, request, buckets, shared_memory=False)
+    restored = {entry.name: buffer.tobytes() for entry, buffer in zip(split.tensors, buffers, strict=True)}
+    assert restored == {name: array.tobytes() for name, array in named.items()}
+
+
+def test_only_the_elements_that_change_go_to_the_server(server):
+    def received_bytes():
+        return server.metric("restride_tensor_bytes_total", direction="received")
+
+    named, before_bytes = {"conv.weight": ARRAY, "norm.bias": np.arange(1 << 18)}, received_bytes()
     with restride.connect(server.address, shared_memory=False) as client:
-        restored = client.split(client.pack(named))
-    assert {name: array.tolist() for name, array in restored.items()} == {n: a.tolist() for n, a in named.items()}
+        pack = client.pack(named, preset="channels-last")
+        assert np.array_equal(pack.views()["conv.weight"], EXPECTED)
+        assert received_bytes() - before_bytes == ARRAY.size
+        restored = client.split(pack)
+        assert received_bytes() - before_bytes == 2 * ARRAY.size
+    assert all(np.array_equal(restored[name], array) for name, array in named.items())
 
 
 def test_a_message_too_long_for_a_status_arrives_whole(server):
     pytest.importorskip("restride_server")
     named = {f"{letter * 190}.w": np.zeros((3, 4), np.float32) for letter in "äöüéèêàâîôû"}
-    messages = []
-    for address in (None, server.address):
-        with pytest.raises(ValueError) as caught, restride.connect(address) as client:
-            client.pack(named, preset="flax")
-        messages.append(str(caught.value))
-    assert len(urllib.parse.quote(messages[0])) > 5000
-    assert messages[1] == messages[0]
+    with pytest.raises(ValueError) as local, restride.connect() as client:
+        client.pack(named, preset="flax")
+    with pytest.raises(ValueError) as remote:
+        pack_on(server.address, named, "flax")
+    assert len(urllib.parse.quote(str(local.value))) > 5000
+    assert str(remote.value) == str(local.value)

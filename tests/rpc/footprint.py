@@ -15,6 +15,7 @@ import restride
 from restride.remote.protocol.connections import SERVICE
 from restride.v1.exchange_pb2 import ExchangeRequest, HeaderPart, RequestHeader
 from restride.v1.fill_pb2 import FillInputsRequest
+from tests.rpc.invoking import pack_on
 from tests.rpc.loads import plan_of, whole_budget_held
 from tests.rpc.wire import MIB, channel_to, chunks, end, header, noise, open_exchange, stub_of, to_channels_last
 from tests.servers import start_server, wait_until
@@ -86,10 +87,34 @@ def large_graph(server, scale):
     _exchange(server, _frames_of(fill_inputs=request))
 
 
+def _ragged_weights(count):
+    return {f"{index}.conv.weight": weight for index, weight in enumerate(np.zeros((count, 9, 9, 1, 1), np.uint8))}
+
+
 def many_tensors(server, scale):
-    weights = np.zeros((int(60_000 * scale), 9, 9, 1, 1), np.uint8)
-    with restride.connect(server.address) as client, _done_or_refused():
-        client.pack({f"{index}.conv.weight": weight for index, weight in enumerate(weights)}, preset="onednn-8")
+    with _done_or_refused():
+        pack_on(server.address, _ragged_weights(int(60_000 * scale)), "onednn-8")
+
+
+def batches_of_small_tensors(server, scale):
+    """The SDK sizes its batches to the budget, so none may be refused."""
+    with restride.connect(server.address) as client:
+        client.pack(_ragged_weights(int(20_000 * scale)), preset="onednn-8")
+    assert server.metric("restride_calls_total", operation="ApplyMap", code="OK") > 8
+
+
+def batches_of_large_tensors(server, scale):
+    """Several conversions at once, of a tensor that is larger than the budget, in chunks and in shared memory."""
+    matrix = noise(int(8192 * scale), 10240)
+    recipe = {"rule": [{"match": "w", "from": "OI", "to": "IO"}]}
+
+    def convert(shared_memory):
+        with restride.connect(server.address, shared_memory=shared_memory) as client:
+            return np.array_equal(client.convert({"w": matrix}, recipe=recipe)["w"][::61], matrix.T[::61])
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(convert, [False, True] * 2))
+    assert server.metric("restride_tensor_bytes_total", direction="received") >= 4 * matrix.size
 
 
 def large_plan(server, scale):
@@ -104,8 +129,8 @@ def large_fill(server, scale):
 
 def long_names(server, scale):
     tensors = {f"{index}.".ljust(510, "w"): np.zeros(16 << 10, np.uint8) for index in range(int(1024 * scale))}
-    with restride.connect(server.address, shared_memory=False) as client, _done_or_refused():
-        client.pack(tensors)
+    with _done_or_refused():
+        pack_on(server.address, tensors, shared_memory=False)
 
 
 def queued_plans(server, scale):
@@ -152,6 +177,8 @@ def impatient_streams(server, scale):
 SCENARIOS = {
     large_graph: 64,
     many_tensors: 64,
+    batches_of_small_tensors: 64,
+    batches_of_large_tensors: 64,
     large_plan: 256,
     large_fill: 192,
     long_names: 64,

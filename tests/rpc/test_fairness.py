@@ -8,6 +8,7 @@ import pytest
 import restride
 from restride.v1.exchange_pb2 import ExchangeRequest
 from tests.rpc import loads
+from tests.rpc.invoking import pack_on
 from tests.rpc.wire import MIB, channels_last, failure_of, noise, open_exchange, stub_of, to_channels_last
 from tests.servers import start_server, wait_until
 
@@ -78,7 +79,11 @@ def test_small_calls_pass(server, load):
 def test_a_small_fill_and_a_small_pack_pass_a_full_queue(server):
     with loads.queued_streams(server), restride.connect(server.address, timeout=5) as client:
         assert client.fill_inputs(RELU, shapes={"x": [4]}).tensors["x"].shape == (4,)
-        assert client.pack({"bias": np.arange(3)}).views()["bias"].tolist() == [0, 1, 2]
+        _, [bucket] = pack_on(server.address, {"bias": np.arange(3)}, timeout=5)
+        assert bucket.tobytes() == np.arange(3).tobytes()
+        weight = noise(2, 3, 4, 4)
+        packed = client.pack({"conv.weight": weight}, preset="channels-last")
+        assert np.array_equal(packed.views()["conv.weight"], channels_last(weight))
 
 
 def test_small_calls_pass_while_a_large_plan_is_made():

@@ -2,51 +2,51 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 
 import grpc
 import numpy as np
 import pytest
 
 import restride
-from restride.remote.protocol import frames, operations
-from restride.remote.protocol.features import Feature
-from restride.remote.transport.remote import RemoteTransport
+from restride.remote.protocol import frames
+from restride.remote.protocol.operations import CONVERT_LAYOUT
 from restride.v1.device_pb2 import OptionToDeviceRequest
 from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, RequestHeader
 from restride.v1.layout_pb2 import ConvertLayoutResponse
 from restride.v1.pack_pb2 import PackRequest, SplitRequest
-from restride.v1.service_pb2 import GetServerInfoRequest
+from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from tests.refusals import failed
-from tests.rpc.wire import channels_last, failure_of, header, noise, to_channels_last
+from tests.rpc.invoking import invoke
+from tests.rpc.wire import channels_last, chunk, data_of, end, failure_of, header, noise, to_channels_last
 
 UNKNOWN_FIELD = b"\xb8\x3e\x01"
 """Field 999, with the value 1."""
+FEATURES = ["casts", "recipes", "role_evidence", "strict_requests", "tensor_map"]
+"""As docs/rpc.md lists them. A released client may name any."""
 SIZES = pytest.mark.parametrize("shape", [(1, 2, 1, 2), (1, 2, 512, 512)], ids=["unary", "stream"])
 
 
-@pytest.fixture
-def convert(monkeypatch):
-    """Calls ConvertLayout as if the request needed these features, and gives the output as the call left it."""
-
-    def call(address, array, output, needed=(Feature.STRICT_REQUESTS,)):
-        operation = replace(operations.CONVERT_LAYOUT, features=lambda request: needed)
-        monkeypatch.setattr(operations, "ALL", (operation,))
-        monkeypatch.setitem(frames.HEADER_FIELDS, operation, frames.HEADER_FIELDS[operations.CONVERT_LAYOUT])
-        transport = RemoteTransport(address, timeout=20)
-        try:
-            transport.invoke(operation, to_channels_last(array.shape), [array], [output], 64, None)
-        finally:
-            transport.close()
-
-    return call
-
-
 @contextmanager
-def silent_server(size_bytes, refusal=None):
-    """Answers as a server from before features does: with no word of them."""
+def silent_server(size_bytes, refusal=None, confirms_info=False, heard=None):
+    """Answers as a server from before features does: with no word of them.
+
+    With `confirms_info`, it stands for replicas of which only the one that answers GetServerInfo is new.
+    The features that each call names are added to `heard`.
+    """
+
+    def info(request, context):
+        if confirms_info:
+            context.send_initial_metadata([("restride-features", "strict_requests")])
+        refuse(context)
+        return GetServerInfoResponse(memory_limit_bytes=1 << 30).SerializeToString()
+
+    def empty(request, context):
+        refuse(context)
+        return b""
 
     def refuse(context):
+        if heard is not None:
+            heard.append([value for key, value in context.invocation_metadata() if key == "restride-features"])
         if refusal:
             context.set_trailing_metadata([("restride-reason", refusal), ("restride-refused", "input")])
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no")
@@ -61,11 +61,10 @@ def silent_server(size_bytes, refusal=None):
         yield ExchangeResponse(chunk={"data": b"x" * size_bytes}).SerializeToString()
         yield ExchangeResponse(end={"total_bytes": size_bytes}).SerializeToString()
 
-    empty = grpc.unary_unary_rpc_method_handler(lambda request, context: b"")
     methods = {
         "ConvertLayout": grpc.unary_unary_rpc_method_handler(unary),
-        "Relayout": empty,
-        "PlanPack": empty,
+        "GetServerInfo": grpc.unary_unary_rpc_method_handler(info),
+        **dict.fromkeys(["Relayout", "ApplyMap", "ConvertDevice"], grpc.unary_unary_rpc_method_handler(empty)),
         "Exchange": grpc.stream_stream_rpc_method_handler(exchange),
     }
     with ThreadPoolExecutor(2) as threads:
@@ -78,39 +77,60 @@ def silent_server(size_bytes, refusal=None):
             server.stop(0).wait()
 
 
+def call_unary(stub, names):
+    """The result of a small conversion, and the response's headers."""
+    request, metadata = to_channels_last((1, 2, 1, 2), b"abcd"), [("restride-features", names)]
+    reply, call = stub.ConvertLayout.with_call(request, metadata=metadata)
+    return reply.tensor.data, dict(call.initial_metadata())
+
+
+def call_exchange(stub, names):
+    call = stub.Exchange(iter([header((1, 2, 1, 2)), chunk(b"abcd"), end(4)]), metadata=[("restride-features", names)])
+    return data_of(call), dict(call.initial_metadata())
+
+
 def test_the_server_lists_its_features(stub):
-    assert "strict_requests" in stub.GetServerInfo(GetServerInfoRequest()).features
+    assert sorted(stub.GetServerInfo(GetServerInfoRequest()).features) == FEATURES
+
+
+@pytest.mark.parametrize("call", [call_unary, call_exchange])
+@pytest.mark.parametrize("names", [*FEATURES, ",".join(FEATURES)])
+def test_the_server_repeats_the_features_that_a_call_names(stub, call, names):
+    data, headers = call(stub, names)
+    assert (data, headers["restride-features"]) == (b"acbd", names)
+
+
+@pytest.mark.parametrize("call", [call_unary, call_exchange])
+def test_the_server_refuses_a_feature_that_it_lacks(stub, call):
+    status, reason, message = failure_of(lambda: call(stub, "teleport,strict_requests"))
+    assert (status, reason) == ("UNIMPLEMENTED", "SERVER_TOO_OLD")
+    assert "lacks the feature teleport." in message
 
 
 @SIZES
-def test_a_call_whose_features_are_confirmed_succeeds(server, convert, shape):
+def test_a_call_whose_features_are_confirmed_succeeds(server, shape):
     array = noise(*shape)
-    output = np.zeros(array.size, np.uint8)
-    convert(server.address, array, output)
-    assert output.tobytes() == channels_last(array).tobytes()
-
-
-@SIZES
-def test_the_server_refuses_a_feature_that_it_lacks(server, convert, shape):
-    with pytest.raises(restride.Error, match="lacks the feature teleport\\.") as caught:
-        convert(server.address, noise(*shape), noise(*shape), ["teleport", Feature.STRICT_REQUESTS])
-    assert caught.value.reason == "SERVER_TOO_OLD"
+    with restride.connect(server.address) as client:
+        assert np.array_equal(client.convert_layout(array, "NCHW", "NHWC"), channels_last(array))
 
 
 @SIZES
 @pytest.mark.parametrize("refusal", [None, "SAME_LAYOUT", "MALFORMED_EXCHANGE"])
-def test_an_unconfirmed_answer_is_discarded_before_any_output_is_written(convert, shape, refusal):
+def test_an_unconfirmed_answer_is_discarded_before_any_output_is_written(shape, refusal):
     array = noise(*shape)
-    output = np.zeros(array.size, np.uint8)
-    with silent_server(array.size, refusal) as address, pytest.raises(restride.Error, match=address) as caught:
-        convert(address, array, output)
-    assert caught.value.reason == "SERVER_TOO_OLD"
-    assert not output.any()
+    out = np.zeros(channels_last(array).shape, np.uint8)
+    with (
+        silent_server(array.size, refusal) as address,
+        restride.connect(address) as client,
+        failed("SERVER_TOO_OLD", address),
+    ):
+        client.convert_layout(array, "NCHW", "NHWC", out=out)
+    assert not out.any()
 
 
-def test_a_confirmed_refusal_keeps_its_reason(server, convert):
+def test_a_confirmed_refusal_keeps_its_reason(server):
     with pytest.raises(restride.InputError) as caught:
-        convert(server.address, noise(2, 2), noise(2, 2))
+        invoke(server.address, CONVERT_LAYOUT, to_channels_last((2, 2)), [noise(2, 2)])
     assert caught.value.reason == "RANK_MISMATCH"
 
 
@@ -124,27 +144,40 @@ def test_a_server_from_before_features_never_answers_a_cast(shared_memory, rows)
             lambda: client.convert_layout(x, "OI", "OI", dtype="float16"),
             lambda: client.relayout(x.T, out=out, scale=2),
         ):
-            with failed("SERVER_TOO_OLD", "casts"):
+            with failed("SERVER_TOO_OLD", "strict_requests"):
                 call()
     assert not out.any()
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"dtype": "float16"},
-        {"recipe": {"names": {"q": "x"}}},
-        {"recipe": {"rule": [{"match": "q*", "rename": "x*", "role": "other"}]}},
-    ],
-)
-def test_a_server_from_before_features_is_never_trusted_with_a_new_recipe(options):
-    with silent_server(0) as address, restride.connect(address) as client, failed("SERVER_TOO_OLD", "feature"):
-        client.convert({"q": np.ones((4, 3), np.float32)}, **options)
+@SIZES
+@pytest.mark.parametrize("confirms_info", [False, True])
+def test_every_call_names_strict_requests_alone_and_needs_it_repeated(shape, confirms_info, tmp_path):
+    named, heard = {"conv.weight": noise(*shape)}, []
+    pack = restride.connect().pack(named, preset="channels-last")
+    with (
+        silent_server(named["conv.weight"].size, confirms_info=confirms_info, heard=heard) as address,
+        restride.connect(address) as client,
+    ):
+        calls = [
+            lambda: client.convert_device("gpu:1", source="paddle", target="torch"),
+            lambda: client.relayout(named["conv.weight"].T),
+            lambda: client.fill_inputs(b'op { type: "Relu" input: "x" output: "y" }', shapes={"x": [4]}),
+            lambda: client.pack(named, preset="channels-last"),
+            lambda: client.split(pack),
+            lambda: client.convert(named, preset="channels-last"),
+            lambda: client.convert({"q": np.ones(shape, np.float32)}, dtype="float16"),
+            lambda: client.prepare(named, tmp_path / "out.safetensors", preset="channels-last"),
+        ]
+        for call in calls if confirms_info else [*calls, client.server_info]:
+            with failed("SERVER_TOO_OLD", "lacks the feature strict_requests"):
+                call()
+    assert len(heard) > len(calls) and all(names == ["strict_requests"] for names in heard)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_rpc_that_the_server_lacks_means_that_it_is_too_old():
     with silent_server(0) as address, restride.connect(address) as client:
-        for call in client.server_info, lambda: client.fetch("policy"):
+        for call in lambda: client.device_to_option("cuda:1"), lambda: client.fetch("policy"):
             with failed("SERVER_TOO_OLD"):
                 call()
 

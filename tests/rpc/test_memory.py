@@ -11,6 +11,8 @@ from tests.rpc import footprint
         pytest.param(footprint.large_graph, marks=pytest.mark.slow),
         pytest.param(footprint.many_tensors, marks=pytest.mark.slow),
         pytest.param(footprint.queued_plans, marks=pytest.mark.slow),
+        pytest.param(footprint.batches_of_small_tensors, marks=pytest.mark.slow),
+        footprint.batches_of_large_tensors,
         footprint.queued_requests,
         footprint.impatient_streams,
     ],

@@ -8,6 +8,7 @@ import restride
 from restride.cli import serve
 from restride.v1.service_pb2 import GetServerInfoRequest
 from restride_server.rpc.memory import default_budget_bytes
+from tests.rpc.invoking import pack_on
 from tests.rpc.wire import MIB, failure_of, noise, stub_of, to_channels_last
 from tests.servers import run_restride, start_server, wait_until
 
@@ -82,9 +83,12 @@ def test_every_series_that_has_counted_a_call_had_its_internal_failures_at_zero_
     with start_server() as server:
         at_start = series(server, "INTERNAL")
         for shared_memory, rows in [(None, 1), (False, 1000), (True, 1000)]:
+            named = {"conv.weight": noise(rows, 10, 10, 10)}
+            pack_on(server.address, named, shared_memory=shared_memory)
             with restride.connect(server.address, shared_memory=shared_memory) as client:
-                client.pack({"weight": noise(rows, 1000)})
-        wait_until(lambda: len(series(server, "OK")) >= 3)
+                client.pack(named, preset="channels-last")
+        # Pack and ApplyMap in three ways each, and GetServerInfo.
+        wait_until(lambda: len(series(server, "OK")) >= 7)
         assert series(server, "OK").keys() <= at_start.keys()
     assert set(at_start.values()) == {0}
 

@@ -10,7 +10,7 @@ import pytest
 from restride.v1.exchange_pb2 import Chunk, End, ExchangeRequest, RequestHeader
 from restride.v1.layout_pb2 import ConvertLayoutRequest
 from restride.v1.service_pb2_grpc import RestrideServiceStub
-from restride.v1.tensor_pb2 import DATA_TYPE_UINT8, Tensor
+from restride.v1.tensor_pb2 import DATA_TYPE_UINT8, NamedTensor, Tensor
 
 MIB = 1 << 20
 
@@ -44,6 +44,14 @@ def to_channels_last(shape, data=None, **fields):
     size = {"size_bytes": int(np.prod(shape))} if data is None else {"data": bytes(data)}
     tensor = Tensor(dtype=DATA_TYPE_UINT8, shape=shape, layout="NCHW", **size | fields)
     return ConvertLayoutRequest(tensor=tensor, target_layout="NHWC")
+
+
+def tensor_of(array):
+    return Tensor(dtype=f"DATA_TYPE_{array.dtype.name.upper()}", shape=array.shape, data=array.tobytes())
+
+
+def named_tensors(arrays):
+    return [NamedTensor(name=name, tensor=tensor_of(array)) for name, array in arrays.items()]
 
 
 def header(shape, **fields):

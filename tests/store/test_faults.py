@@ -17,8 +17,9 @@ import pytest
 
 import restride
 from restride.remote.protocol import frames
-from restride.remote.transport.models import remote, streams
-from restride.remote.transport.models.download import Download
+from restride.remote.transport import model_streams as streams
+from restride.remote.transport import remote
+from restride.remote.transport.model_streams import Download
 from restride.v1.model_pb2 import PublishResponse
 from restride_server.rpc.models.serving import Serving
 from restride_server.store import cache, garbage, publishing
@@ -191,8 +192,8 @@ def test_a_fetch_never_joins_the_bytes_of_two_stores(midway, tmp_path):
             restride.connect(store=tmp_path / name).publish("policy", filled(value, LARGE_MIB))
         midway(lambda: busy_one(servers).process.kill())
         with connect(servers) as client, failed("FORM_CHANGED"):
-            client.pull("policy", tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+            client.pull("policy", tmp_path / "out.safetensors")
+    assert not (tmp_path / "out.safetensors").exists()
 
 
 def test_readers_of_the_newest_version_keep_up_with_a_publisher_that_keeps_one(store, name):

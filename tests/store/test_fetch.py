@@ -11,10 +11,8 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import restride
-from restride.api.store import fetch, publish
-from restride.arrays.staging import StagedTensor
-from restride.pipeline import memory
-from restride.pipeline import sinks as results
+from restride.arrays.pytorch import StagedTensor
+from restride.pipeline import memory, run, sinks
 from tests.refusals import failed, refused
 from tests.store.models import SHARDED, assert_same, filled, layers
 
@@ -66,12 +64,16 @@ def test_the_classes_of_a_published_module_decide_roles(store, name):
     assert torch.equal(weights["b.weight"], module["b"].weight.T)
 
 
-def test_a_file_is_published_with_its_config_and_a_prepared_one_as_its_original(store, embedded, name, tmp_path):
+def test_a_file_is_published_with_its_config_and_a_prepared_one_as_what_it_holds(store, embedded, name, tmp_path):
     save_file(model := layers(), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"heads": 4}))
     embedded.prepare(tmp_path / "model.safetensors", tmp_path / "prepared.safetensors", recipe=SHARDED)
+    embedded.restore(tmp_path / "prepared.safetensors", tmp_path / "restored.safetensors")
+    store.publish(name, tmp_path / "prepared.safetensors")
+    assert np.array_equal(store.fetch(name)["layers.1.weight"], model["layers.1.weight"].T)
+
     recipe = {"rule": [{"match": "*.weight", "from": "(HD)I", "to": "HDI", "sizes": {"H": "heads"}}]}
-    for file in "model.safetensors", "prepared.safetensors":
+    for file in "model.safetensors", "restored.safetensors":
         store.publish(name, tmp_path / file)
         weights = store.fetch(name, recipe=recipe)
         assert sorted(weights) == sorted(load_file(tmp_path / "model.safetensors"))
@@ -94,8 +96,8 @@ def test_a_device_picks_its_target(store, name, tmp_path):
         "float32",
     ]
     assert dtype(device="tpu:0") == dtype(device=restride.Device(restride.DeviceType.TPU, 1)) == "bfloat16"
-    store.pull(name, tmp_path / "pulled", device="tpu:1")
-    assert str(restride.load(tmp_path / "pulled")["part.0"].dtype) == "bfloat16"
+    store.pull(name, tmp_path / "pulled.safetensors", device="tpu:1")
+    assert str(restride.load(tmp_path / "pulled.safetensors")["part.0"].dtype) == "bfloat16"
     assert dtype(device="cpu", framework="torch") == "torch.float64"
     assert dtype(device="cuda", recipe={}) == dtype(device="cuda", dtype="float32") == "float32"
     with refused("NO_TARGET", "cpu, cuda, tpu", "metal"):
@@ -167,10 +169,10 @@ def test_into_casts_to_the_destinations_and_keeps_their_strides(store, name):
 
 def test_tensors_on_a_device_are_published_and_fetched_in_bounded_slabs(store, name, monkeypatch):
     """The CPU stands in for the device: only torch's own operations touch these tensors."""
-    for module in memory, results:
+    for module in memory, sinks:
         monkeypatch.setattr(module, "is_on_device", torch.is_tensor)
-    for module in fetch, publish:
-        monkeypatch.setattr(module, "_SLAB_BYTES", 256)
+    for limit in "_BATCH_BYTES", "_LARGEST_SLAB_BYTES":
+        monkeypatch.setattr(run, limit, 256)
     counts = {"read": [], "write": []}
 
     def counted(method, original):
