@@ -34,8 +34,10 @@ def test_pull_writes_the_bytes_that_prepare_does(store, embedded, name, folder, 
     store.publish(name, folder)
     cases = [
         {},
+        {"format": "bundle"},
+        {"format": "pytorch"},
         {"format": "safetensors", "device": "cuda:1"},
-        {"recipe": SHARDED, "shard": (1, 2), "alignment": 4096, "max_bucket_size": 1 << 20},
+        {"format": "bundle", "recipe": SHARDED, "shard": (1, 2), "alignment": 4096, "max_bucket_size": 1 << 20},
         {"format": "folder", "max_file_size": 13 << 20, "config": {"width": 1}},
         {"format": "folder", "dtype": "float16", "recipe": {"file_stem": "weights", "config": {"d": "{width}"}}},
     ]
