@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import restride
-from restride.api.fill_options import fill_options
+from restride.api.fill import fill_options
 from restride.v1.fill_pb2 import FillInputsRequest
 from restride_server.fillers.shapes.rules import ONNX_RULES
 from restride_server.service.fill import fill_inputs

@@ -8,7 +8,7 @@ import pytest
 
 from restride_server.store import garbage, records
 from restride_server.store.catalog import Catalog
-from restride_server.store.locations import open_objects
+from restride_server.store.models import open_objects
 from tests.refusals import failed, refused
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import restride
-from restride_server.store.locations import open_objects
+from restride_server.store.models import open_objects
 from restride_server.store.records import record_key
 from tests.refusals import failed
 from tests.servers import start_server

@@ -10,7 +10,7 @@ import pytest
 import restride
 from restride.v1.model_pb2 import DeleteRequest, FetchRequest, PublishRequest, WatchRequest
 from restride.v1.model_pb2_grpc import ModelServiceStub
-from restride_server.rpc.models.watchers import WATCHERS
+from restride_server.rpc.models.serving import WATCHERS
 from tests.manual import ROOT
 from tests.refusals import failed
 from tests.servers import run_restride, start_server, wait_until

@@ -18,8 +18,8 @@ from restride.errors import InputError, error_context, prefixed, sanitize, warn
 from restride.manifest.read import StoredMap, read_manifest, with_ties_of
 from restride.manifest.write import plan_pack
 from restride.mapping.interfaces import Conversion
-from restride.mapping.windows import ArrayReader
-from restride.pipeline.buckets import Buckets, BucketSink
+from restride.mapping.windows import from_arrays, readable
+from restride.pipeline.buckets import Buckets
 from restride.pipeline.evidence import remember, tensor_evidence
 from restride.pipeline.options import checked_options
 from restride.pipeline.results import named_results
@@ -30,7 +30,7 @@ from restride.recipes.planner import inputs_of
 from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
 from restride.tensors.device import Device
-from restride.tensors.dtypes import DType
+from restride.tensors.dtypes import Array, DType
 from restride.tensors.spec import TensorSpec, spec_of
 from restride.tensors.tensor import has_labels, write_labels
 from restride.tensors.ties import untied
@@ -206,9 +206,9 @@ def pack(
     taken = _describe(pairs if out is None else _in_order_of(out, pairs), request)
     if options.recipe.preset:
         request.options.evidence.CopyFrom(tensor_evidence(pairs, module))
-    readers = [ArrayReader(operand.array) for operand in taken]
+    arrays = [readable(operand.array) for operand in taken]
     if out is not None:
-        return _pack_into(session, request, readers, out, is_planned=stated in (_NO_OPTIONS, out._options))
+        return _pack_into(session, request, arrays, out, is_planned=stated in (_NO_OPTIONS, out._options))
 
     layout, warnings = _plan(request)
     for warning in warnings:
@@ -216,7 +216,7 @@ def pack(
     tensor_map, engine = layout.stored.tensor_map, session.engine()
     alignment_bytes = max(options.alignment_bytes, _CACHE_LINE_BYTES)
     memory = [engine.allocate(bucket.size_bytes, alignment_bytes) for bucket in layout.manifest.buckets]
-    Runner(engine, session.cancellation).fill(Conversion(tensor_map, readers.__getitem__), BucketSink(layout, memory))
+    Runner(engine, session.cancellation).fill(from_arrays(tensor_map, arrays), layout.sink(memory))
 
     wrappings = [operand.wrapping for operand in taken]
     in_numpy = {bucket for source, bucket in layout.buckets_of_sources if Wrapping.TORCH not in wrappings[source]}
@@ -260,10 +260,10 @@ def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None)
     conversion = layout.undoing([as_bytes(array) for array in arrays])
     runner = Runner(session.engine(), session.cancellation)
     if out is not None:
-        _split_into(runner, conversion, out)
+        _split_into(runner, layout, conversion, out)
         return cast(dict[str, Any], out)
 
-    ties, sources, wrappings = conversion.tensor_map.ties(), layout.manifest.sources, pack._wrappings
+    ties, sources, wrappings = layout.ties_of_sources, layout.manifest.sources, pack._wrappings
     if len(wrappings) != len(sources):
         homes = dict(layout.buckets_of_sources)
         wrappings = [
@@ -341,7 +341,7 @@ def _in_order_of(out: object, pairs: Sequence[tuple[Any, Any]]) -> list[tuple[An
 
 
 def _pack_into(
-    session: Session, request: PlanPackRequest, readers: Sequence[ArrayReader], out: Pack, *, is_planned: bool
+    session: Session, request: PlanPackRequest, sources: Sequence[Array], out: Pack, *, is_planned: bool
 ) -> Pack:
     """Packs as the manifest of `out` says. Options that it was not planned with must lead to the same bytes."""
     layout = _buckets_of(out.manifest)
@@ -354,35 +354,38 @@ def _pack_into(
             Reason.TARGET_MISMATCH,
             "these options would make another pack than out. Leave them out, to pack the way that out was packed.",
         )
-    tensor_map = with_ties_of(inputs_of(request.tensors), layout.stored)
+    has_same_ties = [named.tied_to for named in request.tensors] == layout.tied_names
+    tensor_map = layout.stored.tensor_map if has_same_ties else with_ties_of(inputs_of(request.tensors), layout.stored)
     given = arguments.items("buckets", out.buckets, "a list of tensors")
     arrays = [operands.writable(bucket).array for bucket in given]
     _check_buckets([own if is_torch(own) else array for own, array in zip(given, arrays, strict=True)], layout.manifest)
-    conversion = with_snapshots(Conversion(tensor_map, readers.__getitem__), arrays)
+    conversion = with_snapshots(from_arrays(tensor_map, sources), arrays)
     runner = Runner(session.engine(), session.cancellation)
     runner.check_inputs(conversion)
     for bucket in given:
         operands.mark_written(bucket)
-    runner.fill(conversion, BucketSink(layout, [as_bytes(array) for array in arrays]))
+    runner.fill(conversion, layout.sink([as_bytes(array) for array in arrays]))
     return out
 
 
-def _split_into(runner: Runner, conversion: Conversion, out: object) -> None:
+def _split_into(runner: Runner, layout: Buckets, conversion: Conversion, out: object) -> None:
     """Of the names that are tied in the pack, `out` needs only one."""
     if not isinstance(out, Mapping):
         raise arguments.wrong_type("out", out, "a mapping from names to tensors, such as a module's state_dict()")
-    outputs, ties = conversion.tensor_map.outputs, conversion.tensor_map.ties()
+    outputs, ties = conversion.tensor_map.outputs, layout.ties_of_sources
     present = {tied_to for output, tied_to in zip(outputs, ties, strict=True) if output.name in out}
     missing = [output.name for output, tied_to in zip(outputs, ties, strict=True) if tied_to not in present]
     _check_names("out", missing, out, {output.name: None for output in outputs})
     into = Into(out, "out")
     for name, spec, _ in (output for output in outputs if output.name in out):
         (shape, _, dtype), spec = into.target[name], spec.addressable()
-        with error_context(name):
-            if shape != spec.shape:
-                raise InputError(Reason.TARGET_MISMATCH, f"out has shape {shape}, but the tensor {spec.shape}.")
-            if dtype and dtype is not spec.dtype:
-                raise InputError(Reason.DTYPE_MISMATCH, f"out is {dtype.name}, but the tensor is {spec.dtype.name}.")
+        if shape != spec.shape:
+            fault = f"out has shape {shape}, but the tensor {spec.shape}."
+            raise prefixed(name, InputError(Reason.TARGET_MISMATCH, fault))
+        if dtype and dtype is not spec.dtype:
+            fault = f"out is {dtype.name}, but the tensor is {spec.dtype.name}."
+            raise prefixed(name, InputError(Reason.DTYPE_MISMATCH, fault))
+    into.check_scales((source.name, source.tensor) for source in layout.manifest.sources)
     into.write_checked(runner, conversion, may_alias=True)
 
 

@@ -16,6 +16,7 @@ from restride.formats.table import FOLDER, SAFETENSORS, detect
 from restride.io.watching import watching_sources
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
+from restride.mapping.tensor_map import keeps_tensors
 from restride.pipeline.describe import original_of, plan_model
 from restride.pipeline.open import ConfigArgument
 from restride.pipeline.options import Options, checked_options
@@ -96,9 +97,14 @@ def prepare(
         with error_context(model.title or "the model"):
             contents = destination.contents(manifest, recipe, partial(companion_readers, model.folder))
         if not dry_run:
-            is_restorable = not (reverse or destination.format is FOLDER or manifest.losses)
+            # A file that stays beside its source's config must still fit that config.
+            outdates_config = bool(model.config_json) and manifest.file.HasField("converted_config_json")
+            is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
-            destination.check_replaceable(chain([checked.recipe_title, config, checked.like], files))
+            path = destination.check_replaceable(chain([checked.recipe_title, config, checked.like], files))
+            if model.safetensors_header and model.path and path.exists() and path.samefile(model.path):
+                # Elsewhere a source's own manifest is left out, since it would grow with each conversion.
+                manifest.file.source_header = model.safetensors_header
             destination.write(
                 Runner(session.engine(), session.cancellation), planned.conversion, manifest, contents, progress
             )
@@ -110,7 +116,9 @@ def _irreplaceable(source: Source, is_restorable: bool) -> Iterator[os.PathLike[
     if source.path is None:
         return
     yield source.path.parent / CONFIG
-    if (format := detect(source.path)) is not SAFETENSORS or not is_restorable:
+    # A bundle's header cannot be recorded, and the manifest in it may be the only way back to its own original.
+    loses_manifest = source.made_by and not source.safetensors_header and not keeps_tensors(source.made_by)
+    if (format := detect(source.path)) is not SAFETENSORS or loses_manifest or not is_restorable:
         yield from format.module.files(source.path)
 
 
@@ -159,8 +167,8 @@ def restore(
         manifest = plan_model(original_of(stored.manifest), PackOptions()).manifest
         contents = destination.contents(manifest, Recipe(), partial(companion_readers, stored.path.parent))
     stored.check_padding()
-    # A lone file may give way to its original, but one file of several cannot be replaced by the whole.
-    is_lone = len(stored.files) == 1 and destination.format is SAFETENSORS
+    # A lone file may give way to its original, but a folder's file goes with its config and its other files.
+    is_lone = len(stored.files) == 1 and not stored.manifest.file.folder_files and destination.format is SAFETENSORS
     path = destination.check_replaceable([] if is_lone else [stored.path, *(file.path for file in stored.files)])
     runner = Runner(session.engine(), session.cancellation)
     if destination.format_name == "safetensors" and manifest.file.HasField("source_header"):

@@ -20,7 +20,7 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.v1.tensor_pb2 import Tensor
 
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
-_BULKY_FIELDS = ("source_header", "config_json", "graph")
+_BULKY_FIELDS = ("source_header", "config_json", "converted_config_json", "graph")
 HEADER = ("count", "sources", "result", "reason")
 _NUMBER = re.compile(r"(\d+)")
 _LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+")

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from restride.errors import Error, sanitize
+from restride.manifest.marks import SHARD_KEY
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
+from restride.tensors import layout
 from restride.tensors.dtypes import Array, DType
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
@@ -74,6 +76,24 @@ class Source:
     def conversion(self, tensor_map: TensorMap) -> Conversion:
         """Of a map whose inputs are these tensors."""
         return Conversion(tensor_map, lambda index: self.tensors[index].open())
+
+
+def described_source(tensors: Sequence[StoredTensor], manifest: Manifest, made_by: TensorMap) -> Source:
+    """The tensors of a file that Restride wrote, labelled with the layouts that its manifest states."""
+    # Another rule may well read a merged axis with other sizes, but padding is always padding.
+    labels: dict[str, dict[str, Any]] = {
+        entry.name: {
+            "layout": entry.layout,
+            "sizes": dict(entry.sizes) if layout.parse(entry.layout).has_blocks else {},
+        }
+        for entry in manifest.tensors
+        if entry.layout
+    }
+    labelled = [tensor._replace(**labels[tensor.name]) if tensor.name in labels else tensor for tensor in tensors]
+    metadata, shard = dict(manifest.file.metadata), manifest.shard
+    if shard.world:
+        metadata[SHARD_KEY] = f"{shard.rank}/{shard.world}"
+    return Source(labelled, metadata=metadata, manifest=manifest, made_by=made_by)
 
 
 class Opening(NamedTuple):

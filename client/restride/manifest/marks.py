@@ -58,13 +58,6 @@ def mark_file(manifest: Manifest) -> None:
     metadata.update({_SOURCE_KEYS[key]: value for key, value in before.items() if value != marks[key]})
 
 
-def own_marks(manifest: Manifest) -> dict[str, str]:
-    """What a file says about its layouts, and about being a shard."""
-    metadata, shard = manifest.file.metadata, manifest.shard
-    marks = {key: metadata[key] for key in (FORMAT_KEY, LAYOUT_KEY, SHARD_KEY) if key in metadata}
-    return marks | ({SHARD_KEY: f"{shard.rank}/{shard.world}"} if shard.world else {})
-
-
 def source_metadata(manifest: Manifest) -> dict[str, str]:
     """The metadata of the source that a prepared file was made from."""
     metadata = dict(manifest.file.metadata)

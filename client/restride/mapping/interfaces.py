@@ -44,6 +44,8 @@ class Conversion(NamedTuple):
     tensor_map: TensorMap
     open: Callable[[int], Reader]
     """Takes the index of an untied input. It may be slow, as when it checks a digest, so a reader is kept in use."""
+    arrays: Sequence[Array] | None = None
+    """What each input's reader gives, if all lie in memory already."""
 
 
 class Engine(Protocol):
@@ -67,7 +69,7 @@ class Engine(Protocol):
     def apply(
         self, tensor_map: TensorMap, sources: Sequence[Array], buffers: Sequence[Array | None], stop: Cancellation
     ) -> Sequence[Array]:
-        """The bytes of each output: in its buffer, or for None in a new one. `sources` are the inputs, none tied."""
+        """The bytes of each output: in its buffer, or for None in a new one. `sources` are the inputs."""
 
 
 class Sink(Protocol):

@@ -76,7 +76,8 @@ class TensorMap(NamedTuple):
 
     def ties(self) -> Ties:
         """Of the outputs."""
-        firsts = [self.untied(sources[0]) if (sources := output.sources) else None for output in self.outputs]
+        origins = (parts[0].source if parts else b"" for _, _, parts in self.outputs)
+        firsts = [self.untied(origin) if isinstance(origin, int) else origin for origin in origins]
         counts = Counter(firsts)
         return ties_of(
             self.tie_key(output) if counts[first] > 1 else index

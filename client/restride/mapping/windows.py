@@ -6,8 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from restride.mapping.boxes import Box, Boxes, chained, run, simplified
-from restride.mapping.interfaces import Reader, Window
-from restride.mapping.tensor_map import Output, Part
+from restride.mapping.interfaces import Conversion, Reader, Window
+from restride.mapping.tensor_map import Output, Part, TensorMap
 from restride.tensors.dtypes import Array
 from restride.tensors.views import compacted, contiguous_strides, has_whole_strides
 
@@ -18,7 +18,7 @@ class ArrayReader:
     __slots__ = ("array",)
 
     def __init__(self, array: Array) -> None:
-        self.array = array if array.dtype.isnative and has_whole_strides(array) else compacted(array)
+        self.array = readable(array)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,6 +31,17 @@ class ArrayReader:
 
     def read(self, window: Window | None = None, out: Array | None = None) -> Array:
         return copied(self.array if window is None else view(self.array, *window), out)
+
+
+def readable(array: Array) -> Array:
+    """The array, or a copy if its byte order or its strides allow no windows."""
+    is_plain = array.dtype.isnative and (array.flags.c_contiguous or has_whole_strides(array))
+    return array if is_plain else compacted(array)
+
+
+def from_arrays(tensor_map: TensorMap, arrays: Sequence[Array]) -> Conversion:
+    """Each array is `readable`."""
+    return Conversion(tensor_map, lambda index: ArrayReader(arrays[index]), arrays)
 
 
 def copied(values: Array, out: Array | None) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from restride.manifest.read import StoredMap
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.tensor_map import TensorMap
-from restride.mapping.windows import ArrayReader
+from restride.mapping.windows import from_arrays
+from restride.pipeline.sinks import BytesSink
 from restride.tensors.dtypes import Array
-from restride.tensors.ties import untied
+from restride.tensors.spec import Shape
+from restride.tensors.ties import Ties, untied
 from restride.v1.pack_pb2 import Manifest
 
 
@@ -24,7 +27,7 @@ class Buckets:
         self.order = sorted(untied(stored.ties), key=self.places.__getitem__)
 
     @cached_property
-    def gaps(self) -> list[tuple[int, slice]]:
+    def _gaps(self) -> list[tuple[int, slice]]:
         """The bytes of each bucket that no tensor has."""
         gaps, ends = [], [0] * len(self.manifest.buckets)
         for index in self.order:
@@ -44,27 +47,29 @@ class Buckets:
     def _inverse(self) -> TensorMap:
         return invert(*self.stored)
 
+    @cached_property
+    def ties_of_sources(self) -> Ties:
+        return self._inverse.ties()
+
+    @cached_property
+    def tied_names(self) -> list[str]:
+        """Each source's `tied_to`, as a request has it."""
+        inputs = self.stored.tensor_map.inputs
+        return ["" if source.tied_to is None else inputs[source.tied_to].name for source in inputs]
+
+    @cached_property
+    def _views(self) -> list[tuple[Shape, np.dtype[Any], int, int]]:
+        specs = (source.spec.addressable() for source in self._inverse.inputs)
+        return [(spec.shape, spec.dtype.carrier, *place) for spec, place in zip(specs, self.places, strict=True)]
+
     def undoing(self, buckets: Sequence[Array]) -> Conversion:
         """From the bytes of the buckets back to the tensors that were packed."""
 
-        def reader(index: int) -> ArrayReader:
-            (bucket, offset_bytes), spec = self.places[index], self._inverse.inputs[index].spec.addressable()
-            return ArrayReader(np.ndarray(spec.shape, spec.dtype.carrier, buckets[bucket], offset_bytes))
+        arrays = [np.ndarray(shape, carrier, buckets[at], offset) for shape, carrier, at, offset in self._views]
+        return from_arrays(self._inverse, arrays)
 
-        return Conversion(self._inverse, reader)
-
-
-class BucketSink:
-    """Has every output made in its place in the bytes of the buckets, and fills the gaps with zeros."""
-
-    def __init__(self, layout: Buckets, buckets: Sequence[Array]) -> None:
-        self.order, self._places, self._buckets = layout.order, layout.places, buckets
-        for bucket, gap in layout.gaps:
+    def sink(self, buckets: Sequence[Array]) -> BytesSink:
+        """Into the bytes of the buckets, whose gaps it fills with zeros at once."""
+        for bucket, gap in self._gaps:
             buckets[bucket][gap] = 0
-
-    def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> Array:
-        bucket, begin = self._places[index]
-        return self._buckets[bucket][begin + offset_bytes : begin + offset_bytes + size_bytes]
-
-    def write(self, index: int, offset_bytes: int, data: Array) -> None:
-        self.buffer(index, offset_bytes, len(data))[:] = data
+        return BytesSink(self.order, [buckets[at] for at, _ in self.places], [offset for _, offset in self.places])

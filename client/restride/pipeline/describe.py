@@ -1,6 +1,8 @@
 """Plans a model from its description, which has no data. The client and the store both plan here."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from restride.errors import InputError, sanitize
@@ -9,6 +11,7 @@ from restride.manifest.entries import sources_of
 from restride.manifest.marks import SHARD_KEY, mark_file, source_metadata
 from restride.manifest.write import Plan, plan_pack
 from restride.reasons import Reason
+from restride.recipes.config import ModelConfig
 from restride.v1.evidence_pb2 import RoleEvidence
 from restride.v1.pack_pb2 import Manifest, PackOptions, PreparedFile
 from restride.v1.tensor_pb2 import NamedTensor
@@ -35,7 +38,7 @@ def describe(source: Source, evidence: RoleEvidence | None = None) -> Descriptio
         config_json=source.config_json,
         metadata=source.metadata,
         left_out=source.left_out,
-        source_header=source.safetensors_header,
+        source_header=None if source.manifest else source.safetensors_header,
         graph=None if source.graph is None else source.graph.SerializeToString(deterministic=True),
     )
     return Description(tensors, file, evidence)
@@ -79,8 +82,12 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
     file = plan.manifest.file
     file.CopyFrom(model.file)
     file.format = "bundle"
-    for field in ("digest", "compressed_manifest", "folder_files"):
+    for field in ("digest", "compressed_manifest", "folder_files", "converted_config_json"):
         file.ClearField(field)
+    if options.recipe.HasField("config_json"):
+        file.converted_config_json = ""
+        with suppress(InputError):  # Only a folder needs a config, and it is refused then.
+            file.converted_config_json = json.dumps(ModelConfig(file.config_json).converted(options.recipe, ""))
     mark_file(plan.manifest)
     return plan
 

@@ -63,11 +63,12 @@ def open_source(
 
 
 def _held_config(source: Source, path: Path, *, is_folder: bool) -> str:
-    """A model's config lies beside it. A lone file that Restride wrote also holds that of its own source."""
+    """A model's config lies beside it. A lone file that Restride wrote also holds one in its manifest."""
     manifest = source.manifest
     if manifest is None or manifest.file.folder_files:
         return config_beside(path) or ""
-    own = manifest.file.config_json
+    file = manifest.file
+    own = file.converted_config_json if file.HasField("converted_config_json") else file.config_json
     beside = config_beside(path) if is_folder or not own else None
     return stating_dtype(own if beside is None else beside, cast_dtype(manifest))
 

@@ -31,6 +31,10 @@ _BATCH_BYTES, _BATCH_PARTS = 8 << 20, 1024
 # A slab of a transposition reads a little of every row, so thin ones would waste most of each cache line.
 _SLABS, _LARGEST_SLAB_BYTES = 16, 32 << 20
 _IN_FLIGHT_BYTES = 64 << 20
+# A compressed input is held whole, however little of it a batch takes.
+_OPENED_BYTES = 32 << 20
+# The engine would not keep the plan of a larger batch.
+_AT_ONCE_TENSORS = 3000
 # About what the description of a part costs a server.
 _PART_BYTES = 1024
 _READAHEAD_BYTES = 1 << 20
@@ -82,6 +86,16 @@ class Runner:
             self._has_checked_inputs = True
 
     def fill(self, conversion: Conversion, sink: Sink) -> None:
+        tensor_map, _, arrays = conversion
+        if arrays is not None and len(arrays) <= _AT_ONCE_TENSORS and self.engine and self.engine.is_local:
+            # From memory to memory, nothing needs bounding, and one batch saves microseconds on every tensor.
+            outputs = [tensor_map.outputs[position] for position in sink.order]
+            buffers = [
+                sink.buffer(at, 0, output.spec.size_bytes) for at, output in zip(sink.order, outputs, strict=True)
+            ]
+            if all(buffer is not None for buffer in buffers):
+                self.engine.apply(tensor_map._replace(outputs=outputs), arrays, buffers, self._cancellation)
+                return
         with closing(self.chunks(conversion, sink.order, sink.buffer)) as chunks:
             for chunk in chunks:
                 sink.write(*chunk)
@@ -172,27 +186,31 @@ def _emptying(items: list[Item]) -> Iterator[Item]:
 
 def _batches(tensor_map: TensorMap, order: Iterable[int], call_bytes: int) -> Iterator[list[_Slab]]:
     """Neighbouring outputs together, or one slab of a large output. With its inputs, each fits in `call_bytes`."""
-    batch: list[_Slab] = []
-    batch_bytes = batch_cost_bytes = parts = 0
+    batch, opened = list[_Slab](), set[int]()
+    batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
     for position in order:
         output = tensor_map.outputs[position]
         length, size_bytes, width_bytes = output.spec.length, output.spec.size_bytes, output.spec.dtype.width_bytes
         if not length:
             continue
-        widths = [tensor_map.inputs[source].spec.dtype.width_bytes for source in output.sources]
-        element_cost_bytes = width_bytes + max(widths, default=0)
+        specs = {source: tensor_map.inputs[source].spec for source in output.sources}
+        element_cost_bytes = width_bytes + max((spec.dtype.width_bytes for spec in specs.values()), default=0)
         cost_bytes = length * element_cost_bytes + _PART_BYTES * len(output.parts)
         if batch and (
             batch_bytes + size_bytes > _BATCH_BYTES
             or batch_cost_bytes + cost_bytes > call_bytes
             or parts >= _BATCH_PARTS
+            or (opened_bytes >= _OPENED_BYTES and not opened.issuperset(specs))
         ):
             yield batch
-            batch, batch_bytes, batch_cost_bytes, parts = [], 0, 0, 0
+            batch, opened = [], set()
+            batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
         if size_bytes <= _BATCH_BYTES and cost_bytes <= call_bytes:
             batch.append(_Slab(position, 0, output))
             batch_bytes, batch_cost_bytes = batch_bytes + size_bytes, batch_cost_bytes + cost_bytes
             parts += len(output.parts)
+            opened_bytes += sum(spec.size_bytes for source, spec in specs.items() if source not in opened)
+            opened.update(specs)
             continue
         slab_bytes = min(max(size_bytes // _SLABS, _BATCH_BYTES), _LARGEST_SLAB_BYTES)
         most_elements = min(slab_bytes // width_bytes, call_bytes // element_cost_bytes)

@@ -1,10 +1,8 @@
 """The sinks in memory: new arrays, the caller's own tensors, and the buckets of a pack."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,18 +13,34 @@ from restride.errors import Error, InputError, error_context, prefixed, sanitize
 from restride.mapping import windows
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
-from restride.mapping.windows import ArrayReader
+from restride.mapping.windows import ArrayReader, from_arrays
 from restride.pipeline.memory import memory_source
 from restride.pipeline.run import Runner
 from restride.pipeline.targets import check_fits, target_of
 from restride.reasons import Reason
 from restride.tensors import views
 from restride.tensors.dtypes import Array, DType
-from restride.tensors.overlaps import AddressedView, overlapping_pair
+from restride.tensors.overlaps import AddressedView, Extent, are_apart, nearness, overlapping_pair
 from restride.tensors.ties import ties_of
-from restride.v1.pack_pb2 import Manifest, PackOptions
+from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackOptions
+from restride.v1.tensor_pb2 import Tensor
 
 Destination = Array | StagedTensor
+
+
+class BytesSink(NamedTuple):
+    """Has every output made in place: in its block of memory, from its offset on."""
+
+    order: Sequence[int]
+    blocks: Mapping[int, Array] | Sequence[Array]
+    offsets_bytes: Mapping[int, int] | Sequence[int]
+
+    def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> Array:
+        begin = self.offsets_bytes[index] + offset_bytes
+        return self.blocks[index][begin : begin + size_bytes]
+
+    def write(self, index: int, offset_bytes: int, data: Array) -> None:
+        self.buffer(index, offset_bytes, len(data))[:] = data
 
 
 class MemorySink:
@@ -67,29 +81,25 @@ def deliver(runner: Runner, conversion: Conversion, destinations: Mapping[int, S
 def new_arrays(runner: Runner, conversion: Conversion, indices: Iterable[int]) -> dict[int, Array]:
     """These outputs, in their dtypes' carriers. They share no memory with the inputs."""
     assert runner.engine is not None
-    arrays = {}
-    for index in indices:
-        spec = conversion.tensor_map.outputs[index].spec.addressable()
-        arrays[index] = np.ndarray(spec.shape, spec.dtype.carrier, runner.engine.allocate(spec.size_bytes))
-    runner.fill(conversion, MemorySink({index: [array] for index, array in arrays.items()}))
-    return arrays
+    specs = {index: conversion.tensor_map.outputs[index].spec.addressable() for index in indices}
+    memory = {index: runner.engine.allocate(spec.size_bytes) for index, spec in specs.items()}
+    runner.fill(conversion, BytesSink(list(specs), memory, dict.fromkeys(specs, 0)))
+    return {index: np.ndarray(spec.shape, spec.dtype.carrier, memory[index]) for index, spec in specs.items()}
 
 
 def with_snapshots(conversion: Conversion, destinations: Iterable[Destination]) -> Conversion:
     """Copies each input that lies where a destination does, and so might be overwritten while it is still needed."""
-    extents = sorted(view.extent for tensor in destinations if (view := _addressed("", tensor)))
-    reaches = list(accumulate(((device, end) for device, _, end in extents), max))
-    tensor_map, snapshots = conversion.tensor_map, dict[int, Reader]()
+    (tensor_map, open_input, arrays), is_near = conversion, nearness(map(_extent, destinations))
+    if arrays is not None:
+        return from_arrays(tensor_map, [np.array(array) if is_near(_extent(array)) else array for array in arrays])
+    snapshots = dict[int, Reader]()
     for index in {tensor_map.untied(source) for output in tensor_map.outputs for source in output.sources}:
-        reader = conversion.open(index)
-        tensor = reader.array if isinstance(reader, ArrayReader) else reader
-        if isinstance(tensor, np.ndarray | StagedTensor) and (view := _addressed("", tensor)):
-            device, begin, end = view.extent
-            if (before := bisect_left(extents, (device, end))) and reaches[before - 1] > (device, begin):
-                snapshots[index] = (
-                    tensor.snapshot() if isinstance(tensor, StagedTensor) else ArrayReader(np.array(tensor))
-                )
-    return Conversion(tensor_map, lambda index: snapshots[index] if index in snapshots else conversion.open(index))
+        reader = open_input(index)
+        if isinstance(reader, ArrayReader) and is_near(_extent(reader.array)):
+            snapshots[index] = ArrayReader(np.array(reader.array))
+        elif isinstance(reader, StagedTensor) and is_near(_extent(reader)):
+            snapshots[index] = reader.snapshot()
+    return Conversion(tensor_map, lambda index: snapshots[index] if index in snapshots else open_input(index))
 
 
 class Into:
@@ -103,7 +113,7 @@ class Into:
             self._quantized = {name: own for name, _, _, _, own, *_ in source.tensors if own is not None}
             destinations = {name: _writable(name, value) for name, value in self.tensors.items()}
             self._untied = {name: destinations[name] for name, own in self.target.items() if own.tie_key == name}
-            _check_apart(view for name, tensor in self._untied.items() if (view := _addressed(name, tensor)))
+            _check_apart(self._untied)
             if is_module(into):
                 _check_own(into, self.tensors)
 
@@ -117,18 +127,23 @@ class Into:
 
     def check_fits(self, manifest: Manifest, title: str) -> None:
         check_fits(manifest, self.target, title, f"`{self._subject}`")
-        # Only a tensor's integers are written, so under another scale they would stand for other values.
-        for entry in manifest.tensors if self._quantized else ():
-            own = self._quantized.get(entry.name)
-            if own is not None and entry.HasField("quantization") and own != entry.quantization:
+        self.check_scales((entry.name, entry) for entry in manifest.tensors)
+
+    def check_scales(self, results: Iterable[tuple[str, ManifestEntry | Tensor]]) -> None:
+        """Only a tensor's integers are written, so under another scale they would stand for other values."""
+        for name, result in results if self._quantized else ():
+            own = self._quantized.get(name)
+            if own is not None and result.HasField("quantization") and own != result.quantization:
                 raise InputError(
                     Reason.TARGET_MISMATCH,
-                    f"{sanitize(entry.name)} has another scale or zero point than its tensor in into, and those cannot "
-                    "be written. Leave out into, and use the new tensors.",
+                    f"{sanitize(name)} has another scale or zero point than its tensor in {self._subject}, and those "
+                    f"cannot be written. Leave out {self._subject}, and use the new tensors.",
                 )
 
     def rivals(self, tensor_map: TensorMap) -> list[tuple[int, int]]:
         """Pairs of outputs that go to one tensor but may differ, as when a file has both of a module's tied weights."""
+        if len(self._untied) == len(self.target):
+            return []
         outputs = tensor_map.outputs
         keys = (self.target[name].tie_key if name in self.target else index for index, (name, *_) in enumerate(outputs))
         return [
@@ -190,7 +205,7 @@ def _writable(name: str, value: Any) -> Destination:
     staged = StagedTensor(name, value) if is_on_device(value) else None
     try:
         if staged is None:
-            return operands.writable(value, "it").array
+            return operands.writable(value, "the destination").array
         if staged.strides_elements:
             views.check_no_overlap(staged.shape, staged.strides_elements, 1)
     except InputError as error:
@@ -211,8 +226,10 @@ def _check_own(module: Any, tensors: Mapping[str, Any]) -> None:
             )
 
 
-def _check_apart(destinations: Iterable[AddressedView]) -> None:
-    if pair := overlapping_pair(destinations):
+def _check_apart(destinations: Mapping[str, Destination]) -> None:
+    if are_apart(map(_extent, destinations.values())):
+        return
+    if pair := overlapping_pair(_addressed(name, tensor) for name, tensor in destinations.items() if all(tensor.shape)):
         raise InputError(
             Reason.DESTINATION_OVERLAPS,
             f"{' and '.join(map(sanitize, sorted(pair)))} share memory, but are not the same view of it, so one would "
@@ -220,9 +237,13 @@ def _check_apart(destinations: Iterable[AddressedView]) -> None:
         )
 
 
-def _addressed(name: str, tensor: Destination) -> AddressedView | None:
-    if 0 in tensor.shape:
-        return None
+def _extent(tensor: Destination) -> Extent:
+    if isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous:
+        return "cpu", (address := tensor.ctypes.data), address + tensor.nbytes
+    return _addressed("", tensor).extent if all(tensor.shape) else ("cpu", 0, 0)
+
+
+def _addressed(name: str, tensor: Destination) -> AddressedView:
     if isinstance(tensor, StagedTensor):
         return tensor.addressed(name)
     return AddressedView(name, "cpu", tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize)

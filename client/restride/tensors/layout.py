@@ -139,7 +139,9 @@ def check_axes(source: Layout, target: Layout, shape: Shape, stated: Mapping[str
     try:
         sizes = logical_sizes(source, shape, stated)
     except InputError as error:
-        raise InputError(Reason.AXES_MISMATCH, f"{mismatch}, and {error.message}") if odd else error from None
+        if not odd or error.reason == Reason.RANK_MISMATCH:
+            raise
+        raise InputError(Reason.AXES_MISMATCH, f"{mismatch}, and {error.message}") from None
     for letter in odd:
         if sizes.get(letter, 1) != 1:
             raise InputError(

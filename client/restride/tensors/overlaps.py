@@ -7,13 +7,18 @@ bytes that lie 32 apart. So the bitmap has six cells of 16 bytes, and the halves
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from restride.tensors.views import byte_extent
+
+Extent = tuple[str, int, int]
+"""A device, and the addresses there at which a view begins and ends."""
 
 
 class AddressedView(NamedTuple):
@@ -28,10 +33,25 @@ class AddressedView(NamedTuple):
     width_bytes: int
 
     @property
-    def extent(self) -> tuple[str, int, int]:
-        """Its device, and the addresses there at which it begins and ends."""
+    def extent(self) -> Extent:
         begin, end = byte_extent(self.shape, self.strides_bytes, self.width_bytes)
         return self.device, self.address + begin, self.address + end
+
+
+def are_apart(extents: Iterable[Extent]) -> bool:
+    return all(first[0] != second[0] or first[2] <= second[1] for first, second in pairwise(sorted(extents)))
+
+
+def nearness(extents: Iterable[Extent]) -> Callable[[Extent], bool]:
+    """Tells whether another extent meets one of these."""
+    ordered = sorted(extents)
+    reaches = list(accumulate(((device, end) for device, _, end in ordered), max))
+
+    def is_near(extent: Extent) -> bool:
+        device, begin, end = extent
+        return bool(before := bisect_left(ordered, (device, end))) and reaches[before - 1] > (device, begin)
+
+    return is_near
 
 
 def overlapping_pair(views: Iterable[AddressedView]) -> tuple[str, str] | None:

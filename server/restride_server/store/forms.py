@@ -125,7 +125,7 @@ class Forms:
             published.check_padding()
         tensors, file, _ = original_of(published.manifest)
         file.config_json = options.config_json or file.config_json
-        evidence = self._files(version).evidence if options.recipe.preset else None
+        evidence = self._files(version).evidence
         with error_context(version):
             return plan_model(Description(tensors, file, evidence), options)
 

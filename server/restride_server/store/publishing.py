@@ -118,7 +118,7 @@ class Publication:
         model, warnings = Description(list(header.tensors), PreparedFile(), header.files.evidence), list[str]()
         model.file.CopyFrom(header.file)
         model.file.metadata.pop(bundle.MANIFEST_KEY, None)
-        manifest = plan_model(model._replace(evidence=None), PackOptions()).manifest
+        manifest = plan_model(model, PackOptions()).manifest
         checked_map(manifest)
         for target in header.targets:
             title = f"the {targets.type_name(target.device_type)} target"

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import restride
 from restride import Pack, Quantization, Tensor
 from tests.api.calls.oracle import iota, same_bits
 from tests.refusals import refused
@@ -172,3 +173,11 @@ def test_tensors_of_out_that_overlap_without_being_tied_are_refused_untouched(cl
     with refused("DESTINATION_OVERLAPS", "a and b"):
         client.split(client.pack({"a": iota((4,)), "b": iota((4,))}), out={"a": memory[:4], "b": memory[2:]})
     assert not memory.any()
+
+
+def test_split_refuses_a_destination_with_another_scale(embedded):
+    def codes(scale):
+        return {"w": restride.Tensor(np.full(2, 3, np.int8), quantization=restride.Quantization(scale, 0))}
+
+    with refused("TARGET_MISMATCH", "scale"):
+        embedded.split(embedded.pack(codes(0.5)), out=codes(2.0))

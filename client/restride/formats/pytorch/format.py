@@ -1,12 +1,12 @@
 """Reads the weights of a PyTorch checkpoint, and writes a state dict."""
 
-import json
 import zipfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from restride import limits
 from restride.arrays.pytorch import from_torch, torch_quantization
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.pytorch.loading import (
@@ -17,11 +17,13 @@ from restride.formats.pytorch.loading import (
     needs_code,
 )
 from restride.formats.pytorch.nesting import holds_tensors, leaves, unwrap
-from restride.formats.pytorch.saving import MARKS_MEMBER, pickled_state_dict, write_archive
-from restride.formats.source import Contents, Opening, Source, StoredTensor, loading
+from restride.formats.pytorch.saving import MANIFEST_MEMBER, pickled_state_dict, write_archive
+from restride.formats.source import Contents, Opening, Source, StoredTensor, described_source, loading
 from restride.io.atomic import replacing
 from restride.io.memory_map import reading
 from restride.io.watching import watch_mapping
+from restride.manifest.read import read_manifest
+from restride.manifest.text import from_text
 from restride.mapping.interfaces import Fill
 from restride.reasons import Reason
 from restride.tensors import dtypes
@@ -31,7 +33,6 @@ from restride.v1.pack_pb2 import Manifest
 
 # Before torch 1.6, a checkpoint began with the pickle of this number.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_MARKS_BYTES = 512
 _QUANTIZED_DTYPES = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 
 
@@ -57,7 +58,10 @@ def read(path: Path, opening: Opening) -> Source:
             raise needs_code(dict.fromkeys(each.name for each in opaque))
         if not tensors:
             raise InputError(Reason.INVALID_FILE, "the checkpoint holds no tensors.")
-    return Source(tensors, metadata=_marks(path), left_out=left_out)
+        if (text := _manifest_text(path)) is None:
+            return Source(tensors, metadata={"format": "pt"}, left_out=left_out)
+        manifest = from_text(text)
+        return described_source(tensors, manifest, read_manifest(manifest).tensor_map)
 
 
 def files(path: Path) -> list[Path]:
@@ -82,14 +86,12 @@ def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> Non
         write_archive(file, manifest, fill)
 
 
-def _marks(path: Path) -> dict[str, str]:
-    """Only a file that Restride wrote can say that its layouts are not PyTorch's."""
-    with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive, archive.open(MARKS_MEMBER) as member:
-        try:
-            return {key: str(value) for key, value in json.loads(member.read(_MARKS_BYTES)).items()}
-        except (ValueError, AttributeError):
-            raise InputError(Reason.INVALID_FILE, f"{sanitize(path)}: its member {MARKS_MEMBER} is damaged.") from None
-    return {"format": "pt"}
+def _manifest_text(path: Path) -> str | None:
+    """Only a file that Restride wrote has one. `torch.save` does not carry it over."""
+    with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive:
+        limits.HEADER_BYTES.check(archive.getinfo(MANIFEST_MEMBER).file_size)
+        return archive.read(MANIFEST_MEMBER).decode(errors="replace")
+    return None
 
 
 def _stored(torch: Any, name: str, tensor: Any, firsts: dict[object, str]) -> StoredTensor:

@@ -2,19 +2,19 @@
 
 The file is an uncompressed zip archive. `data.pkl` is a pickle of the dict, in which each tensor is a call that views a
 storage, and `data/KEY` holds that storage's bytes. Each starts on a multiple of 64 bytes, so that torch can map it.
-One more member, which torch ignores, holds the format marks.
+One more member, which torch ignores, holds the manifest.
 """
 
-import json
 import pickle
 import struct
 import zipfile
 from contextlib import closing
 from typing import IO, BinaryIO
 
+from restride import limits
 from restride.errors import InputError, error_context
-from restride.manifest import marks
 from restride.manifest.entries import stored_ties
+from restride.manifest.text import seal, to_compressed_text
 from restride.mapping.interfaces import Fill
 from restride.reasons import Reason
 from restride.tensors import dtypes
@@ -25,7 +25,7 @@ from restride.tensors.ties import untied
 from restride.tensors.views import contiguous_strides
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
-MARKS_MEMBER = "archive/restride.json"
+MANIFEST_MEMBER = "archive/restride.json"
 _ALIGNMENT_BYTES = 64
 # A member's header has 30 bytes, its name, 20 for sizes of 64 bits, and 4 that open the field which pads it.
 _HEADER_BYTES = 30 + 20 + 4
@@ -64,7 +64,9 @@ def write_archive(file: BinaryIO, manifest: Manifest, fill: Fill) -> None:
                 _new_member(archive, file, f"data/{index}").close()
         with closing(_StorageSink(archive, file, storages)) as sink:
             fill(sink)
-        archive.writestr(zipfile.ZipInfo(MARKS_MEMBER), json.dumps(marks.own_marks(manifest)))
+        text = seal(manifest).encode()
+        is_short = len(text) <= limits.HEADER_BYTES.most
+        archive.writestr(zipfile.ZipInfo(MANIFEST_MEMBER), text if is_short else to_compressed_text(manifest))
 
 
 def pickled_state_dict(manifest: Manifest) -> bytes:

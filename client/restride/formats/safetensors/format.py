@@ -1,6 +1,7 @@
 """Reads and writes one safetensors file."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -23,7 +24,9 @@ Span = tuple[int, int]
 def read(path: Path, opening: Opening) -> Source:
     file = header.open_file(path)
     if prepared.has_manifest(file.header.metadata):
-        return prepared.of_file(file).source()
+        stored = prepared.of_file(file)
+        is_bundle = stored.manifest.file.format == "bundle"
+        return replace(stored.source(), safetensors_header=None if is_bundle else file.header.text)
     tensors = [
         StoredTensor(name, entry.dtype, entry.shape, loading(partial(file.bits, entry)))
         for name, entry in file.header.entries.items()

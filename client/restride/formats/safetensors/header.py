@@ -137,10 +137,10 @@ def _read_header(file: BinaryIO) -> Header:
     file_bytes = os.fstat(file.fileno()).st_size
     start = file.read(LENGTH_BYTES)
     if (length := int.from_bytes(start, "little")) >> 32:
-        advice = " `convert` and `prepare` read PyTorch and NumPy files." if start.startswith(b"PK") else ""
-        raise InputError(
-            Reason.INVALID_FILE, f"this is not a safetensors file: it does not start with a header's length.{advice}"
-        )
+        cause = "it does not start with a header's length"
+        if start.startswith(b"PK"):
+            cause = "it is a zip archive. For a PyTorch file, use convert or prepare, with reverse to go back"
+        raise InputError(Reason.INVALID_FILE, f"this is not a safetensors file: {cause}.")
     limits.HEADER_BYTES.check(length)
     if file_bytes < LENGTH_BYTES + length:
         raise _truncated(file_bytes, f"its header alone needs {LENGTH_BYTES + length}")

@@ -1,7 +1,7 @@
 """Opens what Restride wrote, one file or the shards of a folder, and checks that it still agrees with its manifest."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -13,17 +13,15 @@ from restride.formats.folder.index import Index, is_index, read_index
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.bundle import MANIFEST_KEY
 from restride.formats.safetensors.header import Entry, File, Header, MapFile, open_file, parse_header
-from restride.formats.source import Source, StoredTensor
+from restride.formats.source import Source, StoredTensor, described_source
 from restride.io.memory_map import map_read_only
 from restride.manifest import text as manifest_text
 from restride.manifest.entries import stored_ties
-from restride.manifest.marks import own_marks
 from restride.manifest.read import read_manifest
 from restride.mapping.interfaces import Reader
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
-from restride.tensors import layout
 from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import Manifest
 
@@ -40,9 +38,10 @@ class Prepared:
     """Which of the files holds each tensor of the manifest."""
     offsets_bytes: Sequence[int]
     """Where each tensor starts in its file's data."""
+    checked: set[int] = field(default_factory=set, kw_only=True)
+    """The tensors whose digests were right. A stack is opened again for each of its members."""
 
     def source(self) -> Source:
-        """The tensors that it holds, labelled with the layouts that its manifest states."""
         entries, outputs = self.manifest.tensors, self.tensor_map.outputs
         tensors = [
             StoredTensor(
@@ -52,16 +51,12 @@ class Prepared:
                 partial(self.open, index),
                 entry.quantization if entry.HasField("quantization") else None,
                 None if tied_to == index else outputs[tied_to].name,
-                entry.layout,
-                # Another rule may well read a merged axis with other sizes, but padding is always padding.
-                dict(entry.sizes) if entry.sizes and layout.parse(entry.layout).has_blocks else {},
             )
             for index, (entry, (name, spec, _), tied_to) in enumerate(
                 zip(entries, outputs, stored_ties(self.manifest), strict=True)
             )
         ]
-        metadata = {**self.manifest.file.metadata, **own_marks(self.manifest)}
-        return Source(tensors, metadata=metadata, manifest=self.manifest, made_by=self.tensor_map)
+        return described_source(tensors, self.manifest, self.tensor_map)
 
     def open(self, index: int) -> Reader:
         """A tensor, if it matches its digest."""
@@ -73,14 +68,14 @@ class Prepared:
         entry = self.manifest.tensors[index]
         path, _, data = self.files[self.homes[index]]
         stored = data[self.offsets_bytes[index] :][: entry.size_bytes]
-        found = self.digest_of(stored)
-        if found != entry.digest:
+        if index not in self.checked and (found := self.digest_of(stored)) != entry.digest:
             raise InputError(
                 Reason.DAMAGED_TENSOR,
                 f"{sanitize(path)}: the tensor {sanitize(entry.name)} is damaged: its digest is {found}, "
                 f"but the manifest says {sanitize(entry.digest)}.",
                 "DATA_LOSS",
             )
+        self.checked.add(index)
         return stored
 
     def digest_of(self, stored: Array) -> str:
