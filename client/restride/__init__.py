@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from restride.errors import Error, InputError
     from restride.pipeline.options import Options
     from restride.reasons import Reason
-    from restride.remote.transport.tls import Tls
+    from restride.remote.transport.channels import Tls
     from restride.tensors.device import ConvertedDevice, Device, DeviceType
     from restride.tensors.tensor import Quantization, Tensor
     from restride.v1.device_pb2 import DeviceOption
@@ -62,7 +62,7 @@ _MODULES = {
     "api.store.fetching": ("Weights",),
     "api.packing": ("Pack",),
     "tensors.tensor": ("Quantization", "Tensor"),
-    "remote.transport.tls": ("Tls",),
+    "remote.transport.channels": ("Tls",),
     "v1.device_pb2": ("DeviceOption",),
     "v1.pack_pb2": ("Manifest",),
 }

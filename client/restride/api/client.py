@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 from restride import arguments
 from restride.api import convert, devices, fill, flat, layouts, packing
 from restride.api import prepare as preparing
-from restride.api.store import fetching, publish, versions
+from restride.api.store import fetching, versions
 from restride.cancellation import Cancellation
 from restride.installation import check_engine_installed, has_engine
 from restride.remote.protocol.operations import GET_SERVER_INFO
@@ -204,7 +204,7 @@ class Client:
     convert = _blocking(convert.convert)
     prepare = _blocking(preparing.prepare)
     restore = _blocking(preparing.restore)
-    publish = _blocking(publish.publish)
+    publish = _blocking(versions.publish)
     fetch = _blocking(fetching.fetch)
     pull = _blocking(fetching.pull)
     watch = _blocking(versions.watch)
@@ -255,7 +255,7 @@ class AsyncClient:
     convert = _awaitable(convert.convert)
     prepare = _awaitable(preparing.prepare)
     restore = _awaitable(preparing.restore)
-    publish = _awaitable(publish.publish)
+    publish = _awaitable(versions.publish)
     fetch = _awaitable(fetching.fetch)
     pull = _awaitable(fetching.pull)
     list_models = _awaitable(versions.list_models)

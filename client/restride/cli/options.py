@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from restride.api.client import Client
 
 
-class OutputFormat(StrEnum):
+class FormatName(StrEnum):
     SAFETENSORS = "safetensors"
     BUNDLE = "bundle"
     PYTORCH = "pytorch"
@@ -71,7 +71,7 @@ Alignment = Annotated[
     int | None, typer.Option(help="Write a bundle, whose tensors start on multiples of this many bytes.")
 ]
 OutputFormat = Annotated[
-    OutputFormat | None,
+    FormatName | None,
     typer.Option(help="By default, the output's name says which. A bundle has aligned buckets.", show_default=False),
 ]
 MaxBucketSize = Annotated[

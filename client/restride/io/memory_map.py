@@ -2,7 +2,7 @@
 
 Sources are mapped, and not read by ranges. A range costs one more copy, and a slab of a transposition needs a little
 of every row, which takes either a call for each row or a pass over the whole tensor. A mapping also holds no
-descriptor, and outlives the file's name. Its price is `bus_errors.py`.
+descriptor, and outlives the file's name. Its price is the handler in `watching.py`.
 
 A page fault reads half a megabyte or more around the page. For a shard of a matrix's columns, that is the whole
 matrix. A page that was asked for in advance causes no such read.

@@ -53,7 +53,7 @@ class Arrangement(NamedTuple):
     """Of each output, if indices move along the letters of a layout."""
 
 
-class _Source(NamedTuple):
+class _Member(NamedTuple):
     name: str
     tensor: Tensor
     spec: TensorSpec
@@ -88,7 +88,7 @@ def stated_sizes(tensor: Tensor, steps: Steps) -> dict[str, int]:
     return dict(zip(letters_in(source, own, "sizes"), own.values(), strict=True)) | stated
 
 
-def _checked(named: NamedTensor, read_as: Layout | None) -> _Source:
+def _checked(named: NamedTensor, read_as: Layout | None) -> _Member:
     tensor = named.tensor
     with error_context(named.name):
         spec, label = spec_of(tensor), layout.parse(tensor.layout) if tensor.layout else None
@@ -104,10 +104,10 @@ def _checked(named: NamedTensor, read_as: Layout | None) -> _Source:
                 f"its layout is {sanitize(tensor.layout)}, but the change starts from {read_as.text}. If it was "
                 "converted already, convert its original, or go back with restore or reverse.",
             )
-    return _Source(named.name, tensor, spec, label, tensor.quantization if tensor.HasField("quantization") else None)
+    return _Member(named.name, tensor, spec, label, tensor.quantization if tensor.HasField("quantization") else None)
 
 
-def _unchanged(steps: Steps, source: _Source) -> Arrangement:
+def _unchanged(steps: Steps, source: _Member) -> Arrangement:
     _, tensor, spec, label, quantization = source
     stated = dict(tensor.sizes)
     if steps.source:
@@ -128,7 +128,7 @@ def _unchanged(steps: Steps, source: _Source) -> Arrangement:
     return Arrangement([Output("", spec, whole(0, spec))], [explanation], [()])
 
 
-def _relaid(steps: Steps, source: _Source) -> Arrangement:
+def _relaid(steps: Steps, source: _Member) -> Arrangement:
     """A change of layout alone can carry scales and zero points that run along an axis."""
     _, tensor, spec, label, quantization = source
     before, after = _layouts(steps)
@@ -154,7 +154,7 @@ def _relaid(steps: Steps, source: _Source) -> Arrangement:
     )
 
 
-def _moved(steps: Steps, sources: Sequence[_Source], stack_length: int) -> Arrangement:
+def _moved(steps: Steps, sources: Sequence[_Member], stack_length: int) -> Arrangement:
     first, quantization = sources[0], _common_quantization(sources)
     lettered, rest = _on_first_axis(steps, sources) if steps.on_first_axis else (steps, None)
     before, after = _layouts(lettered)
@@ -192,7 +192,7 @@ def _moved(steps: Steps, sources: Sequence[_Source], stack_length: int) -> Arran
     )
 
 
-def _on_first_axis(steps: Steps, sources: Sequence[_Source]) -> tuple[Steps, Shape | None]:
+def _on_first_axis(steps: Steps, sources: Sequence[_Member]) -> tuple[Steps, Shape | None]:
     """The same steps with a letter for the first axis. If they have no layouts, also the shape that `_REST` has."""
     shape = sources[0].spec.shape
     if steps.unstack:
@@ -217,7 +217,7 @@ def unlike(name: str, found: object, first_name: str, expected: object) -> Input
     )
 
 
-def _sizes(steps: Steps, source: _Source, rest: Shape | None) -> dict[str, int]:
+def _sizes(steps: Steps, source: _Member, rest: Shape | None) -> dict[str, int]:
     """Of each letter that the source is read in."""
     before, _ = _layouts(steps)
     with error_context(source.name):
@@ -283,7 +283,7 @@ def _with_vector_length(
     return {**sizes, letters: length} if length <= padded else sizes
 
 
-def _common_quantization(sources: Sequence[_Source]) -> Quantization | None:
+def _common_quantization(sources: Sequence[_Member]) -> Quantization | None:
     """Checks that tensors can be cut apart or put together, and gives the quantization that they share."""
     first = sources[0]
     for name, _, spec, _, own in sources:

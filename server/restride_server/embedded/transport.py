@@ -1,26 +1,104 @@
 """The transport to an engine in this process. It calls the service's handlers, with no serialization and no copy."""
 
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
 from restride.cancellation import Cancellation
-from restride.errors import Error
+from restride.errors import Error, warn
 from restride.mapping.interfaces import Engine
 from restride.reasons import Reason
 from restride.remote.protocol.models import no_store
 from restride.remote.protocol.operations import Operation, Request, Response
-from restride.remote.transport.interface import Models
+from restride.remote.transport.interface import Fetched, Models, Session, TensorBytes
 from restride.tensors.dtypes import Array
 from restride.tensors.views import has_whole_strides
+from restride.v1.model_pb2 import FetchRequest, PublishHeader
 from restride_server.embedded.repeats import with_cache
 from restride_server.fillers.cancellation import stopping_when
 from restride_server.kernel import CallCache, allocate
 from restride_server.service.engine import NativeEngine, check_executor_settings, memory_bytes
 from restride_server.service.handlers import plan_job
 from restride_server.service.job import Job
+from restride_server.store.models import POLL_SECONDS, ModelStore
+
+_sleepers: set[threading.Event] = set()
+"""The watchers in this process. A publish wakes them all, and each looks at its own store."""
+
+
+class EmbeddedModels:
+    def __init__(
+        self, location: object, cache_dir: Path | None, cache_limit_bytes: int | None, check_open: Callable[[], None]
+    ) -> None:
+        self._store, self._check_open = ModelStore(location, cache_dir, cache_limit_bytes), check_open
+        self._has_answered = False
+        """Whether the store has ever answered a watcher. If so, watchers wait out its failures."""
+
+    def publish(self, session: Session, header: PublishHeader, data: TensorBytes) -> int:
+        self._check_open()
+        self._tidy()
+        with closing(self._store.publication(header)) as publication:
+            version = publication.begin(session)
+            for warning in publication.warnings:
+                warn(warning)
+            if version is None:
+                with closing(data()) as parts:
+                    for part in parts:
+                        publication.write(part)
+                version = publication.commit(session)
+        for sleeper in _sleepers.copy():
+            sleeper.set()
+        self._store.keep_newest(header.name, header.keep)
+        return version
+
+    @contextmanager
+    def fetch(self, session: Session, request: FetchRequest) -> Iterator[Fetched]:
+        self._check_open()
+        (version, options), forms = self._store.resolve(request), self._store.forms
+        if request.dry_run:
+            yield Fetched(forms.planned_header(session, version, options))
+            return
+        form = forms.obtain(session, version, options)
+        with form.entry.file as file:
+            yield Fetched(forms.header(form, version, options, request), file)
+
+    def wait(self, session: Session, name: str, after: int) -> int:
+        woken = threading.Event()
+        _sleepers.add(woken)
+        try:
+            while True:
+                self._check_open()
+                session.check()
+                woken.clear()
+                try:
+                    newest, self._has_answered = self._store.catalog.newest_number(name), True
+                    if newest > after:
+                        return newest
+                except Error as error:
+                    if not (self._has_answered and error.reason == Reason.STORE_UNAVAILABLE):
+                        raise
+                woken.wait(POLL_SECONDS)
+        finally:
+            _sleepers.remove(woken)
+
+    def versions(self, session: Session) -> dict[str, list[int]]:
+        self._check_open()
+        return self._store.catalog.models()
+
+    def delete(self, session: Session, name: str, version: int | None) -> list[int]:
+        self._check_open()
+        deleted = self._store.delete(name, version)
+        self._tidy()
+        return deleted
+
+    def _tidy(self) -> None:
+        """With no server, those who change the store collect its garbage."""
+        with suppress(Error):
+            self._store.tidy()
 
 
 def _plan_until(cancellation: Cancellation, operation: Operation[Request, Response], request: Request) -> Job[Response]:
@@ -43,7 +121,7 @@ class EmbeddedTransport:
         """`call_bytes` bounds each batch of a conversion."""
         self._models: Models | None = None
         if store is not None:
-            from restride_server.embedded.models import EmbeddedModels
+            from restride_server.embedded.transport import EmbeddedModels
 
             self._models = EmbeddedModels(store, cache_dir, cache_limit_bytes, self._check_ready)
         self._engine = NativeEngine(memory_bytes(), call_bytes)

@@ -13,7 +13,7 @@ from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from restride.version import __version__
 from restride_server.devices.dialects import respell
 from restride_server.kernel import kernel_path, thread_count
-from restride_server.service import fill, flat, layouts, maps, packing
+from restride_server.service import fill, flat, layouts, maps
 from restride_server.service.job import Job, cached_job
 
 _LONGEST_CACHED_REQUEST_BYTES = 256 << 10
@@ -55,14 +55,14 @@ _HANDLERS: dict[Operation[Any, Any], Callable[[Any], Job[Any]]] = {
     operations.RELAYOUT: layouts.relayout,
     operations.PACK_FLAT: flat.pack_flat,
     operations.SPLIT_FLAT: flat.split_flat,
-    operations.PACK: packing.pack,
-    operations.SPLIT: packing.split,
+    operations.PACK: maps.pack,
+    operations.SPLIT: maps.split,
     operations.APPLY_MAP: maps.apply_map,
     operations.DEVICE_TO_OPTION: device_to_option,
     operations.OPTION_TO_DEVICE: option_to_device,
     operations.CONVERT_DEVICE: convert_device,
     operations.PLAN_OFFSETS: flat.plan_offsets,
-    operations.PLAN_PACK: packing.plan_pack,
+    operations.PLAN_PACK: maps.plan_pack,
     operations.FILL_INPUTS: fill.fill_inputs,
     operations.FILL_PARAMETERS: fill.fill_parameters,
     operations.GET_SERVER_INFO: _server_info,

@@ -18,7 +18,7 @@ from restride.mapping.interfaces import Conversion, Reader, Window
 from restride.mapping.tensor_map import Input, identity
 from restride.pipeline.options import CheckedOptions
 from restride.pipeline.run import Runner
-from restride.pipeline.sinks import MemorySink
+from restride.pipeline.sinks import BytesSink
 from restride.pipeline.targets import check_fits, open_target
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_name
@@ -104,13 +104,9 @@ class Form:
         data, size_bytes = self._mapped, self._placement.data_bytes
         if data is None:
             data = aligned(np.zeros(size_bytes + self._alignment_bytes, np.uint8), size_bytes, self._alignment_bytes)
-            entries, offsets_bytes, ties = (
-                self.manifest.tensors,
-                self._placement.offsets_bytes,
-                stored_ties(self.manifest),
-            )
-            spans = {at: [data[offsets_bytes[at] :][: entries[at].size_bytes]] for at in self.order if ties[at] == at}
-            runner.fill(self.conversion(), MemorySink(spans))
+            ties = stored_ties(self.manifest)
+            order = [index for index in self.order if ties[index] == index]
+            runner.fill(self.conversion(), BytesSink(order, [data] * len(ties), self._placement.offsets_bytes))
         return [data[entry.begin : entry.end] for entry in self._placement.entries.values()]
 
     def _read(self, start: int, begin: int, end: int) -> Iterable[memoryview]:

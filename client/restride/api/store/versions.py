@@ -1,10 +1,132 @@
-"""Watches, lists and deletes the versions of models."""
+"""The calls that publish, list, watch and delete the versions of a model."""
 
-from collections.abc import Iterator
+import os
+import secrets
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from contextvars import copy_context
+from typing import Any
 
-from restride import arguments
-from restride.remote.protocol.models import check_name
+from restride import arguments, limits
+from restride.errors import InputError, error_context, sanitize
+from restride.formats.locate import companion_readers
+from restride.formats.source import Source, within_memory
+from restride.io.watching import check_sources, forget_sources, watching_sources
+from restride.mapping.interfaces import Conversion
+from restride.mapping.tensor_map import identity
+from restride.pipeline.describe import describe
+from restride.pipeline.evidence import evidence_of
+from restride.pipeline.open import ConfigArgument, open_source
+from restride.pipeline.run import Progress, Runner
+from restride.reasons import Reason
+from restride.recipes.parse import RecipeArgument, load_recipe
+from restride.recipes.planner import inputs_of
+from restride.remote.protocol.models import check_file_name, check_name
 from restride.remote.transport.interface import Session
+from restride.tensors.device import device_of
+from restride.v1.model_pb2 import ModelFiles, PublishHeader, Target
+
+
+def publish(
+    session: Session,
+    name: str,
+    source: Any,
+    config: ConfigArgument = None,
+    module: Any = None,
+    targets: Mapping[Any, RecipeArgument] | None = None,
+    keep: int | None = None,
+    *,
+    key: str | None = None,
+    progress: Progress | None = None,
+) -> int:
+    """Stores a model as a new version, which appears whole or not at all. Its tensors must not change meanwhile.
+
+    Args:
+        name: Up to 128 ASCII letters, digits, "-", "_" and ".", starting with a letter or a digit.
+        source: Anything that `convert` takes. The tokenizer and the like are stored too, if they lie beside a file.
+        config: A dict or a path, in place of the model's config.json.
+        module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
+        targets: From a type of device, such as "cuda", to the recipe that such a reader gets by default.
+        keep: Afterwards, deletes all but this many of the newest versions.
+        key: The entry of a PyTorch checkpoint that holds the model.
+        progress: Called with the bytes that are sent and the bytes in all, perhaps from another thread.
+
+    Returns:
+        The new version: 1, 2, 3 and so on for each name.
+
+    Raises:
+        restride.Error: There is no store (`NO_STORE`) or it cannot be written, the source cannot be read, or a target
+            does not fit it.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> client = restride.connect(store="models")
+        >>> client.publish("policy", {"w": np.ones(4, np.float32)}, targets={"cuda": {"dtype": "float16"}})
+        1
+        >>> client.fetch("policy", device="cuda:0")["w"].dtype
+        dtype('float16')
+    """
+    header = PublishHeader(name=check_name(name), publish_id=secrets.token_hex(16), targets=_targets(targets))
+    header.keep = 0 if keep is None else arguments.at_least(1, "keep", keep)
+    models = session.transport.models()
+    with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
+        model = open_source(
+            session, source, config=config, module=module, key=key, prefer_unprepared=True, with_companions=True
+        )
+        if keep and not model.tensors:
+            raise InputError(
+                Reason.INVALID_ARGUMENT, "the model has no tensors, and keep would delete real versions for it."
+            )
+        tensors, file, _ = describe(model)
+        header.tensors.extend(tensors)
+        header.file.CopyFrom(file)
+        _attach(model, header.files)
+        conversion = model.conversion(identity(inputs_of(tensors)))
+        # The bytes may be read in another thread, and which files are watched is known only in this one.
+        context = copy_context()
+
+        def data() -> Generator[memoryview, None, None]:
+            yield from _bytes_of(Runner(None, session.cancellation), conversion, progress)
+            context.run(check_sources)
+
+        version = models.publish(session, header, data)
+        # The version is made, whatever has happened to the source since it was read.
+        forget_sources()
+    return version
+
+
+def _targets(targets: Mapping[Any, RecipeArgument] | None) -> list[Target]:
+    if not isinstance(targets, Mapping | None):
+        raise arguments.wrong_type("targets", targets, 'a dict of recipes, such as {"cuda": {"dtype": "bfloat16"}}')
+    messages = []
+    for label, recipe in (targets or {}).items():
+        with error_context(f"the {label} target"):
+            device = device_of(label)
+            if device.index is not None:
+                kind = sanitize(str(device).partition(":")[0])
+                raise InputError(Reason.INVALID_TARGET, f"a target is for a type of device. Write it as {kind}.")
+            messages.append(Target(device_type=device.type, recipe=load_recipe(None, recipe)))  # type: ignore[arg-type]
+    return messages
+
+
+def _attach(model: Source, files: ModelFiles) -> None:
+    if (evidence := evidence_of(model)).ByteSize():
+        files.evidence.CopyFrom(evidence)
+    total_bytes = 0
+    for name, read_chunks in companion_readers(model.folder).items():
+        chunks = []
+        for chunk in read_chunks():
+            limits.HEADER_BYTES.check(total_bytes := total_bytes + len(chunk))
+            chunks.append(chunk)
+        files.contents[check_file_name(name)] = b"".join(chunks)
+
+
+def _bytes_of(runner: Runner, conversion: Conversion, progress: Progress | None) -> Iterator[memoryview]:
+    inputs = conversion.tensor_map.inputs
+    order = [index for index, source in enumerate(inputs) if source.tied_to is None]
+    runner.report_to(progress, sum(inputs[index].spec.size_bytes for index in order))
+    with closing(runner.chunks(conversion, order)) as chunks:
+        yield from (chunk.data.data for chunk in chunks)
 
 
 def watch(session: Session, name: str, after: int = 0) -> Iterator[int]:

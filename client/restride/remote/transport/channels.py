@@ -8,6 +8,7 @@ import ssl
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -16,13 +17,17 @@ from google.protobuf.wrappers_pb2 import Int32Value
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.remote.protocol import operations
-from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, check_pair, is_loopback, read_pem
+from restride.remote.protocol.connections import CONNECTION_OPTIONS, SERVICE, Pem, check_pair, is_loopback, read_pem
 from restride.remote.protocol.frames import parse
 from restride.remote.protocol.statuses import error_from
-from restride.remote.transport.tls import Tls, tls_from_environment
 
+_VARIABLES = {
+    "ca": "RESTRIDE_TLS_CA",
+    "certificate": "RESTRIDE_CLIENT_CERT",
+    "key": "RESTRIDE_CLIENT_KEY",
+    "server_name": "RESTRIDE_TLS_SERVER_NAME",
+}
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
-
 _CLIENT_OPTIONS = (
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.dns_min_time_between_resolutions_ms", 2_000),
@@ -37,9 +42,46 @@ _CLIENT_OPTIONS = (
 )
 _REST_SECONDS = 1.0
 _HOST_AND_PORT = re.compile(r"(?:dns:(?://[^/]*/)?|ipv[46]:)?(\[[^\s\]]+\]|[^\s:/\[\]]+):([0-9]{1,5})")
+_STATUSES = {1: "SERVING", 2: Reason.NOT_SERVING}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tls:
+    """TLS settings for `connect`. Each certificate or key is the path of a PEM file, or its bytes.
+
+    Args:
+        ca: The authority that signed the server's certificate. The default is the system's roots.
+        certificate: The client's own certificate, for mutual TLS.
+        key: The private key of `certificate`.
+        server_name: The name in the server's certificate, if it is not the host of the address.
+
+    Raises:
+        restride.InputError: Only one of `certificate` and `key` is given.
+
+    Example:
+        >>> import restride
+        >>> tls = restride.Tls(ca="ca.pem", certificate="client.pem", key="client.key")
+    """
+
+    ca: Pem | None = None
+    certificate: Pem | None = None
+    key: Pem | None = field(default=None, repr=False)
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None):
+            raise InputError(Reason.INVALID_TLS, "mutual TLS needs a certificate and its key, but only one was given.")
+
+
+def tls_from_environment() -> Tls | None:
+    settings = {name: os.environ[variable] for name, variable in _VARIABLES.items() if os.environ.get(variable)}
+    switch = os.environ.get("RESTRIDE_TLS", "").strip().lower()
+    if switch in ("0", "false", "no", "off"):
+        return None
+    return Tls(**settings) if settings or switch else None
+
 
 TlsChoice = bool | Tls | grpc.ChannelCredentials | None
-_STATUSES = {1: "SERVING", 2: Reason.NOT_SERVING}
 
 
 def parse_addresses(address: str | Sequence[str]) -> list[str]:

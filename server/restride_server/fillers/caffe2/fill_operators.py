@@ -10,8 +10,8 @@ import numpy as np
 
 from restride import limits
 from restride.errors import sanitize
-from restride.formats.caffe2 import values as arguments
-from restride.formats.caffe2.values import DTYPES, FLOAT32, INT32, INT64, argument, invalid, number
+from restride.formats.caffe2 import graph as arguments
+from restride.formats.caffe2.graph import DTYPES, FLOAT32, INT32, INT64, argument, invalid, number
 from restride.formats.model import checked_shape, values_of
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array, DType

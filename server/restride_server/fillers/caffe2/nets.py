@@ -13,7 +13,7 @@ import numpy as np
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.caffe2.values import COPIES, invalid
+from restride.formats.caffe2.graph import COPIES, invalid
 from restride.formats.source import StoredTensor
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array

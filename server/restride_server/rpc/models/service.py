@@ -2,16 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from restride import arguments
+from restride.errors import Error, InputError
+from restride.reasons import Reason
 from restride.remote.protocol import frames
-from restride.remote.protocol.models import check_name, no_store
+from restride.remote.protocol.models import HEARTBEAT_SECONDS, check_name, no_store
 from restride.v1 import model_pb2
 from restride.v1.exchange_pb2 import End
 from restride.v1.model_pb2 import FetchRequest, FetchResponse, PublishHeader, PublishRequest, PublishResponse
@@ -19,8 +22,8 @@ from restride.v1.pack_pb2 import PackOptions
 from restride_server.kernel import blank_bytes
 from restride_server.rpc import metrics
 from restride_server.rpc.call import ServerCall
+from restride_server.rpc.handlers import stream_handler
 from restride_server.rpc.headers import next_frame, out_of_turn, read_header
-from restride_server.rpc.models.heartbeats import Replies, Work, beating_handler, read_request
 from restride_server.rpc.models.serving import Serving, Watchers, admit_window
 from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
@@ -30,7 +33,7 @@ from restride_server.store.forms import CachedForm, request_key
 from restride_server.store.models import ModelStore
 from restride_server.store.publishing import Publication
 
-Chore = Callable[[], Coroutine[Any, Any, None]]
+Request = TypeVar("Request", bound=Message)
 # The chunk that is being read, the one that is being sent, and gRPC's copy.
 _FETCH_BYTES = 4 * frames.CHUNK_BYTES
 _HEADER_COPIES = 6
@@ -38,6 +41,79 @@ _HEADER_COPIES = 6
 _PUBLISH_BYTES = 16 << 20
 # What a byte of a header, and each tensor in it, take while the data comes.
 _HEADER_FACTOR, _TENSOR_BYTES = 4, 3 << 10
+
+
+class Replies:
+    """A call's responses. gRPC takes one write at a time."""
+
+    def __init__(self, call: ServerCall) -> None:
+        self._call = call
+        self._lock = asyncio.Lock()
+        self._beats: asyncio.Task[None] | None = None
+        # Most calls are over before the first beat, and a timer costs less than a task.
+        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._start_beating)
+
+    async def send(self, frame: bytes) -> None:
+        async with self._lock:
+            await self._call.write(frame)
+
+    def _start_beating(self) -> None:
+        self._beats = asyncio.create_task(self._beat())
+
+    async def _beat(self) -> None:
+        with suppress(Error):
+            while True:
+                await self.send(b"")
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def finish(self, last_frame: bytes | None = None) -> None:
+        """Waits for a beat that is on its way, and sends no more."""
+        async with self._lock:
+            self.stop()
+        if last_frame is not None:
+            await self.send(last_frame)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+        if self._beats:
+            self._beats.cancel()
+
+
+Work = Callable[[ServerCall, Replies], Awaitable[None]]
+
+
+def beating_handler(resources: Resources, name: str, work: Work) -> "grpc.RpcMethodHandler[Any, Any]":
+    async def with_beats(call: ServerCall) -> None:
+        replies = Replies(call)
+        try:
+            await work(call, replies)
+            await replies.finish()
+        except Error as error:
+            if error.reason != Reason.PEER_STALLED:
+                await replies.finish()
+            raise
+        finally:
+            replies.stop()
+
+    return stream_handler(resources, name, with_beats, _failure_frame)
+
+
+def _failure_frame(message: str) -> bytes:
+    """The same bytes for Publish."""
+    return FetchResponse(failure_message=message).SerializeToString()
+
+
+async def read_request(call: ServerCall, request_type: type[Request]) -> Request:
+    message = await call.read_request()
+    if message is None:
+        raise InputError(Reason.MALFORMED_MESSAGE, "the call has no request message.")
+    await call.admit_description(len(message))
+    request = frames.parse(request_type, message)
+    check_all_fields(request)
+    return request
+
+
+Chore = Callable[[], Coroutine[Any, Any, None]]
 
 
 def model_service(resources: Resources) -> "tuple[dict[str, grpc.RpcMethodHandler[Any, Any]], list[Chore]]":
