@@ -64,6 +64,8 @@ def write_archive(file: BinaryIO, manifest: Manifest, fill: Fill) -> None:
                 _new_member(archive, file, f"data/{index}").close()
         with closing(_StorageSink(archive, file, storages)) as sink:
             fill(sink)
+        for entry in manifest.tensors:  # A fetched form has them. Here the archive's own checksums do that job.
+            entry.digest = ""
         text = seal(manifest).encode()
         is_short = len(text) <= limits.HEADER_BYTES.most
         archive.writestr(zipfile.ZipInfo(MANIFEST_MEMBER), text if is_short else to_compressed_text(manifest))

@@ -42,7 +42,7 @@ class ClientCall(Generic[Request, Response]):
     def error_from(self, failure: grpc.RpcError, address: str, whole_message: str | None = None) -> Error:
         error = error_from(failure, address, whole_message)
         # An old server refuses a request that it has misread, and the cause that it gives would mislead.
-        if isinstance(error, InputError):
+        if isinstance(error, InputError) and error.reason != Reason.INVALID_TLS:
             try:
                 check_confirmed(failure, address)
             except Error as too_old:
