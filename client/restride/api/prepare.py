@@ -164,17 +164,18 @@ def restore(
     stored = open_prepared(locate(prepared))
     with error_context(stored.path):
         conversion = Conversion(invert(stored.tensor_map), stored.open)
-        manifest = plan_model(original_of(stored.manifest), PackOptions()).manifest
-        contents = destination.contents(manifest, Recipe(), partial(companion_readers, stored.path.parent))
     stored.check_padding()
     # A lone file may give way to its original, but a folder's file goes with its config and its other files.
     is_lone = len(stored.files) == 1 and not stored.manifest.file.folder_files and destination.format is SAFETENSORS
     path = destination.check_replaceable([] if is_lone else [stored.path, *(file.path for file in stored.files)])
-    runner = Runner(session.engine(), session.cancellation)
-    if destination.format_name == "safetensors" and manifest.file.HasField("source_header"):
-        runner.report_to(progress, sum(entry.size_bytes for entry in manifest.tensors))
-        names = [entry.name for entry in manifest.tensors]
-        write_verbatim(path, manifest.file.source_header, names, partial(runner.fill, conversion))
+    runner, outputs = Runner(session.engine(), session.cancellation), conversion.tensor_map.outputs
+    if destination.format_name == "safetensors" and stored.manifest.file.HasField("source_header"):
+        runner.report_to(progress, sum(output.spec.size_bytes for output in outputs))
+        names = [output.name for output in outputs]
+        write_verbatim(path, stored.manifest.file.source_header, names, partial(runner.fill, conversion))
     else:
+        with error_context(stored.path):
+            manifest = plan_model(original_of(stored.manifest), PackOptions()).manifest
+            contents = destination.contents(manifest, Recipe(), partial(companion_readers, stored.path.parent))
         destination.write(runner, conversion, manifest, contents, progress)
     return stored.manifest

@@ -76,12 +76,19 @@ def to_text(manifest: Manifest) -> str:
     return _dumped(to_fields(manifest))
 
 
-def seal(manifest: Manifest) -> str:
-    """Sets the manifest's own digest, which is that of its text with zeros in its place, and returns its text."""
-    manifest.file.digest = BLANK_DIGEST
-    fields = to_fields(manifest)
-    manifest.file.digest = fields["file"]["digest"] = _digest(_dumped(fields))
-    return _dumped(fields)
+def seal(manifest: Manifest, draft: str = "") -> str:
+    """Sets the manifest's own digest, which is that of its text with zeros in its place, and returns its text.
+
+    `draft` is its text from when all digests were blank. Filling that in is much quicker than writing it again.
+    """
+    manifest.file.digest, blank = BLANK_DIGEST, f'"digest":"{BLANK_DIGEST}"'
+    first, *pieces = draft.split(blank, len(manifest.tensors)) if draft else [to_text(manifest)]
+    text = first + "".join(
+        f'"digest":"{entry.digest}"{rest}' for entry, rest in zip(manifest.tensors, pieces, strict=False)
+    )
+    manifest.file.digest = _digest(text)
+    # Only the names of a folder's files follow it, and their digests are never blank.
+    return f'"digest":"{manifest.file.digest}"'.join(text.rsplit(blank, 1))
 
 
 def to_compressed_text(manifest: Manifest) -> str:

@@ -54,6 +54,8 @@ class Output(NamedTuple):
     @property
     def sources(self) -> list[int]:
         """The inputs that it is made of, each once."""
+        if len(self.parts) == 1 and isinstance(source := self.parts[0].source, int):
+            return [source]
         return list(dict.fromkeys(part.source for part in self.parts if isinstance(part.source, int)))
 
 

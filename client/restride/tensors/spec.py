@@ -1,6 +1,7 @@
 """What a tensor is, wherever it lies."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from restride import limits
@@ -46,6 +47,7 @@ class TensorSpec(NamedTuple):
             raise packed_data(action)
 
 
+@lru_cache(1024)
 def checked_spec(dtype: DType, shape: Shape) -> TensorSpec:
     count = limits.checked_count(shape, dtype.width_bytes)
     return TensorSpec(dtype, shape, dtype.size_bytes(count) if dtype.has_blocks else count)

@@ -35,12 +35,13 @@ class Frame:
 
     placement: Placement
     data_start: int
-    compressed: bool
+    draft: str
+    """The manifest's text with blank digests. Empty if it has to be compressed."""
 
     def header(self, manifest: Manifest) -> bytes:
         """Also sets the manifest's own digest."""
-        text = manifest_text.seal(manifest)
-        text = manifest_text.to_compressed_text(manifest) if self.compressed else text
+        text = manifest_text.seal(manifest, self.draft)
+        text = text if self.draft else manifest_text.to_compressed_text(manifest)
         return framed(_header_json(manifest, self.placement, text), self.data_start)
 
 
@@ -72,7 +73,7 @@ def frame(manifest: Manifest) -> Frame:
         size_bytes += compressed * _COMPRESSED_DIGEST_BYTES * (len(manifest.tensors) + 1)
         data_start = round_up(LENGTH_BYTES + size_bytes, alignment_bytes)
         if data_start - LENGTH_BYTES <= limits.HEADER_BYTES.most:
-            return Frame(placement, data_start, compressed)
+            return Frame(placement, data_start, "" if compressed else text)
     raise InputError(
         Reason.LIMIT_EXCEEDED,
         f"{len(manifest.tensors)} tensors at an alignment of {alignment_bytes} need a header of {data_start} bytes, "

@@ -15,6 +15,7 @@ from restride.io.memory_map import map_read_only, open_weights
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType
+from restride.tensors.spec import checked_spec
 
 LENGTH_BYTES = 8
 METADATA = "__metadata__"
@@ -215,7 +216,7 @@ def _parse_entry(description: Any) -> Entry:
     if spelling not in _TYPES:
         raise InputError(Reason.UNSUPPORTED_DTYPE, f"dtype {sanitize(spelling)} is not one of {', '.join(_TYPES)}.")
     dtype = _TYPES[spelling]
-    size_bytes = dtype.size_bytes(limits.checked_count(shape, dtype.width_bytes))
+    size_bytes = checked_spec(dtype, tuple(shape)).size_bytes
     if end - begin != size_bytes:
         raise InputError(
             Reason.INVALID_FILE,
