@@ -273,7 +273,7 @@ def test_no_tensor_that_a_module_nests_in_its_state_is_left_out(embedded):
 def test_stored_tensors_go_with_the_config_that_describes_them(embedded, tmp_path, format):
     config, recipe = {"n": 1, "dtype": "float32"}, {"keep_config": True, "config": {"m": "{n}"}}
     embedded.prepare(MODEL, tmp_path / "first", format=format, config=config, recipe=recipe, dtype="float16")
-    expected = {"n": 1, "dtype": "float16", "m": 1}
+    expected = {"n": 1, "dtype": "float16"} | ({"m": 1} if format == "folder" else {})
     embedded.prepare(tmp_path / "first", tmp_path / "again", format="folder")
     embedded.prepare(MODEL, tmp_path / "back", format="folder", reverse=True, like=tmp_path / "first")
     for name in ("again", "back"):

@@ -10,6 +10,7 @@ from restride.formats.source import Source
 from restride.manifest.entries import sources_of
 from restride.manifest.marks import SHARD_KEY, mark_file, source_metadata
 from restride.manifest.write import Plan, plan_pack
+from restride.mapping.tensor_map import keeps_tensors
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.v1.evidence_pb2 import RoleEvidence
@@ -84,7 +85,7 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
     file.format = "bundle"
     for field in ("digest", "compressed_manifest", "folder_files", "converted_config_json"):
         file.ClearField(field)
-    if options.recipe.HasField("config_json"):
+    if options.recipe.HasField("config_json") and not keeps_tensors(plan.tensor_map):
         file.converted_config_json = ""
         with suppress(InputError):  # Only a folder needs a config, and it is refused then.
             file.converted_config_json = json.dumps(ModelConfig(file.config_json).converted(options.recipe, ""))
