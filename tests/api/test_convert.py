@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import restride
-from restride.pipeline import open as opening
+from restride.pipeline import memory as in_memory
 from restride.pipeline import run as pipeline
 from restride.pipeline import sinks as results
 from tests.formats.models import assert_same, iota
@@ -125,7 +125,7 @@ def test_an_overflow_names_the_tensor_and_leaves_no_file(client, tmp_path):
 
 def test_tensors_on_a_device_are_staged_in_bounded_windows(client, monkeypatch):
     """The CPU stands in for the device: only torch's own operations touch these tensors."""
-    for module in (opening, results):
+    for module in (in_memory, results):
         monkeypatch.setattr(module, "is_on_device", torch.is_tensor)
     monkeypatch.setattr(pipeline, "_BATCH_BYTES", 256)
     read, sizes = results.StagedTensor.read, []

@@ -13,7 +13,7 @@ from restride.manifest.read import read_manifest
 from restride.manifest.write import plan_pack
 from restride.pipeline import run as pipeline
 from restride.pipeline.describe import describe
-from restride.pipeline.open import memory_source
+from restride.pipeline.memory import memory_source
 from restride.pipeline.options import checked_options
 from restride.recipes.patterns import Pattern
 from tests.formats.models import assert_same

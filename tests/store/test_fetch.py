@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import restride
 from restride.arrays.pytorch import StagedTensor
-from restride.pipeline import open as opening
+from restride.pipeline import memory as in_memory
 from restride.pipeline import run, sinks
 from tests.refusals import failed, refused
 from tests.store.models import SHARDED, assert_same, filled, layers
@@ -170,7 +170,7 @@ def test_into_casts_to_the_destinations_and_keeps_their_strides(store, name):
 
 def test_tensors_on_a_device_are_published_and_fetched_in_bounded_slabs(store, name, monkeypatch):
     """The CPU stands in for the device: only torch's own operations touch these tensors."""
-    for module in opening, sinks:
+    for module in in_memory, sinks:
         monkeypatch.setattr(module, "is_on_device", torch.is_tensor)
     for limit in "_BATCH_BYTES", "_LARGEST_SLAB_BYTES":
         monkeypatch.setattr(run, limit, 256)

@@ -2,34 +2,26 @@
 
 import json
 import os
-import sys
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from restride import arguments
 from restride.arrays import operands
-from restride.arrays.pytorch import StagedTensor, is_on_device, is_torch
-from restride.arrays.trees import check_module, flattened, is_module, is_tree
-from restride.errors import InputError, error_context, prefixed
+from restride.arrays.trees import check_module, is_tree
 from restride.formats.locate import locate
 from restride.formats.opening import config_beside, open_model, read_config
 from restride.formats.source import Source, StoredTensor
 from restride.manifest.text import graph_of
 from restride.mapping.tensor_map import keeps_tensors
 from restride.mapping.windows import ArrayReader
-from restride.pipeline.evidence import remembered_marks
+from restride.pipeline.memory import tree_source
 from restride.recipes.config import cast_dtype, stating_dtype
 from restride.remote.protocol.operations import FILL_PARAMETERS
 from restride.remote.transport.interface import Session
-from restride.tensors import dtypes
 from restride.tensors.spec import spec_of
-from restride.tensors.tensor import Tensor, quantization_message
 from restride.v1.fill_pb2 import FillParametersRequest, Net
 from restride.v1.graph_pb2 import Graph
 
@@ -51,8 +43,7 @@ def open_source(
     if is_tree(given):
         if key is not None:
             raise arguments.wrong_type("key", key, "left out, since the source is no checkpoint file")
-        source = memory_source(flattened("the model", given))
-        source = replace(source, metadata=remembered_marks(source.given), module=given if is_module(given) else None)
+        source = tree_source(given)
         # transformers' models carry their config.
         own = getattr(source.module, "config", None)
         config = own if config is None and hasattr(own, "to_dict") else config
@@ -108,56 +99,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value).removeprefix("torch.")
-
-
-def memory_source(tensors: Mapping[str, Any]) -> Source:
-    """Nothing is copied. A tensor of another library than NumPy, torch or MLX is not looked at until it is read."""
-    stored = []
-    firsts: dict[Hashable, str] = {}
-    for name, value in tensors.items():
-        try:
-            first = firsts.setdefault(tie_key(value), name)
-            stored.append(_stored(name, value, None if first == name else first))
-        except InputError as error:
-            raise prefixed(name, error) from None
-    return Source(stored, given=tensors)
-
-
-def tie_key(value: Any) -> Hashable:
-    """Equal for tied tensors, as long as they live."""
-    value = value.array if isinstance(value, Tensor) else value
-    if is_on_device(value) and value.numel():
-        place = (value.untyped_storage()._cdata, value.storage_offset()) if value.is_meta else value.data_ptr()
-        return value.device, place, value.dtype, value.shape, value.stride()
-    if isinstance(value, np.ndarray) or (is_torch(value) and value.is_cpu):
-        with suppress(InputError):  # Of `like`, only the shape need be readable.
-            return operands.tie_key(value, operands.as_array(value))
-    # One description of a shape may well serve several tensors.
-    return id(value) if hasattr(value, "__array__") or hasattr(value, "__dlpack__") else object()
-
-
-def _stored(name: str, value: Any, tied_to: str | None) -> StoredTensor:
-    if is_on_device(value):
-        dtype, shape = dtypes.as_dtype(value.dtype), tuple(value.shape)
-        return StoredTensor(name, dtype, shape, partial(StagedTensor, name, value), tied_to=tied_to)
-    # MLX can evaluate a lazy array only in the thread that made it.
-    is_mlx = "mlx.core" in sys.modules and isinstance(value, sys.modules["mlx.core"].array)
-    if not (is_torch(value) or is_mlx) and hasattr(value, "shape") and hasattr(value, "dtype"):
-        dtype = dtypes.as_dtype(getattr(value.dtype, "as_numpy_dtype", value.dtype))
-        return StoredTensor(name, dtype, tuple(value.shape), partial(_open, name, value), tied_to=tied_to)
-    array, dtype, _, labels = operands.as_array(value)
-    return StoredTensor(
-        name,
-        dtype,
-        array.shape,
-        partial(ArrayReader, array),
-        quantization=quantization_message(labels.quantization) if labels and labels.quantization else None,
-        tied_to=tied_to,
-        layout=(labels and labels.layout) or "",
-        sizes=labels.sizes if labels else {},
-    )
-
-
-def _open(name: str, value: Any) -> ArrayReader:
-    with error_context(name):
-        return ArrayReader(operands.as_array(value).array)

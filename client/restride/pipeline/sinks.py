@@ -14,7 +14,7 @@ from restride.mapping import windows
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader, from_arrays
-from restride.pipeline.open import memory_source
+from restride.pipeline.memory import memory_source
 from restride.pipeline.run import Runner
 from restride.pipeline.targets import check_fits, target_of
 from restride.reasons import Reason

@@ -10,7 +10,8 @@ from restride import arguments
 from restride.arrays.trees import flattened, is_tree
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import Source
-from restride.pipeline.open import open_source, tie_key
+from restride.pipeline.memory import tie_key
+from restride.pipeline.open import open_source
 from restride.reasons import Reason
 from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
