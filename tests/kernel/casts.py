@@ -33,7 +33,7 @@ class CastCase(NamedTuple):
                 if factors:
                     values = apply(values.astype(np.float32), self.elements(factors.buffer.data, factors, np.float32))
             result = np.array(values).astype(cast.target)
-            overflows = np.isfinite(given) & ~np.isfinite(result)
+            overflows = (np.isfinite(given) & ~np.isfinite(result)) | (np.isinf(values) & np.isnan(result))
             if cast.overflow == "saturate":
                 largest = np.copysign(float(ml_dtypes.finfo(cast.target).max), values.astype(np.float64))
                 np.copyto(result, largest.astype(cast.target), where=overflows & ~np.isnan(values))

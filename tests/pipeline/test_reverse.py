@@ -1,5 +1,6 @@
 """What a prepared file records is compared with what the caller says."""
 
+import json
 import warnings
 
 import numpy as np
@@ -153,3 +154,36 @@ def test_reverse_takes_a_trained_model_that_was_saved_again(embedded, tmp_path, 
         embedded.prepare(trained, path, format="safetensors", dtype="float16" if "cast" in saver else None)
     expected = {name: array * 2 for name, array in original.items()}
     assert_same(embedded.convert(path, recipe=recipe, reverse=True, like=original), expected)
+
+
+@pytest.mark.parametrize("recipe", [None, {"rule": [{"match": "lm_head.weight", "drop": True}]}])
+@pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, {"model_type": "gpt2"}])
+def test_a_stored_copy_of_a_tied_embedding_follows_the_trained_one(embedded, config, recipe):
+    table = np.arange(12, dtype=np.float32).reshape(4, 3)
+    like = {"lm_head.weight": table.copy(), "model.embed_tokens.weight": table, "embed_positions.weight": -table}
+    trained = {"model.embed_tokens.weight": table + 1, "embed_positions.weight": -table}
+    back = embedded.convert(trained, recipe=recipe, reverse=True, like=like, config=config)
+    assert_same(back, {"lm_head.weight": table + 1, **trained})
+
+
+@pytest.mark.parametrize(("is_tied", "difference"), [(False, 0), (True, 1)])
+def test_a_head_of_its_own_is_not_made_from_the_embedding(embedded, is_tied, difference):
+    table = np.arange(12, dtype=np.float32).reshape(4, 3)
+    like, config = {"wte.weight": table, "lm_head.weight": table + difference}, {"tie_word_embeddings": is_tied}
+    with refused("TARGET_MISMATCH", "lm_head.weight"):
+        embedded.convert({"wte.weight": table}, reverse=True, like=like, config=config)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32", "keep"])
+def test_reverse_lists_a_narrowing_and_dtype_overrides_it(run_cli, tmp_path, dtype):
+    trained, steps = np.float32([[1 + 2**-20, 2]]), np.arange(2)
+    restride.prepare({"w": trained, "steps": steps}, tmp_path / "like", config={"dtype": "float32"}, dtype="float16")
+    restride.prepare({"w": trained, "steps": steps}, tmp_path / "trained.safetensors")
+    paths = tmp_path / "trained.safetensors", tmp_path / "back"
+    result = run_cli(
+        "prepare", *paths, "--reverse", "--like", tmp_path / "like", *(["--dtype", dtype] if dtype else [])
+    )
+    expected = trained if dtype else trained.astype(np.float16)
+    assert_same(restride.load(tmp_path / "back"), {"w": expected, "steps": steps})
+    assert json.loads((tmp_path / "back/config.json").read_text()) == {"dtype": expected.dtype.name}
+    assert ("narrower dtype (w)" in result.stdout) == (dtype is None)

@@ -20,7 +20,7 @@ from restride.cli.options import (
     parse_size,
 )
 from restride.cli.output import counted, print_json, print_text, progress_bar
-from restride.errors import Error, printable, warn
+from restride.errors import Error, printable
 from restride.reasons import Reason
 
 
@@ -65,8 +65,6 @@ def prepare(
     sources, output = paths[:-1], paths[-1]
     if not output and not dry_run:
         raise typer.BadParameter("name the output, or pass --dry-run.", param_hint="OUTPUT")
-    if reverse and keywords["dtype"]:
-        warn("with --reverse, the result has the dtypes of --like, whatever --dtype says.")
     with open_client(server) as client, progress_bar("Preparing") as report, _naming_output(output, reverse):
         manifest = client.prepare(
             sources if more else source,

@@ -1,21 +1,21 @@
 """Runs a tensor map backwards."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from restride.errors import InputError
-from restride.mapping.boxes import Box, Boxes, chained, inverses, run, without
+from restride.mapping.boxes import Box, Boxes, chained, in_place, inverses, run, without
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
 from restride.mapping.validate import describe_losses, is_read_once, losses, padding_of, readers
 from restride.reasons import Reason
 from restride.tensors import casts
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import TensorSpec
-from restride.tensors.ties import Ties
+from restride.tensors.ties import Ties, ties_of, untied
 
 
 def invert(tensor_map: TensorMap, ties: Ties | None = None) -> TensorMap:
@@ -36,11 +36,14 @@ def invert(tensor_map: TensorMap, ties: Ties | None = None) -> TensorMap:
     return inverse._replace(inputs=inputs)
 
 
-def invert_with_originals(tensor_map: TensorMap) -> TensorMap:
+def invert_with_originals(tensor_map: TensorMap, unread: Mapping[int, Boxes] = {}) -> TensorMap:
     """The map from the outputs, followed by the original inputs, to the inputs.
 
     An original supplies only the elements that no output has. Where several outputs have an element, the one that holds
     it most exactly supplies it, and the others are checked as its replicas. The outputs' padding is discarded.
+
+    `unread` may guess which elements of an input no output has. A guess is checked, and spares a search for them that
+    can take the square of the number of boxes.
     """
     outputs, reading = tensor_map.outputs, readers(tensor_map)
     undone = cache(_undone)  # Layers that are alike share their boxes.
@@ -50,7 +53,10 @@ def invert_with_originals(tensor_map: TensorMap) -> TensorMap:
         padding, reads = padding_of(source), reading.get(index, [])
         reads.sort(key=partial(_fitness, source.spec.dtype, outputs), reverse=True)
         supplied, replicas, missing = undone(
-            source.spec, tuple(part.boxes for part in padding), tuple(boxes for _, boxes in reads)
+            source.spec,
+            tuple(part.boxes for part in padding),
+            tuple(boxes for _, boxes in reads),
+            unread.get(index, ()),
         )
         for read, supplier, same in replicas:
             checks[reads[read][0]].append(Part(reads[supplier][0], same))
@@ -77,9 +83,12 @@ def _fitness(dtype: DType, outputs: Sequence[Output], read: tuple[int, Boxes]) -
     return casts.is_exact(dtype, own), own.width_bytes, _elements(read[1])
 
 
-def _undone(source: TensorSpec, padding: tuple[Boxes, ...], reads: tuple[Boxes, ...]) -> _Undone:
-    if is_read_once(source, padding, reads):
-        return _Undone(list(enumerate(map(inverses, reads))), (), ())
+def _undone(source: TensorSpec, padding: tuple[Boxes, ...], reads: tuple[Boxes, ...], unread: Boxes) -> _Undone:
+    ties = ties_of(reads)
+    distinct = untied(ties)
+    if is_read_once(source, (*padding, unread), tuple(reads[read] for read in distinct)):
+        copies = [(read, first, in_place(reads[read])) for read, first in enumerate(ties) if first != read]
+        return _Undone([(read, inverses(reads[read])) for read in distinct], copies, unread)
     supplied, replicas = list[tuple[int, Boxes]](), []
     starts, stops = np.zeros((2, len(reads)), np.int64)
     for read, boxes in enumerate(reads):

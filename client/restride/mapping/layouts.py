@@ -25,7 +25,7 @@ from restride.tensors.views import contiguous_strides
 Digits = Mapping[str, Box]
 """For each letter, a box from its indices, with those of padding, to their distances in elements."""
 
-_LONE_INDEX = Box((), 0, (), 0, ())
+LONE_INDEX = Box((), 0, (), 0, ())
 
 
 class Padding(NamedTuple):
@@ -57,7 +57,7 @@ def moves(source: Digits, target: Digits, indices: Mapping[str, Boxes]) -> Boxes
         return ()
     factors, partial_blocks = [], 1
     for letter, boxes in indices.items():
-        before, after = source.get(letter, _LONE_INDEX), target.get(letter, _LONE_INDEX)
+        before, after = source.get(letter, LONE_INDEX), target.get(letter, LONE_INDEX)
         read = chained(inverses([before]), boxes)
         partial_blocks *= -(-max(len(read), len(chained(boxes, [after]))) // len(boxes))
         factors.append(chained(read, [after]))

@@ -60,6 +60,10 @@ def plan_conversion(
     if given.reverse:
         _check_reversible(message, options.like, into)
         shards = given.source if isinstance(given.source, list | tuple) else [given.source]
+        if len({shard.version for shard in shards if isinstance(shard, dict) and hasattr(shard, "version")}) > 1:
+            raise InputError(
+                Reason.SHARDS_MISMATCH, "the shards were fetched from different versions. Use one for all."
+            )
         sources = [open_source(session, shard, key=given.key) for shard in shards]
         model = open_model(into.given if options.like is None and into else options.like, None, prefer_unprepared=False)
         with error_context(options.recipe_title):

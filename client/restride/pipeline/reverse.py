@@ -1,12 +1,14 @@
 """Runs a recipe backwards: plans it forwards from the original model, for each rank, and inverts that map."""
 
-import os
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 
 from restride.errors import InputError, error_context, sanitize, warn
 from restride.formats.source import Source, StoredTensor
-from restride.manifest.marks import SHARD_KEY
 from restride.manifest.write import Plan
 from restride.mapping.boxes import Boxes, are_same
 from restride.mapping.interfaces import Conversion
@@ -14,11 +16,14 @@ from restride.mapping.invert import invert_with_originals
 from restride.mapping.tensor_map import Output, TensorMap, keeps_tensors, with_dtype
 from restride.pipeline.describe import Description, describe, plan_model
 from restride.pipeline.evidence import evidence_of
+from restride.pipeline.shards import check_belong_together
 from restride.pipeline.targets import TargetTensor, check_same, target_of
 from restride.reasons import Reason
 from restride.recipes.casting import check_not_quantized
+from restride.recipes.config import parse_config_json, stating_dtype
 from restride.recipes.matching import dropped_names
 from restride.recipes.quantized.layers import quantized_layers
+from restride.recipes.rules import KEEP_DTYPE
 from restride.tensors import casts, layout
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import spec_of
@@ -27,6 +32,8 @@ from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.v1.recipe_pb2 import Recipe
 
 _NAMED_SOURCES = 3
+_TABLE = re.compile(r"embed|(^|\.)(wte|shared|lm_head|output|proj_out|decoder|head)\.weight$")
+_MOST_TABLES = 32
 
 
 def plan_backwards(
@@ -34,14 +41,17 @@ def plan_backwards(
 ) -> tuple[Conversion, Manifest]:
     """Makes the original model `like` with the values of `shards`. `dtypes` are those of its destinations, if any.
 
-    The result is a model in its own right, so its manifest stores no conversion.
+    The result is a model in its own right, so its manifest stores no conversion, but for the casts that lose precision.
     """
-    _check_belong_together(shards)
+    check_belong_together(shards)
+    like = _with_tied_head(like)
     original = describe(like, evidence_of(like) if options.recipe.preset else None)
     outputs: list[Output] = []
     given: list[tuple[int, StoredTensor]] = []
     for rank, shard in enumerate(shards):
-        forwards, manifest, _ = _plan_forwards(original, options, rank, len(shards))
+        forwards, manifest, warnings = _plan_forwards(original, options, rank, len(shards))
+        for warning in warnings if rank == 0 else ():
+            warn(warning)
         with error_context(shard.title or (f"shard {rank}" if len(shards) > 1 else "the source")):
             pairs = _paired(forwards, _without_extras(shard, forwards, options.recipe), len(shards))
             _check_made_by(shard, forwards, [entry.layout for entry in manifest.tensors])
@@ -49,13 +59,15 @@ def plan_backwards(
             name = f"{output.name} of rank {rank}" if len(shards) > 1 else output.name
             outputs.append(with_dtype(output, tensor.dtype)._replace(name=name))
             given.append((rank, tensor))
-    inverse = invert_with_originals(TensorMap(forwards.inputs, outputs, forwards.overflow))
+    inverse = invert_with_originals(TensorMap(forwards.inputs, outputs, forwards.overflow), _cut_off(original, options))
     inputs = list(inverse.inputs)
     for index, tied_to in enumerate(ties_of((rank, tensor.tied_to or tensor.name) for rank, tensor in given)):
         if tied_to != index:
             inputs[index] = inputs[index]._replace(tied_to=tied_to)
     results = _following_ties(forwards, inverse.outputs, len(given))
-    inverse = inverse._replace(inputs=inputs, outputs=[_cast(result, dtypes.get(result.name)) for result in results])
+    inverse = inverse._replace(inputs=inputs, outputs=results)
+    dtypes = {**_result_dtypes(original, inverse, options), **dtypes}
+    inverse = inverse._replace(outputs=[_cast(result, dtypes.get(result.name)) for result in results])
     _check_can_run(inverse, len(given), like)
     _check_not_quantized(inverse, original)
     stored = [*(tensor for _, tensor in given), *like.tensors]
@@ -65,27 +77,90 @@ def plan_backwards(
 def _plan_forwards(original: Description, options: PackOptions, rank: int, world: int) -> Plan:
     own = PackOptions()
     own.CopyFrom(options)
+    own.ClearField("dtype")
     if world > 1:
         own.shard.rank, own.shard.world = rank, world
-    plan = plan_model(original, own)
-    for warning in plan.warnings if rank == 0 else ():
-        warn(warning)
-    return plan
+    return plan_model(original, own)
+
+
+def _cut_off(original: Description, options: PackOptions) -> dict[int, Boxes]:
+    """What `resize` leaves of each tensor. `order` and `shard` don't change that, and without them it has few boxes."""
+    if not any(rule.order for rule in options.recipe.rules) or not any(rule.resize for rule in options.recipe.rules):
+        return {}
+    plain = PackOptions()
+    plain.CopyFrom(options)
+    for rule in plain.recipe.rules:
+        rule.ClearField("order")
+    with suppress(InputError):
+        forwards = plan_model(original, plain).tensor_map
+        parts = (part for result in invert_with_originals(forwards).outputs for part in result.parts)
+        count = len(forwards.outputs)
+        return {source - count: boxes for source, boxes in parts if isinstance(source, int) and source >= count}
+    return {}
+
+
+def _with_tied_head(like: Source) -> Source:
+    """A file cannot tie tensors. So a model whose config ties its head may store the embedding again for it."""
+    tables = [tensor for tensor in like.tensors if len(tensor.shape) == 2 and _TABLE.search(tensor.name)]
+    if len(tables) < 2 or not like.config_json:
+        return like
+    config = parse_config_json(like.config_json)
+    if any(
+        isinstance(own, dict) and own.get("tie_word_embeddings") is False for own in (config, config.get("text_config"))
+    ):
+        return like
+    firsts: dict[str, str] = {}
+    for first, second in combinations((table for table in tables[:_MOST_TABLES] if not table.tied_to), 2):
+        if second.name not in firsts and first.name not in firsts and _are_equal(first, second):
+            firsts[second.name] = first.name
+    tensors = [own._replace(tied_to=firsts.get(own.tied_to or own.name, own.tied_to)) for own in like.tensors]
+    return replace(like, tensors=tensors)
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    if (first.dtype, first.shape, first.quantization) != (second.dtype, second.shape, second.quantization):
+        return False
+    with suppress(InputError):  # `like` need not have data.
+        rows = zip(first.open().read(), second.open().read(), strict=True)
+        return first.dtype.block_elements == 1 and all(own.tobytes() == other.tobytes() for own, other in rows)
+    return False
+
+
+def _result_dtypes(original: Description, inverse: TensorMap, options: PackOptions) -> dict[str, DType]:
+    """What `dtype` makes of the original's tensors. "keep" keeps the dtypes of the values that come back."""
+    if not options.dtype:
+        return {}
+    wanted = PackOptions(dtype="float64" if options.dtype == KEEP_DTYPE else options.dtype)
+    outputs = plan_model(original._replace(evidence=None), wanted).tensor_map.outputs
+    if options.dtype != KEEP_DTYPE:
+        return {output.name: output.spec.dtype for output in outputs}
+    castable = {output.name for output in outputs if output.spec.dtype.name == "float64"}
+    return {result.name: _dtype_given(inverse, result) for result in inverse.outputs if result.name in castable}
+
+
+def _dtype_given(inverse: TensorMap, result: Output) -> DType:
+    """The widest of those that its values come in."""
+    found = (inverse.inputs[source].spec.dtype for source in result.sources)
+    return max(found, key=lambda dtype: dtype.width_bytes, default=result.spec.dtype)
 
 
 def _manifest(
     inverse: TensorMap, like: Source, given: Sequence[tuple[int, StoredTensor]], options: PackOptions
 ) -> Manifest:
-    results = inverse.outputs
-    tensors = [
-        tensor._replace(dtype=results[index].spec.dtype, tied_to=None if tied_to == index else results[tied_to].name)
-        for index, (tensor, tied_to) in enumerate(zip(like.tensors, inverse.ties(), strict=True))
-    ]
-    placing = PackOptions()
+    results, placing, elements = inverse.outputs, PackOptions(), Counter[str]()
     placing.CopyFrom(options)
     for field in ("recipe", "dtype", "overflow"):
         placing.ClearField(field)
-    model = Source(tensors, like.graph, like.config_json, metadata=like.metadata)
+    tensors = []
+    for index, (tensor, result, tied_to) in enumerate(zip(like.tensors, results, inverse.ties(), strict=True)):
+        dtype, found = result.spec.dtype, _dtype_given(inverse, result)
+        if casts.is_wide_float(dtype):
+            elements[dtype.name] += result.spec.elements
+        if casts.is_wide_float(found) and not casts.is_exact(found, dtype):
+            placing.dtypes[result.name], dtype = dtype.code, found
+        tensors.append(tensor._replace(dtype=dtype, tied_to=None if tied_to == index else results[tied_to].name))
+    stated = max(elements, key=elements.__getitem__, default="") if options.dtype else ""
+    model = Source(tensors, like.graph, stating_dtype(like.config_json, stated), metadata=like.metadata)
     manifest = plan_model(describe(model), placing).manifest
     for entry, result in zip(manifest.tensors, results, strict=True):
         entry.reason = _origin(result, given)
@@ -175,33 +250,6 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join([*map(sanitize, names[:_NAMED_SOURCES]), *(["..."] if len(names) > _NAMED_SOURCES else [])])
 
 
-def _check_belong_together(shards: Sequence[Source]) -> None:
-    """Prepared shards say which rank they are, and of which model."""
-    if not shards:
-        raise InputError(Reason.MISSING_SHARD, "the list of shards is empty.")
-    first, paths = None, set()
-    for rank, source in enumerate(shards):
-        title, path, manifest = source.title, source.path, source.manifest
-        if path and os.path.realpath(path) in paths:
-            raise InputError(Reason.SHARDS_MISMATCH, f"{sanitize(title)} is given twice. Give every rank once.")
-        paths.add(path and os.path.realpath(path))
-        own_rank, _, world = source.metadata.get(SHARD_KEY, "").partition("/")
-        if not (world.isdecimal() and len(world) < 20):
-            continue
-        own = f"{sanitize(title)} is rank {sanitize(own_rank)} of {world}"
-        if int(world) != len(shards):
-            reason = Reason.MISSING_SHARD if int(world) > len(shards) else Reason.SHARDS_MISMATCH
-            raise InputError(reason, f"{own}, but the list has {len(shards)}. Give every rank once, in rank order.")
-        if own_rank != str(rank):
-            raise InputError(Reason.SHARDS_MISMATCH, f"{own}, but it stands in place {rank}. Give them in rank order.")
-        if manifest and manifest.HasField("shard"):
-            first = first or manifest
-            if (manifest.sources, manifest.file.config_json) != (first.sources, first.file.config_json):
-                raise InputError(Reason.SHARDS_MISMATCH, f"{own} of another model than the shards before it.")
-            if _steps(manifest) != _steps(first):
-                raise InputError(Reason.SHARDS_MISMATCH, f"{own}, but from another recipe than the shards before it.")
-
-
 def _check_made_by(source: Source, forwards: TensorMap, layouts: Sequence[str]) -> None:
     """Refuses to invert `forwards`, whose outputs have these layouts, on a file that was made in another way."""
     if source.made_by is None:
@@ -244,7 +292,3 @@ def _made_otherwise(recorded: TensorMap, forwards: TensorMap) -> Iterator[str]:
             was, would_be = reads(recorded, made[output.name]), reads(forwards, output)
             if was.keys() != would_be.keys() or not all(are_same(was[name], would_be[name]) for name in was):
                 yield output.name
-
-
-def _steps(manifest: Manifest) -> dict[str, tuple[str, str]]:
-    return {entry.name: (entry.layout, entry.steps) for entry in manifest.tensors}

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restride.errors import InputError, error_context, sanitize
+from restride import limits
+from restride.errors import InputError, error_context, prefixed, sanitize
 from restride.mapping.layouts import Padding, block_padding
-from restride.mapping.tensor_map import Output, Part, bounded, whole
+from restride.mapping.tensor_map import Output, Part, bounded, too_many_pieces, whole
 from restride.reasons import Reason
 from restride.recipes.selections import Selection, parts_of
 from restride.recipes.steps import Member, Steps, check_total, check_unit_letters, select
@@ -159,9 +160,11 @@ def _moved(steps: Steps, sources: Sequence[_Member], stack_length: int) -> Arran
     lettered, rest = _on_first_axis(steps, sources) if steps.on_first_axis else (steps, None)
     before, after = _layouts(lettered)
     members = [Member(at, source.name, _sizes(lettered, source, rest)) for at, source in enumerate(sources)]
-    selections = list(
-        select(lettered, [members[at : at + stack_length] for at in range(0, len(members), stack_length)])
-    )
+    selections, spare_boxes = list[Selection](), 0
+    for selection in select(lettered, [members[at : at + stack_length] for at in range(0, len(members), stack_length)]):
+        selections.append(selection)
+        if (spare_boxes := spare_boxes + max(selection.spare_boxes, 0)) > limits.MAP_PIECES.most:
+            raise prefixed(first.name, too_many_pieces(len(selections), limits.MAP_PIECES.most))
     padding = _padding(quantization, first.spec)
 
     def output(selection: Selection) -> Output:

@@ -1,7 +1,7 @@
 """Tensors in the making: which indices of which sources lie where, one letter at a time.
 
 Every step of a rule or a preset acts on one letter, so a selection keeps each source's indices for each letter, as
-ranges. Two operations then give all the steps. `take` cuts a run out of a letter, which splits, unstacks and shards.
+ranges. Two operations then give all the steps. `cut` takes runs out of a letter, which splits, unstacks and shards.
 `concatenate` lays selections end to end, which joins and stacks. A change of layout alone selects every index.
 
 For example, let `q` have H = 4 heads and `k` have 2. Rank 1 of 2 takes heads 2 to 3 of `q` and head 1 of `k`, and
@@ -9,11 +9,14 @@ concatenates them. The result has H = 3, and two pieces: `q` with H = [range(2, 
 H = [range(1, 2)] at offset 2. An index past the end of its source stands for padding.
 """
 
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from restride.mapping.boxes import Box, Boxes, run, simplified
-from restride.mapping.layouts import Padding, block_padding, digits_of, fills, moves
+from restride.mapping.layouts import LONE_INDEX, Padding, block_padding, digits_of, fills, moves
 from restride.mapping.tensor_map import Part
 from restride.tensors.layout import Layout
 
@@ -37,6 +40,11 @@ class Selection(NamedTuple):
     def size(self, letter: str) -> int:
         return self.sizes.get(letter, 1)
 
+    @property
+    def spare_boxes(self) -> int:
+        """How many boxes it will need at least, beyond the 16 for each part that any model may have."""
+        return sum(math.prod(map(len, piece.indices.values())) - 16 for piece in self.pieces)
+
 
 def as_ranges(indices: Sequence[int]) -> Indices:
     """Different indices, as the longest ranges from left to right."""
@@ -51,18 +59,23 @@ def as_ranges(indices: Sequence[int]) -> Indices:
     return ranges
 
 
-def take(selection: Selection, letter: str, begin: int, end: int) -> Selection:
-    pieces = []
+def cut(selection: Selection, letter: str, edges: Sequence[int]) -> list[Selection]:
+    """The runs of a letter between each two neighbouring edges, which ascend. It passes over the indices only once."""
+    runs: list[list[Piece]] = [[] for _ in edges[1:]]
     for piece in selection.pieces:
         offset = at = piece.offsets.get(letter, 0)
-        kept: list[range] = []
-        for each in piece.indices.get(letter, _UNIT):
-            kept += filter(None, [each[max(begin - at, 0) : max(end - at, 0)]])
-            at += len(each)
-        if kept:
-            indices, offsets = {**piece.indices, letter: kept}, {**piece.offsets, letter: max(offset - begin, 0)}
-            pieces.append(piece._replace(indices=indices, offsets=offsets))
-    return Selection({**selection.sizes, letter: end - begin}, pieces)
+        kept: dict[int, list[range]] = {}
+        for indices in piece.indices.get(letter, _UNIT):
+            first, stop = max(bisect_right(edges, at) - 1, 0), min(bisect_left(edges, at + len(indices)), len(runs))
+            for number in range(first, stop):
+                if inside := indices[max(edges[number] - at, 0) : edges[number + 1] - at]:
+                    kept.setdefault(number, []).append(inside)
+            at += len(indices)
+        for number, own in kept.items():
+            offsets = {**piece.offsets, letter: max(offset - edges[number], 0)}
+            runs[number].append(piece._replace(indices={**piece.indices, letter: own}, offsets=offsets))
+    lengths = (end - begin for begin, end in pairwise(edges))
+    return [Selection({**selection.sizes, letter: length}, own) for length, own in zip(lengths, runs, strict=True)]
 
 
 def concatenate(selections: Sequence[Selection], letter: str) -> Selection:
@@ -87,7 +100,8 @@ def parts_of(selection: Selection, source: Layout, target: Layout, padding: Padd
         yield Part(piece.source, moves(digits_of(source, piece.source_sizes), after, data))
         if any(gaps.values()):
             places = {letter: tuple(place for box in boxes for place in _place(box)) for letter, boxes in data.items()}
-            yield from fills(after, places, gaps, padding, zero)
+            # A letter that the target lacks has one index, which may be padding too.
+            yield from fills({**dict.fromkeys(places, LONE_INDEX), **after}, places, gaps, padding, zero)
     yield from block_padding(target, sizes, padding, zero)
 
 

@@ -1,13 +1,13 @@
 """What a rule or a preset does to its tensors: resize, order, flip; stack or unstack; join or split, with shard."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
 from restride.recipes.growth import check_growth
-from restride.recipes.selections import Indices, Piece, Selection, concatenate, take
+from restride.recipes.selections import Indices, Piece, Selection, concatenate, cut
 from restride.tensors import layout
 from restride.tensors.layout import Layout, letters_in
 from restride.v1.recipe_pb2 import Transform
@@ -86,8 +86,7 @@ def select(steps: Steps, members: Sequence[Sequence[Member]]) -> Iterator[Select
         whole = _concatenated(parts, steps.join, firsts)
         if steps.unstack or steps.split:
             check_growth(whole.size(steps.unstack) * steps.split_count)
-        for index in range(whole.size(steps.unstack)):
-            selection = take(whole, steps.unstack, index, index + 1) if steps.unstack else whole
+        for selection in cut(whole, steps.unstack, range(whole.size(steps.unstack) + 1)) if steps.unstack else [whole]:
             yield from [selection] if is_divided else _divided(steps, selection)
 
 
@@ -142,7 +141,7 @@ def _divided(steps: Steps, whole: Selection) -> list[Selection]:
         raise InputError(
             Reason.SHAPE_MISMATCH, f"{fault}, but {letter} has {total} indices. Give their sizes in parts."
         )
-    parts = [_shard(steps, take(whole, letter, *ends)) for ends in pairwise([0, *accumulate(sizes)])]
+    parts = [_shard(steps, part) for part in cut(whole, letter, [0, *accumulate(sizes)])]
     return parts if steps.split else [concatenate(parts, letter)]
 
 
@@ -152,9 +151,9 @@ def _shard(steps: Steps, selection: Selection, part: str = "") -> Selection:
         return selection
     size = selection.size(letter)
     if size % world == 0:
-        return take(selection, letter, rank * size // world, (rank + 1) * size // world)
+        return cut(selection, letter, (rank * size // world, (rank + 1) * size // world))[0]
     if world % size == 0 and steps.replicate:
-        return take(selection, letter, index := rank // (world // size), index + 1)
+        return cut(selection, letter, (index := rank // (world // size), index + 1))[0]
     advice = f"Use a number of ranks that divides {size}, or "
     advice += "add replicate = true" if world % size == 0 else "pad the axis with resize"
     where = f" in {sanitize(part)}" if part else ""

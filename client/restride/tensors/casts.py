@@ -94,8 +94,9 @@ def overflowed(subject: str, target: str, *, is_scaled: bool = False) -> InputEr
     limit = f"{target}, which ends at {largest_value(target):.5g}"
     if is_scaled and target != "float32":
         limit += ", or for the float32 in which scale and shift are computed"
+    value = "an infinity or a finite value" if target == "float8_e4m3fn" else "a finite value"
     return InputError(
         Reason.CAST_OVERFLOW,
-        f"{sanitize(subject) or 'the tensor'} has a finite value that is too large for {limit}. Choose a wider dtype, "
+        f"{sanitize(subject) or 'the tensor'} has {value} that is too large for {limit}. Choose a wider dtype, "
         'or set overflow to "saturate" to clamp it, or to "ieee".',
     )

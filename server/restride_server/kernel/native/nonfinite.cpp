@@ -25,7 +25,8 @@ bool cast_nonfinite(const Cast& cast, const Byte* from, float value, Byte* to) {
   const Format &source = kFormats[cast.source], &target = kFormats[cast.target];
   Code bits = 0;
   std::memcpy(&bits, from, source.width_bytes);
-  const bool overflows = cast.source >= kTargetCount || (bits & ~sign_bit(source)) <= source.largest_code;
+  const bool is_finite = cast.source >= kTargetCount || (bits & ~sign_bit(source)) <= source.largest_code;
+  const bool overflows = is_finite || (std::isinf(value) && !target.has_infinity);
 
   Code code = target.largest_code + 1;
   if (std::isnan(value)) {

@@ -1,0 +1,108 @@
+"""Tells whether shards belong together: whether they are all the ranks of one model, in their order."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+import xxhash
+
+from restride.errors import InputError, sanitize
+from restride.formats.source import Source
+from restride.io.memory_map import read_ahead
+from restride.manifest.marks import SHARD_KEY
+from restride.mapping.boxes import run
+from restride.mapping.interfaces import Conversion, Reader
+from restride.mapping.windows import ArrayReader, gather, windows
+from restride.reasons import Reason
+from restride.recipes.matching import dropped_names
+from restride.tensors.spec import TensorSpec
+from restride.v1.pack_pb2 import Manifest
+from restride.v1.recipe_pb2 import Recipe
+
+FINGERPRINT_KEY = "restride.shard_of"
+"""In the metadata of a shard. It is equal for the shards of one model."""
+_SAMPLES, _SAMPLE_ELEMENTS = 4, 1024
+_NUMBER = re.compile(r"([0-9]{1,18})")
+
+
+def mark_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> None:
+    """Gives the manifest of a shard the fingerprint of its whole model's values.
+
+    A digest of all of them would have each rank read the whole model. Training changes values throughout a tensor, so
+    a few runs of each tell two versions apart.
+    """
+    if not manifest.shard.world:
+        return
+    inputs, digest = conversion.tensor_map.inputs, xxhash.xxh3_64()
+    dropped = dropped_names(recipe, [source.name for source in inputs])
+    for index, source in enumerate(inputs):
+        if source.tied_to is None and source.name not in dropped:
+            with suppress(InputError):  # If this rank needs the tensor, the run refuses it.
+                digest.update(_sample(conversion.open(index), source.spec.addressable()))
+    manifest.file.metadata[FINGERPRINT_KEY] = digest.hexdigest()
+
+
+def _sample(reader: Reader, spec: TensorSpec) -> bytes:
+    length = min(spec.length, _SAMPLE_ELEMENTS)
+    begins = sorted({(spec.length - length) * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
+    boxes = tuple(box for number, begin in enumerate(begins) for box in run(begin, number * length, length))
+    if isinstance(reader, ArrayReader) and reader.strides_elements is None and spec.length > _SAMPLES * length:
+        for window, _ in windows(reader, boxes):
+            read_ahead(reader.read(window))
+    return gather(reader, boxes, np.empty(len(begins) * length, spec.dtype.carrier)).tobytes()
+
+
+def check_belong_together(shards: Sequence[Source]) -> None:
+    """Shards that Restride made say which rank they are, and of which model. Of others, only the paths can tell."""
+    if not shards:
+        raise InputError(Reason.MISSING_SHARD, "the list of shards is empty.")
+    first, paths, fingerprints = None, set(), set()
+    for rank, source in enumerate(shards):
+        title, path, manifest = sanitize(source.title or "a shard in memory"), source.path, source.manifest
+        if path and os.path.realpath(path) in paths:
+            raise _mismatch(f"{title} is given twice. Give every rank once.")
+        paths.add(path and os.path.realpath(path))
+        own_rank, _, world = source.metadata.get(SHARD_KEY, "").partition("/")
+        if not (world.isdecimal() and len(world) < 20):
+            continue
+        own = f"{title} is rank {sanitize(own_rank)} of {world}"
+        if int(world) != len(shards):
+            reason = Reason.MISSING_SHARD if int(world) > len(shards) else Reason.SHARDS_MISMATCH
+            raise InputError(reason, f"{own}, but the list has {len(shards)}. Give every rank once, in rank order.")
+        if own_rank != str(rank):
+            raise _mismatch(f"{own}, but it stands in place {rank}. Give them in rank order.")
+        if manifest and manifest.HasField("shard"):
+            first = first or manifest
+            if (manifest.sources, manifest.file.config_json) != (first.sources, first.file.config_json):
+                raise _mismatch(f"{own} of another model than the shards before it.")
+            if _steps(manifest) != _steps(first):
+                raise _mismatch(f"{own}, but from another recipe than the shards before it.")
+        fingerprints.add(source.metadata.get(FINGERPRINT_KEY))
+        if len(fingerprints - {None}) > 1:
+            raise _mismatch(f"{own} of a model with other values than the shards before it. Use one version for all.")
+    if not all(SHARD_KEY in source.metadata for source in shards):
+        _check_ascending([source.title for source in shards])
+
+
+def _check_ascending(titles: Sequence[str]) -> None:
+    """A shell sorts names as text, and so puts rank10 before rank2."""
+    pieces = [_NUMBER.split(title) for title in titles]
+    if len({tuple(own[::2]) for own in pieces}) == 1 and len(pieces[0]) > 1:
+        numbered = [([*map(int, own[1::2])], title) for own, title in zip(pieces, titles, strict=True)]
+        for (earlier, before), (later, after) in pairwise(numbered):
+            if later <= earlier:
+                raise _mismatch(
+                    f"{sanitize(before)} stands before {sanitize(after)}, so the shards are not in the order of their "
+                    "numbers. Give them in rank order, as in rank{0..11}.pt."
+                )
+
+
+def _steps(manifest: Manifest) -> dict[str, tuple[str, str]]:
+    return {entry.name: (entry.layout, entry.steps) for entry in manifest.tensors}
+
+
+def _mismatch(message: str) -> InputError:
+    return InputError(Reason.SHARDS_MISMATCH, message)
