@@ -25,6 +25,7 @@ def _value(name: str, dtype: str, *shape: int | str) -> dict[str, object]:
 
 
 _CHANGE = {"source_layout": "OIHW", "target_layout": "OHWI2i", "sizes": {"O": 2, "I": 3, "H": 2, "W": 2}, "flip": ["H"]}
+_ASSUMING = {"require_json": '{"a.b": ["unset", 2]}', "config_json": '{"n": "{c | a.b * 2 | 1e-6}"}'}
 _NAMED = [
     {"name": "conv.weight", "tensor": _tensor(2, 3, 2, 2)},
     {"name": "conv.bias", "tensor": _tensor(2)},
@@ -105,6 +106,7 @@ VALID = [
         {"split_flat": {**_PARTS, "flat": _tensor(9)}},
         {"plan_pack": {"tensors": _NAMED, "options": {"recipe": {"preset": "channels-last"}, "config_json": "{}"}}},
         {"pack": {"tensors": _NAMED, "options": {"recipe": {"rules": [{"match": "conv.w*", "transform": _CHANGE}]}}}},
+        {"plan_pack": {"tensors": _NAMED, "options": {"recipe": _ASSUMING, "config_json": '{"a": {"b": 2}}'}}},
         {"pack": {"tensors": _NAMED[:2], "manifest": _MANIFEST}},
         {"split": {"manifest": _MANIFEST, "buckets": [_tensor(34)]}},
         {"apply_map": _MAP},

@@ -113,6 +113,7 @@ class Reason(StrEnum):
     READ_FAILED = auto()
     REPLICAS_DIFFER = auto()
     REQUEST_TOO_LARGE = auto()
+    REQUIREMENT_NOT_MET = auto()
     RESERVED_NAME = auto()
     RESPONSE_TOO_LARGE = auto()
     ROLE_UNDECIDED = auto()

@@ -73,7 +73,9 @@ def test_numbered_layers_of_other_shapes_get_rows_of_their_own(run_cli, tmp_path
 
 def test_a_setting_at_the_end_of_a_recipe_is_not_swallowed_silently(run_cli, arguments):
     arguments[-1].write_text(RECIPE + '[config]\nmodel_type = "mine"\ndtype = "float16"\n')
-    assert "dtype stands in [config]" in run_cli(*arguments, "--dry-run").stderr
+    outcome = run_cli(*arguments, "--dry-run")
+    assert outcome.exit_code
+    assert "dtype stands in [config]" in outcome.stderr
 
 
 def test_a_shard_that_was_taken_for_the_output_is_named(run_cli, tmp_path):

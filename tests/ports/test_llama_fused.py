@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Phi3Config, Phi3ForCausalLM, Phi3Model
 
 import restride
-from tests.ports.checkpoints import assert_close, load_strictly, perturbed, read_weights, real, write_weights
+from tests.ports.checkpoints import assert_close, load_strictly, perturbed, real, write_weights
 from tests.ports.llamas import SMOLLM2, TOKENS, logits_of, save_llama, stored_frequencies
 
 RECIPE = "llama-fused"
@@ -18,11 +18,12 @@ def original(request, download, tmp_path):
     return download(SMOLLM2) if request.param == SMOLLM2 else save_llama(request.param, tmp_path / "original")
 
 
-def prepare_ranks(prepare, original, world):
-    return [prepare(RECIPE, original, "--shard", f"{rank}/{world}") for rank in range(world)]
+def ranks_of(client, original, world):
+    """As tensors, since no folder can hold the members that have biases."""
+    return [client.convert(original, recipe=RECIPE, shard=(rank, world), framework="torch") for rank in range(world)]
 
 
-def load_rank(folder, whole, world):
+def load_rank(weights, whole, world):
     """A Phi-3 model of one rank's size. `whole` is the config of the original."""
     same = ("hidden_size", "num_hidden_layers", "rms_norm_eps", "rope_parameters", "tie_word_embeddings")
     divided = ("vocab_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -32,7 +33,7 @@ def load_rank(folder, whole, world):
         head_dim=getattr(whole, "head_dim", whole.hidden_size // whole.num_attention_heads),
         pad_token_id=None,
     )
-    model, weights = Phi3ForCausalLM(config).eval(), read_weights(folder)
+    model = Phi3ForCausalLM(config).eval()
     # Phi-3 builds its linear layers without biases, but they use one if they are given it.
     for name in (name for name in weights if name.endswith(".bias")):
         layer = model.get_submodule(name.removesuffix(".bias"))
@@ -67,9 +68,9 @@ def test_transformers_loads_the_folder_as_phi3_with_equal_logits(prepare, origin
 
 
 @pytest.mark.parametrize("original", MEMBERS, indirect=True)
-def test_three_ranks_summed_give_equal_logits(prepare, original):
+def test_three_ranks_summed_give_equal_logits(embedded, original):
     whole = AutoConfig.from_pretrained(original)
-    ranks = [load_rank(folder, whole, 3) for folder in prepare_ranks(prepare, original, 3)]
+    ranks = [load_rank(weights, whole, 3) for weights in ranks_of(embedded, original, 3)]
     assert_close(tensor_parallel_logits(ranks), logits_of(original))
 
 
@@ -90,9 +91,9 @@ def test_more_ranks_than_query_heads_are_refused(embedded, original):
 
 @pytest.mark.parametrize("world", [1, 3])
 @pytest.mark.parametrize("original", MEMBERS, indirect=True)
-def test_trained_weights_go_back(prepare, assert_reverses, original, world, tmp_path):
+def test_trained_weights_go_back(embedded, assert_reverses, original, world, tmp_path):
     files = [
-        write_weights(tmp_path / f"rank{rank}.safetensors", perturbed(read_weights(folder)))
-        for rank, folder in enumerate(prepare_ranks(prepare, original, world))
+        write_weights(tmp_path / f"rank{rank}.safetensors", perturbed(weights))
+        for rank, weights in enumerate(ranks_of(embedded, original, world))
     ]
     assert_reverses(RECIPE, files, original, dropped=stored_frequencies(original))

@@ -1,9 +1,10 @@
 """Decides the dtype of each output: that of its destination, else its rule's, else the model's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 from restride.errors import InputError
-from restride.mapping.tensor_map import Output
+from restride.mapping.tensor_map import Input, Output
 from restride.reasons import Reason
 from restride.recipes.quantized.layers import QuantizedLayer
 from restride.recipes.rules import KEEP_DTYPE
@@ -11,9 +12,15 @@ from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import PackOptions
 
+SPARED = "kept in {}, which this 16-bit model chose for a vector"
+
 
 class Casting:
-    def __init__(self, options: PackOptions) -> None:
+    def __init__(
+        self, options: PackOptions, inputs: Sequence[Input], layers: Callable[[], Mapping[int, QuantizedLayer]]
+    ) -> None:
+        """`layers` is called only if there is a cast, since finding them takes time."""
+        self._inputs, self._layers = inputs, layers
         name = options.dtype or options.recipe.dtype
         self._model_wide = None if name in ("", KEEP_DTYPE) else dtypes.from_name(name)
         if self._model_wide:
@@ -24,21 +31,44 @@ class Casting:
             self._model_wide or self._destinations or any(rule.dtype for rule in options.recipe.rules)
         )
 
-    def dtype_of(
-        self, output: Output, rule_dtype: str, layers: Mapping[int, QuantizedLayer], *, has_scales: bool
-    ) -> DType:
+    def spares(self, output: Output) -> bool:
+        """Whether a model-wide cast to 16 bits leaves this float vector alone.
+
+        Where a 16-bit model keeps a vector wider, such as a router's bias, its values need the precision.
+        """
+        if not (self._model_wide and self._model_wide.width_bytes == 2) or output.spec.dtype.width_bytes <= 2:
+            return False
+        shapes = (self._inputs[source].spec.shape for source in output.sources)
+        is_vector = all(sum(length > 1 for length in shape) <= 1 for shape in shapes)
+        return is_vector and self._is_plain_float(output.spec.dtype, output.sources) and self._is_16_bit_model
+
+    @cached_property
+    def _is_16_bit_model(self) -> bool:
+        """By the bytes that a model-wide cast applies to."""
+        specs = [
+            source.spec
+            for position, source in enumerate(self._inputs)
+            if source.tied_to is None and self._is_plain_float(source.spec.dtype, [position])
+        ]
+        narrow_bytes = sum(spec.size_bytes for spec in specs if spec.dtype.width_bytes == 2)
+        return 2 * narrow_bytes > sum(spec.size_bytes for spec in specs)
+
+    def _is_plain_float(self, dtype: DType, positions: Sequence[int]) -> bool:
+        return casts.is_wide_float(dtype) and self._layers().keys().isdisjoint(positions)
+
+    def dtype_of(self, output: Output, rule_dtype: str, *, has_scales: bool) -> DType:
         """`has_scales` is set for a tensor that carries its own quantization."""
         sources = output.sources
         own = dtype = output.spec.dtype
         if rule_dtype:
             dtype = own if rule_dtype == KEEP_DTYPE else dtypes.from_name(rule_dtype)
-        elif self._model_wide and casts.is_wide_float(own) and layers.keys().isdisjoint(sources):
+        elif self._model_wide and self._is_plain_float(own, sources) and not self.spares(output):
             dtype = self._model_wide
         if output.name in self._destinations:
             destination = dtypes.from_code(self._destinations[output.name])
             dtype = destination if casts.is_float(dtype) and casts.is_float(destination) else dtype
         if dtype is not own:
-            check_not_quantized(sources, own, dtype, layers, has_scales=has_scales)
+            check_not_quantized(sources, own, dtype, self._layers(), has_scales=has_scales)
             casts.check_cast(output.spec, dtype)
         return dtype
 

@@ -1,4 +1,4 @@
-"""A model's config.json: the sizes that a recipe reads from it, and the config that a recipe makes of it."""
+"""A model's config.json: what a recipe reads from it and requires of it, and the config that a recipe makes of it."""
 
 import json
 import math
@@ -11,16 +11,19 @@ from typing import Any
 
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
-from restride.recipes.parse import RECIPE_BYTES, did_you_mean
+from restride.recipes.parse import RECIPE_BYTES, did_you_mean, requirements
 from restride.tensors import casts, dtypes
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
 
 _OPERATOR = re.compile(r"([*/])")
 _INTEGER = re.compile(r"[0-9]{1,19}")
+_DECIMAL = re.compile(r"[0-9]{1,19}(\.[0-9]{1,19})?(e-?[0-9]{1,2})?")
+_CONDITIONAL = re.compile(r"when\.([^.]+)\.(.+)")
 _REFERENCE = re.compile(r"\{([^{}]+)\}")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MISSING = object()
+_MOST_FAULTS = 3
 
 
 def parse_config_json(text: str) -> dict[str, Any]:
@@ -70,21 +73,29 @@ class ModelConfig:
         unset = []
         with error_context(subject):
             for expression in alternatives:
-                terms = [term.strip() for term in _OPERATOR.split(expression)]
-                if not all(terms):
-                    raise InputError(
-                        Reason.INVALID_RECIPE,
-                        f"'{sanitize(expression)}' is no size. Expected keys of the config and whole numbers, "
-                        "joined by * and /.",
-                    )
-                missing = [term for term in terms[::2] if self._value(term) in (None, _MISSING)]
-                if not missing:
-                    return self._evaluated(terms)
+                if not (missing := self._unset_keys(expression)):
+                    return self._evaluated(_terms(expression))
                 unset.append(missing[0])
             raise self._unknown(unset)
 
+    def unmet(self, recipe: Recipe) -> list[str]:
+        """In words, each of the recipe's requirements that this config does not meet."""
+        faults = []
+        with error_context("[require]"):
+            for key, listed in requirements(parse_config_json(recipe.require_json or "{}")):
+                if conditional := _CONDITIONAL.fullmatch(key):
+                    model_type, key = conditional.groups()
+                    if self._value("model_type") != model_type:
+                        continue
+                found, allowed = self._value(key), self._allowed(listed)
+                if not any(_meets(found, value) for value in allowed):
+                    faults.append(f"{sanitize(key)} is {_shown(found)}, not {' or '.join(map(_shown, allowed))}")
+        return faults
+
     def converted(self, recipe: Recipe, dtype: str) -> dict[str, Any] | None:
         """The config of a converted model, if it has one. `dtype` is the one that its floats were cast to, if any."""
+        if faults := self.unmet(recipe):
+            raise self._not_met(faults)
         config = self.root if self._text else None
         if recipe.HasField("config_json"):
             with error_context("[config]"):
@@ -101,6 +112,9 @@ class ModelConfig:
                 value = {str(index): item for index, item in enumerate(value)}
             value = value.get(key, _MISSING) if isinstance(value, dict) else _MISSING
         return value
+
+    def _unset_keys(self, expression: str) -> list[str]:
+        return [term for term in _terms(expression)[::2] if self._value(term) in (None, _MISSING)]
 
     def _evaluated(self, terms: Sequence[str]) -> int:
         result = 1
@@ -129,10 +143,39 @@ class ModelConfig:
             return [self._filled(item) for item in value]
         if not (isinstance(value, str) and (reference := _REFERENCE.fullmatch(value))):
             return value
-        key = reference[1].strip()
-        if (found := self._value(key.removesuffix("?"))) is not _MISSING:
-            return found
-        return None if key.endswith("?") else self.size(value, [key])
+        text = reference[1].strip()
+        options = [option.strip().removesuffix("?").strip() for option in text.split("|")]
+        if len(options) == 1 and self._value(options[0]) is None:
+            return None
+        for option in options:
+            if (found := self._value(option)) not in (None, _MISSING):
+                return found
+            if _DECIMAL.fullmatch(option):
+                return float(option)
+            if not self._unset_keys(option):
+                return self.size(value, [option])
+        return None if text.endswith("?") else self.size(value, options)
+
+    def _allowed(self, listed: Sequence[Any]) -> list[Any]:
+        """A reference to a key that is not set allows nothing."""
+        allowed = []
+        for value in listed:
+            try:
+                allowed.append(self._filled(value))
+            except InputError:
+                allowed.append(value)
+        return allowed
+
+    def _not_met(self, faults: Sequence[str]) -> InputError:
+        found = f"its config's {'; '.join(faults[:_MOST_FAULTS])}"
+        advice = "Use a recipe that was made for this model"
+        if not self._text:
+            found, advice = f"it has no config, so {faults[0]}", "Pass config= or --config"
+        return InputError(
+            Reason.REQUIREMENT_NOT_MET,
+            f"the model is not one that the recipe's [require] allows: {found}. The folder could load as another "
+            f"model. {advice}, or write a .safetensors file if you need only the tensors.",
+        )
 
     def _unknown(self, keys: Sequence[str]) -> InputError:
         named = " or ".join(map(sanitize, keys))
@@ -146,6 +189,31 @@ class ModelConfig:
         nested = [f" Did you mean {sanitize(each)}?" for key in keys for each in known if each.endswith(f".{key}")]
         hint = next(filter(None, [*nested, *(did_you_mean(key, known) for key in keys)]), "")
         return InputError(Reason.UNKNOWN_CONFIG_KEY, f"the model's config does not set {named}.{hint}")
+
+
+def _terms(expression: str) -> list[str]:
+    """Operands and operators in turn."""
+    terms = [term.strip() for term in _OPERATOR.split(expression)]
+    if not all(terms):
+        raise InputError(
+            Reason.INVALID_RECIPE,
+            f"'{sanitize(expression)}' is no size. Expected keys of the config and whole numbers, joined by * and /.",
+        )
+    return terms
+
+
+def _meets(found: Any, allowed: Any) -> bool:
+    if allowed in ("unset", None):
+        return found in (None, _MISSING)
+    if allowed == "present":
+        return found is not _MISSING
+    return bool(found == allowed) and isinstance(found, bool) == isinstance(allowed, bool)
+
+
+def _shown(value: Any) -> str:
+    if value is _MISSING:
+        return "missing"
+    return value if value in ("unset", "present") else sanitize(json.dumps(value))
 
 
 def _keys(table: dict[str, Any], depth: int = 4) -> Iterator[str]:

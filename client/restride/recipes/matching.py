@@ -8,6 +8,8 @@ from typing import NamedTuple
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
+from restride.recipes.growth import check_growth
+from restride.recipes.parse import SETTINGS, misplaced
 from restride.recipes.patterns import PATTERN_TRIES, Captures, NameIndex, Pattern, as_glob, filled
 from restride.recipes.rules import CheckedRule, checked_rules, invalid
 from restride.v1.recipe_pb2 import Recipe
@@ -29,36 +31,52 @@ class Matches(NamedTuple):
     """In the order of the rules."""
     unmatched: list[int]
     """The tensors that no rule took for good."""
-    warnings: list[str]
 
 
 def match_rules(rules: Sequence[CheckedRule], names: Sequence[str]) -> Matches:
     """The first rule that matches a tensor takes it, unless that rule has `keep`."""
     index = NameIndex(names)
-    PATTERN_TRIES.check(sum(len(index.candidates(as_glob(pattern))) for rule in rules for pattern in rule.patterns))
+    tries = sum(len(index.candidates(as_glob(pattern))) for rule in rules for pattern in rule.patterns)
+    PATTERN_TRIES.check(tries)
+    if tries > limits.TENSORS.most:
+        _check_count(rules, index, names)
     takers: dict[int, CheckedRule] = {}
-    groups, warnings = list[Group](), []
+    groups: list[Group] = []
     for rule in rules:
         with error_context(rule.title):
             found = [dict(_matching(rule, pattern, index, names)) for pattern in rule.patterns]
-            if not any(found) and not rule.message.optional:
-                raise _unmatched(rule.patterns[0], names)
             free = [{at: captures for at, captures in each.items() if at not in takers} for each in found]
+            if not any(free) and not rule.message.optional:
+                rivals = (takers[position] for each in found for position in each)
+                raise _shadowed(next(rivals)) if any(found) else _unmatched(rule.patterns[0], names)
             groups += _groups(rule, free, names)
-        if any(found) and not any(free):
-            first = next(position for each in found for position in each)
-            warnings.append(
-                f"{rule.title} has no effect: earlier rules, such as {takers[first].title}, take all that it matches."
-            )
         if not rule.message.keep:
             takers.update({position: rule for each in free for position in each})
-    return Matches(groups, [position for position in range(len(names)) if position not in takers], warnings)
+    return Matches(groups, [position for position in range(len(names)) if position not in takers])
+
+
+def _check_count(rules: Sequence[CheckedRule], index: NameIndex, names: Sequence[str]) -> None:
+    """With `keep`, rules can make far more groups than there are tensors. Counting them costs less than making them."""
+    count, taken = 0, set[int]()
+    for rule in rules:
+        with error_context(rule.title):
+            free = [_positions(rule, pattern, index, names) - taken for pattern in rule.patterns]
+        if not (rule.message.drop or rule.counter):
+            check_growth(count := count + len(free[0]) * (len(rule.renames) or 1))
+        if not rule.message.keep:
+            taken.update(*free)
+
+
+def _positions(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[str]) -> set[int]:
+    if as_glob(text) == text:
+        return set(index.matching(text))
+    return {position for position, _ in _matching(rule, text, index, names)}
 
 
 def dropped_names(recipe: Recipe, names: Sequence[str]) -> set[str]:
     """Those that any `drop` rule matches, whatever the rules before it do."""
     index, rules = NameIndex(names), [rule for rule in checked_rules(recipe) if rule.message.drop]
-    return {names[position] for rule in rules for position, _ in _matching(rule, rule.patterns[0], index, names)}
+    return {names[position] for rule in rules for position in _positions(rule, rule.patterns[0], index, names)}
 
 
 def _matching(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[str]) -> Iterator[tuple[int, Captures]]:
@@ -122,6 +140,14 @@ def _unmatched(pattern: str, names: Sequence[str]) -> InputError:
     )
 
 
+def _shadowed(taker: CheckedRule) -> InputError:
+    return InputError(
+        Reason.RULE_MATCHES_NOTHING,
+        f"it has no effect: earlier rules, such as {taker.title}, take all that it matches, and a tensor goes only to "
+        "the first rule that matches it. Put this rule first, merge the two, or add optional = true.",
+    )
+
+
 def _nearest(text: str, names: Sequence[str]) -> str:
     nearest = difflib.get_close_matches(sanitize(text), map(sanitize, names[:_NAMES_TO_COMPARE]), n=1, cutoff=0.4)
     return f" The nearest name is {nearest[0]}." if nearest else ""
@@ -161,6 +187,9 @@ class Renamer:
             raise invalid(f"[names] leaves nothing of the name {sanitize(name)}.")
         return ".".join(result)
 
-    def warnings(self) -> list[str]:
+    def check_unused(self) -> list[str]:
+        """A warning for each key that changed no name. Refuses one that is a setting of the recipe."""
         keys = sorted(".".join(parts) for parts in self._unused)
+        if setting := next((key for key in keys if key in SETTINGS), None):
+            raise misplaced(setting, "names")
         return [f"the key {sanitize(key)} of [names] changed no name." for key in keys]

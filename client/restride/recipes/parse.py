@@ -7,20 +7,20 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from restride import limits
-from restride.errors import InputError, error_context, sanitize, warn
+from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
 from restride.v1.recipe_pb2 import Recipe, Rule, Size
 
 RECIPE_BYTES = limits.Limit("recipe_bytes", 16 << 20, "bytes in a recipe or a config.json")
 _SHIPPED = Path(__file__).parent / "shipped"
-_SETTINGS = ("preset", "dtype", "overflow", "keep_config", "file_stem")
-_RECIPE_KEYS = ("rule", "names", "config", *_SETTINGS)
+SETTINGS = ("preset", "dtype", "overflow", "keep_config", "file_stem")
+_RECIPE_KEYS = ("rule", "names", "config", "require", *SETTINGS)
 _TEXT_KEYS = ("role", "join", "split", "stack", "unstack", "shard", "dtype")
 _FLAG_KEYS = ("replicate", "drop", "keep", "optional")
 _RULE_KEYS = ("match", "rename", "from", "to", "sizes", "flip", "parts", "order", "resize", *_TEXT_KEYS, *_FLAG_KEYS)
@@ -55,6 +55,28 @@ def did_you_mean(word: str, known: Collection[str]) -> str:
     return f" Did you mean {sanitize(spellings[nearest[0]])}?" if nearest else ""
 
 
+def misplaced(setting: str, table: str, advice: str = "") -> InputError:
+    return InputError(
+        Reason.INVALID_RECIPE,
+        f"{setting} stands in [{table}], but it is a key of the recipe itself. In TOML a key belongs to the last table "
+        f"above it, so move it to the top of the file.{advice}",
+    )
+
+
+def requirements(table: Mapping[Any, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Each key of `[require]`, with dots for nesting, and the values that it may have."""
+    for key, allowed in table.items():
+        _text("a key of [require]", key)
+        if isinstance(allowed, Mapping) and allowed:
+            yield from ((f"{key}.{inner}", values) for inner, values in requirements(allowed))
+        elif isinstance(allowed, list | tuple) and allowed:
+            yield key, list(allowed)
+        elif key in SETTINGS:
+            raise misplaced(key, "require", " To require a value of the config, put it in a list.")
+        else:
+            raise _invalid(f"{sanitize(key)} in [require]", allowed, 'a list of values, such as ["unset", "silu"]')
+
+
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
@@ -82,8 +104,8 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
         cause = f"{sanitize(error)}.{_culprit(text, str(error))}"
         raise InputError(Reason.INVALID_RECIPE, f"the recipe is not valid TOML: {cause}") from None
     if not table:
-        warn(f"{sanitize(path)}: the recipe is empty, and changes nothing.")
-    _warn_if_swallowed(table)
+        raise InputError(Reason.INVALID_RECIPE, "the recipe is empty. Write its rules, or leave the recipe out.")
+    _check_config_table(table)
     return table
 
 
@@ -97,12 +119,11 @@ def _culprit(text: str, error: str) -> str:
     return f"{lookalike} The line is: {sanitize(line.strip())}"
 
 
-def _warn_if_swallowed(table: Mapping[str, Any]) -> None:
-    """In TOML, a key that is added at the end of a file belongs to the last table."""
-    for name in ("config", "names"):
-        for key, value in (inner if isinstance(inner := table.get(name), Mapping) else {}).items():
-            if key in _SETTINGS and key not in table and not str(value).startswith("{"):
-                warn(f"{key} stands in [{name}]. If it is meant for the recipe itself, move it to the top of the file.")
+def _check_config_table(table: Mapping[str, Any]) -> None:
+    """A model's config may have any key. So a setting is at home there if it is a reference, or also at the top."""
+    for key, value in _table("config", table, "a table").items():
+        if key in SETTINGS and key not in table and not str(value).startswith("{"):
+            raise misplaced(key, "config", f" If the config needs it too, give {key} in both places.")
 
 
 def _recipe(preset: str | None, table: Mapping[str, Any]) -> Recipe:
@@ -127,14 +148,23 @@ def _recipe(preset: str | None, table: Mapping[str, Any]) -> Recipe:
     for key, value in _table("names", table, 'a table such as { layers = "blocks" }').items():
         message.names[_text("a key of [names]", key)] = _replacement(key, value)
     if "config" in table:
-        try:
-            message.config_json = json.dumps(_table("config", table, "a table"), default=dict)
-        except (TypeError, ValueError, RecursionError):
-            raise _invalid("config", table["config"], "a table of what JSON can hold. Put a date in quotes") from None
+        message.config_json = _json("config", table)
+    if "require" in table:
+        message.require_json = _json("require", table)
+        list(requirements(table["require"]))  # A mistake is refused whatever the output is.
     return message
 
 
+def _json(key: str, table: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(_table(key, table, "a table"), default=dict)
+    except (TypeError, ValueError, RecursionError):
+        raise _invalid(key, table[key], "a table of what JSON can hold. Put a date in quotes") from None
+
+
 def _replacement(key: str, value: object) -> str:
+    if key in SETTINGS and not isinstance(value, str | Mapping):
+        raise misplaced(key, "names")
     if not isinstance(value, Mapping):
         return "" if value == "" else _text(f"the value of {sanitize(key)} in [names]", value)
     while isinstance(value, Mapping) and value:
@@ -215,10 +245,10 @@ def _by_letter(key: str, table: Mapping[str, Any], expected: str) -> list[tuple[
 def _check_keys(table: Mapping[Any, Any], known: Collection[str]) -> None:
     for key in table:
         if key not in known:
-            misplaced = f" Put {key} above the first [[rule]]." if key in _RECIPE_KEYS else ""
+            hint = f" Put {key} above the first [[rule]]." if key in _RECIPE_KEYS else ""
             raise InputError(
                 Reason.UNKNOWN_RECIPE_KEY,
-                f"unknown key {sanitize(key)}.{misplaced or did_you_mean(str(key), known)} "
+                f"unknown key {sanitize(key)}.{hint or did_you_mean(str(key), known)} "
                 f"The keys here are {', '.join(known)}.",
             )
 

@@ -6,6 +6,7 @@ those that the preset has for the tensor's role. `arranging.py` turns them into 
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,24 +14,26 @@ from restride import limits
 from restride.errors import InputError, error_context, prefixed, sanitize
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap, bounded, check_names, count_boxes, with_dtype
 from restride.reasons import Reason
-from restride.recipes.arranging import Arrangement, Explanation, arrange, unlike
-from restride.recipes.casting import Casting
+from restride.recipes.arranging import Arrangement, Explanation, arrange, stated_sizes, unlike
+from restride.recipes.casting import SPARED, Casting
 from restride.recipes.config import ModelConfig
 from restride.recipes.growth import check_growth
 from restride.recipes.layouts import LayoutDecision, StatedRole, decide_layouts
 from restride.recipes.matching import Group, Renamer, match_rules
 from restride.recipes.patterns import filled
 from restride.recipes.presets import load_preset
-from restride.recipes.quantized.companions import Made, check_companions, check_cuts
+from restride.recipes.quantized.companions import Made, check_companions, check_cuts, check_outer_scales
 from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
 from restride.recipes.roles import Role
 from restride.recipes.rules import CheckedRule, checked_rules, invalid, stated_groups, steps_of
 from restride.recipes.steps import Steps, changing_layout, check_total
+from restride.tensors.layout import logical_sizes
 from restride.tensors.spec import spec_of
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.tensor_pb2 import NamedTensor
 
 _NO_STEPS = Steps()
+_NO_RULE = "no rule matches it"
 
 
 class ExplainedMap(NamedTuple):
@@ -38,7 +41,7 @@ class ExplainedMap(NamedTuple):
     explanations: Sequence[Explanation]
     """One for each output."""
     warnings: Sequence[str] = ()
-    """The parts of the recipe that have no effect."""
+    """The keys of `[names]` that have no effect."""
 
 
 def plan_map(tensors: Sequence[NamedTensor], options: PackOptions) -> ExplainedMap:
@@ -74,10 +77,11 @@ class _Planner:
     def __init__(self, tensors: Sequence[NamedTensor], options: PackOptions) -> None:
         self._tensors, self._options = tensors, options
         self._inputs = inputs_of(tensors)
-        self._shard = _checked_shard(options)
-        self._casting, self._renamer = Casting(options), Renamer(options.recipe.names)
+        self._casting = Casting(options, self._inputs, lambda: self._layers)
+        self._renamer = Renamer(options.recipe.names)
         self._config = ModelConfig(options.config_json)
         self._decisions = decide(tensors, options, self._config)
+        self._shard = _checked_shard(options, self._decisions.work)
         self._made: list[Made] = []
         self._steps: dict[str, Steps] = {}
         self._arrangements: dict[Hashable, Arrangement] = {}
@@ -88,9 +92,11 @@ class _Planner:
         return quantized_layers(self._tensors)
 
     def plan(self) -> ExplainedMap:
+        check_growth(sum(map(self._result_count, self._decisions.work)))
         outputs = list(bounded(self._outputs(), len(self._inputs)))
-        if self._options.recipe.rules and self._layers:
+        if self._options.recipe.rules:
             check_companions(self._inputs, self._made, self._layers)
+            check_outer_scales(self._tensors, self._made, self._layers)
         inputs = [
             source._replace(checks=padding) if (padding := self._padding.get(index)) else source
             for index, source in enumerate(self._inputs)
@@ -98,8 +104,28 @@ class _Planner:
         return ExplainedMap(
             TensorMap(inputs, outputs, self._casting.overflow, self._shard),
             [made.explanation for made in self._made],
-            self._decisions.warnings + self._renamer.warnings(),
+            self._renamer.check_unused(),
         )
+
+    def _result_count(self, work: Group | int) -> int:
+        """From shapes alone, so that a plan that is too large is refused before any of it is made."""
+        if isinstance(work, int):
+            return 1
+        count, tensor = len(work.rule.renames) or 1, self._tensors[work.members[0][0]].tensor
+        if not work.rule.message.unstack:
+            return count
+        with suppress(InputError):  # Arranging it gives the same error, with the names of the rule and the tensor.
+            steps = self._steps_of(work.rule)
+            if steps.source is None:
+                return count * sum(tensor.shape[:1])
+            sizes = logical_sizes(steps.source, tuple(tensor.shape), stated_sizes(tensor, steps))
+            return count * {**sizes, **steps.resize}[steps.unstack]
+        return 0
+
+    def _steps_of(self, rule: CheckedRule) -> Steps:
+        if rule.title not in self._steps:
+            self._steps[rule.title] = steps_of(rule, self._config, *self._shard)
+        return self._steps[rule.title]
 
     def _outputs(self) -> Iterator[Output]:
         makers, box_count = dict[str, Group | int](), 0
@@ -120,15 +146,13 @@ class _Planner:
     def _unmatched(self, position: int) -> Made:
         decided, recipe = self._decisions.layouts[position, ""], self._options.recipe
         [output], [explanation], *_ = self._by_preset(decided, "", [position])
-        if reason := decided.reason or ("no rule matches it" if recipe.preset or recipe.rules else ""):
+        if reason := decided.reason or (_NO_RULE if recipe.preset or recipe.rules else ""):
             explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
-        return Made(self._finished(output, self._inputs[position].name, [position], "", explanation), explanation, None)
+        return self._finished(output, self._inputs[position].name, [position], None, explanation)
 
     def _by_rule(self, group: Group) -> Iterator[Made]:
         rule, members, _ = group
-        if rule.title not in self._steps:
-            self._steps[rule.title] = steps_of(rule, self._config, *self._shard)
-        steps, positions = self._steps[rule.title], [position for stack in members for position in stack]
+        steps, positions = self._steps_of(rule), [position for stack in members for position in stack]
         if rule.source or steps.unstack:
             decided, arrangement = LayoutDecision(), self._arranged(steps, rule.title, members)
         else:
@@ -142,8 +166,7 @@ class _Planner:
         reason = decided.reason if is_cited else "; ".join(filter(None, [rule.title, decided.reason]))
         for number, (output, explanation) in enumerate(zip(arrangement.outputs, arrangement.explanations, strict=True)):
             explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
-            output = self._finished(output, self._name(group, number), positions, rule.message.dtype, explanation)
-            yield Made(output, explanation, rule)
+            yield self._finished(output, self._name(group, number), positions, rule, explanation)
 
     def _common_decision(self, positions: Sequence[int], rule_title: str) -> LayoutDecision:
         first, *others = (self._decisions.layouts[position, rule_title] for position in positions)
@@ -186,20 +209,24 @@ class _Planner:
         return name
 
     def _finished(
-        self, arranged: Output, name: str, positions: Sequence[int], rule_dtype: str, explanation: Explanation
-    ) -> Output:
+        self, arranged: Output, name: str, positions: Sequence[int], rule: CheckedRule | None, explanation: Explanation
+    ) -> Made:
         """With its own sources, its last name, and its dtype."""
         name = self._renamer.rename(name)
         limits.NAME_LENGTH.check(len(name))
         parts = tuple(Part(positions[at] if isinstance(at, int) else at, boxes) for at, boxes in arranged.parts)
         output = Output(name, arranged.spec, parts)
         if not self._casting.is_needed:
-            return output
+            return Made(output, explanation, rule)
+        rule_dtype, has_scales = rule.message.dtype if rule else "", explanation.quantization is not None
         try:
-            has_scales = explanation.quantization is not None
-            return with_dtype(output, self._casting.dtype_of(output, rule_dtype, self._layers, has_scales=has_scales))
+            dtype = self._casting.dtype_of(output, rule_dtype, has_scales=has_scales)
         except InputError as error:
             raise prefixed(name, error) from None
+        if dtype is output.spec.dtype and not rule_dtype and self._casting.spares(output):
+            reasons = filter(None, [explanation.reason.removeprefix(_NO_RULE), SPARED.format(dtype.name)])
+            explanation = explanation._replace(reason="; ".join(reasons))
+        return Made(with_dtype(output, dtype), explanation, rule)
 
     def _named_twice(self, name: str, *makers: Group | int) -> InputError:
         origins = []
@@ -213,7 +240,7 @@ class _Planner:
         )
 
 
-def _checked_shard(options: PackOptions) -> tuple[int, int]:
+def _checked_shard(options: PackOptions, work: Sequence[Group | int]) -> tuple[int, int]:
     if not options.HasField("shard"):
         return 0, 1
     rank, world = options.shard.rank, options.shard.world
@@ -222,8 +249,11 @@ def _checked_shard(options: PackOptions) -> tuple[int, int]:
             Reason.INVALID_ARGUMENT,
             f"shard is rank {rank} of {world}, but ranks count from 0 to one less than their number.",
         )
-    if not any(rule.shard for rule in options.recipe.rules):
-        raise invalid('there are shards, but no rule says how to divide a tensor. Use a rule such as shard = "O".')
+    if not any(isinstance(group, Group) and group.rule.message.shard for group in work):
+        raise invalid(
+            "there are shards, but no rule says how to divide a tensor of this model, so every rank would get all of "
+            'it. Use a rule such as shard = "O", and see that no earlier rule takes its tensors.'
+        )
     return rank, world
 
 
@@ -236,14 +266,13 @@ class Decisions(NamedTuple):
     """The groups of the rules, and the positions of the other tensors, in the order of the model."""
     layouts: dict[Use, LayoutDecision]
     """For each use whose layout is left to the preset."""
-    warnings: list[str]
 
 
 def decide(tensors: Sequence[NamedTensor], options: PackOptions, config: ModelConfig) -> Decisions:
     recipe = options.recipe
     if recipe.preset:
         load_preset(recipe.preset)  # A misspelled preset is reported before any rule.
-    groups, unmatched, warnings = match_rules(checked_rules(recipe), [named.name for named in tensors])
+    groups, unmatched = match_rules(checked_rules(recipe), [named.name for named in tensors])
     uses: dict[Use, StatedRole | None] = {}
     for rule, members, _ in groups:
         if not (rule.source or rule.message.drop or rule.message.unstack):
@@ -251,7 +280,7 @@ def decide(tensors: Sequence[NamedTensor], options: PackOptions, config: ModelCo
     uses.update(dict.fromkeys((position, "") for position in unmatched))
     work: list[Group | int] = [*(group for group in groups if not group.rule.message.drop), *unmatched]
     work.sort(key=lambda each: each if isinstance(each, int) else min(map(min, each.members)))
-    return Decisions(work, dict(_layouts(tensors, options, uses)), warnings)
+    return Decisions(work, dict(_layouts(tensors, options, uses)))
 
 
 def _stated(rule: CheckedRule, config: ModelConfig) -> StatedRole | None:

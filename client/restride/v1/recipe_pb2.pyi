@@ -102,7 +102,7 @@ class Rule(_message.Message):
     def __init__(self, match: _Optional[str] = ..., role: _Optional[str] = ..., transform: _Optional[_Union[Transform, _Mapping]] = ..., rename: _Optional[str] = ..., matches: _Optional[_Iterable[str]] = ..., renames: _Optional[_Iterable[str]] = ..., sizes: _Optional[_Mapping[str, Size]] = ..., join: _Optional[str] = ..., split: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Size, _Mapping]]] = ..., stack: _Optional[str] = ..., unstack: _Optional[str] = ..., order: _Optional[_Mapping[str, Order]] = ..., resize: _Optional[_Mapping[str, Size]] = ..., shard: _Optional[str] = ..., replicate: bool = ..., dtype: _Optional[str] = ..., drop: bool = ..., keep: bool = ..., optional: bool = ...) -> None: ...
 
 class Recipe(_message.Message):
-    __slots__ = ("preset", "rules", "names", "dtype", "overflow", "config_json", "keep_config", "file_stem")
+    __slots__ = ("preset", "rules", "names", "dtype", "overflow", "config_json", "keep_config", "file_stem", "require_json")
     class NamesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +118,7 @@ class Recipe(_message.Message):
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     KEEP_CONFIG_FIELD_NUMBER: _ClassVar[int]
     FILE_STEM_FIELD_NUMBER: _ClassVar[int]
+    REQUIRE_JSON_FIELD_NUMBER: _ClassVar[int]
     preset: str
     rules: _containers.RepeatedCompositeFieldContainer[Rule]
     names: _containers.ScalarMap[str, str]
@@ -126,4 +127,5 @@ class Recipe(_message.Message):
     config_json: str
     keep_config: bool
     file_stem: str
-    def __init__(self, preset: _Optional[str] = ..., rules: _Optional[_Iterable[_Union[Rule, _Mapping]]] = ..., names: _Optional[_Mapping[str, str]] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., config_json: _Optional[str] = ..., keep_config: bool = ..., file_stem: _Optional[str] = ...) -> None: ...
+    require_json: str
+    def __init__(self, preset: _Optional[str] = ..., rules: _Optional[_Iterable[_Union[Rule, _Mapping]]] = ..., names: _Optional[_Mapping[str, str]] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., config_json: _Optional[str] = ..., keep_config: bool = ..., file_stem: _Optional[str] = ..., require_json: _Optional[str] = ...) -> None: ...

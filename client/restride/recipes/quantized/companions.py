@@ -26,14 +26,28 @@ from restride.mapping.boxes import Box, simplified
 from restride.mapping.tensor_map import Input, Output
 from restride.reasons import Reason
 from restride.recipes.arranging import Explanation
-from restride.recipes.quantized.layers import Axes, QuantizedLayer, block_sizes, is_packing, placements
+from restride.recipes.quantized.layers import (
+    Axes,
+    QuantizedLayer,
+    block_sizes,
+    is_packing,
+    lacks_scales,
+    placements,
+    split_module,
+    stray_scales,
+)
+from restride.recipes.roles import vocabulary
 from restride.recipes.roles.candidates import Shape
 from restride.recipes.rules import CheckedRule
 from restride.recipes.selections import Piece, Selection
 from restride.tensors.layout import Layout, LayoutChange
+from restride.v1.tensor_pb2 import NamedTensor
 
 _MOST_LOOKUPS = 1 << 24
 """Probes times boxes. Only thousands of parts reach it, and then the probes are thinned out."""
+
+_OUTPUT_WORDS = frozenset({"q", "k", "v", "kv", "query", "key", "value", "cache", "prob", "output"})
+"""They mark a number that belongs to what a layer computes, as k_scale does to the cached keys."""
 
 _Integers = NDArray[np.int64]
 
@@ -190,9 +204,35 @@ class Made(NamedTuple):
         return bool(self.rule and self.rule.message.role)
 
 
+def check_outer_scales(
+    tensors: Sequence[NamedTensor], made: Sequence[Made], layers: Mapping[int, QuantizedLayer]
+) -> None:
+    """A wrapper can keep `q.scale` beside `q.linear.weight`. If a rule moves that weight, one must name the scales."""
+    moved = {
+        source: each
+        for each in made
+        if each.is_by_rule and (each.explanation.steps or each.explanation.change)
+        for source in each.output.sources
+        if lacks_scales(tensors[source], layers.get(source))
+    }
+    wrappers: dict[str, list[int]] = defaultdict(list)
+    for source in moved:
+        wrappers[split_module(split_module(tensors[source].name)[0])[0]].append(source)
+    wrappers.pop("", None)
+    for each in made if wrappers else ():
+        for source in () if each.is_by_rule or each.has_role else each.output.sources:
+            weights = wrappers.get(split_module(tensors[source].name)[0], ())
+            for _, weight in stray_scales(tensors, layers, weights, [source]):
+                raise _refusal(
+                    moved[weight],
+                    f"it changes {sanitize(tensors[weight].name)}, but not {sanitize(tensors[source].name)}, which has "
+                    'the shape of its scales. Give that tensor a like rule if it holds them, and else role = "other".',
+                )
+
+
 def check_companions(inputs: Sequence[Input], made: Sequence[Made], layers: Mapping[int, QuantizedLayer]) -> None:
     results: dict[int, list[Made]] = defaultdict(list)
-    for each in made:
+    for each in made if layers else ():
         for source in layers.keys() & each.output.sources:
             results[source].append(each)
     if not any(each.is_by_rule for own in results.values() for each in own):
@@ -217,6 +257,11 @@ class _Checker:
         """`number` counts the outputs of the weight's source."""
         sources = weight.output.sources
         members = [self._companions(source) for source in sources]
+        shared = set(members[0]).intersection(*members)
+        members = [
+            {key: at for key, at in own.items() if key in shared or not self._is_about_output(key, at)}
+            for own in members
+        ]
         for source, own in zip(sources, members, strict=True):
             if own.keys() != members[0].keys():
                 raise _refusal(
@@ -286,6 +331,12 @@ class _Checker:
         at = bisect_left(by_name, name, key=lambda each: each.output.name)
         choices = [own[min(number, len(own) - 1)], *by_name[max(at - 1, 0) : at + 1]]
         return max(choices, key=lambda each: _common_length(name, each.output.name))
+
+    def _is_about_output(self, key: str, position: int) -> bool:
+        """Such a number says nothing of the weight's values, so it stays true when the weight is joined to others."""
+        words = set(vocabulary.words(key))
+        is_named_so = "weight" not in words and not words.isdisjoint(_OUTPUT_WORDS)
+        return is_named_so and self._layers[position].companions[position].is_single
 
     def _has_values(self, position: int) -> bool:
         return self._layers[position].companions[position].is_grid or "float" in self._inputs[position].spec.dtype.name

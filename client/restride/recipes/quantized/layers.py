@@ -332,7 +332,7 @@ def stray_scales(
     tensors: Sequence[NamedTensor], layers: Mapping[int, QuantizedLayer], changed: Iterable[int], left: Iterable[int]
 ) -> Iterator[tuple[int, int]]:
     """Each position in `left` that fits a weight in `changed` which has no scales of its own, with that weight."""
-    weights = _by_kind(tensors, (each for each in changed if _lacks_scales(tensors[each], layers.get(each))))
+    weights = _by_kind(tensors, (each for each in changed if lacks_scales(tensors[each], layers.get(each))))
     if not weights:
         return
     others = _by_kind(tensors, (each for each in left if each not in layers and not _is_table(tensors[each].name)))
@@ -350,7 +350,7 @@ def stray_scales(
                 break
 
 
-def _lacks_scales(named: NamedTensor, layer: QuantizedLayer | None) -> bool:
+def lacks_scales(named: NamedTensor, layer: QuantizedLayer | None) -> bool:
     return named.tensor.dtype in QUANTIZED and not (
         named.tensor.HasField("quantization") or (layer and layer.companions)
     )
