@@ -90,13 +90,13 @@ def test_names_replace_whole_parts_once_and_the_longest_key_wins(embedded):
     ]
 
 
-def test_parts_of_a_recipe_that_do_nothing_are_warned_of(embedded):
-    recipe = rules({"match": "*", "rename": "x.*"}, {"match": "w", "drop": True}, names={"absent": "b", "x": "x"})
+def test_keys_of_names_that_do_nothing_are_warned_of(embedded):
+    recipe = rules({"match": "*", "rename": "x.*"}, names={"absent": "b", "x": "x"})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert names_after(embedded, ["w"], recipe) == ["x.w"]
-    shadowed, unused, idle = (str(each.message) for each in caught)
-    assert "rule 2" in shadowed and "rule 1" in shadowed and "absent" in unused and "key x" in idle
+    unused, idle = (str(each.message) for each in caught)
+    assert "absent" in unused and "key x" in idle
 
 
 def test_keep_makes_two_outputs_of_one_source(embedded):

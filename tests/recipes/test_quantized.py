@@ -174,24 +174,25 @@ def test_two_rules_are_accepted_if_and_only_if_the_layer_keeps_its_values(embedd
     weight, scale = values("i1", 32, 32), np.arange(1.0, 17).reshape(4, 4)
 
     def converted(array, keys):
-        return embedded.convert({"w": array}, recipe=rules(*rule("w", keys), idle), shard=(1, 2))["w"]
+        return embedded.convert({"w": array} | other, recipe=rules(*rule("w", keys), divided), shard=(1, 2))["w"]
 
     def rule(name, keys):
         return [{"match": name, "from": "OI"} | keys] if keys else []
 
-    idle = {"match": "none", "optional": True, "from": "O", "shard": "O"}
+    # A shard must divide some tensor, whatever the steps are.
+    other, divided = {"z.bias": np.ones(2)}, {"match": "z.bias", "from": "O", "shard": "O"}
     expected = converted(dequantized(weight, scale), steps)
     new_weight, new_scale = converted(weight, steps), converted(scale, own_steps)
     is_right = np.array_equal(dequantized(new_weight, new_scale), expected)
     # A kernel may want its scales in another layout than its weight, and two rules can say so.
     is_chosen = steps in STEPS[:2] and own_steps in (*STEPS[:2], STEPS[9])
-    recipe = rules(*rule("p.weight", steps), *rule("p.scale", own_steps), idle)
+    recipe = rules(*rule("p.weight", steps), *rule("p.scale", own_steps), divided)
     if is_right or is_chosen:
-        result = embedded.convert({"p.weight": weight, "p.scale": scale}, recipe=recipe, shard=(1, 2))
+        result = embedded.convert({"p.weight": weight, "p.scale": scale} | other, recipe=recipe, shard=(1, 2))
         np.testing.assert_array_equal(result["p.scale"], new_scale)
     else:
         with refused("QUANTIZED_LAYER_CUT", "rule", "p.weight", "p.scale"):
-            embedded.convert({"p.weight": weight, "p.scale": scale}, recipe=recipe, shard=(1, 2))
+            embedded.convert({"p.weight": weight, "p.scale": scale} | other, recipe=recipe, shard=(1, 2))
 
 
 def join(part, order="qk", **keys):

@@ -100,7 +100,10 @@ def test_a_role_without_a_preset_is_refused():
 
 
 def test_rules_come_before_the_preset_and_the_first_match_wins():
-    rules = [{"match": "fc.w?ight", "role": "other", "rename": "head"}, {"match": "fc.*", "role": "dense"}]
+    rules = [
+        {"match": "fc.w?ight", "role": "other", "rename": "head"},
+        {"match": "fc.*", "role": "dense", "optional": True},
+    ]
     decisions = plan(SHAPES, "flax", rules=rules)
     assert (decisions["fc.weight"].name, change(decisions["fc.weight"])) == ("head", None)
     assert "rule 1" in decisions["fc.weight"].reason

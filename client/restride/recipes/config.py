@@ -78,7 +78,7 @@ class ModelConfig:
                 unset.append(missing[0])
             raise self._unknown(unset)
 
-    def unmet(self, recipe: Recipe) -> list[str]:
+    def _unmet(self, recipe: Recipe) -> list[str]:
         """In words, each of the recipe's requirements that this config does not meet."""
         faults = []
         with error_context("[require]"):
@@ -94,7 +94,7 @@ class ModelConfig:
 
     def converted(self, recipe: Recipe, dtype: str) -> dict[str, Any] | None:
         """The config of a converted model, if it has one. `dtype` is the one that its floats were cast to, if any."""
-        if faults := self.unmet(recipe):
+        if faults := self._unmet(recipe):
             raise self._not_met(faults)
         config = self.root if self._text else None
         if recipe.HasField("config_json"):
