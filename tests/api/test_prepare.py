@@ -255,15 +255,10 @@ def test_a_pasted_character_that_looks_like_tomls_own_is_named(embedded, tmp_pat
         embedded.convert({"b": np.ones(2)}, recipe=tmp_path / "r.toml")
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "warning"),
-    [("r.toml", b"", "recipe is empty"), ("config.json", b"", "is empty"), ("config.json", b'{"a": "\xfc"}', "UTF-8")],
-)
-def test_a_recipe_or_config_that_was_saved_badly_gets_a_warning(embedded, tmp_path, name, content, warning):
+def test_an_empty_recipe_gets_a_warning(embedded, tmp_path):
     np.save(tmp_path / "b.npy", np.ones(2))
-    (tmp_path / "r.toml").write_text('dtype = "float32"')
-    (tmp_path / name).write_bytes(content)
-    with pytest.warns(UserWarning, match=warning):
+    (tmp_path / "r.toml").touch()
+    with pytest.warns(UserWarning, match="recipe is empty"):
         embedded.prepare(tmp_path / "b.npy", tmp_path / "p.safetensors", recipe=tmp_path / "r.toml")
 
 

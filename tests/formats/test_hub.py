@@ -11,10 +11,11 @@ import huggingface_hub.hf_api
 import numpy as np
 import pytest
 from huggingface_hub import constants
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 
 import restride
 from restride.formats.locate import locate
+from tests.refusals import failed
 
 WEIGHTS = save({"w": np.ones(2)})
 GATE = "Access to model a/b is restricted. " + "You must be on the authorized list. " * 8 + "Ask for access."
@@ -29,9 +30,14 @@ class Handler(BaseHTTPRequestHandler):
         parts = [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
         is_listing = parts[:2] == ["api", "models"]
         owner, name, _, revision, *file = [*parts[2:], "revision", "main"][:4] if is_listing else parts
-        if (owner, name) != ("a", "b") or revision not in hub.revisions:
+        if revision in hub.revisions:
+            commit = hashlib.sha1(repr(hub.revisions[revision]).encode()).hexdigest()
+            hub.commits[commit] = dict(hub.revisions[revision])
+        else:
+            commit = revision
+        if (owner, name) != ("a", "b") or commit not in hub.commits:
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        files, commit = hub.revisions[revision], hashlib.sha1(revision.encode()).hexdigest()
+        files = hub.commits[commit]
         if is_listing:
             listing = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
             return self.reply(200, json.dumps(listing).encode(), {})
@@ -39,6 +45,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(403, b"", {"X-Error-Code": "GatedRepo", "X-Error-Message": GATE})
         hub.downloaded.add("/".join(file))
         content = files["/".join(file)]
+        hub.files.update(hub.next_commit)
         return self.reply(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
 
     do_HEAD = do_GET
@@ -56,10 +63,11 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def mock_hub(tmp_path, monkeypatch):
-    """Serves the repository a/b. `files` is its main branch."""
+    """Serves the repository a/b. `files` is its main branch, which gets `next_commit` at the first download."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.files, hub.downloaded, hub.closing = {}, set(), threading.Event()
         hub.revisions, hub.is_silent, hub.is_gated = {"main": hub.files}, False, False
+        hub.commits, hub.next_commit = {}, {}
         endpoint = f"http://127.0.0.1:{hub.server_port}"
         settings = {
             "ENDPOINT": endpoint,
@@ -104,6 +112,8 @@ def test_only_the_shards_and_the_config_are_downloaded(mock_hub):
     [
         ("hf:a/b/unet", "main"),
         ("hf://a/b/unet", "main"),
+        ("hf://models/a/b/unet", "main"),
+        ("hf://models/a/b@v2/unet", "v2"),
         ("hf:a/b@v2/unet/model.safetensors", "v2"),
         ("hf:a/b@refs/pr/1/unet", "refs/pr/1"),
         ("hf://a/b@refs%2Fpr%2F1/unet", "refs/pr/1"),
@@ -120,6 +130,49 @@ def test_a_model_folder_gets_the_repositorys_tokenizer(embedded, mock_hub, tmp_p
     mock_hub.files.update({"model.safetensors": WEIGHTS, "tokenizer.json": b"[1]", "README.md": b"x"})
     embedded.prepare("hf:a/b", tmp_path / "out", format="folder")
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"model.safetensors", "tokenizer.json"}
+
+
+MODULES = {"modules.json": b'[{"path": "1_Pooling"}]', "1_Pooling/config.json": b"{}"}
+
+
+def test_only_the_models_own_files_are_downloaded_and_the_rest_are_listed(embedded, mock_hub, tmp_path):
+    own = {"model.safetensors": WEIGHTS, "config.json": b'{"auto_map": {"AutoModel": "net.Net"}}', **MODULES}
+    own |= {"net.py": b"from .layers import Layer", "layers.py": b""}
+    others = ["model.fp16.safetensors", "onnx/model.onnx", "pytorch_model.bin", "train.py"]
+    mock_hub.files.update(own | dict.fromkeys(others, b"x"))
+    manifest = embedded.prepare("hf:a/b", tmp_path / "out")
+    assert mock_hub.downloaded == own.keys() == manifest.file.folder_files.keys()
+    assert manifest.file.left_out == ["model.fp16.safetensors", "onnx/", "pytorch_model.bin", "train.py"]
+
+    snapshot = locate("hf:a/b").parent
+    assert embedded.prepare(snapshot, tmp_path / "again").file.folder_files.keys() == own.keys()
+
+
+def test_every_file_comes_from_one_commit(embedded, mock_hub, tmp_path):
+    mock_hub.files.update({"model.safetensors": WEIGHTS, "config.json": b'{"step": 1}', "vocab.txt": b"old"})
+    mock_hub.next_commit = {"model.safetensors": save({"w": np.zeros(2)}), "config.json": b"{}", "vocab.txt": b"new"}
+    embedded.prepare("hf:a/b", out := tmp_path / "out")
+    assert load_file(out / "model.safetensors")["w"].tolist() == [1, 1]
+    assert ((out / "vocab.txt").read_text(), json.loads((out / "config.json").read_text())) == ("old", {"step": 1})
+
+
+def test_with_no_hub_a_folder_is_written_only_from_a_cache_that_is_known_to_be_whole(
+    embedded, mock_hub, monkeypatch, tmp_path
+):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return embedded.prepare("hf:a/b", tmp_path / "out").file.folder_files.keys()
+
+    mock_hub.files.update({"model.safetensors": WEIGHTS, **MODULES})
+    huggingface_hub.hf_hub_download("a/b", "model.safetensors")
+    with failed("DOWNLOAD_FAILED", "may lack", "snapshots"):
+        offline()
+    locate("hf:a/b")
+    with failed("DOWNLOAD_FAILED", "lacks modules.json"):
+        offline()
+    embedded.prepare("hf:a/b", tmp_path / "online")
+    assert offline() == mock_hub.files.keys()
 
 
 @pytest.mark.parametrize("trouble", ["offline", "silent"])

@@ -286,10 +286,12 @@ def test_what_deepspeed_saved_of_one_rank_is_refused_whatever_else_it_holds(embe
         embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
 
 
-def test_a_few_placeholders_among_whole_weights_get_a_warning(embedded, tmp_path):
+def test_a_few_placeholders_among_whole_weights_are_refused_unless_they_are_dropped(embedded, tmp_path):
     torch.save({"a.weight": torch.zeros(0), "b.weight": torch.ones(2, 2)}, tmp_path / "m.pt")
-    with pytest.warns(UserWarning, match="a.weight has the shape .* ZeRO-3"):
-        assert len(embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors").tensors) == 2
+    with refused("PARTIAL_CHECKPOINT", "a.weight has the shape (0,)", "ZeRO-3"):
+        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
+    recipe = {"rule": [{"match": "a.weight", "drop": True}]}
+    assert list(embedded.convert(tmp_path / "m.pt", recipe=recipe)) == ["b.weight"]
 
 
 DTENSORS = """
@@ -345,13 +347,13 @@ def test_float4_that_version_0_1_wrote_as_bytes_still_opens():
 
 
 @pytest.mark.filterwarnings("error")
-def test_other_layers_beside_the_model_are_warned_of_but_copies_of_it_are_not(embedded, tmp_path):
+def test_other_layers_beside_the_model_need_a_key_but_copies_of_it_do_not(embedded, tmp_path):
     layer = torch.nn.Linear(2, 3)
     model = {"fc.weight": layer.weight}
     state = {"ema": {"module.fc.weight": layer.weight}, "optimizer": torch.optim.Adam([layer.weight]).state_dict()}
     torch.save({"model": model, **state}, tmp_path / "m.pt")
     assert list(embedded.convert(tmp_path / "m.pt")) == ["fc.weight"]
     torch.save({"model": model, "head": layer.state_dict(), **state}, tmp_path / "m.pt")
-    with pytest.warns(Warning, match="other layers are under head. "):
-        assert list(embedded.convert(tmp_path / "m.pt")) == ["fc.weight"]
+    with refused("AMBIGUOUS_SOURCE", "others under head. ", "key="):
+        embedded.convert(tmp_path / "m.pt")
     assert list(embedded.convert(tmp_path / "m.pt", key="model")) == ["fc.weight"]

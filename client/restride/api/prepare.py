@@ -1,24 +1,26 @@
 """Converts a model into a file or a folder, and undoes that."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, Unpack
 
 from restride.errors import error_context
-from restride.formats.folder.companions import CONFIG
-from restride.formats.locate import companion_readers, locate
+from restride.formats.folder.listing import CONFIG, on_disk
+from restride.formats.locate import Located, find_model
 from restride.formats.safetensors.format import write_verbatim
 from restride.formats.safetensors.prepared import open_prepared
-from restride.formats.source import Source, within_memory
-from restride.formats.table import FOLDER, SAFETENSORS, detect
+from restride.formats.source import Companions, Source, within_memory
+from restride.formats.table import FOLDER, PYTORCH, SAFETENSORS, detect
+from restride.io.memory_map import read_chunks
 from restride.io.watching import watching_sources
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.tensor_map import keeps_tensors
 from restride.pipeline.describe import original_of, plan_model
-from restride.pipeline.open import ConfigArgument
+from restride.pipeline.open import ConfigArgument, companions_of
 from restride.pipeline.options import Options, checked_options
 from restride.pipeline.outputs import output_of
 from restride.pipeline.plan import Given, plan_conversion
@@ -61,7 +63,8 @@ def prepare(
         max_bucket_size: Makes a bundle too. A bucket ends before it would outgrow this many bytes.
         max_file_size: A folder's weights are written as shards above this many bytes. The default is 5 GB.
         key: The entry of a PyTorch checkpoint that holds the model.
-        dry_run: Plans and checks, but writes nothing, and needs no engine. The manifest then has no digests.
+        dry_run: Plans and checks, the output too if it is named, but writes nothing, and needs no engine.
+            The manifest then has no digests.
         progress: Called with the bytes that are done and the bytes in all.
         **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
 
@@ -94,14 +97,24 @@ def prepare(
         manifest, model = planned.manifest, planned.model
         # In reverse, a folder has the original's config as it is.
         recipe = Recipe() if reverse else checked.message.recipe
+        companions = _as_trained(model.companions, planned.sources[0]) if reverse else model.companions
+        if reverse:
+            left_out = [*manifest.file.left_out, *(name for shard in planned.sources for name in shard.left_out)]
+            manifest.file.left_out[:] = dict.fromkeys(left_out)
+        manifest.file.file_stem, manifest.file.left_behind[:] = model.file_stem, model.companions.left_out
         with error_context(model.title or "the model"):
-            contents = destination.contents(manifest, recipe, partial(companion_readers, model.folder))
-        if not dry_run:
+            contents = destination.contents(manifest, recipe, _readers(companions))
+        if destination.path is not None:
+            if not reverse:
+                model.check_has_data(planned.conversion.tensor_map)
             # A file that stays beside its source's config must still fit that config.
             outdates_config = bool(model.config_json) and manifest.file.HasField("converted_config_json")
             is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
             path = destination.check_replaceable(chain([checked.recipe_title, config, checked.like], files))
+            if dry_run:
+                destination.check_dry_run()
+                return manifest
             if model.safetensors_header and model.path and path.exists() and path.samefile(model.path):
                 # Elsewhere a source's own manifest is left out, since it would grow with each conversion.
                 manifest.file.source_header = model.safetensors_header
@@ -111,11 +124,26 @@ def prepare(
     return manifest
 
 
+def _as_trained(original: Companions, trained: Source) -> Companions:
+    """No recipe touches a model's further weights, so in reverse the source's own are the current ones."""
+    names = [name for name in original.paths if name.endswith((".safetensors", *PYTORCH.suffixes))]
+    if not names or trained.path is None:
+        return original
+    folder = Located(trained.path, on_disk(trained.title, trained.path.parent), trained.path.name, is_folder=True)
+    own = companions_of(trained, folder).paths
+    return original._replace(paths={**original.paths, **{name: own[name] for name in names if name in own}})
+
+
+def _readers(companions: Companions) -> dict[str, Callable[[], Iterator[bytes]]]:
+    return {name: partial(read_chunks, path) for name, path in companions.paths.items()}
+
+
 def _irreplaceable(source: Source, is_restorable: bool) -> Iterator[os.PathLike[str]]:
     """An output may take the place of a source only if `restore` can give that source back."""
     if source.path is None:
         return
     yield source.path.parent / CONFIG
+    yield from source.companions.paths.values()
     # A bundle's header cannot be recorded, and the manifest in it may be the only way back to its own original.
     loses_manifest = source.made_by and not source.safetensors_header and not keeps_tensors(source.made_by)
     if (format := detect(source.path)) is not SAFETENSORS or loses_manifest or not is_restorable:
@@ -161,13 +189,18 @@ def restore(
         (2, 3)
     """
     destination = output_of(output, format, max_file_size=max_file_size)
-    stored = open_prepared(locate(prepared))
+    located = find_model(prepared)
+    stored = open_prepared(located.path)
     with error_context(stored.path):
         conversion = Conversion(invert(stored.tensor_map), stored.open)
     stored.check_padding()
     # A lone file may give way to its original, but a folder's file goes with its config and its other files.
     is_lone = len(stored.files) == 1 and not stored.manifest.file.folder_files and destination.format is SAFETENSORS
-    path = destination.check_replaceable([] if is_lone else [stored.path, *(file.path for file in stored.files)])
+    companions = Companions()
+    if destination.has_companions:
+        companions = companions_of(replace(stored.source(), config_json=stored.manifest.file.config_json), located)
+    files = [stored.path, *(file.path for file in stored.files), *companions.paths.values()]
+    path = destination.check_replaceable([] if is_lone else files)
     runner, outputs = Runner(session.engine(), session.cancellation), conversion.tensor_map.outputs
     if destination.format_name == "safetensors" and stored.manifest.file.HasField("source_header"):
         runner.report_to(progress, sum(output.spec.size_bytes for output in outputs))
@@ -176,6 +209,7 @@ def restore(
     else:
         with error_context(stored.path):
             manifest = plan_model(original_of(stored.manifest), PackOptions()).manifest
-            contents = destination.contents(manifest, Recipe(), partial(companion_readers, stored.path.parent))
+            manifest.file.left_behind[:] = [name for name in companions.left_out if name not in manifest.file.left_out]
+            contents = destination.contents(manifest, Recipe(), _readers(companions))
         destination.write(runner, conversion, manifest, contents, progress)
     return stored.manifest

@@ -21,6 +21,7 @@ from restride.v1.tensor_pb2 import Tensor
 
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
 _BULKY_FIELDS = ("source_header", "config_json", "converted_config_json", "graph")
+_SHOWN_NAMES = 50
 HEADER = ("count", "sources", "result", "reason")
 _NUMBER = re.compile(r"(\d+)")
 _LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+")
@@ -91,8 +92,9 @@ def print_left_out(manifest: Manifest) -> None:
     """What the result lacks of its source."""
     if manifest.losses:
         print_text(f"Lost: {describe_losses(stored_losses(manifest))}.")
-    if manifest.file.left_out:
-        print_text(f"Left out, as no part of the model: {sanitize(', '.join(manifest.file.left_out))}")
+    if names := manifest.file.left_out:
+        more = f" and {len(names) - _SHOWN_NAMES:,} more, which --json lists" if len(names) > _SHOWN_NAMES else ""
+        print_text(f"Left out, as no part of the model: {', '.join(map(sanitize, names[:_SHOWN_NAMES]))}{more}")
 
 
 def print_as_json(manifest: Manifest, **more: object) -> None:

@@ -14,16 +14,28 @@ The best file is the model only if every other is a copy of it, or is plainly so
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from restride.errors import InputError, sanitize, warn
-from restride.formats.folder.companions import companions
 from restride.formats.folder.index import INDEX_NAME, Index, is_index, read_index
+from restride.formats.folder.listing import (
+    CONFIG,
+    SHARD_NAME,
+    STANDARD_NAME,
+    TRAINING_STATE,
+    VARIANT,
+    VOCABULARY,
+    WEIGHTS_KEY,
+    Listing,
+    config_value,
+    read_config,
+)
 from restride.formats.safetensors.bundle import MANIFEST_KEY
 from restride.formats.safetensors.header import Header, open_file
+from restride.io.atomic import is_inner_name
 from restride.io.memory_map import open_weights
 from restride.reasons import Reason
 
@@ -31,28 +43,15 @@ _SAFETENSORS, _NPZ = "*.safetensors", "*.npz"
 _FORMATS = (_SAFETENSORS, "*.bin", "*.pt", "*.pth", "*.ckpt", _NPZ)
 _GRAPHS = ("predict_net.*", "model.onnx", "onnx/model.onnx", "*.onnx", "onnx/*.onnx")
 _CAFFE2_NETS = ("init_net.*", "predict_net.*")
-_STANDARD_NAME = re.compile(r"(model|diffusion_pytorch_model|pytorch_model)(\.[\w-]+)?\.(safetensors|bin)(\.index.*)?")
-_VARIANT = re.compile(r"\.(fp8|fp16|bf16|fp32|ema|non_ema)(?=[.-])")
-_SHARD_NAME = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.")
 _ADAPTER = re.compile(r"(adapter_model|(\d+_)?adapters?|pytorch_lora_weights)\..*")
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state(_\d+)?)\.(pth?|safetensors)")
+_RANK_FILE = re.compile(r".*\.distcp|shard-\d+-model-\d+-of-\d+\.safetensors")
+_RANK = re.compile(r"(?:(?<=consolidated\.)|(?<=rank)|(?<=rank[_-]))\d+")
 # A copy may have floats of twice the width, and repeat tied tensors.
 _MOST_COPY_RATIO = 3
 _ARCHIVE_BYTES = 16 << 10
 # Every format lists its tensors' names at its start, as plain text.
 _NAMES_BYTES = 4 << 20
 _MOST_SOUGHT = 200
-
-
-class Listing(NamedTuple):
-    subject: str
-    """The folder, as the user named it."""
-    names: Collection[str]
-    """Its files, with / in the names of those in its subfolders."""
-    fetch: Callable[[str], Path]
-    """Gives the local path of one of them."""
-    is_local: bool = True
-    """False if `fetch` may have to download the file."""
 
 
 class _Candidate(NamedTuple):
@@ -64,17 +63,17 @@ class _Candidate(NamedTuple):
     @property
     def stem(self) -> str:
         """The same for a model's copies in other formats and variants."""
-        text = re.sub(r"\.index(\..*)?\.json$", "", _VARIANT.sub("", self.name))
+        text = re.sub(r"\.index(\..*)?\.json$", "", VARIANT.sub("", self.name))
         return text.rpartition(".")[0].replace("pytorch_model", "model")
 
     @property
     def is_standard(self) -> bool:
-        return _STANDARD_NAME.fullmatch(self.name) is not None
+        return STANDARD_NAME.fullmatch(self.name) is not None
 
     @property
     def is_variant(self) -> bool:
-        standard = _STANDARD_NAME.fullmatch(self.name)
-        return bool(standard[2] or standard[4] not in (None, ".index.json") if standard else _VARIANT.search(self.name))
+        standard = STANDARD_NAME.fullmatch(self.name)
+        return bool(standard[2] or standard[4] not in (None, ".index.json") if standard else VARIANT.search(self.name))
 
     @property
     def rank(self) -> tuple[int, bool, bool, bool]:
@@ -87,8 +86,33 @@ def choose_model(listing: Listing, *, prefer_graph: bool = False, prefer_unprepa
     """The name of the model's file or index. With `prefer_unprepared`, earlier outputs don't hide their source."""
     if prefer_graph and (graph := _choose_graph(listing)):
         return graph
+    named = _named_by_config(listing)
+    if named is not None and is_inner_name(named) and listing.has(named):
+        return named
+    chosen = _choose(listing, prefer_unprepared)
+    # A folder from an earlier release has its source's config, which names the source's file.
+    if named is not None and not (chosen and _has_manifest(listing, chosen)):
+        raise InputError(
+            Reason.FILE_NOT_FOUND,
+            f"{sanitize(listing.subject)}: the config's {WEIGHTS_KEY} is {sanitize(named)}, but the folder has no such "
+            "file. Correct the config, or name the file to read.",
+            "NOT_FOUND",
+        )
+    return chosen
+
+
+def _named_by_config(listing: Listing) -> str | None:
+    if CONFIG in listing.names:
+        # A config that cannot be read is refused when the model is opened, unless the caller gives another.
+        with suppress(InputError):
+            if isinstance(name := config_value(read_config(listing.fetch(CONFIG)), WEIGHTS_KEY), str):
+                return name.removeprefix("./")
+    return None
+
+
+def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
     names = sorted(name for name in listing.names if "/" not in name and not name.startswith("."))
-    indexes = _indexes(listing, names, thorough=sum(_format(name) is not None for name in names) > 1)
+    indexes = indexes_in(listing, names, thorough=sum(_format(name) is not None for name in names) > 1)
     indexed = {file for index in indexes.values() for file in index.files}
     files = [_Candidate(name, format) for name in names if name not in indexed and (format := _format(name))]
     sharded = [_Candidate(name, _format(index.files[0]) or "*.bin", index) for name, index in indexes.items()]
@@ -97,35 +121,62 @@ def choose_model(listing: Listing, *, prefer_graph: bool = False, prefer_unprepa
     empty = [each for each in sharded if each.shards and not any(file in listing.names for file in each.shards.files)]
     outputs = [each for each in files if prefer_unprepared and not each.is_standard and _is_prepared(listing, each)]
     adapters = [each for each in files + sharded if _ADAPTER.fullmatch(each.name)]
-    training_state = [each for each in files if _TRAINING_STATE.fullmatch(each.name)]
+    training_state = [each for each in files if TRAINING_STATE.fullmatch(each.name)]
     last = {each.name for each in (*empty, *outputs, *adapters, *training_state)}
 
     if chosen := _choose_weights(listing, [each for each in files + sharded if each.name not in last]):
         for each in empty:
             if each.format == chosen.format and not each.is_variant:
+                if chosen.shards is None and _lacks_most(listing, chosen, each):
+                    raise InputError(
+                        Reason.MISSING_SHARD,
+                        f"{sanitize(listing.subject)}: the shards of {sanitize(each.name)} are missing, and "
+                        f"{sanitize(chosen.name)} lacks most of its tensors. Get the shards, or name the file to read.",
+                        "NOT_FOUND",
+                    )
                 warn(f"{sanitize(listing.subject)}: {sanitize(each.name)} is ignored, because its shards are missing.")
         return chosen.name
     if graph := _choose_graph(listing):
         return graph
+    for name in names:
+        check_not_a_rank(listing.subject, name)
     found = (_choose_weights(listing, group) for group in (empty, outputs, adapters, training_state))
     return next((each.name for each in found if each), None)
 
 
-def warn_if_shard(listing: Listing, name: str) -> None:
-    """Warns that a file which the user named is only a part of a model."""
-    is_numbered = _SHARD_NAME.search(name) is not None
+def part_of_model(listing: Listing, name: str) -> str | None:
+    """If a file that the user named is only one of a model's files, says so, and names the whole."""
+    is_numbered = SHARD_NAME.search(name) is not None
     for other in listing.names:
         with suppress(InputError):
-            for index in _indexes(listing, [other], thorough=is_numbered).values():
+            for index in indexes_in(listing, [other], thorough=is_numbered).values():
                 if name in index.files and len(index.files) > 1:
                     count = len(index.files)
-                    warn(
-                        f"{sanitize(name)} is one of {count} shards, and is read alone. For the whole model, name "
-                        f"its index, {sanitize(other)}."
-                    )
-                    return
+                    return f"is one of {count} shards. For the whole model, name its index, {sanitize(other)}."
     if is_numbered:
-        warn(f"{sanitize(name)} is named like one shard of several, and is read alone. Its index was not found.")
+        return "is named like one shard of several. For the whole model, name its index, which was not found."
+    return None
+
+
+def other_ranks(listing: Listing, name: str) -> list[str]:
+    """The files whose names differ from this one only in a rank, if the ranks count from 0."""
+    alike = sorted(other for other in listing.names if _RANK.sub("#", other) == _RANK.sub("#", name))
+    counts_from_zero = any(not any(map(int, _RANK.findall(other))) for other in alike)
+    return [other for other in alike if other != name] if counts_from_zero else []
+
+
+def check_not_a_rank(subject: str, name: str) -> None:
+    if _RANK_FILE.fullmatch(name):
+        raise one_rank(f"{sanitize(subject)}: {sanitize(name)}")
+
+
+def one_rank(subject: str) -> InputError:
+    return InputError(
+        Reason.PARTIAL_CHECKPOINT,
+        f"{subject} holds only one rank's pieces of a distributed checkpoint. The model is the whole folder, with the "
+        "files of all ranks. Consolidate it with torch.distributed.checkpoint (format_utils.dcp_to_torch_save, or "
+        "enable_consolidation=True for safetensors), and use the result.",
+    )
 
 
 def is_caffe2(name: str) -> bool:
@@ -139,7 +190,7 @@ def _format(name: str) -> str | None:
     return format if format in _FORMATS and not is_other_binary else None
 
 
-def _indexes(listing: Listing, names: Iterable[str], *, thorough: bool) -> dict[str, Index]:
+def indexes_in(listing: Listing, names: Iterable[str], *, thorough: bool) -> dict[str, Index]:
     """Without `thorough`, only files with "index" in their names are looked at."""
     indexes = {}
     for name in names:
@@ -149,7 +200,7 @@ def _indexes(listing: Listing, names: Iterable[str], *, thorough: bool) -> dict[
             # TensorFlow's and Flax's shards have indexes too.
             if not re.search(r"\.(h5|msgpack)\.index", name):
                 indexes[name] = read_index(listing.fetch(name))
-        elif "index" in name or (thorough and "config" not in name and not companions([name])):
+        elif "index" in name or (thorough and "config" not in name and not VOCABULARY.match(name)):
             with suppress(InputError):
                 if is_index(path := listing.fetch(name)):
                     indexes[name] = read_index(path)
@@ -160,9 +211,10 @@ def _choose_weights(listing: Listing, candidates: Sequence[_Candidate]) -> _Cand
     if not candidates:
         return None
     best, *others = sorted(candidates, key=lambda each: (each.rank, each.name))
+    check_not_a_rank(listing.subject, best.name)
     if rivals := [each.name for each in others if _is_rival(listing, best, each)]:
         raise _ambiguous(listing, [best.name, *rivals])
-    if best.shards is None and _SHARD_NAME.search(best.name):
+    if best.shards is None and SHARD_NAME.search(best.name):
         raise InputError(
             Reason.MISSING_SHARD,
             f"{sanitize(listing.subject)}: found the shard {sanitize(best.name)}, but not the others or their index.",
@@ -178,17 +230,19 @@ def _is_rival(listing: Listing, best: _Candidate, other: _Candidate) -> bool:
     if best.shards is not None:
         return not best.is_standard and other.is_standard and other.stem != best.stem
     if other.shards is not None:
-        if (other.format, other.is_variant) == (best.format, best.is_variant):
-            return True
-        # A copy in one file may lack the tied names, but has most of them.
-        header = _header(listing, best)
-        if header is None or MANIFEST_KEY in header.metadata:
-            return False
-        return 2 * len(header.entries.keys() & other.shards.homes.keys()) < len(other.shards.homes)
+        return (other.format, other.is_variant) == (best.format, best.is_variant) or _lacks_most(listing, best, other)
     if best.is_standard:
-        is_shard = other.format == best.format and _SHARD_NAME.search(other.name) is not None
+        is_shard = other.format == best.format and SHARD_NAME.search(other.name) is not None
         return is_shard or _may_be_stray(listing, best, other)
     return other.stem != best.stem and other.format != _NPZ and not _is_prepared(listing, best)
+
+
+def _lacks_most(listing: Listing, file: _Candidate, sharded: _Candidate) -> bool:
+    """A copy in one file may lack the tied names, but has most of them."""
+    header = header_of(listing, file.name)
+    if header is None or MANIFEST_KEY in header.metadata or sharded.shards is None:
+        return False
+    return 2 * len(header.entries.keys() & sharded.shards.homes.keys()) < len(sharded.shards.homes)
 
 
 def _may_be_stray(listing: Listing, best: _Candidate, other: _Candidate) -> bool:
@@ -197,7 +251,7 @@ def _may_be_stray(listing: Listing, best: _Candidate, other: _Candidate) -> bool
     A file of the same name must be a plausible copy: it shares tensors, and is not much larger. A file of another name
     counts only if it fails both tests, since a training checkpoint is larger, and a small companion shares nothing.
     """
-    header = _header(listing, best) if listing.is_local and other.format != _NPZ else None
+    header = header_of(listing, best.name) if listing.is_local and other.format != _NPZ else None
     if header is None or MANIFEST_KEY in header.metadata:
         return False
     with suppress(InputError), open_weights(listing.fetch(other.name)) as file:
@@ -212,16 +266,23 @@ def _may_be_stray(listing: Listing, best: _Candidate, other: _Candidate) -> bool
     return False
 
 
-def _header(listing: Listing, file: _Candidate) -> Header | None:
-    if file.format == _SAFETENSORS:
+def header_of(listing: Listing, name: str) -> Header | None:
+    """None unless this is a sound safetensors file."""
+    if _format(name) == _SAFETENSORS:
         with suppress(InputError):
-            return open_file(listing.fetch(file.name)).header
+            return open_file(listing.fetch(name)).header
     return None
 
 
-def _is_prepared(listing: Listing, file: _Candidate) -> bool:
-    header = _header(listing, file) if listing.is_local else None
+def _has_manifest(listing: Listing, name: str) -> bool:
+    if INDEX_NAME.fullmatch(name):
+        return MANIFEST_KEY in read_index(listing.fetch(name)).metadata
+    header = header_of(listing, name)
     return header is not None and MANIFEST_KEY in header.metadata
+
+
+def _is_prepared(listing: Listing, file: _Candidate) -> bool:
+    return listing.is_local and _has_manifest(listing, file.name)
 
 
 def _choose_graph(listing: Listing) -> str | None:

@@ -1,45 +1,69 @@
 """Turns what a user typed for a model into a local file or folder, which it downloads from Hugging Face if need be."""
 
+import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 from urllib.parse import unquote
 
-from restride.errors import Error, InputError, printable, sanitize
-from restride.formats.choosing import Listing, choose_model, is_caffe2, warn_if_shard
-from restride.formats.folder.companions import CONFIG, TEMPLATES_FOLDER, companions
+from restride.errors import Error, InputError, printable, sanitize, warn
+from restride.formats.choosing import check_not_a_rank, choose_model, is_caffe2, part_of_model
 from restride.formats.folder.index import read_index
+from restride.formats.folder.listing import CONFIG, Listing, on_disk
 from restride.formats.table import FOLDER, ONNX, detect
-from restride.io.memory_map import read_chunks, reading
+from restride.io.atomic import is_inner_name, partial_path
+from restride.io.memory_map import reading
 from restride.reasons import Reason
 
 _HUB_PREFIX = "hf:"
 # pathlib shortens hf:// to hf:/.
 _NAME = re.compile(
-    r"hf:/{0,2}(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
+    r"hf:(?:/{1,2}(?:models/(?=[^/@]+/[^/@]))?)?"
+    r"(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
 _LISTING_SECONDS = 10
+_LISTINGS = "restride-listings"
 _SHOWN_CHARACTERS = 2000
 # Asking again cannot change these answers.
 _STATUSES = {400: "INVALID_ARGUMENT", 401: "PERMISSION_DENIED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND"}
 
 
-def locate(
-    source: str | os.PathLike[str],
-    *,
-    prefer_graph: bool = False,
-    prefer_unprepared: bool = False,
-    with_companions: bool = False,
-) -> Path:
-    """The model file that `source` means: a file, a folder or `hf:owner/name[@revision][/file]`.
+class Located(NamedTuple):
+    path: Path
+    """Of the model's file or index. For a Caffe2 model, and for a folder with no file that we know, of the folder."""
+    listing: Listing
+    """The model's folder."""
+    name: str
+    """Of `path` in that folder."""
+    is_folder: bool
+    """Whether the user named the folder, and not the file."""
 
-    A sharded model gives its index, and a Caffe2 model its folder. So does a folder with no file that we know by name.
+    @property
+    def config_path(self) -> Path | None:
+        return self.listing.fetch(CONFIG) if self.listing.has(CONFIG) else None
+
+    def warn_if_part(self) -> None:
+        if not self.is_folder and (cause := part_of_model(self.listing, self.name)):
+            warn(f"{sanitize(self.name)} is read alone, but it {cause}")
+
+
+def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer_unprepared: bool = False) -> Path:
+    """The path of what `find_model` finds."""
+    located = find_model(source, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
+    located.warn_if_part()
+    return located.path
+
+
+def find_model(
+    source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer_unprepared: bool = False
+) -> Located:
+    """The model that `source` means: a file, a folder or `hf:owner/name[@revision][/file]`.
+
     With `prefer_unprepared`, earlier outputs that lie in a folder don't hide the model that they were made from.
-    `with_companions` also downloads the tokenizer and the other files that a model folder copies.
     """
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str):
@@ -47,32 +71,17 @@ def locate(
             Reason.INVALID_SOURCE, f"the source is {sanitize(repr(source))}. Expected a path, or hf:owner/name."
         )
     if text.startswith(_HUB_PREFIX):
-        return _download(text, prefer_graph=prefer_graph, with_companions=with_companions)
+        return _download(text, prefer_graph)
     path = Path(text)
     if not _is_folder(text):
+        check_not_a_rank(os.fspath(path.parent), path.name)
+        listing = Listing(text, (), path.parent.joinpath, root=path.parent)
         with suppress(OSError):
-            warn_if_shard(Listing(text, os.listdir(path.parent), path.parent.joinpath), path.name)
-        return path
-    listing = Listing(text, list_files(path, "onnx"), path.joinpath)
+            listing = listing._replace(names=os.listdir(path.parent))
+        return Located(path, listing, path.name, is_folder=False)
+    listing = on_disk(text, path)
     name = choose_model(listing, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
-    return path if name is None or is_caffe2(name) else path / name
-
-
-def companion_readers(folder: Path | None) -> dict[str, Callable[[], Iterator[bytes]]]:
-    """What reads each of the tokenizer's files and the like, by its name."""
-    if folder is None:
-        return {}
-    return {name: partial(read_chunks, folder / name) for name in companions(list_files(folder, TEMPLATES_FOLDER))}
-
-
-def list_files(folder: Path, subfolder: str) -> set[str]:
-    """The names of the files in `folder`, and in its `subfolder` if it has one."""
-    with reading(folder):
-        names = os.listdir(folder)
-    if os.path.isdir(folder / subfolder):
-        with reading(folder / subfolder):
-            names += [f"{subfolder}/{name}" for name in os.listdir(folder / subfolder)]
-    return {name for name in names if not os.path.isdir(folder / name)}
+    return Located(path if name is None or is_caffe2(name) else path / name, listing, name or "", is_folder=True)
 
 
 def _is_folder(text: str) -> bool:
@@ -91,8 +100,8 @@ def _is_folder(text: str) -> bool:
         return stat.S_ISDIR(Path(text).stat().st_mode)
 
 
-def _download(text: str, *, prefer_graph: bool, with_companions: bool) -> Path:
-    """Fetches the model's own files and its config.json, and none of its copies in other formats."""
+def _download(text: str, prefer_graph: bool) -> Located:
+    """Fetches the model's weights and its config.json. The listing fetches any other file, from the same commit."""
     match = _NAME.fullmatch(text)
     if match is None:
         raise InputError(Reason.INVALID_SOURCE, f"{sanitize(text)}: expected hf:owner/name or hf:owner/name/file.")
@@ -106,28 +115,29 @@ def _download(text: str, *, prefer_graph: bool, with_companions: bool) -> Path:
         ) from None
     repository, revision = match["repository"], unquote(match["revision"] or "main")
     wanted = (match["file"] or "").strip("/")
+    cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     try:
         with _downloading(text):
             seconds = min(constants.HF_HUB_ETAG_TIMEOUT, _LISTING_SECONDS)
-            names = [
-                file.rfilename for file in hub.model_info(repository, revision=revision, timeout=seconds).siblings or ()
-            ]
-    except Error:
-        if (cached := _cached(constants.HF_HUB_CACHE, text, repository, revision)) and (
-            path := _fetch_model(cached, wanted, prefer_graph, with_companions)
+            info = hub.model_info(repository, revision=revision, timeout=seconds)
+    except Error as error:
+        if (cached := _cached(cache, text, revision, error)) and (
+            located := _fetch_model(cached, wanted, prefer_graph)
         ):
-            return path
+            return located
         raise
+    commit, names = info.sha or revision, [file.rfilename for file in info.siblings or ()]
 
     def fetch(name: str) -> Path:
         if name not in fetched:
             with _downloading(text):
-                fetched[name] = Path(hub.hf_hub_download(repository, name, revision=revision))
+                fetched[name] = Path(hub.hf_hub_download(repository, name, revision=commit))
         return fetched[name]
 
     fetched: dict[str, Path] = {}
-    if path := _fetch_model(Listing(text, names, fetch, is_local=False), wanted, prefer_graph, with_companions):
-        return path
+    if located := _fetch_model(Listing(text, names, fetch, is_local=False), wanted, prefer_graph):
+        _remember(cache, revision, commit, names)
+        return located
     raise InputError(
         Reason.FILE_NOT_FOUND, f"{sanitize(text)}: found no such model file in the repository.", "NOT_FOUND"
     )
@@ -145,47 +155,60 @@ def _downloading(text: str) -> Iterator[None]:
         raise Error(Reason.DOWNLOAD_FAILED, f"{sanitize(text)}: the download failed: {cause}", status) from error
 
 
-def _cached(cache: str, text: str, repository: str, revision: str) -> Listing | None:
+def _remember(cache: Path, revision: str, commit: str, names: list[str]) -> None:
+    """Notes what the revision means and which files it has, for a later job that cannot reach the Hub."""
+    notes = {f"{_LISTINGS}/{commit}.json": json.dumps(names)} | (
+        {} if revision == commit else {f"refs/{revision}": commit}
+    )
+    for name in filter(is_inner_name, notes):
+        # The cache may be read-only.
+        with suppress(OSError):
+            (cache / name).parent.mkdir(parents=True, exist_ok=True)
+            (temporary := partial_path(cache)).write_text(notes[name])
+            os.replace(temporary, cache / name)
+
+
+def _cached(cache: Path, text: str, revision: str, failure: Error) -> Listing | None:
     """Whatever files of the revision any program has downloaded. The hub's own call wants all of them."""
-    root = Path(cache, f"models--{repository.replace('/', '--')}")
     try:
-        reference = root / "refs" / revision
-        snapshot = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-        if snapshot.parent != root / "snapshots" or not snapshot.name.isalnum():
+        reference = cache / "refs" / revision
+        snapshot = cache / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+        if snapshot.parent != cache / "snapshots" or not snapshot.name.isalnum():
             return None
-        names = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+        present = {file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()}
     except (OSError, ValueError):
         return None
-    return Listing(text, names, snapshot.joinpath)
+
+    def fetch(name: str) -> Path:
+        if name not in present:
+            raise Error(failure.reason, f"{failure.message} The cache lacks {sanitize(name)}.", failure.status)
+        return snapshot / name
+
+    with suppress(OSError, ValueError):
+        return Listing(
+            text, json.loads((cache / _LISTINGS / f"{snapshot.name}.json").read_text()), fetch, is_local=False
+        )
+    advice = f"The cache may lack some of the model's files. To use it as it is, name {printable(str(snapshot))}."
+    return Listing(text, present, fetch, doubt=Error(failure.reason, f"{failure.message} {advice}", failure.status))
 
 
-def _subfolder(listing: Listing, folder: str) -> Listing:
-    prefix = f"{folder}/" if folder else ""
-    names = {name.removeprefix(prefix) for name in listing.names if name.startswith(prefix)}
-    return listing._replace(names=names, fetch=lambda name: listing.fetch(prefix + name))
-
-
-def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool, with_companions: bool) -> Path | None:
-    is_named = wanted in repository.names
-    if not is_named:
-        if (chosen := choose_model(_subfolder(repository, wanted), prefer_graph=prefer_graph)) is None:
-            return None
-        wanted = str(PurePosixPath(wanted, chosen))
-    folder, _, name = wanted.rpartition("/")
-    listing = _subfolder(repository, folder)
-    if is_named:
-        warn_if_shard(listing, name)
-
-    path = listing.fetch(name)
-    beside = {CONFIG, *(companions(listing.names) if with_companions else ())}
+def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Located | None:
+    is_folder = wanted not in repository.names
+    folder, _, name = (wanted, "", "") if is_folder else wanted.rpartition("/")
+    listing = repository.subfolder(folder)
+    if is_folder and not (name := choose_model(listing, prefer_graph=prefer_graph) or ""):
+        return None
+    check_not_a_rank(listing.subject, name)
+    path, parts = listing.fetch(name), set[str]()
     if is_caffe2(name):
-        beside.update(file for file in listing.names if is_caffe2(file) and "/" not in file)
+        parts.update(file for file in listing.names if is_caffe2(file) and "/" not in file)
     elif (format := detect(path)) is FOLDER:
-        beside.update(read_index(path).files)
+        parts.update(read_index(path).files)
     elif format is ONNX:
         from restride.formats.onnx.format import external_locations
 
-        beside.update(external_locations(path))
+        parts.update(external_locations(path))
+    beside = {CONFIG, *(str(PurePosixPath(name).parent / part) for part in parts)}
     for file in sorted(beside.intersection(listing.names)):
         listing.fetch(file)
-    return path.parent if is_caffe2(name) else path
+    return Located(path.parent if is_caffe2(name) else path, listing, name, is_folder)

@@ -1,21 +1,19 @@
 """Opens a model of any format as a `Source`, with its config."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from restride import limits
-from restride.errors import InputError, error_context, sanitize, warn
-from restride.formats.folder.companions import CONFIG
+from restride.errors import InputError, error_context, sanitize
+from restride.formats.choosing import one_rank
 from restride.formats.folder.index import read_index
 from restride.formats.safetensors.header import open_file
 from restride.formats.safetensors.prepared import has_manifest, of_file, of_index
 from restride.formats.source import Opening, Source, StoredTensor
 from restride.formats.table import FOLDER, PYTORCH, SAFETENSORS, Format, detect
-from restride.io.memory_map import read_chunks, reading
 from restride.reasons import Reason
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
@@ -54,9 +52,12 @@ def open_model(
             "out of any model, use a rule with `drop`.",
         )
     source = read(path, format, key)
+    if source.manifest is None:
+        _check_not_pieces(source, path)
     with error_context(path):
         if source.manifest is None and source.graph is None:
             _check_not_placeholders(source, is_checkpoint=format is PYTORCH)
+            source = replace(source, without_data={**source.without_data, **_placeholders(source, path)})
         _check_names(source)
     return replace(source, path=path)
 
@@ -71,22 +72,14 @@ def manifest_of(path: Path) -> Manifest | None:
     return None
 
 
-def config_beside(path: Path) -> str | None:
-    """The text of the config.json beside a file, if there is one."""
-    return read_config(config) if os.path.lexists(config := path.parent / CONFIG) else None
-
-
-def read_config(path: Path) -> str:
-    """The text of a config.json."""
-    with reading(path):
-        limits.HEADER_BYTES.check(path.stat().st_size)
-    content = b"".join(read_chunks(path))
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    if not text:
-        warn(f"{sanitize(path)}: the file is empty, so the model has no config.")
-    elif "\ufffd" in text:
-        warn(f"{sanitize(path)}: some characters are not valid UTF-8, and are read as U+FFFD. Save the file as UTF-8.")
-    return text
+def _check_not_pieces(source: Source, path: Path) -> None:
+    """torch also writes this key into a whole model, where every tensor starts at 0."""
+    starts_inside = False
+    with suppress(KeyError, ValueError, TypeError, AttributeError, RecursionError):
+        pieces = json.loads(source.metadata["DCP_SHARDING_INFO"])
+        starts_inside = any(any(piece["saved_offsets"]) for piece in pieces.values())
+    if starts_inside:
+        raise one_rank(sanitize(path))
 
 
 def _check_not_placeholders(source: Source, *, is_checkpoint: bool) -> None:
@@ -106,11 +99,19 @@ def _check_not_placeholders(source: Source, *, is_checkpoint: bool) -> None:
             Reason.PARTIAL_CHECKPOINT,
             f"it holds only one rank's share of a DeepSpeed ZeRO optimizer, and no model. {_CONSOLIDATE}",
         )
-    if weights:
-        warn(
-            f"{sanitize(weights[0])} has the shape (0,) and holds no data. DeepSpeed ZeRO-3 saves such placeholders if "
-            "the model was not consolidated."
+
+
+def _placeholders(source: Source, path: Path) -> dict[str, InputError]:
+    """A few empty weights among whole ones may be unused, so only a job that keeps them is refused."""
+    return {
+        tensor.name: InputError(
+            Reason.PARTIAL_CHECKPOINT,
+            f"{sanitize(path)}: {sanitize(tensor.name)} has the shape (0,) and holds no data, as in one rank's file of "
+            f"DeepSpeed ZeRO-3. If it is unused, leave it out with a `drop` rule. Otherwise: {_CONSOLIDATE}",
         )
+        for tensor in source.tensors
+        if tensor.shape == (0,) and tensor.name.rpartition(".")[2] == "weight"
+    }
 
 
 def _check_names(source: Source) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from restride.errors import Error, sanitize
+from restride.errors import Error, InputError, sanitize
 from restride.manifest.marks import SHARD_KEY
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
@@ -42,6 +43,15 @@ def loading(load: Callable[[], Array]) -> Callable[[], Reader]:
     return lambda: ArrayReader(load())
 
 
+class Companions(NamedTuple):
+    """The files that belong to a model besides its weights and its config.json."""
+
+    paths: Mapping[str, Path] = {}
+    """By their names in the model's folder."""
+    left_out: Sequence[str] = ()
+    """The folder's other files, and its other subfolders with a / after them."""
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """A model, from a file or from memory. It stands for the tensors that it holds."""
@@ -67,15 +77,29 @@ class Source:
     """The caller's own objects, if it is in memory."""
     module: Any = None
     """A `torch.nn.Module` whose layers' classes tell roles."""
+    companions: Companions = field(default_factory=Companions)
+    """Only if they were asked for."""
+    file_stem: str = ""
+    """How the name of its weights file must begin, if not with "model"."""
+    without_data: Mapping[str, InputError] = field(default_factory=dict)
+    """The tensors of a file that have only a shape, each with the refusal for a job that needs its values."""
 
-    @property
-    def folder(self) -> Path | None:
-        """Where its other files are."""
-        return self.path and (self.path if self.path.is_dir() else self.path.parent)
+    def check_has_data(self, tensor_map: TensorMap) -> None:
+        """Refuses a map of these tensors that reads one with no data."""
+        for output in tensor_map.outputs if self.without_data else ():
+            for index in output.sources:
+                if error := self.without_data.get(self.tensors[index].name):
+                    raise error
 
     def conversion(self, tensor_map: TensorMap) -> Conversion:
-        """Of a map whose inputs are these tensors."""
-        return Conversion(tensor_map, lambda index: self.tensors[index].open())
+        """Of a map whose inputs are these tensors. If one lacks data, the first read fails, before any write."""
+        check = cache(partial(self.check_has_data, tensor_map))
+
+        def reader(index: int) -> Reader:
+            check()
+            return self.tensors[index].open()
+
+        return Conversion(tensor_map, reader)
 
 
 def described_source(tensors: Sequence[StoredTensor], manifest: Manifest, made_by: TensorMap) -> Source:
@@ -122,7 +146,7 @@ class Contents(NamedTuple):
 
     config: Mapping[str, Any] | None = None
     companions: Mapping[str, Callable[[], Iterable[bytes]]] = {}
-    """What reads each of the tokenizer's files and the like, by its name."""
+    """What reads each of the model's other files, by its name."""
     file_stem: str = "model"
     max_file_bytes: int = MAX_FILE_BYTES
     """The most tensor data in one file of a folder. A larger tensor gets a file of its own."""

@@ -26,6 +26,12 @@ from restride.reasons import Reason
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NAME = re.compile(r"\.restride-(?P<host>[0-9a-f]{8})[0-9a-f]{8,16}\.partial")
 _IDLE_SECONDS = 24 * 3600
+_INNER_NAME = re.compile(r"([^./\\:][^/\\:]*/)*[^./\\:][^/\\:]*")
+
+
+def is_inner_name(name: str) -> bool:
+    """Whether a relative name stays inside its folder on every system, and has no hidden part."""
+    return name.isprintable() and len(name.encode()) <= 255 and _INNER_NAME.fullmatch(name) is not None
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -65,19 +71,29 @@ def output_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def check_not_a_source(output: Path, sources: Iterable[str | os.PathLike[str]]) -> None:
-    """Refuses an output that is one of `sources` under any name, or is the folder that holds one.
+    """Refuses an output that is one of `sources` under any name, or is a folder that holds one at any depth.
 
     They are looked at only if the output exists.
     """
     is_folder = os.path.isdir(output)
     for file in filter(os.path.exists, sources if os.path.exists(output) else ()):
-        places = [os.path.dirname(each(file)) for each in (os.path.abspath, os.path.realpath)] if is_folder else [file]
+        paths = [Path(resolve(file)) for resolve in (os.path.abspath, os.path.realpath)]
+        places = [place for path in paths for place in (path, *path.parents) if os.path.exists(place)]
         if any(map(output.samefile, places)):
             kind = "folder holds" if is_folder else "file is"
             raise InputError(
                 Reason.OUTPUT_IS_SOURCE,
                 f"{sanitize(output)}: this {kind} part of the source, which would be lost. Choose another output.",
             )
+
+
+def check_can_create(path: Path) -> None:
+    """Refuses an output whose folder is missing or read-only, without writing to it."""
+    with _writing(path):
+        if not stat.S_ISDIR(path.parent.stat().st_mode):
+            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        if not os.access(path.parent, os.W_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 @contextmanager
@@ -105,24 +121,30 @@ def replacing_folder(target: Path, check_replaceable: Callable[[], object]) -> I
     with _writing(target), partial_output(target.parent, Path.mkdir) as temporary:
         _copy_permissions(target, temporary)
         yield temporary
-        _sync_folder(temporary)
+        for folder, _, _ in os.walk(temporary):
+            _sync_folder(Path(folder))
         finish_watching()
         check_replaceable()
-        old = partial_path(target.parent)
+        # If the job is killed between the two renames, no later job takes a folder of this name for abandoned.
+        old = target.with_name(f"{target.name[:50]}.previous-{secrets.token_hex(4)}")
         try:
             with suppress(FileNotFoundError):
                 os.rename(target, old)
             os.rename(temporary, target)
         finally:
-            if os.path.exists(old) and not os.path.exists(target):
+            if not os.path.exists(temporary):
+                _sync_folder(target.parent)
+                with suppress(OSError):
+                    os.rename(old, discarded := partial_path(target.parent))
+                    remove(discarded)
+            elif os.path.exists(old):
                 os.rename(old, target)
-            remove(old)
 
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """A file in the folder that `replacing_folder` gave, synced to disk when the block ends."""
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("x+b") as file:
         yield file
         _sync(file)

@@ -39,6 +39,8 @@ def describe(source: Source, evidence: RoleEvidence | None = None) -> Descriptio
         config_json=source.config_json,
         metadata=source.metadata,
         left_out=source.left_out,
+        left_behind=source.companions.left_out,
+        file_stem=source.file_stem,
         source_header=None if source.manifest else source.safetensors_header,
         graph=None if source.graph is None else source.graph.SerializeToString(deterministic=True),
     )

@@ -11,19 +11,26 @@ from typing import Any
 from restride import arguments
 from restride.arrays import operands
 from restride.arrays.trees import check_module, is_tree
-from restride.formats.locate import locate
-from restride.formats.opening import config_beside, open_model, read_config
-from restride.formats.source import Source, StoredTensor
+from restride.errors import InputError, sanitize
+from restride.formats.choosing import other_ranks, part_of_model
+from restride.formats.folder.companions import companions, file_stem, further_weights
+from restride.formats.folder.listing import CONFIG, read_config
+from restride.formats.locate import Located, find_model
+from restride.formats.opening import open_model
+from restride.formats.source import Companions, Source, StoredTensor
+from restride.formats.table import FOLDER, detect
 from restride.manifest.text import graph_of
 from restride.mapping.tensor_map import keeps_tensors
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.memory import tree_source
+from restride.reasons import Reason
 from restride.recipes.config import cast_dtype, stating_dtype
 from restride.remote.protocol.operations import FILL_PARAMETERS
 from restride.remote.transport.interface import Session
 from restride.tensors.spec import spec_of
 from restride.v1.fill_pb2 import FillParametersRequest, Net
 from restride.v1.graph_pb2 import Graph
+from restride.v1.pack_pb2 import Manifest
 
 ConfigArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -38,7 +45,11 @@ def open_source(
     prefer_unprepared: bool = False,
     with_companions: bool = False,
 ) -> Source:
-    """The last two keywords are those of `locate`. Only a Caffe2 net that computes its weights needs the session."""
+    """Only a Caffe2 net that computes its weights needs the session.
+
+    `prefer_unprepared` is for the model that a job converts: see `find_model`. `with_companions` is for a job whose
+    result stands for the whole model: it finds the model's other files, and refuses one file of several.
+    """
     check_module(module)
     if is_tree(given):
         if key is not None:
@@ -47,28 +58,86 @@ def open_source(
         # transformers' models carry their config.
         own = getattr(source.module, "config", None)
         config = own if config is None and hasattr(own, "to_dict") else config
+        source = source if config is None else replace(source, config_json=config_json(config))
     else:
-        path = locate(given, prefer_unprepared=prefer_unprepared, with_companions=with_companions)
-        source = open_model(path, partial(_run_init_net, session), None if key is None else arguments.text("key", key))
-        source = replace(source, title=os.fspath(given))
-        if config is None and source.graph is None:
-            source = replace(source, config_json=_held_config(source, path, is_folder=os.path.isdir(given)))
+        located = find_model(given, prefer_unprepared=prefer_unprepared)
+        key = None if key is None else arguments.text("key", key)
+        source = replace(open_model(located.path, partial(_run_init_net, session), key), title=os.fspath(given))
+        if config is not None:
+            source = replace(source, config_json=config_json(config))
+        elif source.graph is None:
+            source = replace(source, config_json=_held_config(source, located))
         if source.manifest and source.made_by and keeps_tensors(source.made_by):
             source = replace(source, graph=graph_of(source.manifest))
-    if config is not None:
-        source = replace(source, config_json=config_json(config))
+        source = replace(source, file_stem=_file_stem(source, located))
+        if with_companions:
+            _check_is_whole(source, located)
+            source = replace(source, companions=companions_of(source, located))
+        else:
+            located.warn_if_part()
+            if prefer_unprepared:
+                _check_no_further_weights(source, located)
     return source if module is None else replace(source, module=module)
 
 
-def _held_config(source: Source, path: Path, *, is_folder: bool) -> str:
+def companions_of(source: Source, located: Located) -> Companions:
+    tensors = {tensor.name for tensor in source.tensors}
+    return companions(
+        located.listing, _weights_files(located), tensors, source.config_json, is_folder=located.is_folder
+    )
+
+
+def _weights_files(located: Located) -> set[str]:
+    """By their names in the model's folder."""
+    home = located.path if located.path.is_dir() else located.path.parents[located.name.count("/")]
+    files = detect(located.path).module.files(located.path)
+    return {located.name, *(file.relative_to(home).as_posix() for file in files if file.is_relative_to(home))}
+
+
+def _file_stem(source: Source, located: Located) -> str:
+    file = (source.manifest or Manifest()).file
+    stem = file_stem(Path(located.name).name, is_folder=located.is_folder, is_own=bool(file.folder_files))
+    return stem if stem or file.folder_files else file.file_stem
+
+
+def _check_is_whole(source: Source, located: Located) -> None:
+    if located.is_folder:
+        return
+    cause = part_of_model(located.listing, located.name)
+    # A manifest says which rank its file is, and so does whatever is made of that file.
+    if not (cause or source.manifest) and (ranks := other_ranks(located.listing, located.name)):
+        cause = (
+            f"is one rank's file, beside {sanitize(', '.join(ranks))}. For the whole model, merge them with reverse. "
+            "If each rank saved the whole model, rename this file."
+        )
+    if cause:
+        raise InputError(Reason.PARTIAL_CHECKPOINT, f"{sanitize(source.title)}: it {cause}")
+
+
+def _check_no_further_weights(source: Source, located: Located) -> None:
+    """Some loaders read every safetensors file beside an index, and only a folder has a place for those."""
+    if located.is_folder and detect(located.path) is FOLDER:
+        tensors = {tensor.name for tensor in source.tensors}
+        if further := further_weights(located.listing, _weights_files(located), tensors):
+            raise InputError(
+                Reason.AMBIGUOUS_SOURCE,
+                f"{sanitize(source.title)}: tensors that the index lacks are in {sanitize(', '.join(further))}. To "
+                f"keep them, write a folder. To leave them out, name the index, {sanitize(located.name)}.",
+            )
+
+
+def _held_config(source: Source, located: Located) -> str:
     """A model's config lies beside it. A lone file that Restride wrote also holds one in its manifest."""
+
+    def beside() -> str | None:
+        return None if (path := located.config_path) is None else config_json(path)
+
     manifest = source.manifest
     if manifest is None or manifest.file.folder_files:
-        return config_beside(path) or ""
+        return beside() or ""
     file = manifest.file
     own = file.converted_config_json if file.HasField("converted_config_json") else file.config_json
-    beside = config_beside(path) if is_folder or not own else None
-    return stating_dtype(own if beside is None else beside, cast_dtype(manifest))
+    return stating_dtype((beside() if located.is_folder or not own else None) or own, cast_dtype(manifest))
 
 
 def _run_init_net(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
@@ -85,7 +154,10 @@ def _run_init_net(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
 
 def config_json(config: Any) -> str:
     if isinstance(config, str | os.PathLike):
-        return read_config(Path(config) / "config.json" if os.path.isdir(config) else Path(config))
+        path = Path(config) / CONFIG if os.path.isdir(config) else Path(config)
+        if text := read_config(path):
+            return text
+        raise InputError(Reason.INVALID_CONFIG, f"{sanitize(path)}: the file is empty. Repair or remove it.")
     try:
         return json.dumps(config.to_dict() if hasattr(config, "to_dict") else dict(config), default=_plain)
     except (TypeError, ValueError, RecursionError):

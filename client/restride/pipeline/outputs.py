@@ -8,9 +8,10 @@ from pathlib import Path
 
 from restride import arguments
 from restride.errors import InputError, sanitize, warn
+from restride.formats.folder.format import check_replaceable as check_folder
 from restride.formats.source import MAX_FILE_BYTES, Contents
 from restride.formats.table import FOLDER, FORMATS, PYTORCH, SAFETENSORS, Format
-from restride.io.atomic import as_path, check_not_a_source, output_folder, output_path
+from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
 from restride.mapping.interfaces import Conversion
 from restride.pipeline.run import Progress, Runner
@@ -33,7 +34,7 @@ _BINDING_SUFFIXES = {".pt": PYTORCH, ".pth": PYTORCH, _GGUF: None}
 @dataclass(frozen=True, slots=True)
 class OutputPath:
     path: Path | None
-    """None for a dry run."""
+    """None for a dry run that names no output."""
     format_name: str
     max_file_bytes: int
 
@@ -43,23 +44,32 @@ class OutputPath:
 
     @property
     def has_companions(self) -> bool:
-        """Whether a tokenizer will be written, and so must be fetched."""
-        return self.format is FOLDER and self.path is not None
+        """Whether the model's other files will be written, and so must be fetched."""
+        return self.format is FOLDER
 
     def contents(
-        self, manifest: Manifest, recipe: Recipe, companions: Callable[[], Mapping[str, Callable[[], Iterable[bytes]]]]
+        self, manifest: Manifest, recipe: Recipe, companions: Mapping[str, Callable[[], Iterable[bytes]]]
     ) -> Contents:
         """Checks that the format can hold the plan, and has the manifest say which format it is."""
-        manifest.file.format = "safetensors" if self.format is FOLDER else self.format_name
+        file = manifest.file
+        file.format = "safetensors" if self.format is FOLDER else self.format_name
         if self.format_name != "bundle":  # With one entry per name, only elements are aligned.
             manifest.alignment_bytes = 1
         contents = Contents()
         if self.format is FOLDER:
-            config = ModelConfig(manifest.file.config_json).converted(recipe, cast_dtype(manifest))
-            files = companions() if self.has_companions else {}
-            contents = Contents(config, files, recipe.file_stem or contents.file_stem, self.max_file_bytes)
+            config = ModelConfig(file.config_json).converted(recipe, cast_dtype(manifest))
+            contents = Contents(config, companions, _file_stem(recipe, file.file_stem, config), self.max_file_bytes)
+            file.left_out.extend(file.left_behind)
+        file.ClearField("left_behind")
         self.format.module.check(manifest, contents)
         return contents
+
+    def check_dry_run(self) -> None:
+        """Refuses what `write` would, as far as the output's place decides it. Call `check_replaceable` first."""
+        assert self.path is not None
+        if self.format is FOLDER:
+            check_folder(self.path)
+        check_can_create(self.path)
 
     def check_replaceable(self, irreplaceable: Iterable[object]) -> Path:
         """Refuses to replace a file of another format, or any of the paths among `irreplaceable`."""
@@ -85,6 +95,13 @@ class OutputPath:
         self.format.module.write(self.path, manifest, partial(runner.fill, conversion), contents)
         if progress:  # Tied tensors may have been written only once.
             progress(total_bytes, total_bytes)
+
+
+def _file_stem(recipe: Recipe, source_stem: str, config: Mapping[str, object] | None) -> str:
+    """A recipe that writes a config of its own makes a model for another library than the source's."""
+    kept = source_stem if recipe.keep_config or not recipe.HasField("config_json") else ""
+    is_diffusers = config is not None and "_diffusers_version" in config and "model_type" not in config
+    return recipe.file_stem or kept or ("diffusion_pytorch_model" if is_diffusers else "model")
 
 
 def output_of(
@@ -117,7 +134,7 @@ def output_of(
     max_file_bytes = MAX_FILE_BYTES if max_file_size is None else arguments.as_int("max_file_size", max_file_size)
     if max_file_bytes < 1:
         raise InputError(Reason.INVALID_ARGUMENT, f"max_file_size is {max_file_bytes}. Expected 1 or more.")
-    path = None if dry_run else output_folder(output) if is_folder else output_path(output)
+    path = None if dry_run and not output else output_folder(output) if is_folder else output_path(output)
     return OutputPath(path, format, max_file_bytes)
 
 

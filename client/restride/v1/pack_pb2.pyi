@@ -184,7 +184,7 @@ class Manifest(_message.Message):
     def __init__(self, format_version: _Optional[int] = ..., device_option: _Optional[bytes] = ..., alignment_bytes: _Optional[int] = ..., preset: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[ManifestEntry, _Mapping]]] = ..., file: _Optional[_Union[PreparedFile, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[_map_pb2.MapSource, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[_map_pb2.Region, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[_map_pb2.Loss, _Mapping]]] = ..., shard: _Optional[_Union[_map_pb2.Shard, _Mapping]] = ..., overflow: _Optional[str] = ...) -> None: ...
 
 class PreparedFile(_message.Message):
-    __slots__ = ("format", "source_header", "config_json", "graph", "metadata", "left_out", "digest", "compressed_manifest", "converted_config_json", "folder_files")
+    __slots__ = ("format", "source_header", "config_json", "graph", "metadata", "left_out", "digest", "compressed_manifest", "converted_config_json", "folder_files", "file_stem", "left_behind")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +209,8 @@ class PreparedFile(_message.Message):
     COMPRESSED_MANIFEST_FIELD_NUMBER: _ClassVar[int]
     CONVERTED_CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FILES_FIELD_NUMBER: _ClassVar[int]
+    FILE_STEM_FIELD_NUMBER: _ClassVar[int]
+    LEFT_BEHIND_FIELD_NUMBER: _ClassVar[int]
     format: str
     source_header: str
     config_json: str
@@ -219,7 +221,9 @@ class PreparedFile(_message.Message):
     compressed_manifest: bytes
     converted_config_json: str
     folder_files: _containers.ScalarMap[str, str]
-    def __init__(self, format: _Optional[str] = ..., source_header: _Optional[str] = ..., config_json: _Optional[str] = ..., graph: _Optional[bytes] = ..., metadata: _Optional[_Mapping[str, str]] = ..., left_out: _Optional[_Iterable[str]] = ..., digest: _Optional[str] = ..., compressed_manifest: _Optional[bytes] = ..., converted_config_json: _Optional[str] = ..., folder_files: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    file_stem: str
+    left_behind: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, format: _Optional[str] = ..., source_header: _Optional[str] = ..., config_json: _Optional[str] = ..., graph: _Optional[bytes] = ..., metadata: _Optional[_Mapping[str, str]] = ..., left_out: _Optional[_Iterable[str]] = ..., digest: _Optional[str] = ..., compressed_manifest: _Optional[bytes] = ..., converted_config_json: _Optional[str] = ..., folder_files: _Optional[_Mapping[str, str]] = ..., file_stem: _Optional[str] = ..., left_behind: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PlanPackRequest(_message.Message):
     __slots__ = ("tensors", "options")

@@ -10,7 +10,7 @@ from restride.api.load import bundle_tensors
 from restride.api.store.form import Form, fetch_request, open_form
 from restride.arrays.frameworks import check_framework
 from restride.errors import error_context
-from restride.formats.folder.companions import companions
+from restride.formats.folder.companions import is_main
 from restride.formats.source import within_memory
 from restride.pipeline.evidence import remember
 from restride.pipeline.open import ConfigArgument, config_json
@@ -138,7 +138,7 @@ def pull(
 
     Args:
         name: The model.
-        output: As in `prepare`. A folder also gets the config and the tokenizer.
+        output: As in `prepare`. A folder also gets the config and the model's other files.
         version: The default is the newest.
         device: The device to record in the manifest. With no `recipe` or `preset`, it picks the version's target.
         config: A dict or a path, in place of the config that was published.
@@ -184,13 +184,16 @@ def pull(
         if device is not None:
             manifest.device_option = checked.message.device.SerializeToString()
         with error_context(form.title):
-            contents = destination.contents(manifest, form.header.recipe, partial(_companions, form))
-        if not dry_run:
+            contents = destination.contents(manifest, form.header.recipe, _companions(form))
+        if destination.path is not None:
             destination.check_replaceable([checked.recipe_title, config, checked.like])
-            destination.write(Runner(None, session.cancellation), form.conversion(), manifest, contents, progress)
+            if dry_run:
+                destination.check_dry_run()
+            else:
+                destination.write(Runner(None, session.cancellation), form.conversion(), manifest, contents, progress)
     return form.header.version, manifest
 
 
 def _companions(form: Form) -> dict[str, Callable[[], list[bytes]]]:
     files = form.header.files.contents
-    return {name: partial(list, [files[name]]) for name in companions(map(check_file_name, files))}
+    return {name: partial(list, [files[name]]) for name in sorted(map(check_file_name, files)) if not is_main(name)}

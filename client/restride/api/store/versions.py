@@ -7,24 +7,23 @@ from contextlib import closing
 from contextvars import copy_context
 from typing import Any
 
-from restride import arguments, limits
+from restride import arguments
+from restride.api.store.attaching import attach
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.locate import companion_readers
-from restride.formats.source import Source, within_memory
+from restride.formats.source import within_memory
 from restride.io.watching import check_sources, forget_sources, watching_sources
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import identity
 from restride.pipeline.describe import describe
-from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
 from restride.recipes.parse import RecipeArgument, load_recipe
 from restride.recipes.planner import inputs_of
-from restride.remote.protocol.models import check_file_name, check_name
+from restride.remote.protocol.models import check_name
 from restride.remote.transport.interface import Session
 from restride.tensors.device import device_of
-from restride.v1.model_pb2 import ModelFiles, PublishHeader, Target
+from restride.v1.model_pb2 import PublishHeader, Target
 
 
 def publish(
@@ -80,7 +79,7 @@ def publish(
         tensors, file, _ = describe(model)
         header.tensors.extend(tensors)
         header.file.CopyFrom(file)
-        _attach(model, header.files)
+        attach(model, header.files)
         conversion = model.conversion(identity(inputs_of(tensors)))
         # The bytes may be read in another thread, and which files are watched is known only in this one.
         context = copy_context()
@@ -107,18 +106,6 @@ def _targets(targets: Mapping[Any, RecipeArgument] | None) -> list[Target]:
                 raise InputError(Reason.INVALID_TARGET, f"a target is for a type of device. Write it as {kind}.")
             messages.append(Target(device_type=device.type, recipe=load_recipe(None, recipe)))  # type: ignore[arg-type]
     return messages
-
-
-def _attach(model: Source, files: ModelFiles) -> None:
-    if (evidence := evidence_of(model)).ByteSize():
-        files.evidence.CopyFrom(evidence)
-    total_bytes = 0
-    for name, read_chunks in companion_readers(model.folder).items():
-        chunks = []
-        for chunk in read_chunks():
-            limits.HEADER_BYTES.check(total_bytes := total_bytes + len(chunk))
-            chunks.append(chunk)
-        files.contents[check_file_name(name)] = b"".join(chunks)
 
 
 def _bytes_of(runner: Runner, conversion: Conversion, progress: Progress | None) -> Iterator[memoryview]:

@@ -1,4 +1,4 @@
-"""Reads a sharded model, and writes the folder that other libraries load: weights, config.json and the tokenizer.
+"""Reads a sharded model, and writes the folder that other libraries load: weights, config.json and companions.
 
 Weights that fit in one file are an ordinary prepared file, with one entry per name. Otherwise the shards are plain
 safetensors files, and the manifest is in their index. Either way the manifest lists the folder's files, which is how a
@@ -8,7 +8,7 @@ later job knows that it may replace the folder.
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,15 +16,15 @@ import xxhash
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.folder.companions import CONFIG, TEMPLATES_FOLDER, companions
 from restride.formats.folder.index import WEIGHT_MAP, read_index
+from restride.formats.folder.listing import CONFIG, WEIGHTS_KEY
 from restride.formats.safetensors import bundle, prepared
 from restride.formats.safetensors import format as safetensors
 from restride.formats.safetensors.header import LENGTH_BYTES, framed, header_json
 from restride.formats.safetensors.prepared import Prepared, open_prepared
 from restride.formats.source import Contents, Opening, Source
 from restride.io.appending import write_at_start
-from restride.io.atomic import new_file, replacing_folder
+from restride.io.atomic import is_inner_name, new_file, replacing_folder
 from restride.io.memory_map import read_chunks, reading
 from restride.io.watching import watching_sources
 from restride.manifest import text as manifest_text
@@ -33,6 +33,8 @@ from restride.reasons import Reason
 from restride.v1.pack_pb2 import Manifest
 
 _STEM = re.compile(r"\w[\w.+ -]{0,49}|[A-Za-z0-9_][A-Za-z0-9_.+ -]{0,199}")
+# The libraries that look for these names read no index.
+_NEVER_SHARDED = ("adapter_model", "adapters", "pytorch_lora_weights", "open_clip_model", "learned_embeds")
 
 
 def read(path: Path, opening: Opening) -> Source:
@@ -42,12 +44,22 @@ def read(path: Path, opening: Opening) -> Source:
         return prepared.of_index(index).source()
     paths = {file: index.shard(file) for file in index.files}
     shards = {file: opening.open_shard(path) for file, path in paths.items()}
-    tensors = [tensor for file, shard in shards.items() for tensor in shard.tensors if index.counts(tensor.name, file)]
-    index.check_complete({tensor.name for tensor in tensors})
+    counted = {file: index.counted(file, [tensor.name for tensor in shard.tensors]) for file, shard in shards.items()}
+    tensors = [tensor for file, shard in shards.items() for tensor in shard.tensors if tensor.name in counted[file]]
+    left_out = [name for shard in shards.values() for name in shard.left_out]
+    index.check_complete(
+        {*(tensor.name for tensor in tensors), *(name for name in left_out if name.endswith("_extra_state"))}
+    )
     return Source(
         tensors,
         metadata={key: value for shard in shards.values() for key, value in shard.metadata.items()},
-        left_out=[name for shard in shards.values() for name in shard.left_out],
+        left_out=left_out,
+        without_data={
+            name: error
+            for file, shard in shards.items()
+            for name, error in shard.without_data.items()
+            if name in counted[file]
+        },
     )
 
 
@@ -62,6 +74,15 @@ def check(manifest: Manifest, contents: Contents) -> None:
             Reason.INVALID_RECIPE,
             f'file_stem is "{sanitize(contents.file_stem)}". Expected the start of a file\'s name, such as "weights".',
         )
+    own = re.compile(rf"{re.escape(contents.file_stem)}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+    folders = _folders_of(contents.companions)
+    for name in contents.companions:
+        if own.fullmatch(name.partition("/")[0]) or name.partition("/")[0] == CONFIG or name in folders:
+            raise InputError(
+                Reason.DUPLICATE_NAME,
+                f"the model's file {sanitize(name)} clashes with another name in the output. Rename it, or give the "
+                "recipe another file_stem.",
+            )
 
 
 def is_own(path: Path) -> bool:
@@ -70,17 +91,20 @@ def is_own(path: Path) -> bool:
 
 
 def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> None:
-    shards = _cut_shards(manifest, contents.max_file_bytes)
+    is_whole = contents.file_stem in _NEVER_SHARDED
+    shards = [range(len(manifest.tensors))] if is_whole else _cut_shards(manifest, contents.max_file_bytes)
+    weights_name = f"{contents.file_stem}.safetensors{'' if len(shards) == 1 else '.index.json'}"
     with replacing_folder(path, check_replaceable(path)) as folder:
         listed = manifest.file.folder_files
         listed.clear()
         if contents.config is not None:
-            text = json.dumps(contents.config, indent=2, default=str) + "\n"
+            config = {key: weights_name if key == WEIGHTS_KEY else value for key, value in contents.config.items()}
+            text = json.dumps(config, indent=2, default=str) + "\n"
             listed[CONFIG] = _write_small(folder / CONFIG, [text.encode()])
         for name, read_companion in contents.companions.items():
             listed[name] = _write_small(folder / name, read_companion())
         if len(shards) == 1:
-            _write_whole(folder / f"{contents.file_stem}.safetensors", manifest, fill)
+            _write_whole(folder / weights_name, manifest, fill)
         else:
             _write_shards(folder, contents.file_stem, shards, manifest, fill)
 
@@ -155,11 +179,15 @@ def check_replaceable(folder: Path) -> Callable[[], None]:
 
     That reads the whole folder. The result is a quick check that nothing has been added or changed since.
     """
-    before = _contents(folder)
-    _refuse_foreign(folder, before.keys() - _own_files(folder, sorted(before)))
+    top = _contents(folder, ())
+    listed, own = _own_files(folder, sorted(top))
+    entered = _folders_of(listed)
+    before = _contents(folder, entered) | {name: status for name, status in top.items() if name not in entered}
+    _refuse_foreign(folder, before.keys() - own)
 
     def check_again() -> None:
-        _refuse_foreign(folder, {name for name, status in _contents(folder).items() if before.get(name) != status})
+        now = _contents(folder, entered)
+        _refuse_foreign(folder, {name for name, status in now.items() if before.get(name) != status})
 
     return check_again
 
@@ -173,13 +201,17 @@ def _refuse_foreign(folder: Path, names: set[str]) -> None:
         )
 
 
-def _contents(folder: Path) -> dict[str, tuple[int, int]]:
-    """The size and time of each entry. Only the subfolders that Restride may have written are entered."""
+def _folders_of(names: Iterable[str]) -> set[str]:
+    return {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
+
+
+def _contents(folder: Path, entered: Collection[str]) -> dict[str, tuple[int, int]]:
+    """The size and time of each entry. A subfolder is one entry, unless it is among `entered`."""
     found = {}
     with reading(folder):
         paths = list(folder.iterdir()) if os.path.lexists(folder) else []
         for path in paths:
-            if path == folder / TEMPLATES_FOLDER and path.is_dir() and not path.is_symlink():
+            if path.relative_to(folder).as_posix() in entered and path.is_dir() and not path.is_symlink():
                 paths += path.iterdir()
             else:
                 status = path.lstat()
@@ -188,15 +220,16 @@ def _contents(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 @watching_sources()
-def _own_files(folder: Path, names: list[str]) -> set[str]:
+def _own_files(folder: Path, names: list[str]) -> tuple[set[str], set[str]]:
+    """The files that Restride wrote there, and those of them that are unchanged."""
     for name in names:
         if name.endswith((".safetensors", ".safetensors.index.json")):
             with suppress(InputError):
                 prepared = open_prepared(folder / name)
                 if name in (listed := prepared.manifest.file.folder_files):
                     changed = {*_changed_companions(folder, prepared.manifest), *_changed_weights(prepared)}
-                    return {each for each in listed if each not in changed and not os.path.islink(folder / each)}
-    return set()
+                    return set(listed), {file for file in set(listed) - changed if not os.path.islink(folder / file)}
+    return set(), set()
 
 
 def _changed_weights(prepared: Prepared) -> Iterator[str]:
@@ -209,8 +242,8 @@ def _changed_weights(prepared: Prepared) -> Iterator[str]:
 
 def _changed_companions(folder: Path, manifest: Manifest) -> Iterator[str]:
     listed = manifest.file.folder_files
-    # A manifest can name only such files, and so never makes us read outside the folder.
-    for name in sorted({CONFIG, *companions(listed)}.intersection(listed)):
+    # A manifest must never make us read outside the folder.
+    for name in sorted(name for name in listed if listed[name] and is_inner_name(name)):
         digest = xxhash.xxh3_64()
         if exists := os.path.isfile(folder / name):
             for chunk in read_chunks(folder / name):

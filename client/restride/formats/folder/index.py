@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -46,8 +46,20 @@ class Index(NamedTuple):
             Reason.MISSING_SHARD, f"{sanitize(self.path)}: the shard {sanitize(file)} {cause}.", "NOT_FOUND"
         )
 
+    def counted(self, file: str, names: Collection[str]) -> set[str]:
+        """Which of the tensors in `file` are part of the model. Some writers repeat a tensor in several shards."""
+        counted = {name for name in names if self.counts(name, file)}
+        if len(counted) < len(names) and (unlisted := counted - self.homes.keys()):
+            stale = min(set(names) - counted)
+            raise InputError(
+                Reason.SHARDS_MISMATCH,
+                f"{sanitize(self.path)}: {sanitize(file)} holds {sanitize(stale)}, which the index puts in "
+                f"{sanitize(self.homes[stale])}, and {sanitize(min(unlisted))}, which the index omits. So that shard "
+                "is left from another save. Save or download the model again, into an empty folder.",
+            )
+        return counted
+
     def counts(self, name: str, file: str) -> bool:
-        """Whether the tensor `name` in `file` is part of the model. Some writers repeat a tensor in several shards."""
         return self.homes.get(name, file) == file
 
     def check_complete(self, found: set[str]) -> None:

@@ -4,7 +4,7 @@ import zipfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from restride import limits
 from restride.arrays.pytorch import from_torch, torch_quantization
@@ -43,12 +43,18 @@ def read(path: Path, opening: Opening) -> Source:
         weights, left_out = unwrap({path.stem: checkpoint} if torch.is_tensor(checkpoint) else checkpoint, opening.key)
         tensors, opaque = [], []
         firsts: dict[object, str] = {}
+        without_data: dict[str, InputError] = {}
         for name, value in leaves(weights):
             if torch.is_tensor(value):
                 with error_context(name):
                     tensors.append(_stored(torch, name, value, firsts))
-                storage = value.untyped_storage()
-                watch_mapping(path, value, storage.data_ptr(), storage.nbytes())
+                if value.is_meta:
+                    message = f"{sanitize(path)}: {sanitize(name)} is a meta tensor, which has a shape but no data."
+                    without_data[name] = InputError(Reason.UNSUPPORTED_TENSOR, f"{message} Save the loaded model.")
+                    tensors[-1] = tensors[-1]._replace(open=partial(_refuse, without_data[name]))
+                else:
+                    storage = value.untyped_storage()
+                    watch_mapping(path, value, storage.data_ptr(), storage.nbytes())
                 continue
             left_out.append(name)
             if isinstance(value, Opaque):
@@ -59,7 +65,7 @@ def read(path: Path, opening: Opening) -> Source:
         if not tensors:
             raise InputError(Reason.INVALID_FILE, "the checkpoint holds no tensors.")
         if (text := _manifest_text(path)) is None:
-            return Source(tensors, metadata={"format": "pt"}, left_out=left_out)
+            return Source(tensors, metadata={"format": "pt"}, left_out=left_out, without_data=without_data)
         manifest = from_text(text)
         return described_source(tensors, manifest, read_manifest(manifest).tensor_map)
 
@@ -95,8 +101,8 @@ def _manifest_text(path: Path) -> str | None:
 
 
 def _stored(torch: Any, name: str, tensor: Any, firsts: dict[object, str]) -> StoredTensor:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        raise InputError(Reason.UNSUPPORTED_TENSOR, "it is sparse, nested or has no data. Expected a dense tensor.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InputError(Reason.UNSUPPORTED_TENSOR, "it is sparse or nested. Expected a dense tensor.")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         kind = sanitize(type(tensor).__name__)
         if type(tensor).__module__.startswith("torch.distributed."):
@@ -105,11 +111,17 @@ def _stored(torch: Any, name: str, tensor: Any, firsts: dict[object, str]) -> St
     dtype_name = str(tensor.dtype).removeprefix("torch.")
     dtype = dtypes.from_name(_QUANTIZED_DTYPES.get(dtype_name, dtype_name))
     quantization = quantization_message(torch_quantization(tensor)) if tensor.is_quantized else None
-    tie_key = (tensor.data_ptr(), dtype_name, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    # Every meta tensor has the address 0.
+    memory = ("meta", id(tensor)) if tensor.is_meta else tensor.data_ptr()
+    tie_key = (memory, dtype_name, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     scales = None if quantization is None else quantization.SerializeToString()
     first = firsts.setdefault((tie_key, scales), name) if tensor.numel() else name
     tied_to = None if first == name else first
     return StoredTensor(name, dtype, tuple(tensor.shape), loading(partial(_read, tensor)), quantization, tied_to)
+
+
+def _refuse(error: InputError) -> NoReturn:
+    raise error
 
 
 def _read(tensor: Any) -> Array:

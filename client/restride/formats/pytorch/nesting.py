@@ -7,7 +7,7 @@ from typing import Any
 
 from restride import limits
 from restride.arrays.pytorch import is_torch
-from restride.errors import InputError, sanitize, warn
+from restride.errors import InputError, sanitize
 from restride.formats.pytorch.loading import Opaque, needs_code
 from restride.reasons import Reason
 
@@ -15,6 +15,13 @@ _WRAPPERS = ("state_dict", "model", "model_state_dict")
 # Training loops often save these as tensors, beside the wrapper.
 _PROGRESS = re.compile(r"(^|_)(loss|acc|accuracy|prec|best|score|metric|epoch|step|iter|iteration|lr)s?\d*(_|$)", re.I)
 _RANDOM_STATE = re.compile(r"(^|_)(rng|random_state)", re.I)
+# The keys of entries beside the model that only serve its training, and of those that may repeat the model's.
+_LOOP_STATE = re.compile(
+    r"optim|sched|scaler|teacher|hyper_?param|"
+    r"(^|_)(opt|amp|rng|random|args|cfg|config|hparams|callbacks|loops|metrics|history)(_|$)",
+    re.I,
+)
+_COPY = re.compile(r"ema($|[^a-z])|avg|average|swa|shadow|best|master|^(model_)?state_dict$|^model$", re.I)
 _DEEPEST_NESTING = 32
 _NAME_CHARACTERS = limits.Limit("name_characters", limits.HEADER_BYTES.most, "characters in a checkpoint's names")
 _SHORT = reprlib.Repr()
@@ -43,7 +50,7 @@ def unwrap(checkpoint: Any, key: str | None) -> tuple[Any, list[str]]:
         if (wrapper := _wrapper(checkpoint)) is None:
             break
         if not is_chosen:
-            _warn_of_other_layers(checkpoint, wrapper)
+            _check_no_other_layers(checkpoint, wrapper)
         left_out += [_key_text(name) for name in checkpoint if name != wrapper]
         checkpoint = checkpoint[wrapper]
     if key is not None:
@@ -96,22 +103,39 @@ def _wrapper(checkpoint: Mapping[Any, Any]) -> str | None:
     return next(held, None)
 
 
-def _warn_of_other_layers(checkpoint: Mapping[Any, Any], wrapper: str) -> None:
-    """A moving average repeats the model's names, and an optimizer has no weights, so neither is warned of."""
-    own = _weight_names(checkpoint[wrapper])
-    parts = {id(value): name for name, value in checkpoint.items() if name != wrapper and isinstance(value, Mapping)}
-    others = [name for name in parts.values() if (names := _weight_names(checkpoint[name])) and own.isdisjoint(names)]
+def _check_no_other_layers(checkpoint: Mapping[Any, Any], wrapper: str) -> None:
+    """Layers' names prove nothing, since any two modules may have an `fc`. A copy says so by its key and its shapes."""
+    own = _layer_shapes(checkpoint[wrapper])
+    others = []
+    for key, value in checkpoint.items():
+        if value is not checkpoint[wrapper] and not _LOOP_STATE.search(name := _key_text(key)):
+            shapes = _layer_shapes(value)
+            if shapes and not (_COPY.search(name) and shapes <= own):
+                others.append(name)
     if others:
-        warn(
-            f"only the checkpoint's entry {wrapper} is read, but other layers are under "
-            f'{sanitize(", ".join(map(_key_text, others)))}. Choose with --key (key= in Python). "" takes everything.'
+        raise InputError(
+            Reason.AMBIGUOUS_SOURCE,
+            f"the checkpoint has layers under {wrapper}, and others under {sanitize(', '.join(others))}. Choose an "
+            f'entry with --key (key= in Python): "{wrapper}" takes only that one, and "" takes everything.',
         )
 
 
-def _weight_names(entries: Mapping[Any, Any]) -> set[str]:
-    """Without the prefixes that wrappers add, such as module."""
-    names = (name for name, value in entries.items() if isinstance(name, str) and is_torch(value))
-    return {".".join(name.rsplit(".", 2)[-2:]).removeprefix("module.") for name in names if name.endswith("weight")}
+def _layer_shapes(root: Any) -> set[tuple[int, ...]]:
+    """The shapes of the matrices, and of the tensors called weight, at any depth but not in an optimizer."""
+    shapes, seen = set(), set()
+    stack: list[tuple[Any, Any]] = [("", root)]
+    while stack:
+        key, value = stack.pop()
+        if is_torch(value):
+            if not value.is_nested and (value.dim() > 1 or _key_text(key).rpartition(".")[2] == "weight"):
+                shapes.add(tuple(value.shape))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if not isinstance(value, Mapping):
+                stack += [(key, child) for child in _children(value)]
+            elif "param_groups" not in value:
+                stack += value.items()
+    return shapes
 
 
 def _is_training_state(name: str, tensor: Any) -> bool:

@@ -8,13 +8,13 @@ from pathlib import Path
 import xxhash
 
 from restride.errors import Error, InputError, sanitize
+from restride.io.atomic import is_inner_name
 from restride.reasons import Reason
 
 MODEL_SERVICE = "restride.v1.ModelService"
 HEARTBEAT_SECONDS = 1.0
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
-_FILE_NAME = re.compile(r"([^./\\:][^/\\:]*/)?[^./\\:][^/\\:]*")
 
 
 def check_name(name: object) -> str:
@@ -30,7 +30,7 @@ def check_name(name: object) -> str:
 
 def check_file_name(name: str) -> str:
     """A model's other files are written into a reader's folder, and must stay inside it."""
-    if not (name.isprintable() and _FILE_NAME.fullmatch(name) and len(name.encode()) <= 255):
+    if not is_inner_name(name):
         raise InputError(Reason.INVALID_ARGUMENT, f"{sanitize(repr(name))} cannot be the name of a model's file.")
     return name
 
