@@ -99,6 +99,11 @@ def test_a_folder_keeps_the_models_files_and_lists_the_rest(carry, own):
     assert left_out == sorted(name.replace("tokenizer.json", "") for name in others)
 
 
+def test_an_adapter_stays_the_model_when_a_head_lies_beside_it(carry):
+    files = {"adapter_config.json": {}, "adapter_model.safetensors": BODY, "value_head.safetensors": HEAD}
+    assert carry(files)[0].keys() == files.keys()
+
+
 def test_the_command_names_all_that_stayed_behind(run_cli, tmp_path):
     names = [f"notes-on-experiment-{number}.txt" for number in range(20)]
     source = make(tmp_path / "source", MODULES | dict.fromkeys([*names, "parts/1_Dense/run.log"], b""))

@@ -124,7 +124,11 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
     training_state = [each for each in files if TRAINING_STATE.fullmatch(each.name)]
     last = {each.name for each in (*empty, *outputs, *adapters, *training_state)}
 
-    if chosen := _choose_weights(listing, [each for each in files + sharded if each.name not in last]):
+    models = [each for each in files + sharded if each.name not in last]
+    # A file beside an adapter, such as a value head, is no base model if the folder has only the adapter's config.
+    if adapters and "adapter_config.json" in names and CONFIG not in names:
+        models = [each for each in models if each.is_standard] or adapters
+    if chosen := _choose_weights(listing, models):
         for each in empty:
             if each.format == chosen.format and not each.is_variant:
                 if chosen.shards is None and _lacks_most(listing, chosen, each):
