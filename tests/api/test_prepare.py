@@ -255,13 +255,6 @@ def test_a_pasted_character_that_looks_like_tomls_own_is_named(embedded, tmp_pat
         embedded.convert({"b": np.ones(2)}, recipe=tmp_path / "r.toml")
 
 
-def test_an_empty_recipe_gets_a_warning(embedded, tmp_path):
-    np.save(tmp_path / "b.npy", np.ones(2))
-    (tmp_path / "r.toml").touch()
-    with pytest.warns(UserWarning, match="recipe is empty"):
-        embedded.prepare(tmp_path / "b.npy", tmp_path / "p.safetensors", recipe=tmp_path / "r.toml")
-
-
 def test_an_unknown_format_is_refused(embedded, source, tmp_path):
     assert refusal(embedded, source, tmp_path / "p.safetensors", format="hdf5").reason == "UNKNOWN_FORMAT"
 

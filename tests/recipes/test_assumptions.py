@@ -218,3 +218,26 @@ def test_keep_rules_that_pass_the_limit_are_refused_before_any_group_is_made(mon
     rules = [{"match": "*", "rename": f"{n}.*", "keep": True} for n in range(1001)]
     with refused("LIMIT_EXCEEDED", "tensors"):
         restride.convert(model, recipe={"rule": rules}, dry_run=True)
+
+
+RELABEL = {"rule": [{"match": "w", "rename": "v"}], "config": {"model_type": "new"}}
+
+
+@pytest.mark.parametrize(("required", "expected"), [("a", {"model_type": "new"}), ("b", CONFIG)])
+def test_a_file_keeps_its_sources_config_unless_the_requirements_are_met(tmp_path, required, expected):
+    recipe = RELABEL | {"require": {"model_type": [required]}}
+    restride.prepare(WEIGHTS, tmp_path / "m.safetensors", recipe=recipe, config=CONFIG)
+    restride.prepare(tmp_path / "m.safetensors", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text()) == expected
+
+
+def test_a_file_that_fails_the_requirements_does_not_replace_its_source(tmp_path):
+    restride.prepare(WEIGHTS, tmp_path / "m", config=CONFIG)
+    with refused("OUTPUT_IS_SOURCE"):
+        restride.prepare(tmp_path / "m", tmp_path / "m/model.safetensors", recipe=RELABEL | {"require": {"one": [2]}})
+
+
+def test_a_recipe_on_its_own_output_is_told_so_first(tmp_path):
+    restride.prepare(WEIGHTS, tmp_path / "m.safetensors", recipe=RELABEL)
+    with refused("RULE_MATCHES_NOTHING", "m.safetensors: its manifest shows that it was converted already"):
+        restride.convert(tmp_path / "m.safetensors", recipe=RELABEL)

@@ -25,6 +25,7 @@ from restride.pipeline.options import Options, checked_options
 from restride.pipeline.outputs import output_of
 from restride.pipeline.plan import Given, plan_conversion
 from restride.pipeline.run import Progress, Runner
+from restride.pipeline.shards import mark_shard
 from restride.remote.transport.interface import Session
 from restride.tensors.device import Device
 from restride.v1.pack_pb2 import Manifest, PackOptions
@@ -108,7 +109,8 @@ def prepare(
             if not reverse:
                 model.check_has_data(planned.conversion.tensor_map)
             # A file that stays beside its source's config must still fit that config.
-            outdates_config = bool(model.config_json) and manifest.file.HasField("converted_config_json")
+            needs_other_config = recipe.HasField("config_json") and not keeps_tensors(planned.conversion.tensor_map)
+            outdates_config = bool(model.config_json) and needs_other_config
             is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
             path = destination.check_replaceable(chain([checked.recipe_title, config, checked.like], files))
@@ -118,6 +120,7 @@ def prepare(
             if model.safetensors_header and model.path and path.exists() and path.samefile(model.path):
                 # Elsewhere a source's own manifest is left out, since it would grow with each conversion.
                 manifest.file.source_header = model.safetensors_header
+            mark_shard(manifest, planned.conversion, recipe)
             destination.write(
                 Runner(session.engine(), session.cancellation), planned.conversion, manifest, contents, progress
             )

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from restride.errors import InputError, sanitize
@@ -88,9 +87,11 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
     for field in ("digest", "compressed_manifest", "folder_files", "converted_config_json"):
         file.ClearField(field)
     if options.recipe.HasField("config_json") and not keeps_tensors(plan.tensor_map):
-        file.converted_config_json = ""
-        with suppress(InputError):  # Only a folder needs a config, and it is refused then.
+        try:
             file.converted_config_json = json.dumps(ModelConfig(file.config_json).converted(options.recipe, ""))
+        except InputError as error:  # Only a folder needs a config, and it is refused then.
+            if error.reason != Reason.REQUIREMENT_NOT_MET:
+                file.converted_config_json = ""
     mark_file(plan.manifest)
     return plan
 

@@ -1,5 +1,7 @@
 """Plans a conversion from all that a caller may ask for, and checks it before any data is read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +9,7 @@ from restride import arguments
 from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
+from restride.mapping.tensor_map import keeps_tensors
 from restride.pipeline.describe import describe, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
@@ -73,7 +76,7 @@ def plan_conversion(
         if into:
             into.describe(message)
         evidence = evidence_of(model) if message.recipe.preset or model.manifest else None
-        with error_context(model.title), error_context(options.recipe_title):
+        with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
             tensor_map, manifest, warnings = plan_model(describe(model, evidence), message)
         for warning in warnings:
             warn(warning)
@@ -83,6 +86,18 @@ def plan_conversion(
     if into:
         into.check_fits(manifest, "the result")
     return PlannedConversion(conversion, manifest, model, sources)
+
+
+@contextmanager
+def _noting_conversion(model: Source) -> Iterator[None]:
+    """An earlier conversion is the likeliest cause of a rule that finds nothing."""
+    try:
+        yield
+    except InputError as error:
+        if error.reason != Reason.RULE_MATCHES_NOTHING or not model.made_by or keeps_tensors(model.made_by):
+            raise
+        cause = "its manifest shows that it was converted already. Convert its original, or go back with restore."
+        raise InputError(error.reason, f"{cause} {error.message}") from None
 
 
 def _check_reversible(options: PackOptions, like: Any, into: Into | None) -> None:

@@ -56,6 +56,8 @@ def plan_backwards(
             pairs = _paired(forwards, _without_extras(shard, forwards, options.recipe), len(shards))
             _check_made_by(shard, forwards, [entry.layout for entry in manifest.tensors])
         for output, tensor in pairs:
+            if error := shard.without_data.get(tensor.name):
+                raise error
             name = f"{output.name} of rank {rank}" if len(shards) > 1 else output.name
             outputs.append(with_dtype(output, tensor.dtype)._replace(name=name))
             given.append((rank, tensor))
@@ -204,7 +206,7 @@ def _check_can_run(inverse: TensorMap, given_count: int, like: Source) -> None:
                     f"{sanitize(result.name)}: the recipe casts it to {found.name}, and there is no cast back to "
                     f"{wanted.name}. Give it a float dtype in like.",
                 )
-            if source >= given_count and like.given:
+            if source >= given_count and (like.given or like.without_data):
                 try:
                     like.tensors[source - given_count].open()
                 except InputError as error:

@@ -45,4 +45,7 @@ def options_for(request: FetchRequest, version: Version) -> PackOptions:
     except json_format.ParseError:
         message = f"the {name} target of {version} has keys that this Restride does not know. Upgrade it."
         raise InputError(Reason.NEWER_FORMAT, message) from None
+    # Publishing checked the rules against this model, and some releases let earlier rules shadow one.
+    for rule in options.recipe.rules:
+        rule.optional = True
     return options
