@@ -73,8 +73,8 @@ def convert(
             return manifest
         runner = Runner(session.engine(), session.cancellation)
         if destinations:
-            may_alias = any(model.given for model in (planned.model, *planned.sources))
-            destinations.write_checked(runner, conversion, may_alias=may_alias)
+            is_in_memory = any(model.given for model in (planned.model, *planned.sources))
+            destinations.write_checked(runner, destinations.guarded(conversion, is_in_memory=is_in_memory))
             results = destinations.tensors
         else:
             is_all_torch = all(model.given and all(map(is_torch, model.given.values())) for model in planned.sources)
@@ -87,5 +87,5 @@ def convert(
                 manifest, lambda at: to_framework(arrays.pop(at), outputs[at].spec.addressable().dtype, library)
             )
         check_sources()
-    remember({entry.name: results[entry.name] for entry in manifest.tensors}, manifest)
+    remember(results, manifest)
     return results

@@ -9,6 +9,8 @@ from restride import arguments, limits
 from restride.arrays import operands
 from restride.arrays.operands import Operand, Wrapping
 from restride.errors import InputError, sanitize
+from restride.io.aliases import is_mapped
+from restride.pipeline.sinks import apart_from
 from restride.reasons import Reason
 from restride.remote.protocol.operations import CONVERT_LAYOUT, RELAYOUT, Operation
 from restride.remote.transport.interface import Session
@@ -170,6 +172,8 @@ def _copy(
     array = destination.array
     is_direct = session.transport.can_carry(array) and array.dtype.isnative
     is_direct = is_direct and not np.may_share_memory(source.array, array)
+    if is_direct and is_mapped(array) and is_mapped(source.array):
+        is_direct = apart_from([array], [source.array])[0] is source.array
     if is_direct:
         views.describe(array, request.destination, destination.dtype)
     else:

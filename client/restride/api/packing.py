@@ -9,22 +9,22 @@ from typing import Any, cast
 import numpy as np
 
 from restride import arguments, limits
-from restride.arrays import operands
+from restride.arrays import gate, operands
 from restride.arrays.frameworks import to_framework
 from restride.arrays.operands import Operand, Wrapping
 from restride.arrays.pytorch import is_torch, to_torch
-from restride.arrays.trees import check_module
+from restride.arrays.trees import check_module, is_extra_state
 from restride.errors import InputError, error_context, prefixed, sanitize, warn
 from restride.manifest.read import StoredMap, read_manifest, with_ties_of
 from restride.manifest.write import plan_pack
-from restride.mapping.interfaces import Conversion
 from restride.mapping.windows import from_arrays, readable
 from restride.pipeline.buckets import Buckets
-from restride.pipeline.evidence import remember, tensor_evidence
+from restride.pipeline.evidence import remember, remembered_labels, tensor_evidence
+from restride.pipeline.memory import check_not_placeholders, memory_source
 from restride.pipeline.options import checked_options
 from restride.pipeline.results import named_results
 from restride.pipeline.run import Runner
-from restride.pipeline.sinks import Into, new_arrays, with_snapshots
+from restride.pipeline.sinks import Into, apart_from, new_arrays
 from restride.reasons import Reason
 from restride.recipes.planner import inputs_of
 from restride.remote.transport.interface import Session
@@ -99,7 +99,7 @@ class Pack:
             return _view(buckets[bucket], offset_bytes, outputs[index].spec.addressable())
 
         tensors = named_results(layout.manifest, view)
-        if self.manifest.preset:
+        if layout.has_layouts:
             remember(tensors, layout.manifest)
         return tensors
 
@@ -126,7 +126,7 @@ def _check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
     for index, (bucket, expected) in enumerate(zip(buckets, manifest.buckets, strict=True)):
         found, dtype, shape = _dtype_of(bucket), dtypes.from_code(expected.dtype), tuple(bucket.shape)
         if is_torch(bucket):
-            is_plain = bucket.is_contiguous() and not operands.is_copied_by_torch(bucket)
+            is_plain = bucket.is_contiguous() and not gate.is_copied_by_torch(bucket)
         else:
             is_plain = bucket.flags.c_contiguous and bucket.dtype.isnative
         # NumPy has no type for some of torch's, and holds their bits.
@@ -201,9 +201,13 @@ def pack(
         max_bucket_size=max_bucket_size,
     ).message
     check_module(module)
-    pairs, stated = _pairs(named), options.SerializeToString(deterministic=True)
+    (pairs, left_out), stated = _pairs(named), options.SerializeToString(deterministic=True)
     request = PlanPackRequest(options=options)
     taken = _describe(pairs if out is None else _in_order_of(out, pairs), request)
+    if any(operand.array.shape == (0,) for operand in taken):
+        check_not_placeholders(memory_source(dict(pairs)))
+    if options.recipe.rules:
+        _check_known_layouts(request, remembered_labels(pairs))
     if options.recipe.preset:
         request.options.evidence.CopyFrom(tensor_evidence(pairs, module))
     arrays = [readable(operand.array) for operand in taken]
@@ -226,6 +230,8 @@ def pack(
         buckets.append(data.view(element.numpy) if index in in_numpy else to_torch(data.view(element.carrier), element))
     manifest = Manifest()
     manifest.CopyFrom(layout.manifest)
+    if left_out:
+        manifest.file.left_out.extend(left_out)
     return Pack(buckets, manifest, wrappings, stated)
 
 
@@ -257,12 +263,12 @@ def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None)
             taken.append(operands.as_array(bucket))
     arrays = [np.asarray(operand.array, operand.array.dtype.newbyteorder("="), order="C") for operand in taken]
     _check_buckets(arrays, layout.manifest)
-    conversion = layout.undoing([as_bytes(array) for array in arrays])
-    runner = Runner(session.engine(), session.cancellation)
+    buckets, runner = [as_bytes(array) for array in arrays], Runner(session.engine(), session.cancellation)
     if out is not None:
-        _split_into(runner, layout, conversion, out)
+        _split_into(runner, layout, buckets, out)
         return cast(dict[str, Any], out)
 
+    conversion = layout.undoing(buckets)
     ties, sources, wrappings = layout.ties_of_sources, layout.manifest.sources, pack._wrappings
     if len(wrappings) != len(sources):
         homes = dict(layout.buckets_of_sources)
@@ -285,15 +291,34 @@ def split(session: Session, pack: Pack, *, out: Mapping[str, Any] | None = None)
     return results
 
 
-def _pairs(named: Any) -> list[tuple[Any, Any]]:
+def _pairs(named: Any) -> tuple[list[tuple[Any, Any]], list[str]]:
+    """The named tensors, and the names of a state dict's other entries."""
     expected = "a mapping from names to tensors, such as a module's state_dict()"
     pairs = list(named.items()) if isinstance(named, Mapping) else arguments.items("named", named, expected)
     limits.TENSORS.check(len(pairs))
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+    if not (isinstance(named, Mapping) or all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs)):
         raise InputError(
             Reason.INVALID_ARGUMENT, f"named is a {sanitize(type(named).__name__)}, but it must be {expected}."
         )
-    return pairs
+    left_out = [name for name, value in pairs if is_extra_state(name, value)]
+    if left_out:
+        pairs = [(name, value) for name, value in pairs if not is_extra_state(name, value)]
+    return pairs, [arguments.text("a name", name) for name in left_out]
+
+
+def _check_known_layouts(request: PlanPackRequest, labels: Mapping[str, Mapping[str, Any]]) -> None:
+    """The pack itself is planned without these labels, since `split` would give back a `Tensor` for each."""
+    if labels:
+        labelled = PlanPackRequest()
+        labelled.CopyFrom(request)
+        for named in labelled.tensors:
+            named.tensor.MergeFrom(Tensor(**labels.get(named.name, {})))
+        try:
+            _plan(labelled)
+        except InputError as error:
+            # Any other refusal may be for want of the evidence, which is added later.
+            if error.reason == Reason.LAYOUT_MISMATCH:
+                raise
 
 
 def _describe(pairs: Sequence[tuple[Any, Any]], request: PlanPackRequest) -> list[Operand]:
@@ -309,7 +334,7 @@ def _describe(pairs: Sequence[tuple[Any, Any]], request: PlanPackRequest) -> lis
                 write_labels(operand.labels, tensor)
         except InputError as error:
             raise prefixed(name, error) from None
-        if (first := firsts.setdefault(operands.tie_key(value, operand), name)) != name:
+        if (first := firsts.setdefault(gate.tie_key(value, operand.array), name)) != name:
             named.tied_to = first
     return taken
 
@@ -359,7 +384,7 @@ def _pack_into(
     given = arguments.items("buckets", out.buckets, "a list of tensors")
     arrays = [operands.writable(bucket).array for bucket in given]
     _check_buckets([own if is_torch(own) else array for own, array in zip(given, arrays, strict=True)], layout.manifest)
-    conversion = with_snapshots(from_arrays(tensor_map, sources), arrays)
+    conversion = from_arrays(tensor_map, apart_from(arrays, sources))
     runner = Runner(session.engine(), session.cancellation)
     runner.check_inputs(conversion)
     for bucket in given:
@@ -368,17 +393,21 @@ def _pack_into(
     return out
 
 
-def _split_into(runner: Runner, layout: Buckets, conversion: Conversion, out: object) -> None:
+def _split_into(runner: Runner, layout: Buckets, buckets: Sequence[Array], out: object) -> None:
     """Of the names that are tied in the pack, `out` needs only one."""
     if not isinstance(out, Mapping):
         raise arguments.wrong_type("out", out, "a mapping from names to tensors, such as a module's state_dict()")
-    outputs, ties = conversion.tensor_map.outputs, layout.ties_of_sources
-    present = {tied_to for output, tied_to in zip(outputs, ties, strict=True) if output.name in out}
-    missing = [output.name for output, tied_to in zip(outputs, ties, strict=True) if tied_to not in present]
-    _check_names("out", missing, out, {output.name: None for output in outputs})
+    specs, ties = layout.source_specs, layout.ties_of_sources
+    if out.keys() != specs.keys():
+        out = {name: value for name, value in out.items() if not is_extra_state(name, value)}
+        present = {tied_to for name, tied_to in zip(specs, ties, strict=True) if name in out}
+        missing = [name for name, tied_to in zip(specs, ties, strict=True) if tied_to not in present]
+        _check_names("out", missing, out, specs)
     into = Into(out, "out")
-    for name, spec, _ in (output for output in outputs if output.name in out):
-        (shape, _, dtype), spec = into.target[name], spec.addressable()
+    for name in out:
+        if name not in into.target:
+            raise prefixed(name, arguments.wrong_type("this entry of out", out[name], "a tensor"))
+        (shape, _, dtype), spec = into.target[name], specs[name]
         if shape != spec.shape:
             fault = f"out has shape {shape}, but the tensor {spec.shape}."
             raise prefixed(name, InputError(Reason.TARGET_MISMATCH, fault))
@@ -386,7 +415,7 @@ def _split_into(runner: Runner, layout: Buckets, conversion: Conversion, out: ob
             fault = f"out is {dtype.name}, but the tensor is {spec.dtype.name}."
             raise prefixed(name, InputError(Reason.DTYPE_MISMATCH, fault))
     into.check_scales((source.name, source.tensor) for source in layout.manifest.sources)
-    into.write_checked(runner, conversion, may_alias=True)
+    into.write_checked(runner, layout.undoing(into.apart_from(buckets)), ties)
 
 
 def _check_names(subject: str, missing: Sequence[str], given: Mapping[Any, Any], packed: Mapping[str, Any]) -> None:

@@ -2,15 +2,17 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from restride.arrays import gate
+from restride.arrays.gate import is_copied_by_torch as is_copied_by_torch
 from restride.arrays.pytorch import from_torch, is_torch, to_quantized, to_torch, torch_quantization
-from restride.errors import Error, InputError, error_context, sanitize
+from restride.errors import Error, InputError, prefixed, sanitize
 from restride.reasons import Reason
 from restride.tensors import dtypes, views
 from restride.tensors.dtypes import Array, DType
@@ -66,6 +68,8 @@ def as_array(value: Any) -> Operand:
     try:
         if not is_torch(value):
             return as_array(_as_numpy(value))
+        if value.is_cpu:
+            gate.check_has_data(value)
         if not value.is_quantized:
             return Operand(*from_torch(value), Wrapping.TORCH)
         labels = Tensor(value, quantization=torch_quantization(value))
@@ -104,9 +108,15 @@ def writable(value: Any, subject: str = "out") -> Operand:
     if type(value) is np.ndarray:
         target = as_array(value)
     else:
-        with error_context(subject):
+        try:
             target = as_array(value)
-        if target.array.size and not np.may_share_memory(target.array, as_array(value).array):
+        except InputError as error:
+            raise prefixed(subject, error) from None
+        if is_torch(value):
+            is_copy = is_copied_by_torch(value)
+        else:
+            is_copy = not np.may_share_memory(target.array, as_array(value).array)
+        if is_copy and target.array.size:
             raise InputError(
                 Reason.OUT_NOT_WRITABLE, f"{subject}, a {type(value).__name__}, gives only copies of its values."
             )
@@ -130,27 +140,11 @@ def describe(operand: Operand, message: tensor_pb2.Tensor, can_carry: Callable[[
     return array
 
 
-def tie_key(value: Any, operand: Operand) -> Hashable:
-    """Equal for tied tensors, as long as the values and their operands live."""
-    value, array = value.array if isinstance(value, Tensor) else value, operand.array
-    if not array.size:
-        # Tensors with no elements often share an address by accident.
-        return id(value)
-    if is_copied_by_torch(value):
-        return value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
-    return array.__array_interface__["data"][0], operand.dtype, array.dtype.isnative, array.shape, array.strides
-
-
-def is_copied_by_torch(value: Any) -> bool:
-    """Whether this is a torch tensor whose values are not what its memory holds."""
-    return is_torch(value) and bool(value.is_quantized or value.is_conj() or value.is_neg())
-
-
 def mark_written(value: Any) -> None:
     """Tells autograd that a torch tensor's memory has changed, so that it refuses a gradient from the old values."""
     while isinstance(value, Tensor):
         value = value.array
-    if is_torch(value):
+    if is_torch(value) and not value.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 

@@ -1,11 +1,13 @@
 """torch's tensors, bit for bit: as NumPy arrays and back, or a window at a time if they are on a device."""
 
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from restride.errors import InputError, sanitize
+from restride.errors import InputError
 from restride.mapping.interfaces import Window
 from restride.mapping.windows import copied
 from restride.reasons import Reason
@@ -32,12 +34,12 @@ def from_torch(tensor: Any) -> tuple[Array, DType]:
         raise InputError(Reason.NOT_A_TENSOR, f"a {kind} tensor has no strides. Make it dense first.")
     if not tensor.is_cpu:
         raise InputError(Reason.DEVICE_NOT_CPU, f"the tensor is on {tensor.device}. Copy it to the CPU.")
-    if str(tensor.dtype) in _QUANTIZED:
+    if tensor.is_quantized and str(tensor.dtype) in _QUANTIZED:
         tensor = tensor.int_repr()
     dtype = dtypes.from_name(str(tensor.dtype).removeprefix("torch."))
-    tensor = tensor.detach().resolve_conj().resolve_neg()
     if dtype.is_builtin:
-        return tensor.numpy(), dtype
+        return tensor.numpy(force=True), dtype
+    tensor = tensor.detach().resolve_conj().resolve_neg()
     return tensor.view(getattr(torch, _CARRIERS[dtype.width_bytes])).numpy().view(dtype.numpy), dtype
 
 
@@ -72,30 +74,31 @@ def to_quantized(integers: Any, quantization: Quantization, position: int | None
 
 def is_on_device(value: Any) -> bool:
     """Whether this is a plain torch tensor outside the host's memory."""
-    return is_torch(value) and not value.is_cpu and not (value.is_quantized or value.is_sparse or value.is_nested)
+    if not is_torch(value) or value.is_cpu:
+        return False
+    return value.layout is sys.modules["torch"].strided and not (value.is_quantized or value.is_nested)
 
 
 class StagedTensor:
-    """A `Reader`, which can also be written to."""
+    """A `Reader`, which can also be written to. `gate.stager` makes one, and each copy runs inside `caller()`."""
 
-    def __init__(self, name: str, tensor: Any) -> None:
-        if tensor.is_meta:
-            raise InputError(
-                Reason.UNSUPPORTED_TENSOR, f"{sanitize(name)}: it is a meta tensor, which has a shape but no data."
-            )
-        self._tensor = tensor.detach()
+    def __init__(self, tensor: Any, caller: Callable[[], AbstractContextManager[None]]) -> None:
+        self._tensor, self._caller = tensor.detach(), caller
         self._dtype = dtypes.as_dtype(tensor.dtype)
         self.shape: tuple[int, ...] = tuple(tensor.shape)
         self.itemsize = self._dtype.width_bytes
         self.strides_elements: tuple[int, ...] | None = None if tensor.is_contiguous() else tuple(tensor.stride())
 
     def read(self, window: Window | None = None, out: Array | None = None) -> Array:
-        tensor = self._tensor if window is None else self._view(window)
-        return copied(from_torch(tensor.to("cpu", copy=True))[0], out)
+        with self._caller():
+            tensor = self._tensor if window is None else self._view(window)
+            return copied(from_torch(tensor.to("cpu", copy=True))[0], out)
 
     def write(self, window: Window, values: Array) -> None:
         carrier = np.require(values, requirements=["C", "W"]).view(self._dtype.carrier)
-        self._view(window).copy_(to_torch(carrier, self._dtype))
+        # Only in this mode may a tensor that was made in it be written. Any other may be too.
+        with self._caller(), sys.modules["torch"].inference_mode():
+            self._view(window).copy_(to_torch(carrier, self._dtype))
 
     def addressed(self, name: str) -> AddressedView:
         tensor, width = self._tensor, self.itemsize
@@ -103,7 +106,8 @@ class StagedTensor:
         return AddressedView(name, str(tensor.device), tensor.data_ptr(), self.shape, strides_bytes, width)
 
     def snapshot(self) -> "StagedTensor":
-        return StagedTensor("", self._tensor.clone())
+        with self._caller():
+            return StagedTensor(self._tensor.clone(), self._caller)
 
     def _view(self, window: Window) -> Any:
         return self._tensor.as_strided(window.shape, window.strides, self._tensor.storage_offset() + window.offset)

@@ -1,13 +1,17 @@
 """A model in memory: its tensors as one flat dict, and the roles that the classes of its layers tell."""
 
+import io
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from restride import arguments, limits
 from restride.arrays.pytorch import is_torch
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
+from restride.tensors.tensor import Tensor
 from restride.v1.evidence_pb2 import KnownLayer
 
 _DEPTH = limits.Limit("tree_depth", 100, "levels of nested mappings and lists")
@@ -18,8 +22,9 @@ _ROLES = {
     "embedding": ("Embedding", "EmbeddingBag"),
     "other": ("Bilinear", "LayerNorm", "RMSNorm"),
 }
-# These wrappers leave their own attribute out of the names in a state_dict.
-_WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Where wrappers keep the module that they wrap. DDP and its like use "module", which any model may use too.
+_WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+_PARALLEL = frozenset(("DataParallel", "DistributedDataParallel", "DeepSpeedEngine"))
 
 
 def is_tree(value: object) -> bool:
@@ -28,35 +33,81 @@ def is_tree(value: object) -> bool:
     return is_sequence or isinstance(value, Mapping) or is_module(value)
 
 
-def flattened(subject: str, tree: Any) -> dict[str, Any]:
-    """Keys and indices are joined with dots. None is no tensor, and is left out."""
+def flattened(subject: str, tree: Any, left_out: list[str] | None = None) -> dict[str, Any]:
+    """Keys and indices are joined with dots. None is left out, as is extra state, whose names go to `left_out`."""
     if not is_tree(tree):
         raise arguments.wrong_type(subject, tree, "a mapping from names to tensors, or a torch.nn.Module")
     tensors = {}
-    for name, value in _leaves((), tree):
+    for name, value, is_of_module in _leaves("", tree, 0, is_of_module=False):
         if name in tensors:
             raise InputError(Reason.DUPLICATE_NAME, f"{subject} has two tensors that are named {sanitize(name)}.")
-        if is_torch(value) and sys.modules["torch"].nn.parameter.is_lazy(value):
-            raise InputError(
-                Reason.UNSUPPORTED_TENSOR,
-                f"{sanitize(name)} of {subject} has no shape yet. Run its lazy module once, which gives it one.",
-            )
-        tensors[arguments.text("a tensor's name", name)] = value
+        if not name.isascii():
+            arguments.text("a tensor's name", name)
+        if type(value) is np.ndarray:
+            pass
+        elif is_torch(value):
+            if sys.modules["torch"].nn.parameter.is_lazy(value):
+                raise InputError(
+                    Reason.UNSUPPORTED_TENSOR,
+                    f"{sanitize(name)} of {subject} has no shape yet. Run its lazy module once, which gives it one.",
+                )
+        elif is_extra_state(name, value) or (is_of_module and not hasattr(value, "shape")):
+            if left_out is not None:
+                left_out.append(name)
+            continue
+        elif value is None:
+            continue
+        tensors[name] = value
         limits.TENSORS.check(len(tensors))
     return tensors
 
 
-def _leaves(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:
-    _DEPTH.check(len(path))
-    if is_module(value):
-        # A module may keep extra state of any type beside its tensors, and a quantized layer keeps its own in a tuple.
-        entries = _leaves(path, value.state_dict(keep_vars=True))
-        yield from ((name, each) for name, each in entries if is_torch(each) or hasattr(each, "shape"))
-    elif is_tree(value):
-        for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves((*path, str(key)), child)
-    elif value is not None:
-        yield ".".join(path), value
+def is_extra_state(name: object, value: Any) -> bool:
+    """Whether this entry of a state dict is no tensor, but an object that a module keeps beside its tensors."""
+    if isinstance(name, str) and "_extra_state" in name:
+        return not (is_torch(value) or hasattr(value, "shape") or isinstance(value, Tensor))
+    return type(value) is io.BytesIO
+
+
+def _leaves(prefix: str, tree: Any, depth: int, *, is_of_module: bool) -> Iterator[tuple[str, Any, bool]]:
+    """Each with its name, and whether a module gave it. A quantized layer keeps its tensors in a tuple."""
+    _DEPTH.check(depth + 1)
+    if is_module(tree):
+        plain, is_of_module = _plain_names(tree), True
+        children: Any = ((plain(name), value) for name, value in tree.state_dict(keep_vars=True).items())
+    else:
+        children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    for key, child in children:
+        if type(child) is np.ndarray or is_torch(child) or not is_tree(child):
+            yield prefix + str(key), child, is_of_module
+        else:
+            yield from _leaves(f"{prefix}{key!s}.", child, depth + 1, is_of_module=is_of_module)
+
+
+def unwrapped(module: Any) -> Any:
+    """The model inside torch.compile, DDP, FSDP and their like."""
+    names = (*_WRAPPED, "module") if _is_parallel(module) else _WRAPPED
+    return next((unwrapped(module._modules[name]) for name in names if name in module._modules), module)
+
+
+def _is_parallel(module: Any) -> bool:
+    return "module" in module._modules and any(kind.__name__ in _PARALLEL for kind in type(module).__mro__)
+
+
+def _plain_names(module: Any) -> Callable[[str], str]:
+    """Gives a path in the module as it would be with no wrapper, at any level."""
+
+    def parts_of(path: str) -> tuple[str, ...]:
+        return tuple(part for part in path.split(".") if part not in _WRAPPED) if path else ()
+
+    layers = module.named_modules(remove_duplicate=False)
+    inner = {(*parts_of(path), "module") for path, layer in layers if _is_parallel(layer)}
+
+    def plain(path: str) -> str:
+        parts = parts_of(path)
+        return ".".join([part for at, part in enumerate(parts, 1) if parts[:at] not in inner] if inner else parts)
+
+    return plain
 
 
 def is_module(value: object) -> bool:
@@ -73,12 +124,11 @@ def known_layers(module: Any) -> list[KnownLayer]:
     """The layers whose class, or a base class of it, tells the role of their weight."""
     nn = sys.modules["torch"].nn
     classes = {role: tuple(getattr(nn, name) for name in names if hasattr(nn, name)) for role, names in _ROLES.items()}
-    layers = []
+    layers, plain = [], _plain_names(module)
     for path, layer in module.named_modules(remove_duplicate=False):
         role = next((role for role, kinds in classes.items() if isinstance(layer, kinds)), None)
         if role := role or _conv1d_role(layer):
-            name = ".".join(part for part in path.split(".") if part not in _WRAPPED)
-            layers.append(_known_layer(name, layer, role, nn))
+            layers.append(_known_layer(plain(path), layer, role, nn))
     limits.TENSORS.check(len(layers))
     return layers
 

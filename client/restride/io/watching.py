@@ -173,6 +173,12 @@ def watch_file(path: Path) -> None:
             watch.changed.append(path)
 
 
+def watched_files() -> dict[Path, os.stat_result]:
+    """The files that the job has opened so far."""
+    watch = _current.get()
+    return watch.statuses if watch else {}
+
+
 def watch_mapping(path: Path, owner: object, address: int, size_bytes: int) -> None:
     """Notes memory that is mapped from `path` for as long as `owner` lives."""
     if watch := _current.get():

@@ -13,7 +13,7 @@ from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import from_arrays
 from restride.pipeline.sinks import BytesSink
 from restride.tensors.dtypes import Array
-from restride.tensors.spec import Shape
+from restride.tensors.spec import Shape, TensorSpec
 from restride.tensors.ties import Ties, untied
 from restride.v1.pack_pb2 import Manifest
 
@@ -50,6 +50,15 @@ class Buckets:
     @cached_property
     def ties_of_sources(self) -> Ties:
         return self._inverse.ties()
+
+    @cached_property
+    def source_specs(self) -> dict[str, TensorSpec]:
+        """Of what `split` gives, by name."""
+        return {output.name: output.spec.addressable() for output in self._inverse.outputs}
+
+    @cached_property
+    def has_layouts(self) -> bool:
+        return bool(self.manifest.preset) or any(entry.layout for entry in self.manifest.tensors)
 
     @cached_property
     def tied_names(self) -> list[str]:

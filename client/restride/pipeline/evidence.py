@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from restride.arrays.trees import known_layers
 from restride.formats.source import Source
 from restride.manifest import marks
+from restride.tensors import layout
 from restride.tensors.tensor import Tensor
 from restride.v1.evidence_pb2 import RoleEvidence, TensorOrigin
-from restride.v1.pack_pb2 import Manifest
+from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 
 class _Remembered(NamedTuple):
@@ -23,6 +24,7 @@ class _Remembered(NamedTuple):
     names: list[str]
     """Tied tensors are one object with several names."""
     origins: Callable[[], Mapping[str, TensorOrigin]]
+    entry: ManifestEntry | None
 
 
 _REMEMBERED: dict[int, _Remembered] = {}
@@ -51,10 +53,27 @@ def remembered_marks(tensors: Mapping[str, Any]) -> dict[str, str]:
     return marks.marks_of(presets.pop()) if len(presets) == 1 and "" not in presets else {}
 
 
+def remembered_labels(tensors: Iterable[tuple[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The `layout` and `sizes` that a file of these tensors would state, by name, unless they have a label."""
+    labels = {}
+    for name, tensor in tensors if _REMEMBERED else ():
+        array = tensor.array if isinstance(tensor, Tensor) and not tensor.layout else tensor
+        entry = known.entry if (known := _REMEMBERED.get(id(array))) else None
+        # A tensor can be given another shape in place.
+        if entry and entry.layout and tuple(getattr(array, "shape", ())) == tuple(entry.shape):
+            sizes = dict(entry.sizes) if layout.parse(entry.layout).has_blocks else {}
+            labels[name] = {"layout": entry.layout, "sizes": sizes}
+    return labels
+
+
 def remember(tensors: Mapping[str, Any], described_by: Manifest | Mapping[str, str]) -> None:
     """Notes the layouts of tensors that are about to be handed out, from their manifest or their file's metadata."""
     origins: Callable[[], Mapping[str, TensorOrigin]]
+    entries: dict[str, ManifestEntry] = {}
     if isinstance(described_by, Manifest):
+        # Of names that are tied, either side may have only one.
+        entries = {entry.name: entry for entry in described_by.tensors}
+        tensors = {name: tensors[name] for name in entries if name in tensors}
         origins = cache(partial(_origins, described_by))
     elif preset := marks.stored_for(described_by):
         names = list(tensors)
@@ -66,7 +85,8 @@ def remember(tensors: Mapping[str, Any], described_by: Manifest | Mapping[str, s
         if key in _REMEMBERED and _REMEMBERED[key].origins is origins:
             _REMEMBERED[key].names.append(name)
         elif type(tensor).__weakrefoffset__:  # A bytearray, which `into` may hold, cannot be referred to weakly.
-            _REMEMBERED[key] = _Remembered(weakref.ref(tensor, partial(_REMEMBERED.pop, key)), [name], origins)
+            reference = weakref.ref(tensor, partial(_REMEMBERED.pop, key))
+            _REMEMBERED[key] = _Remembered(reference, [name], origins, entries.get(name))
 
 
 def _origin(name: str, tensor: Any) -> TensorOrigin | None:

@@ -2,28 +2,45 @@
 
 import sys
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from restride.arrays import operands
-from restride.arrays.pytorch import StagedTensor, is_on_device, is_torch
-from restride.arrays.trees import flattened, is_module
+from restride.arrays import gate, operands
+from restride.arrays.pytorch import is_on_device, is_torch
+from restride.arrays.trees import flattened, is_module, unwrapped
 from restride.errors import InputError, error_context, prefixed
+from restride.formats.opening import _check_not_placeholders
 from restride.formats.source import Source, StoredTensor
 from restride.mapping.windows import ArrayReader
-from restride.pipeline.evidence import remembered_marks
+from restride.pipeline.evidence import remembered_labels, remembered_marks
 from restride.tensors import dtypes
-from restride.tensors.tensor import Tensor, quantization_message
+from restride.tensors.dtypes import Array
+from restride.tensors.tensor import quantization_message
 
 
 def tree_source(tree: Any) -> Source:
-    """A module, or mappings and lists of tensors."""
-    source = memory_source(flattened("the model", tree))
-    return replace(source, metadata=remembered_marks(source.given), module=tree if is_module(tree) else None)
+    """A module, or mappings and lists of tensors. It is checked and labelled as its file would be."""
+    left_out: list[str] = []
+    source = memory_source(flattened("the model", tree, left_out))
+    check_not_placeholders(source)
+    labels = remembered_labels(source.given.items())
+    return replace(
+        source,
+        tensors=[
+            tensor._replace(**labels[tensor.name]) if tensor.name in labels else tensor for tensor in source.tensors
+        ],
+        metadata=remembered_marks(source.given),
+        left_out=left_out,
+        module=unwrapped(tree) if is_module(tree) else None,
+    )
+
+
+def check_not_placeholders(source: Source) -> None:
+    """A state dict of ZeRO-3 has lost the marks of its parameters, so only its shapes tell, as in a file."""
+    is_state_dict = len(source.given) > 1 and all(map(is_torch, source.given.values()))
+    with error_context("the model"):
+        _check_not_placeholders(source, is_checkpoint=is_state_dict)
 
 
 def memory_source(tensors: Mapping[str, Any]) -> Source:
@@ -32,35 +49,25 @@ def memory_source(tensors: Mapping[str, Any]) -> Source:
     firsts: dict[Hashable, str] = {}
     for name, value in tensors.items():
         try:
-            first = firsts.setdefault(tie_key(value), name)
-            stored.append(_stored(name, value, None if first == name else first))
+            tensor, array = _stored(name, value)
+            first = firsts.setdefault(gate.tie_key(value, array), name)
+            stored.append(tensor if first == name else tensor._replace(tied_to=first))
         except InputError as error:
             raise prefixed(name, error) from None
     return Source(stored, given=tensors)
 
 
-def tie_key(value: Any) -> Hashable:
-    """Equal for tied tensors, as long as they live."""
-    value = value.array if isinstance(value, Tensor) else value
-    if is_on_device(value) and value.numel():
-        place = (value.untyped_storage()._cdata, value.storage_offset()) if value.is_meta else value.data_ptr()
-        return value.device, place, value.dtype, value.shape, value.stride()
-    if isinstance(value, np.ndarray) or (is_torch(value) and value.is_cpu):
-        with suppress(InputError):  # Of `like`, only the shape need be readable.
-            return operands.tie_key(value, operands.as_array(value))
-    # One description of a shape may well serve several tensors.
-    return id(value) if hasattr(value, "__array__") or hasattr(value, "__dlpack__") else object()
-
-
-def _stored(name: str, value: Any, tied_to: str | None) -> StoredTensor:
-    if is_on_device(value):
-        dtype, shape = dtypes.as_dtype(value.dtype), tuple(value.shape)
-        return StoredTensor(name, dtype, shape, partial(StagedTensor, name, value), tied_to=tied_to)
+def _stored(name: str, value: Any) -> tuple[StoredTensor, Array | None]:
+    """With its array, if it has been looked at."""
+    if is_torch(value):
+        if refusal := gate.partitioned(value):
+            raise refusal
+        if gate.lack_of_data(value) or is_on_device(value):
+            return StoredTensor(name, dtypes.as_dtype(value.dtype), tuple(value.shape), gate.stager(name, value)), None
     # MLX can evaluate a lazy array only in the thread that made it.
-    is_mlx = "mlx.core" in sys.modules and isinstance(value, sys.modules["mlx.core"].array)
-    if not (is_torch(value) or is_mlx) and hasattr(value, "shape") and hasattr(value, "dtype"):
+    elif hasattr(value, "shape") and hasattr(value, "dtype") and not _is_mlx(value):
         dtype = dtypes.as_dtype(getattr(value.dtype, "as_numpy_dtype", value.dtype))
-        return StoredTensor(name, dtype, tuple(value.shape), partial(_open, name, value), tied_to=tied_to)
+        return StoredTensor(name, dtype, tuple(value.shape), partial(_open, name, value)), None
     array, dtype, _, labels = operands.as_array(value)
     return StoredTensor(
         name,
@@ -68,10 +75,13 @@ def _stored(name: str, value: Any, tied_to: str | None) -> StoredTensor:
         array.shape,
         partial(ArrayReader, array),
         quantization=quantization_message(labels.quantization) if labels and labels.quantization else None,
-        tied_to=tied_to,
         layout=(labels and labels.layout) or "",
         sizes=labels.sizes if labels else {},
-    )
+    ), array
+
+
+def _is_mlx(value: Any) -> bool:
+    return "mlx.core" in sys.modules and isinstance(value, sys.modules["mlx.core"].array)
 
 
 def _open(name: str, value: Any) -> ArrayReader:

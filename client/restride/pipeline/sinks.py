@@ -1,29 +1,31 @@
 """The sinks in memory: new arrays, the caller's own tensors, and the buckets of a pack."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arrays import operands
+from restride.arrays import gate, operands
 from restride.arrays.pytorch import StagedTensor, is_on_device, is_torch
 from restride.arrays.trees import flattened, is_module
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
+from restride.io.aliases import aliases, is_mapped, written_files
+from restride.io.watching import watched_files
 from restride.mapping import windows
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
-from restride.mapping.windows import ArrayReader, from_arrays
-from restride.pipeline.memory import memory_source
+from restride.mapping.windows import ArrayReader
 from restride.pipeline.run import Runner
-from restride.pipeline.targets import check_fits, target_of
+from restride.pipeline.targets import TargetTensor, check_fits
 from restride.reasons import Reason
-from restride.tensors import views
+from restride.tensors import dtypes, views
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.overlaps import AddressedView, Extent, are_apart, nearness, overlapping_pair
-from restride.tensors.ties import ties_of
+from restride.tensors.tensor import quantization_message
+from restride.tensors.ties import Ties, ties_of
 from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackOptions
-from restride.v1.tensor_pb2 import Tensor
+from restride.v1.tensor_pb2 import Quantization, Tensor
 
 Destination = Array | StagedTensor
 
@@ -50,10 +52,11 @@ class MemorySink:
         self.order, self._destinations = list(destinations), destinations
 
     def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> Array | None:
-        match self._destinations[index]:
-            case [np.ndarray() as only] if only.flags.c_contiguous and only.dtype.isnative:
-                return views.as_bytes(only)[offset_bytes : offset_bytes + size_bytes]
-        return None
+        tensors = self._destinations[index]
+        only = tensors[0]
+        if len(tensors) > 1 or not (isinstance(only, np.ndarray) and only.flags.c_contiguous and only.dtype.isnative):
+            return None
+        return np.ndarray(size_bytes, np.uint8, only, offset_bytes)
 
     def write(self, index: int, offset_bytes: int, data: Array) -> None:
         for tensor in self._destinations[index]:
@@ -71,8 +74,9 @@ class MemorySink:
 def deliver(runner: Runner, conversion: Conversion, destinations: Mapping[int, Sequence[Destination]]) -> None:
     """Writes outputs, by index, into tensors of their dtypes and shapes. No destination may overlap an input."""
     outputs, ordered = list(conversion.tensor_map.outputs), dict(destinations)
-    for index, (first, *others) in destinations.items() if runner.engine else ():
-        if not others and isinstance(first, np.ndarray) and not first.flags.c_contiguous and _has_windows(first):
+    for index, tensors in destinations.items() if runner.engine else ():
+        first = tensors[0]
+        if isinstance(first, np.ndarray) and not first.flags.c_contiguous and len(tensors) == 1 and _has_windows(first):
             outputs[index], permuted = windows.in_memory_order(outputs[index], first)
             ordered[index] = [permuted]
     runner.fill(conversion._replace(tensor_map=conversion.tensor_map._replace(outputs=outputs)), MemorySink(ordered))
@@ -87,11 +91,21 @@ def new_arrays(runner: Runner, conversion: Conversion, indices: Iterable[int]) -
     return {index: np.ndarray(spec.shape, spec.dtype.carrier, memory[index]) for index, spec in specs.items()}
 
 
-def with_snapshots(conversion: Conversion, destinations: Iterable[Destination]) -> Conversion:
-    """Copies each input that lies where a destination does, and so might be overwritten while it is still needed."""
-    (tensor_map, open_input, arrays), is_near = conversion, nearness(map(_extent, destinations))
-    if arrays is not None:
-        return from_arrays(tensor_map, [np.array(array) if is_near(_extent(array)) else array for array in arrays])
+def apart_from(
+    destinations: Collection[Destination], sources: Sequence[Array], extents: Sequence[Extent] = ()
+) -> list[Array]:
+    """The sources, with a copy of each that a write might change. `extents` are the destinations', if known."""
+    extents = extents or [_extent(destination) for destination in destinations]
+    # Both sides must be mapped, and the shorter one settles that sooner.
+    if all(any(map(is_mapped, side)) for side in sorted((destinations, sources), key=len)):
+        extents = [*extents, *aliases(extents, written_files(extents))]
+    is_near = nearness(extents)
+    return [np.array(array) if is_near(_extent(array)) else array for array in sources]
+
+
+def _with_snapshots(conversion: Conversion, is_near: Callable[[Extent], bool]) -> Conversion:
+    """Opens each input, so that one with no data is refused now, and copies those that lie where a destination does."""
+    tensor_map, open_input, _ = conversion
     snapshots = dict[int, Reader]()
     for index in {tensor_map.untied(source) for output in tensor_map.outputs for source in output.sources}:
         reader = open_input(index)
@@ -107,15 +121,36 @@ class Into:
 
     def __init__(self, into: Any, subject: str = "into") -> None:
         self.given, self.tensors, self._subject = into, flattened(subject, into), subject
+        self.target: dict[str, TargetTensor] = {}
+        self._untied: dict[str, Destination] = {}
+        self._quantized: dict[str, Quantization] = {}
+        firsts: dict[Hashable, str] = {}
         with error_context(subject):
-            source = memory_source(self.tensors)
-            self.target = target_of(source, with_dtypes=True)
-            self._quantized = {name: own for name, _, _, _, own, *_ in source.tensors if own is not None}
-            destinations = {name: _writable(name, value) for name, value in self.tensors.items()}
-            self._untied = {name: destinations[name] for name, own in self.target.items() if own.tie_key == name}
-            _check_apart(self._untied)
+            for name, value in self.tensors.items():
+                destination, dtype, key = self._writable(name, value)
+                if (first := firsts.setdefault(key, name)) == name:
+                    self._untied[name] = destination
+                self.target[name] = TargetTensor(destination.shape, first, dtype)
+            self._extents = sorted(map(_extent, self._untied.values()))
+            if not are_apart(self._extents):
+                _check_apart(self._untied)
             if is_module(into):
                 _check_own(into, self.tensors)
+
+    def _writable(self, name: str, value: Any) -> tuple[Destination, DType, Hashable]:
+        """With its dtype and its tie key."""
+        try:
+            if type(value) is not np.ndarray and is_on_device(value):
+                staged = gate.stager("", value)()
+                if staged.strides_elements:
+                    views.check_no_overlap(staged.shape, staged.strides_elements, 1)
+                return staged, dtypes.as_dtype(value.dtype), gate.tie_key(value)
+            array, dtype, _, labels = operands.writable(value, "the destination")
+            if labels and labels.quantization:
+                self._quantized[name] = quantization_message(labels.quantization)
+        except InputError as error:
+            raise prefixed(name, error) from None
+        return array, dtype, gate.tie_key(value, array)
 
     @property
     def dtypes(self) -> dict[str, DType]:
@@ -126,7 +161,7 @@ class Into:
         options.dtypes.update({name: dtype.code for name, dtype in self.dtypes.items()})
 
     def check_fits(self, manifest: Manifest, title: str) -> None:
-        check_fits(manifest, self.target, title, f"`{self._subject}`")
+        check_fits(manifest, self.target, title, f"`{self._subject}`", is_written=True)
         self.check_scales((entry.name, entry) for entry in manifest.tensors)
 
     def check_scales(self, results: Iterable[tuple[str, ManifestEntry | Tensor]]) -> None:
@@ -152,9 +187,32 @@ class Into:
             if first != index and tensor_map.tie_key(outputs[index]) != tensor_map.tie_key(outputs[first])
         ]
 
-    def write(self, runner: Runner, conversion: Conversion, order: Iterable[int]) -> None:
+    def apart_from(self, sources: Sequence[Array]) -> list[Array]:
+        return apart_from(self._untied.values(), sources, self._extents)
+
+    def guarded(self, conversion: Conversion, *, is_in_memory: bool) -> Conversion:
+        """The same conversion, once it is known that writing its results cannot change its inputs."""
+        is_view = (isinstance(own, np.ndarray) and own.base is not None for own in self._untied.values())
+        mappings = written_files(self._extents) if any(is_view) else []
+        for path, status in watched_files().items():
+            if any(mapping.is_of(status) for mapping in mappings):
+                raise InputError(
+                    Reason.OUTPUT_IS_SOURCE,
+                    f"{self._subject} is a writable mapping of {sanitize(path)}, which is being read. Write into "
+                    "other tensors, or load the source into memory first.",
+                )
+        others = list(aliases(self._extents, mappings))
+        if others and any(map(nearness(self._extents), others)):
+            raise InputError(
+                Reason.DESTINATION_OVERLAPS,
+                f"two tensors of {self._subject} map the same bytes of a file, so one would overwrite the other. Give "
+                "each its own memory.",
+            )
+        return _with_snapshots(conversion, nearness([*self._extents, *others])) if is_in_memory else conversion
+
+    def write(self, runner: Runner, conversion: Conversion, order: Iterable[int], ties: Ties | None = None) -> None:
         """Of the outputs that go to one tensor, it writes the first in `order`. Tied outputs are made only once."""
-        outputs, ties = conversion.tensor_map.outputs, conversion.tensor_map.ties()
+        outputs, ties = conversion.tensor_map.outputs, ties or conversion.tensor_map.ties()
         left, destinations = dict[Any, Destination](self._untied), dict[int, list[Destination]]()
         for index in order:
             own = self.target.get(outputs[index].name)
@@ -163,16 +221,14 @@ class Into:
         with self._writing():
             deliver(runner, conversion, destinations)
 
-    def write_checked(self, runner: Runner, conversion: Conversion, *, may_alias: bool) -> None:
-        """As `write`, and rivals must be equal. With `may_alias`, an input may lie in the memory that is written."""
+    def write_checked(self, runner: Runner, conversion: Conversion, ties: Ties | None = None) -> None:
+        """As `write`, and rivals must be equal. `ties` are those of the outputs, if they are known already."""
         tensor_map = conversion.tensor_map
-        if may_alias:
-            conversion = with_snapshots(conversion, self._untied.values())
         for pair in self.rivals(tensor_map):
             first, second = new_arrays(runner, conversion, pair).values()
             if not np.array_equal(views.as_bytes(first), views.as_bytes(second)):
                 raise self.differ(*(tensor_map.outputs[index].name for index in pair))
-        self.write(runner, conversion, range(len(tensor_map.outputs)))
+        self.write(runner, conversion, range(len(tensor_map.outputs)), ties)
 
     def differ(self, first: str, second: str) -> InputError:
         return InputError(
@@ -186,7 +242,8 @@ class Into:
         """A failure inside the block says that the tensors are partly written."""
         note = f"The tensors of {self._subject} may now hold a mix of old and new values."
         for value in self.tensors.values():
-            operands.mark_written(value)
+            if type(value) is not np.ndarray:
+                operands.mark_written(value)
         try:
             yield
         except Error as error:
@@ -199,18 +256,6 @@ class Into:
 def _has_windows(array: Array) -> bool:
     """A field of an array of records may not, nor may an array in the other byte order."""
     return array.dtype.isnative and views.has_whole_strides(array)
-
-
-def _writable(name: str, value: Any) -> Destination:
-    staged = StagedTensor(name, value) if is_on_device(value) else None
-    try:
-        if staged is None:
-            return operands.writable(value, "the destination").array
-        if staged.strides_elements:
-            views.check_no_overlap(staged.shape, staged.strides_elements, 1)
-    except InputError as error:
-        raise prefixed(name, error) from None
-    return staged
 
 
 def _check_own(module: Any, tensors: Mapping[str, Any]) -> None:
@@ -227,8 +272,6 @@ def _check_own(module: Any, tensors: Mapping[str, Any]) -> None:
 
 
 def _check_apart(destinations: Mapping[str, Destination]) -> None:
-    if are_apart(map(_extent, destinations.values())):
-        return
     if pair := overlapping_pair(_addressed(name, tensor) for name, tensor in destinations.items() if all(tensor.shape)):
         raise InputError(
             Reason.DESTINATION_OVERLAPS,
@@ -239,11 +282,11 @@ def _check_apart(destinations: Mapping[str, Destination]) -> None:
 
 def _extent(tensor: Destination) -> Extent:
     if isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous:
-        return "cpu", (address := tensor.ctypes.data), address + tensor.nbytes
+        return "cpu", (address := gate.address(tensor)), address + tensor.nbytes
     return _addressed("", tensor).extent if all(tensor.shape) else ("cpu", 0, 0)
 
 
 def _addressed(name: str, tensor: Destination) -> AddressedView:
     if isinstance(tensor, StagedTensor):
         return tensor.addressed(name)
-    return AddressedView(name, "cpu", tensor.ctypes.data, tensor.shape, tensor.strides, tensor.itemsize)
+    return AddressedView(name, "cpu", gate.address(tensor), tensor.shape, tensor.strides, tensor.itemsize)

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from restride import arguments
+from restride.arrays.gate import tie_key
 from restride.arrays.trees import flattened, is_tree
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import Source
-from restride.pipeline.memory import tie_key
+from restride.manifest.read import read_manifest
 from restride.pipeline.open import open_source
 from restride.reasons import Reason
 from restride.remote.transport.interface import Session
@@ -53,11 +54,20 @@ def target_of(source: Source, *, with_dtypes: bool = False) -> Target:
     }
 
 
-def check_fits(manifest: Manifest, target: Target, subject: str, reference: str) -> None:
-    """Refuses a result that has not exactly the target's names and shapes. Of its tied names, one is enough."""
+def check_fits(manifest: Manifest, target: Target, subject: str, reference: str, *, is_written: bool = False) -> None:
+    """Refuses a result that has not exactly the target's names and shapes. Of its tied names, one is enough.
+
+    A target that `is_written` needs only one of the result's tied names too, since it then loses nothing.
+    """
+    keys: Sequence[Hashable] = [entry.name for entry in manifest.tensors]
+    if is_written and any(name not in target for name in keys):
+        # Only the name that the target has was cast to its dtype, so the manifest may not call the two tied.
+        made_by = read_manifest(manifest).tensor_map
+        uncast = (output._replace(spec=output.spec.as_dtype(dtypes.UINT8)) for output in made_by.outputs)
+        keys = [made_by.tie_key(output) if output.sources else output.name for output in uncast]
     found = {
-        entry.name: TargetTensor(tuple(entry.shape[:]), entry.name, dtypes.of_message(entry))
-        for entry in manifest.tensors
+        entry.name: TargetTensor(tuple(entry.shape[:]), key, dtypes.of_message(entry))
+        for entry, key in zip(manifest.tensors, keys, strict=True)
     }
     check_same(found, target, subject, reference)
 
