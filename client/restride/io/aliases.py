@@ -42,6 +42,7 @@ def is_mapped(array: object) -> bool:
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    # A subclass is left out, so that memory which is mapped only once can be spared the cost.
     return owner is not None and (type(owner) is mmap.mmap or (hasattr(owner, "is_shared") and owner.is_shared()))
 
 
