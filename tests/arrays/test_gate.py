@@ -171,6 +171,17 @@ def test_extra_state_that_is_no_tensor_is_left_out_and_listed(embedded, state):
     assert torch.equal(other[0].weight, module[0].weight)
 
 
+def test_bytes_beside_torch_tensors_are_left_out_as_in_their_file(embedded, tmp_path):
+    torch.save(state := {"w": torch.ones(2), "loader": b"state"}, path := tmp_path / "rank.pt")
+    for form in state, path:
+        assert embedded.convert(form, dry_run=True).file.left_out == ["loader"]
+
+
+def test_a_jagged_tensor_is_refused(embedded):
+    with refused("UNSUPPORTED_TENSOR", "w: "):
+        embedded.convert({"w": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)})
+
+
 @pytest.fixture
 def streams(monkeypatch):
     """The CPU stands in for a device, with a stream for each thread. Gives that, and what each copy ran under."""

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from restride.tensors.tensor import Quantization
 
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32"}
 _QUANTIZED = ("torch.qint8", "torch.quint8", "torch.qint32")
+_dtype_of = cache(dtypes.as_dtype)
 
 
 def is_torch(value: object) -> bool:
@@ -36,7 +38,7 @@ def from_torch(tensor: Any) -> tuple[Array, DType]:
         raise InputError(Reason.DEVICE_NOT_CPU, f"the tensor is on {tensor.device}. Copy it to the CPU.")
     if tensor.is_quantized and str(tensor.dtype) in _QUANTIZED:
         tensor = tensor.int_repr()
-    dtype = dtypes.from_name(str(tensor.dtype).removeprefix("torch."))
+    dtype = _dtype_of(tensor.dtype)
     if dtype.is_builtin:
         return tensor.numpy(force=True), dtype
     tensor = tensor.detach().resolve_conj().resolve_neg()

@@ -37,28 +37,31 @@ def flattened(subject: str, tree: Any, left_out: list[str] | None = None) -> dic
     """Keys and indices are joined with dots. None is left out, as is extra state, whose names go to `left_out`."""
     if not is_tree(tree):
         raise arguments.wrong_type(subject, tree, "a mapping from names to tensors, or a torch.nn.Module")
-    tensors = {}
+    tensors, left_out = {}, [] if left_out is None else left_out
     for name, value, is_of_module in _leaves("", tree, 0, is_of_module=False):
         if name in tensors:
             raise InputError(Reason.DUPLICATE_NAME, f"{subject} has two tensors that are named {sanitize(name)}.")
         if not name.isascii():
             arguments.text("a tensor's name", name)
-        if type(value) is np.ndarray:
-            pass
-        elif is_torch(value):
+        if is_torch(value):
             if sys.modules["torch"].nn.parameter.is_lazy(value):
                 raise InputError(
                     Reason.UNSUPPORTED_TENSOR,
                     f"{sanitize(name)} of {subject} has no shape yet. Run its lazy module once, which gives it one.",
                 )
         elif is_extra_state(name, value) or (is_of_module and not hasattr(value, "shape")):
-            if left_out is not None:
-                left_out.append(name)
+            left_out.append(name)
             continue
         elif value is None:
             continue
         tensors[name] = value
         limits.TENSORS.check(len(tensors))
+    # Bytes offer a buffer, but beside torch's tensors they are a checkpoint's other state, as they are in its file.
+    if (blobs := [name for name, value in tensors.items() if type(value) is bytes]) and any(
+        map(is_torch, tensors.values())
+    ):
+        left_out += blobs
+        return {name: value for name, value in tensors.items() if type(value) is not bytes}
     return tensors
 
 

@@ -62,7 +62,7 @@ def _stored(name: str, value: Any) -> tuple[StoredTensor, Array | None]:
     if is_torch(value):
         if refusal := gate.partitioned(value):
             raise refusal
-        if gate.lack_of_data(value) or is_on_device(value):
+        if (gate.lack_of_data(value) or is_on_device(value)) and not value.is_nested:
             return StoredTensor(name, dtypes.as_dtype(value.dtype), tuple(value.shape), gate.stager(name, value)), None
     # MLX can evaluate a lazy array only in the thread that made it.
     elif hasattr(value, "shape") and hasattr(value, "dtype") and not _is_mlx(value):
