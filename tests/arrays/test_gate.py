@@ -1,5 +1,6 @@
 """Tensors in memory that are not what they seem, through every call that takes one."""
 
+import asyncio
 import io
 import sys
 import threading
@@ -269,6 +270,22 @@ def test_a_tied_trainer_fills_a_worker_that_has_the_table_under_one_name(embedde
         embedded.convert({"embed": table, "w": table.copy()}, into=worker)
     with refused("TARGET_MISMATCH", "1 left over"):
         embedded.convert({"embed": table, "w": table}, recipe=TRANSPOSE, into=worker)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", ["embed", "w"])
+def test_a_tied_version_fills_a_worker_that_has_the_table_under_one_name(store, name, dtype):
+    store.publish("model", dict.fromkeys(("embed", "w"), table := iota(4, 4)))
+    assert_same(store.fetch("model", into={name: np.zeros((4, 4), dtype)}), {name: table.astype(dtype)})
+
+
+def test_an_async_call_runs_in_the_callers_inference_mode():
+    async def converted():
+        async with restride.connect_async() as client:
+            with torch.inference_mode():
+                return await client.relayout(torch.ones(2))
+
+    assert asyncio.run(converted()).is_inference()
 
 
 def test_tensors_that_were_handed_out_are_not_permuted_twice(store, tmp_path):

@@ -178,6 +178,8 @@ def test_a_shard_from_another_save_is_refused(embedded, tmp_path):
     ]
     with refused("SHARDS_MISMATCH", "one.safetensors", "another save"):
         embedded.convert(make(tmp_path, {"one.safetensors": save(dict.fromkeys("abc", ONES))}))
+    with refused("SHARDS_MISMATCH"):
+        restride.load(tmp_path)
 
 
 def test_a_head_is_not_taken_for_a_model_whose_shards_are_missing(embedded, tmp_path):

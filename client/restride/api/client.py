@@ -12,6 +12,7 @@ from restride import arguments
 from restride.api import convert, devices, fill, flat, layouts, packing
 from restride.api import prepare as preparing
 from restride.api.store import fetching, versions
+from restride.arrays.gate import as_caller
 from restride.cancellation import Cancellation
 from restride.installation import check_engine_installed, has_engine
 from restride.remote.protocol.operations import GET_SERVER_INFO
@@ -167,7 +168,7 @@ def _awaitable(
     call: Callable[Concatenate[Session, _P], _R],
 ) -> "Callable[Concatenate[AsyncClient, _P], Coroutine[Any, Any, _R]]":
     async def method(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return await self._in_thread(lambda session: call(session, *args, **kwargs))
+        return await self._in_thread(as_caller(lambda session: call(session, *args, **kwargs)))
 
     present_as_method(method, call, "AsyncClient")
     return method

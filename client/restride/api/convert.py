@@ -14,6 +14,7 @@ from restride.pipeline.options import Options, checked_options
 from restride.pipeline.plan import Given, plan_conversion
 from restride.pipeline.results import named_results
 from restride.pipeline.run import Runner
+from restride.pipeline.shards import mark_shard
 from restride.pipeline.sinks import Into, new_arrays
 from restride.remote.transport.interface import Session
 from restride.tensors.ties import untied
@@ -71,6 +72,7 @@ def convert(
         conversion, manifest = planned.conversion, planned.manifest
         if dry_run:
             return manifest
+        mark_shard(manifest, conversion, checked.message.recipe)
         runner = Runner(session.engine(), session.cancellation)
         if destinations:
             is_in_memory = any(model.given for model in (planned.model, *planned.sources))

@@ -84,12 +84,11 @@ def _load_file(path: Path, framework: str, device: Any) -> dict[str, Any]:
 def _load_shards(index: Index, framework: str, device: Any) -> dict[str, Any]:
     if prepared.has_manifest(index.metadata):
         return _load_prepared(prepared.of_index(index, map_copy_on_write), framework, device)
-    tensors = {
-        name: tensor
-        for file in index.files
-        for name, tensor in _load_file(index.shard(file), framework, device).items()
-        if index.counts(name, file)
-    }
+    tensors = {}
+    for file in index.files:
+        shard = _load_file(index.shard(file), framework, device)
+        counted = index.counted(file, shard)
+        tensors.update({name: tensor for name, tensor in shard.items() if name in counted})
     index.check_complete(set(tensors))
     return tensors
 

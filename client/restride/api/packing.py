@@ -20,7 +20,7 @@ from restride.manifest.write import plan_pack
 from restride.mapping.windows import from_arrays, readable
 from restride.pipeline.buckets import Buckets
 from restride.pipeline.evidence import remember, remembered_labels, tensor_evidence
-from restride.pipeline.memory import check_not_placeholders, memory_source
+from restride.pipeline.memory import checked_source
 from restride.pipeline.options import checked_options
 from restride.pipeline.results import named_results
 from restride.pipeline.run import Runner
@@ -205,7 +205,8 @@ def pack(
     request = PlanPackRequest(options=options)
     taken = _describe(pairs if out is None else _in_order_of(out, pairs), request)
     if any(operand.array.shape == (0,) for operand in taken):
-        check_not_placeholders(memory_source(dict(pairs)))
+        for refusal in checked_source(dict(pairs)).without_data.values():
+            raise refusal
     if options.recipe.rules:
         _check_known_layouts(request, remembered_labels(pairs))
     if options.recipe.preset:

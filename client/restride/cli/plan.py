@@ -12,6 +12,7 @@ from restride.formats.safetensors import bundle
 from restride.manifest.entries import sources_of, stored_losses
 from restride.manifest.text import to_fields
 from restride.mapping.validate import describe_losses
+from restride.recipes.casting import SPARED
 from restride.recipes.roles.candidates import NAME_EVIDENCE
 from restride.tensors import dtypes
 from restride.tensors.device import Device
@@ -37,6 +38,8 @@ def summary(manifest: Manifest) -> str:
     parts.append(f"{size} in {counted(len(manifest.buckets), 'bucket')}" if manifest.file.format == "bundle" else size)
     if guessed := sum(map(_rests_on_name, manifest.tensors)):
         parts.insert(2, f"{counted(guessed, 'role')} from names alone")
+    if spared := sum(entry.reason.endswith(SPARED.partition("}")[2]) for entry in manifest.tensors):
+        parts.append(f"{counted(spared, 'vector')} kept wider, as the model has them")
     if manifest.HasField("shard"):
         parts.append(f"rank {manifest.shard.rank} of {manifest.shard.world}")
     if manifest.preset:

@@ -54,10 +54,9 @@ def open_model(
     source = read(path, format, key)
     if source.manifest is None:
         _check_not_pieces(source, path)
+    if source.manifest is None and source.graph is None:
+        source = noting_placeholders(source, path, is_checkpoint=format is PYTORCH)
     with error_context(path):
-        if source.manifest is None and source.graph is None:
-            _check_not_placeholders(source, is_checkpoint=format is PYTORCH)
-            source = replace(source, without_data={**source.without_data, **_placeholders(source, path)})
         _check_names(source)
     return replace(source, path=path)
 
@@ -101,17 +100,20 @@ def _check_not_placeholders(source: Source, *, is_checkpoint: bool) -> None:
         )
 
 
-def _placeholders(source: Source, path: Path) -> dict[str, InputError]:
+def noting_placeholders(source: Source, title: object, *, is_checkpoint: bool) -> Source:
     """A few empty weights among whole ones may be unused, so only a job that keeps them is refused."""
-    return {
+    with error_context(title):
+        _check_not_placeholders(source, is_checkpoint=is_checkpoint)
+    placeholders = {
         tensor.name: InputError(
             Reason.PARTIAL_CHECKPOINT,
-            f"{sanitize(path)}: {sanitize(tensor.name)} has the shape (0,) and holds no data, as in one rank's file of "
+            f"{sanitize(title)}: {sanitize(tensor.name)} has the shape (0,) and holds no data, as on one rank of "
             f"DeepSpeed ZeRO-3. If it is unused, leave it out with a `drop` rule. Otherwise: {_CONSOLIDATE}",
         )
         for tensor in source.tensors
         if tensor.shape == (0,) and tensor.name.rpartition(".")[2] == "weight"
     }
+    return replace(source, without_data={**source.without_data, **placeholders})
 
 
 def _check_names(source: Source) -> None:

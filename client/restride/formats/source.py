@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from restride.errors import Error, InputError, sanitize
-from restride.manifest.marks import SHARD_KEY
+from restride.manifest.marks import stated_metadata
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader
@@ -114,10 +114,7 @@ def described_source(tensors: Sequence[StoredTensor], manifest: Manifest, made_b
         if entry.layout
     }
     labelled = [tensor._replace(**labels[tensor.name]) if tensor.name in labels else tensor for tensor in tensors]
-    metadata, shard = dict(manifest.file.metadata), manifest.shard
-    if shard.world:
-        metadata[SHARD_KEY] = f"{shard.rank}/{shard.world}"
-    return Source(labelled, metadata=metadata, manifest=manifest, made_by=made_by)
+    return Source(labelled, metadata=stated_metadata(manifest), manifest=manifest, made_by=made_by)
 
 
 class Opening(NamedTuple):

@@ -58,6 +58,12 @@ def mark_file(manifest: Manifest) -> None:
     metadata.update({_SOURCE_KEYS[key]: value for key, value in before.items() if value != marks[key]})
 
 
+def stated_metadata(manifest: Manifest) -> dict[str, str]:
+    """What the tensors of a manifest carry into the next conversion."""
+    shard = manifest.shard
+    return {**manifest.file.metadata, **({SHARD_KEY: f"{shard.rank}/{shard.world}"} if shard.world else {})}
+
+
 def source_metadata(manifest: Manifest) -> dict[str, str]:
     """The metadata of the source that a prepared file was made from."""
     metadata = dict(manifest.file.metadata)

@@ -25,6 +25,7 @@ class _Remembered(NamedTuple):
     """Tied tensors are one object with several names."""
     origins: Callable[[], Mapping[str, TensorOrigin]]
     entry: ManifestEntry | None
+    manifest: Manifest | None
 
 
 _REMEMBERED: dict[int, _Remembered] = {}
@@ -66,11 +67,20 @@ def remembered_labels(tensors: Iterable[tuple[str, Any]]) -> dict[str, dict[str,
     return labels
 
 
+def remembered_manifest(tensors: Iterable[Any]) -> Manifest | None:
+    """That of the one call which handed out all these tensors, if one did."""
+    known = [_REMEMBERED.get(id(tensor.array if isinstance(tensor, Tensor) else tensor)) for tensor in tensors]
+    manifests = {id(own and own.manifest): own and own.manifest for own in known}
+    return manifests.popitem()[1] if len(manifests) == 1 else None
+
+
 def remember(tensors: Mapping[str, Any], described_by: Manifest | Mapping[str, str]) -> None:
     """Notes the layouts of tensors that are about to be handed out, from their manifest or their file's metadata."""
     origins: Callable[[], Mapping[str, TensorOrigin]]
     entries: dict[str, ManifestEntry] = {}
+    manifest = None
     if isinstance(described_by, Manifest):
+        manifest = described_by
         # Of names that are tied, either side may have only one.
         entries = {entry.name: entry for entry in described_by.tensors}
         tensors = {name: tensors[name] for name in entries if name in tensors}
@@ -86,7 +96,7 @@ def remember(tensors: Mapping[str, Any], described_by: Manifest | Mapping[str, s
             _REMEMBERED[key].names.append(name)
         elif type(tensor).__weakrefoffset__:  # A bytearray, which `into` may hold, cannot be referred to weakly.
             reference = weakref.ref(tensor, partial(_REMEMBERED.pop, key))
-            _REMEMBERED[key] = _Remembered(reference, [name], origins, entries.get(name))
+            _REMEMBERED[key] = _Remembered(reference, [name], origins, entries.get(name), manifest)
 
 
 def _origin(name: str, tensor: Any) -> TensorOrigin | None:

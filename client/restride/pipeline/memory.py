@@ -10,7 +10,7 @@ from restride.arrays import gate, operands
 from restride.arrays.pytorch import is_on_device, is_torch
 from restride.arrays.trees import flattened, is_module, unwrapped
 from restride.errors import InputError, error_context, prefixed
-from restride.formats.opening import _check_not_placeholders
+from restride.formats.opening import noting_placeholders
 from restride.formats.source import Source, StoredTensor
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.evidence import remembered_labels, remembered_marks
@@ -22,8 +22,7 @@ from restride.tensors.tensor import quantization_message
 def tree_source(tree: Any) -> Source:
     """A module, or mappings and lists of tensors. It is checked and labelled as its file would be."""
     left_out: list[str] = []
-    source = memory_source(flattened("the model", tree, left_out))
-    check_not_placeholders(source)
+    source = checked_source(flattened("the model", tree, left_out))
     labels = remembered_labels(source.given.items())
     return replace(
         source,
@@ -36,11 +35,10 @@ def tree_source(tree: Any) -> Source:
     )
 
 
-def check_not_placeholders(source: Source) -> None:
+def checked_source(tensors: Mapping[str, Any]) -> Source:
     """A state dict of ZeRO-3 has lost the marks of its parameters, so only its shapes tell, as in a file."""
-    is_state_dict = len(source.given) > 1 and all(map(is_torch, source.given.values()))
-    with error_context("the model"):
-        _check_not_placeholders(source, is_checkpoint=is_state_dict)
+    is_state_dict = len(tensors) > 1 and all(map(is_torch, tensors.values()))
+    return noting_placeholders(memory_source(tensors), "the model", is_checkpoint=is_state_dict)
 
 
 def memory_source(tensors: Mapping[str, Any]) -> Source:

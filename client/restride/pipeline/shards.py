@@ -12,10 +12,11 @@ import xxhash
 from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.io.memory_map import read_ahead
-from restride.manifest.marks import SHARD_KEY
+from restride.manifest.marks import SHARD_KEY, stated_metadata
 from restride.mapping.boxes import run
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.windows import ArrayReader, gather, windows
+from restride.pipeline.evidence import remembered_manifest
 from restride.reasons import Reason
 from restride.recipes.matching import dropped_names
 from restride.tensors.spec import TensorSpec
@@ -62,10 +63,13 @@ def check_belong_together(shards: Sequence[Source]) -> None:
     first, paths, fingerprints = None, set(), set()
     for rank, source in enumerate(shards):
         title, path, manifest = sanitize(source.title or "a shard in memory"), source.path, source.manifest
+        metadata = source.metadata
+        if source.given and (manifest := remembered_manifest(source.given.values())):
+            metadata = stated_metadata(manifest)
         if path and os.path.realpath(path) in paths:
             raise _mismatch(f"{title} is given twice. Give every rank once.")
         paths.add(path and os.path.realpath(path))
-        own_rank, _, world = source.metadata.get(SHARD_KEY, "").partition("/")
+        own_rank, _, world = metadata.get(SHARD_KEY, "").partition("/")
         if not (world.isdecimal() and len(world) < 20):
             continue
         own = f"{title} is rank {sanitize(own_rank)} of {world}"
@@ -80,7 +84,7 @@ def check_belong_together(shards: Sequence[Source]) -> None:
                 raise _mismatch(f"{own} of another model than the shards before it.")
             if _steps(manifest) != _steps(first):
                 raise _mismatch(f"{own}, but from another recipe than the shards before it.")
-        fingerprints.add(source.metadata.get(FINGERPRINT_KEY))
+        fingerprints.add(metadata.get(FINGERPRINT_KEY))
         if len(fingerprints - {None}) > 1:
             raise _mismatch(f"{own} of a model with other values than the shards before it. Use one version for all.")
     if not all(SHARD_KEY in source.metadata for source in shards):

@@ -114,7 +114,7 @@ def _write(runner: Runner, form: Form, into: Into) -> dict[str, Any]:
         if entries[first].digest != entries[second].digest:
             raise into.differ(entries[first].name, entries[second].name)
     into.write(runner, conversion, form.order)
-    remember({entry.name: into.tensors[entry.name] for entry in entries}, form.manifest)
+    remember(into.tensors, form.manifest)
     return into.tensors
 
 

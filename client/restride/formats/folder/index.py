@@ -48,7 +48,7 @@ class Index(NamedTuple):
 
     def counted(self, file: str, names: Collection[str]) -> set[str]:
         """Which of the tensors in `file` are part of the model. Some writers repeat a tensor in several shards."""
-        counted = {name for name in names if self.counts(name, file)}
+        counted = {name for name in names if self.homes.get(name, file) == file}
         if len(counted) < len(names) and (unlisted := counted - self.homes.keys()):
             stale = min(set(names) - counted)
             raise InputError(
@@ -58,9 +58,6 @@ class Index(NamedTuple):
                 "is left from another save. Save or download the model again, into an empty folder.",
             )
         return counted
-
-    def counts(self, name: str, file: str) -> bool:
-        return self.homes.get(name, file) == file
 
     def check_complete(self, found: set[str]) -> None:
         for name in sorted(self.homes.keys() - found):

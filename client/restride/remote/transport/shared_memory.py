@@ -31,6 +31,10 @@ _IDLE_SECONDS = 3.0
 _STEP_BYTES = 64
 
 
+class _MappedOnce(mmap.mmap):
+    """It has no second address in this process, so `aliases.is_mapped` passes over it."""
+
+
 class Segment:
     """A server keeps a segment mapped for as long as the connection that brought it stays open."""
 
@@ -43,7 +47,7 @@ class Segment:
             # Pages that are allocated here count against this process, and not against the server.
             os.posix_fallocate(self._file.fileno(), 0, size_bytes)
             memfd.seal(self._file.fileno())
-            self._mapping = mmap.mmap(self._file.fileno(), size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._mapping = _MappedOnce(self._file.fileno(), size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError:
             self._file.close()
             raise
