@@ -12,11 +12,18 @@ def wrong_type(name: str, value: object, expected: str) -> InputError:
     return InputError(Reason.INVALID_ARGUMENT, f"{name} is {sanitize(repr(value))}, but it must be {expected}.")
 
 
-def as_int(name: str, value: Any, bits: int = 64) -> int:
+def whole_number(name: str, value: Any) -> int:
+    """Python and torch let a bool stand for 0 or 1, but whoever passes one means a switch, and not a number."""
+    if isinstance(value, bool) or str(getattr(value, "dtype", "")).rpartition(".")[2] == "bool":
+        raise wrong_type(name, value, "a whole number, and not a bool")
     try:
-        number = operator.index(value)
+        return operator.index(value)
     except TypeError:
         raise wrong_type(name, value, "a whole number") from None
+
+
+def as_int(name: str, value: Any, bits: int = 64) -> int:
+    number = whole_number(name, value)
     if not -(1 << bits - 1) <= number < 1 << bits - 1:
         raise InputError(Reason.INVALID_ARGUMENT, f"{name} does not fit in {bits} bits.")
     return number

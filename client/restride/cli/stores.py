@@ -64,19 +64,30 @@ def push(
             metavar="TYPE=RECIPE", help="The recipe for one type of device, such as cuda=half.toml. Repeatable."
         ),
     ] = None,
+    no_targets: Annotated[
+        bool, typer.Option("--no-targets", help="Do not carry over the targets of the newest version.")
+    ] = False,
     keep: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Keep only the N newest versions, and delete the others.")
     ] = None,
     config: Config = None,
+    no_config: Annotated[
+        bool, typer.Option("--no-config", help="Store no config, and carry over no files of the newest version.")
+    ] = False,
     key: Key = None,
     server: StoreServer = None,
     store: Store = None,
     json: Json = False,
 ) -> None:
     """Publish a model to a store, as a new version."""
-    targets = _parse_targets(target or [])
+    if (no_targets and target) or (no_config and config):
+        flag = "--target and --no-targets" if no_targets and target else "--config and --no-config"
+        raise typer.BadParameter(f"{flag} contradict each other. Pass only one.")
+    targets = _parse_targets(target or []) if target or no_targets else None
     with open_store(server, store) as client, progress_bar("Publishing") as report:
-        version = client.publish(name, source, config=config, targets=targets, keep=keep, key=key, progress=report)
+        version = client.publish(
+            name, source, config={} if no_config else config, targets=targets, keep=keep, key=key, progress=report
+        )
     if json:
         print_json({"name": name, "version": version})
     else:

@@ -35,7 +35,7 @@ class ModelFiles(_message.Message):
     def __init__(self, contents: _Optional[_Mapping[str, bytes]] = ..., evidence: _Optional[_Union[_evidence_pb2.RoleEvidence, _Mapping]] = ...) -> None: ...
 
 class PublishHeader(_message.Message):
-    __slots__ = ("name", "publish_id", "after_version", "tensors", "file", "targets", "keep", "files")
+    __slots__ = ("name", "publish_id", "after_version", "tensors", "file", "targets", "keep", "files", "clears_targets")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_ID_FIELD_NUMBER: _ClassVar[int]
     AFTER_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class PublishHeader(_message.Message):
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    CLEARS_TARGETS_FIELD_NUMBER: _ClassVar[int]
     name: str
     publish_id: str
     after_version: int
@@ -52,7 +53,8 @@ class PublishHeader(_message.Message):
     targets: _containers.RepeatedCompositeFieldContainer[Target]
     keep: int
     files: ModelFiles
-    def __init__(self, name: _Optional[str] = ..., publish_id: _Optional[str] = ..., after_version: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., file: _Optional[_Union[_pack_pb2.PreparedFile, _Mapping]] = ..., targets: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., keep: _Optional[int] = ..., files: _Optional[_Union[ModelFiles, _Mapping]] = ...) -> None: ...
+    clears_targets: bool
+    def __init__(self, name: _Optional[str] = ..., publish_id: _Optional[str] = ..., after_version: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.NamedTensor, _Mapping]]] = ..., file: _Optional[_Union[_pack_pb2.PreparedFile, _Mapping]] = ..., targets: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., keep: _Optional[int] = ..., files: _Optional[_Union[ModelFiles, _Mapping]] = ..., clears_targets: bool = ...) -> None: ...
 
 class PublishEnd(_message.Message):
     __slots__ = ("total_bytes", "digest")

@@ -24,7 +24,10 @@ from restride_server.kernel import CallCache, allocate
 from restride_server.service.engine import NativeEngine, check_executor_settings, memory_bytes
 from restride_server.service.handlers import plan_job
 from restride_server.service.job import Job
+from restride_server.store.forms import Planner
 from restride_server.store.models import POLL_SECONDS, ModelStore
+
+_COPIED_BYTES = 512 << 10
 
 _sleepers: set[threading.Event] = set()
 """The watchers in this process. A publish wakes them all, and each looks at its own store."""
@@ -42,17 +45,19 @@ class EmbeddedModels:
         self._check_open()
         self._tidy()
         with closing(self._store.publication(header)) as publication:
-            version = publication.begin(session)
+            version = publication.begin(session, Planner())
             for warning in publication.warnings:
                 warn(warning)
             if version is None:
                 with closing(data()) as parts:
                     for part in parts:
-                        publication.write(part)
-                version = publication.commit(session)
+                        # The caller's memory may change between being hashed and being written, but a copy cannot.
+                        for begin in range(0, len(part), _COPIED_BYTES):
+                            publication.write(memoryview(bytes(part[begin : begin + _COPIED_BYTES])))
+                version = publication.commit(session, Planner())
         for sleeper in _sleepers.copy():
             sleeper.set()
-        self._store.keep_newest(header.name, header.keep)
+        self._store.keep_newest(header.name, header.keep, version)
         return version
 
     @contextmanager
@@ -60,9 +65,9 @@ class EmbeddedModels:
         self._check_open()
         (version, options), forms = self._store.resolve(request), self._store.forms
         if request.dry_run:
-            yield Fetched(forms.planned_header(session, version, options))
+            yield Fetched(forms.planned_header(session, version, options, Planner()))
             return
-        form = forms.obtain(session, version, options)
+        form = forms.obtain(session, version, options, Planner())
         with form.entry.file as file:
             yield Fetched(forms.header(form, version, options, request), file)
 

@@ -10,11 +10,10 @@ from restride.v1.exchange_pb2 import SharedMemoryOffer
 from restride_server.rpc.admission import NoRoomError
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.host import Cost, Result
-from restride_server.rpc.request_size import plan_bytes
+from restride_server.rpc.request_size import MOST_TENSORS, plan_bytes
 from restride_server.rpc.segments import Segment
 from restride_server.service.job import Job
 
-_MOST_TENSORS = 4096
 # Such a request is planned in a few milliseconds.
 _SMALL_DESCRIPTION_BYTES = 8 << 10
 
@@ -39,7 +38,7 @@ class LocalHost:
 
     def admit_plan(self, operation: Operation[Any, Any], request: Any, tensor_count: int) -> None:
         self._call.operation = operation.name
-        if operation.unbounded_plan(request) or tensor_count > _MOST_TENSORS:
+        if operation.unbounded_plan(request) or tensor_count > MOST_TENSORS:
             raise NeedsWorkerError
         self._plan_bytes = max(self._plan_bytes, plan_bytes(0, tensor_count))
         if self._plan_bytes > max(_NOTABLE_BYTES, self._call.lease.size_bytes):

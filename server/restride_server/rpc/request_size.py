@@ -12,8 +12,12 @@ REQUEST_COPIES = 3
 """A request's data is held as serialized bytes, by protobuf and by its buffer."""
 MOST_DESCRIPTION_BYTES = 256 << 10
 """A longer description takes too long to parse on the event loop."""
+MOST_TENSORS = 4096
+"""More take too long to plan in the server's own process."""
 
 _DESCRIPTION_FACTOR, _TENSOR_BYTES = 32, 2048
+# What each tensor, strided piece and byte of description takes, from a stored manifest to the batches of a conversion.
+_FORM_TENSOR_BYTES, _FORM_PIECE_BYTES, _FORM_FACTOR = 8 << 10, 512, 8
 # A shorter request is taken to be all description.
 _SCANNED_BYTES = 2048
 _DATA = {message.DESCRIPTOR.fields_by_name["data"] for message in (Tensor, Chunk, HeaderPart)}
@@ -26,6 +30,11 @@ _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 def plan_bytes(description_bytes: int, tensor_count: int = 0) -> int:
     """About what a description takes once it is parsed and planned."""
     return max(description_bytes * _DESCRIPTION_FACTOR, tensor_count * _TENSOR_BYTES)
+
+
+def form_bytes(tensor_count: int, piece_count: int, description_bytes: int) -> int:
+    """About what the store holds to build a form, apart from its data."""
+    return max(tensor_count * _FORM_TENSOR_BYTES + piece_count * _FORM_PIECE_BYTES, description_bytes * _FORM_FACTOR)
 
 
 def check_tensors_fit(count: int, memory_limit_bytes: int) -> None:

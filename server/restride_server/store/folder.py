@@ -23,8 +23,11 @@ class FolderObjects:
         return disk_errors("the store", self._root)
 
     def read(self, key: str) -> bytes | None:
-        with self._errors(), suppress(FileNotFoundError), open(f"{self._root}/{key}", "rb", 0) as file:
-            return file.read()
+        return self.read_start(key, -1)
+
+    def read_start(self, key: str, size_bytes: int) -> bytes | None:
+        with self._errors(), suppress(FileNotFoundError), open(f"{self._root}/{key}", "rb") as file:
+            return file.read(size_bytes)
         return None
 
     def create(self, key: str, data: bytes) -> bool:

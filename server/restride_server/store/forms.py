@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from tempfile import TemporaryFile
+from typing import BinaryIO, NamedTuple, cast
 
 import xxhash
 from cachetools import LRUCache
@@ -15,6 +16,7 @@ from restride import limits
 from restride.errors import InputError, error_context
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.format import write_framed
+from restride.formats.safetensors.header import LENGTH_BYTES
 from restride.io.appending import Appender
 from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.manifest.write import Plan
@@ -22,7 +24,6 @@ from restride.mapping.interfaces import Conversion
 from restride.pipeline.describe import Description, original_of, plan_model
 from restride.pipeline.run import Runner
 from restride.reasons import Reason
-from restride.recipes.growth import check_growth
 from restride.remote.transport.interface import Session
 from restride.v1.model_pb2 import FetchHeader, FetchRequest, ModelFiles
 from restride.v1.pack_pb2 import Manifest, PackOptions
@@ -35,6 +36,16 @@ from restride_server.store.objects import Objects, Step
 
 AS_PUBLISHED = "published"
 _REMEMBERED_BYTES = 16 << 20
+
+
+class Planner:
+    """Plans in the caller's thread, with no bound. A server has its own, which keeps within its memory."""
+
+    def reserve(self, description_bytes: int) -> None:
+        """Comes before a stored description of this length is read. It raises if there is no room for that."""
+
+    def plan(self, model: Description, options: PackOptions) -> Plan:
+        return plan_model(model, options)
 
 
 def request_key(version: Version, options: PackOptions) -> str:
@@ -76,18 +87,18 @@ class Forms:
         entry.file.close()
         return None
 
-    def obtain(self, session: Session, version: Version, options: PackOptions) -> CachedForm:
+    def obtain(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> CachedForm:
         if form := self.cached(version, options):
             return form
         try:
-            form = self._obtain(session, version, options)
+            form = self._obtain(session, version, options, planner)
         except InputError as error:
             if error.reason != Reason.DAMAGED_TENSOR:
                 raise
             # A local copy may have decayed since it was checked, while the store's is sound.
             self._cache.discard(entry_name(version.record.bundle_digest, AS_PUBLISHED))
             self._local_copy(version, session.check).file.close()
-            form = self._obtain(session, version, options)
+            form = self._obtain(session, version, options, planner)
         with self._lock, suppress(ValueError):  # It may be too large to remember.
             self._known[request_key(version, options)] = _Known(form.entry.name, form.entry.digest, form.description)
         return form
@@ -99,16 +110,29 @@ class Forms:
         if not request.with_manifest:
             header.ClearField("manifest")
         if request.with_files:
-            header.files.CopyFrom(self._files(version))
+            header.files.CopyFrom(self.files(version))
             header.recipe.CopyFrom(options.recipe)
         return header
 
-    def planned_header(self, session: Session, version: Version, options: PackOptions) -> FetchHeader:
+    def planned_header(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> FetchHeader:
         """For a dry run."""
-        _, manifest, warnings = self._plan(version, self._published(session, version), options)
+        _, manifest, warnings = self._plan(version, self._published(session, version, planner), options, planner)
         return FetchHeader(version=version.number, manifest=manifest, warnings=warnings, recipe=options.recipe)
 
-    def _files(self, version: Version) -> ModelFiles:
+    def stored_manifest(self, version: Version, step: Step, planner: Planner) -> Manifest:
+        """Reads only the bundle's header, into a file that has a hole in place of the data."""
+        record = version.record
+        length = self._objects.read_start(record.bundle_key, LENGTH_BYTES) or b""
+        planner.reserve(header_bytes := _header_bytes(length, record))
+        if (start := self._objects.read_start(record.bundle_key, LENGTH_BYTES + header_bytes)) is None:
+            raise self._missing(version, record.bundle_key)
+        self._cache.make_folder()
+        with self._cache.errors(), TemporaryFile(dir=self._cache.folder) as file:
+            file.write(start)
+            file.truncate(record.size_bytes)
+            return self._opened(cast(BinaryIO, file), version, step).manifest
+
+    def files(self, version: Version) -> ModelFiles:
         record = version.record
         if not record.files_digest:
             return ModelFiles()
@@ -119,19 +143,18 @@ class Forms:
             raise records.damaged(record.name, version.number, f"{record.files_key} does not match its digest.")
         return ModelFiles.FromString(serialized)
 
-    def _plan(self, version: Version, published: PagedBundle, options: PackOptions) -> Plan:
-        check_growth(len(published.manifest.tensors))
+    def _plan(self, version: Version, published: PagedBundle, options: PackOptions, planner: Planner) -> Plan:
         with _checking(version):
             published.check_padding()
         tensors, file, _ = original_of(published.manifest)
         file.config_json = options.config_json or file.config_json
-        evidence = self._files(version).evidence
+        evidence = self.files(version).evidence
         with error_context(version):
-            return plan_model(Description(tensors, file, evidence), options)
+            return planner.plan(Description(tensors, file, evidence), options)
 
-    def _obtain(self, session: Session, version: Version, options: PackOptions) -> CachedForm:
-        published = self._published(session, version)
-        plan = self._plan(version, published, options)
+    def _obtain(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> CachedForm:
+        published = self._published(session, version, planner)
+        plan = self._plan(version, published, options, planner)
         entry, manifest = self._entry(session, version, published, plan), plan.manifest
         # Only the process that built the file has filled in its digests.
         if manifest.file.digest != entry.digest:
@@ -157,10 +180,11 @@ class Forms:
 
         return self._cache.obtain(entry_name(version.record.bundle_digest, variant), size_bytes, build, session.check)
 
-    def _published(self, session: Session, version: Version) -> PagedBundle:
+    def _published(self, session: Session, version: Version, planner: Planner) -> PagedBundle:
         """It is mapped, so it must be on a local disk: a network's file can vanish from under a mapping."""
         file = self._on_the_disk_of_the_cache(version) or self._local_copy(version, session.check).file
         with file:
+            planner.reserve(_header_bytes(os.pread(file.fileno(), LENGTH_BYTES, 0), version.record))
             return self._opened(file, version, session.check)
 
     def _on_the_disk_of_the_cache(self, version: Version) -> BinaryIO | None:
@@ -211,6 +235,12 @@ class Forms:
         if isinstance(self._catalog.read(name, version.number), records.Record):
             return records.damaged(name, version.number, f"{key} is missing.")
         return self._catalog.not_found(name, version.number)
+
+
+def _header_bytes(length: bytes, record: records.Record) -> int:
+    """What a bundle's first bytes say. A length that cannot be true counts as 0, and is found when it is opened."""
+    stated_bytes = int.from_bytes(length, "little")
+    return stated_bytes if stated_bytes <= min(record.size_bytes, limits.HEADER_BYTES.most) else 0
 
 
 def _variant(manifest: Manifest) -> str:

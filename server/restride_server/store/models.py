@@ -59,11 +59,15 @@ class ModelStore:
         self._delete(name, numbers)
         return numbers
 
-    def keep_newest(self, name: str, count: int) -> None:
-        """This follows a publish that has succeeded, so it never fails. The next publish removes what it leaves."""
+    def keep_newest(self, name: str, count: int, published: int) -> None:
+        """This follows a publish that has succeeded, so it never fails. The next publish removes what it leaves.
+
+        Only the version `published` is known to be a whole model, so later ones do not count, and it must still exist.
+        """
         if count:
             with suppress(Error):
-                self._delete(name, self.catalog.versions(name)[:-count])
+                if published in (numbers := self.catalog.versions(name)):
+                    self._delete(name, numbers[: numbers.index(published) + 1][:-count])
 
     def _delete(self, name: str, numbers: list[int]) -> None:
         contents = {record.bundle_digest for number in numbers if (record := self.catalog.delete(name, number))}

@@ -30,6 +30,9 @@ class Objects(Protocol):
     def read(self, key: str) -> bytes | None:
         """None if there is no such object."""
 
+    def read_start(self, key: str, size_bytes: int) -> bytes | None:
+        """As `read`, but no more than the first `size_bytes`."""
+
     def create(self, key: str, data: bytes) -> bool:
         """Writes a small object, whole, unless the key is taken. Of writers that race, exactly one gets True."""
 

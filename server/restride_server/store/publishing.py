@@ -11,23 +11,27 @@ from restride import arguments, limits
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.prepared import checked_map
-from restride.pipeline.describe import Description, plan_model
+from restride.pipeline.describe import Description
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_file_name, check_name
 from restride.remote.transport.interface import Session
-from restride.v1.model_pb2 import PublishHeader
+from restride.v1.model_pb2 import PublishHeader, Target
 from restride.v1.pack_pb2 import Manifest, PackOptions, PreparedFile
 from restride_server.store import records, targets
-from restride_server.store.bundles import BundleWriter
+from restride_server.store.bundles import BundleWriter, open_bundle
 from restride_server.store.cache import Cache, entry_name
 from restride_server.store.catalog import Catalog, Version
-from restride_server.store.forms import AS_PUBLISHED, Forms
+from restride_server.store.forms import AS_PUBLISHED, Forms, Planner
 from restride_server.store.garbage import PUBLISH_SECONDS
 from restride_server.store.objects import Objects, check_room, disk_errors
+from restride_server.store.succession import NO_CONFIG, Predecessor, check_has_values
 
 
 class Publication:
-    """Call `begin`, then `write` until all the bytes are in, then `commit`. Always call `close`."""
+    """Call `begin`, then `write` until all the bytes are in, then `commit`. Always call `close`.
+
+    If the planner stops `begin` or `commit`, that step may be called again.
+    """
 
     def __init__(self, objects: Objects, catalog: Catalog, cache: Cache, forms: Forms, header: PublishHeader) -> None:
         self._objects, self._catalog, self._cache, self._forms, self._header = objects, catalog, cache, forms, header
@@ -40,7 +44,13 @@ class Publication:
                 raise arguments.wrong_type(label, number, "0 or more")
         for file_name in header.files.contents:
             check_file_name(file_name)
-        self._targets = targets.to_record(header.targets)
+        targets.to_record(header.targets)
+        self._carries_targets = not (header.targets or header.clears_targets)
+        self._carries_config = header.file.config_json != NO_CONFIG
+        if not self._carries_config:
+            header.file.config_json = ""
+        self._has_followed = False
+        self._record: records.Record | None = None
         self._upload_id = secrets.token_hex(16)
         self._key = records.bundle_key(self._name, self._upload_id)
         self._deadline = time.time() + PUBLISH_SECONDS
@@ -51,14 +61,16 @@ class Publication:
         """Whether the bytes go to the cache first, and from there to the store."""
         self.warnings: list[str] = []
 
-    def begin(self, session: Session) -> int | None:
+    def begin(self, session: Session, planner: Planner) -> int | None:
         """Refuses all that can be refused without data. Returns the version if an earlier attempt has made it."""
         self.after_version = self._catalog.highest_number(self._name)
         if self._header.HasField("after_version"):
             self.after_version = min(self.after_version, self._header.after_version)
             if number := self._catalog.number_of(self._name, self._publish_id, self.after_version):
                 return number
-        self._writer = BundleWriter(self._plan())
+        while not self._has_followed:
+            self._follow_newest(session, planner)
+        self._writer = BundleWriter(self._plan(planner))
         limits.MODEL_BYTES.check(self._writer.size_bytes)
         in_place = self._objects.start_upload(self._key)
         self.is_spooled = in_place is None
@@ -79,17 +91,18 @@ class Publication:
         with self._disk_errors():
             self._writer.write(self._file, data)
 
-    def commit(self, session: Session, sent_digest: str = "") -> int:
+    def commit(self, session: Session, planner: Planner, sent_digest: str = "") -> int:
         if sent_digest not in ("", self._writer.data_digest):
             message = (
                 f"the tensors came with the digest {sanitize(sent_digest)}, but theirs is {self._writer.data_digest}."
             )
             raise Error(Reason.DAMAGED_TENSOR, f"{message} Nothing was stored. Publish again.", "DATA_LOSS")
-        record = self._store(session)
+        record = self._record = self._record or self._store(session)
         # A worker that wakes to the version finds its form ready, and a target that fails stops the publish.
         for target in self._header.targets:
-            with error_context(f"the {targets.type_name(target.device_type)} target"):
-                self._forms.obtain(session, Version(0, record), PackOptions(recipe=target.recipe)).entry.file.close()
+            with error_context(self._title(target)):
+                options = PackOptions(recipe=target.recipe)
+                self._forms.obtain(session, Version(0, record), options, planner).entry.file.close()
         session.check()
         if time.time() > self._deadline:
             message = (
@@ -108,7 +121,31 @@ class Publication:
             while self._to_remove:
                 self._objects.delete(self._to_remove.pop())
 
-    def _plan(self) -> Manifest:
+    def _follow_newest(self, session: Session, planner: Planner) -> None:
+        header = self._header
+        if header.keep:
+            check_has_values(header)
+        try:
+            newest = Predecessor(self._forms, self._catalog.find(self._name, 0), session.check, planner)
+            if header.keep:
+                newest.check_replaceable_by(header)
+            if self._carries_config:
+                newest.carry_config_and_files(header)
+            if self._carries_targets:
+                newest.carry_targets(header)
+        except InputError as error:
+            if error.reason != Reason.MODEL_NOT_FOUND:
+                raise
+            # Another publisher's `keep` may have deleted that version just now.
+            self._has_followed = not (self.after_version and self._catalog.newest_number(self._name))
+        else:
+            self._has_followed = True
+
+    def _title(self, target: Target) -> str:
+        carried = " that carries over from the newest version" if self._carries_targets else ""
+        return f"the {targets.type_name(target.device_type)} target{carried}"
+
+    def _plan(self, planner: Planner) -> Manifest:
         """The manifest of the tensors as they are. Planning the targets finds their faults before any data is sent."""
         header = self._header
         if any(named.tensor.data or named.tensor.strides_elements for named in header.tensors):
@@ -118,12 +155,12 @@ class Publication:
         model, warnings = Description(list(header.tensors), PreparedFile(), header.files.evidence), list[str]()
         model.file.CopyFrom(header.file)
         model.file.metadata.pop(bundle.MANIFEST_KEY, None)
-        manifest = plan_model(model, PackOptions()).manifest
+        manifest = planner.plan(model, PackOptions()).manifest
         checked_map(manifest)
         for target in header.targets:
-            title = f"the {targets.type_name(target.device_type)} target"
+            title = self._title(target)
             with error_context(title):
-                plan = plan_model(model, PackOptions(recipe=target.recipe))
+                plan = planner.plan(model, PackOptions(recipe=target.recipe))
             warnings += [f"{title}: {warning}" for warning in plan.warnings]
         self.warnings = warnings
         return manifest
@@ -131,6 +168,10 @@ class Publication:
     def _store(self, session: Session) -> records.Record:
         with self._disk_errors():
             digest = self._writer.finish(self._file)
+            if self._header.keep:
+                # Older versions will be deleted for this one, so what was written is read back.
+                with error_context("the new version, as it was written"):
+                    open_bundle(self._file, self._key, session.check).check_all()
         files_key, files = records.files_key(self._name, self._upload_id), self._header.files
         self._to_remove = [self._key]
         self._objects.finish_upload(self._key, self._file, session.check)
@@ -147,7 +188,7 @@ class Publication:
             size_bytes=self._writer.size_bytes,
             bundle_digest=digest,
             files_digest=xxhash.xxh3_64_hexdigest(serialized) if serialized else "",
-            targets=self._targets,
+            targets=targets.to_record(self._header.targets),
         )
 
     def _disk_errors(self) -> AbstractContextManager[None]:

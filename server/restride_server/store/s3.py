@@ -85,6 +85,11 @@ class S3Objects:
             return bytes(self._store.get(key).bytes())
         return None
 
+    def read_start(self, key: str, size_bytes: int) -> bytes | None:
+        with self._unless_absent():
+            return bytes(self._store.get_range(key, start=0, end=size_bytes))
+        return None
+
     def create(self, key: str, data: bytes) -> bool:
         with self._errors(), suppress(self._exceptions.AlreadyExistsError):
             self._store.put(key, data, mode="create")

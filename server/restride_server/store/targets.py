@@ -7,7 +7,7 @@ from google.protobuf import json_format
 
 from restride.errors import InputError
 from restride.reasons import Reason
-from restride.tensors.device import Device, checked
+from restride.tensors.device import Device, checked, device_of
 from restride.v1.model_pb2 import FetchRequest, Target
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.recipe_pb2 import Recipe
@@ -40,9 +40,20 @@ def options_for(request: FetchRequest, version: Version) -> PackOptions:
             f"{version} has targets for {', '.join(sorted(targets))}, but none for {name}. Pass a recipe or a preset, "
             "or leave out the device to get the model as it was published.",
         )
+    options.recipe.CopyFrom(_recipe(version, name))
+    return options
+
+
+def from_record(version: Version) -> list[Target]:
+    return [
+        Target(device_type=device_of(name).type, recipe=_recipe(version, name))  # type: ignore[arg-type]
+        for name in version.record.targets
+    ]
+
+
+def _recipe(version: Version, name: str) -> Recipe:
     try:
-        options.recipe.CopyFrom(json_format.ParseDict(targets[name], Recipe()))
+        return json_format.ParseDict(version.record.targets[name], Recipe())
     except json_format.ParseError:
         message = f"the {name} target of {version} has keys that this Restride does not know. Upgrade it."
         raise InputError(Reason.NEWER_FORMAT, message) from None
-    return options

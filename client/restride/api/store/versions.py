@@ -8,23 +8,28 @@ from contextvars import copy_context
 from typing import Any
 
 from restride import arguments, limits
+from restride.api.store.fetching import Weights
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.locate import companion_readers
 from restride.formats.source import Source, within_memory
 from restride.io.watching import check_sources, forget_sources, watching_sources
+from restride.manifest.marks import SHARD_KEY
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import identity
+from restride.pipeline.changes import watching_tensors
 from restride.pipeline.describe import describe
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
+from restride.recipes.config import cast_dtype, stating_dtype
 from restride.recipes.parse import RecipeArgument, load_recipe
 from restride.recipes.planner import inputs_of
 from restride.remote.protocol.models import check_file_name, check_name
 from restride.remote.transport.interface import Session
 from restride.tensors.device import device_of
-from restride.v1.model_pb2 import ModelFiles, PublishHeader, Target
+from restride.tensors.spec import spec_of
+from restride.v1.model_pb2 import FetchRequest, ModelFiles, PublishHeader, Target
 
 
 def publish(
@@ -44,9 +49,11 @@ def publish(
     Args:
         name: Up to 128 ASCII letters, digits, "-", "_" and ".", starting with a letter or a digit.
         source: Anything that `convert` takes. The tokenizer and the like are stored too, if they lie beside a file.
-        config: A dict or a path, in place of the model's config.json.
+        config: A dict or a path, in place of the model's config.json. If there is neither, the newest version's config
+            and files carry over. `{}` publishes the tensors alone.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
-        targets: From a type of device, such as "cuda", to the recipe that such a reader gets by default.
+        targets: From a type of device, such as "cuda", to the recipe that such a reader gets by default. If it is
+            left out, the newest version's carry over. `{}` clears them.
         keep: Afterwards, deletes all but this many of the newest versions.
         key: The entry of a PyTorch checkpoint that holds the model.
         progress: Called with the bytes that are sent and the bytes in all, perhaps from another thread.
@@ -55,8 +62,8 @@ def publish(
         The new version: 1, 2, 3 and so on for each name.
 
     Raises:
-        restride.Error: There is no store (`NO_STORE`) or it cannot be written, the source cannot be read, or a target
-            does not fit it.
+        restride.Error: There is no store (`NO_STORE`) or it cannot be written, the source cannot be read, a target
+            or the config that would carry over does not fit it, or a torch tensor changes (`SOURCE_CHANGED`).
 
     Example:
         >>> import numpy as np, restride
@@ -68,31 +75,63 @@ def publish(
     """
     header = PublishHeader(name=check_name(name), publish_id=secrets.token_hex(16), targets=_targets(targets))
     header.keep = 0 if keep is None else arguments.at_least(1, "keep", keep)
+    header.clears_targets = targets is not None and not targets
     models = session.transport.models()
     with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
         model = open_source(
             session, source, config=config, module=module, key=key, prefer_unprepared=True, with_companions=True
         )
-        if keep and not model.tensors:
-            raise InputError(
-                Reason.INVALID_ARGUMENT, "the model has no tensors, and keep would delete real versions for it."
-            )
+        report = watching_tensors([model], progress)
         tensors, file, _ = describe(model)
         header.tensors.extend(tensors)
         header.file.CopyFrom(file)
         _attach(model, header.files)
+        if isinstance(source, Weights):
+            _restore_origin(session, source, header)
         conversion = model.conversion(identity(inputs_of(tensors)))
         # The bytes may be read in another thread, and which files are watched is known only in this one.
         context = copy_context()
 
         def data() -> Generator[memoryview, None, None]:
-            yield from _bytes_of(Runner(None, session.cancellation), conversion, progress)
+            yield from _bytes_of(Runner(None, session.cancellation), conversion, report)
             context.run(check_sources)
 
         version = models.publish(session, header, data)
         # The version is made, whatever has happened to the source since it was read.
         forget_sources()
     return version
+
+
+def _restore_origin(session: Session, weights: Weights, header: PublishHeader) -> None:
+    """Fetched tensors keep the config and the files of their own version, which need not be the newest."""
+    manifest, file = weights.manifest, weights.manifest.file
+    shapes = {named.name: tuple(named.tensor.shape) for named in header.tensors}
+    if shapes != {entry.name: spec_of(entry).shape for entry in manifest.tensors}:
+        return
+    if manifest.shard.world > 1:
+        header.file.metadata[SHARD_KEY] = f"{manifest.shard.rank}/{manifest.shard.world}"
+    if header.file.config_json:
+        return
+    config = file.converted_config_json if file.HasField("converted_config_json") else file.config_json
+    header.file.config_json = stating_dtype(config, cast_dtype(manifest))
+    request = FetchRequest(
+        name=header.name, version=weights.version, length_bytes=0, with_files=True, with_manifest=True
+    )
+    try:
+        with session.transport.models().fetch(session, request) as fetched:
+            stored = fetched.header
+    except InputError as error:
+        if error.reason != Reason.MODEL_NOT_FOUND:
+            raise
+        return
+    # The weights may be another model's, whose version has the same number.
+    if (stored.manifest.sources, stored.manifest.file.config_json) == (manifest.sources, file.config_json):
+        header.files.contents.update(stored.files.contents)
+        if stored.digest == file.digest:
+            header.file.graph = file.graph
+            header.file.metadata.update(file.metadata)
+            if not header.files.evidence.layers:
+                header.files.evidence.CopyFrom(stored.files.evidence)
 
 
 def _targets(targets: Mapping[Any, RecipeArgument] | None) -> list[Target]:

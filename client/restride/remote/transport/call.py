@@ -39,16 +39,6 @@ class ClientCall(Generic[Request, Response]):
     def metadata_with(self, first_message: bytes) -> tuple[tuple[str, str], ...]:
         return *self.metadata, (REQUEST_BYTES_KEY, str(len(first_message)))
 
-    def error_from(self, failure: grpc.RpcError, address: str, whole_message: str | None = None) -> Error:
-        error = error_from(failure, address, whole_message)
-        # An old server refuses a request that it has misread, and the cause that it gives would mislead.
-        if isinstance(error, InputError) and error.reason != Reason.INVALID_TLS:
-            try:
-                check_confirmed(failure, address)
-            except Error as too_old:
-                return too_old
-        return error
-
     def outputs_of(self, sizes_bytes: Sequence[int]) -> Sequence[Array]:
         """Where the results go, once the server has said how large they are."""
         if self.outputs is None:
@@ -56,6 +46,17 @@ class ClientCall(Generic[Request, Response]):
         if [len(output) for output in self.outputs] != list(sizes_bytes):
             raise unexpected_response("its buffers differ in size from those that were asked for")
         return self.outputs
+
+
+def error_of(failure: grpc.RpcError, address: str, whole_message: str | None = None) -> Error:
+    error = error_from(failure, address, whole_message)
+    # An old server refuses a request that it has misread, and the cause that it gives would mislead.
+    if isinstance(error, InputError) and error.reason != Reason.INVALID_TLS:
+        try:
+            check_confirmed(failure, address)
+        except Error as too_old:
+            return too_old
+    return error
 
 
 def unexpected_response(complaint: str) -> Error:
@@ -96,7 +97,7 @@ def call_unary(endpoint: Endpoint, call: ClientCall[Request, Response]) -> tuple
                 rpc.cancel()
             reply = rpc.result()
     except grpc.RpcError as failure:
-        raise call.error_from(failure, endpoint.address) from None
+        raise error_of(failure, endpoint.address) from None
     check_confirmed(rpc, endpoint.address)
 
     response = parse(operation.response_type, reply)

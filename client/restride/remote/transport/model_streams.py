@@ -15,9 +15,9 @@ from restride.cancellation import Cancellation
 from restride.errors import Error, warn
 from restride.reasons import Reason
 from restride.remote.protocol import frames
+from restride.remote.protocol.features import check_confirmed
 from restride.remote.protocol.models import HEARTBEAT_SECONDS, MODEL_SERVICE, joined_digest
-from restride.remote.protocol.statuses import error_from
-from restride.remote.transport.call import unexpected_response
+from restride.remote.transport.call import error_of, unexpected_response
 from restride.remote.transport.channels import Endpoint
 from restride.remote.transport.interface import TensorBytes
 from restride.tensors.spec import spec_of
@@ -64,6 +64,8 @@ def responses(
     try:
         with cancellation.stopping(stream.cancel) if cancellation else nullcontext():
             for frame in stream:
+                if not watchdog.messages:
+                    check_confirmed(stream, endpoint.address)
                 watchdog.messages += 1
                 watchdog.is_waiting = False
                 on_answer()
@@ -79,7 +81,7 @@ def responses(
         if watchdog.gave_up:
             message = f"{endpoint.address} sent nothing for {SILENT_BEATS * HEARTBEAT_SECONDS:g} seconds."
             raise Error(Reason.SERVER_UNAVAILABLE, f"{message} Check that it still runs.", "UNAVAILABLE") from None
-        raise error_from(failure, endpoint.address, whole_message) from None
+        raise error_of(failure, endpoint.address, whole_message) from None
     finally:
         watchdog.finished.set()
         stream.cancel()

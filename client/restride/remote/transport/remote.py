@@ -73,7 +73,7 @@ class RemoteTransport:
         tls: TlsChoice = None,
         shared_memory: bool | None = None,
     ) -> None:
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        if isinstance(timeout, bool) or not (timeout is None or (isinstance(timeout, int | float) and timeout > 0)):
             raise InputError(
                 Reason.INVALID_TIMEOUT, f"timeout is {sanitize(timeout)}. Expected seconds above 0, or None."
             )

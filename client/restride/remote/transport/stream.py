@@ -14,7 +14,7 @@ from restride.remote.protocol import frames
 from restride.remote.protocol.features import check_confirmed
 from restride.remote.protocol.frames import CHUNK_BYTES, HEADER_FIELDS, ChunkCursor
 from restride.remote.protocol.operations import Request, Response
-from restride.remote.transport.call import ClientCall, unexpected_response
+from restride.remote.transport.call import ClientCall, error_of, unexpected_response
 from restride.remote.transport.channels import Endpoint
 from restride.remote.transport.shared_memory import SharedMemory
 from restride.tensors.dtypes import Array
@@ -105,7 +105,7 @@ def _replies(stream: Any, endpoint: Endpoint, call: ClientCall[Any, Any]) -> Ite
     except grpc.RpcError as failure:
         if call.cancellation:
             call.cancellation.check()
-        raise call.error_from(failure, endpoint.address, whole_message) from None
+        raise error_of(failure, endpoint.address, whole_message) from None
     raise frames.cut_short()
 
 

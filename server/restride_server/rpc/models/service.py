@@ -184,8 +184,8 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
     if request.dry_run:
         call.release()
         async with serving.turn(request_key(version, options)), serving.converting(call):
-            header, _ = await serving.plan_on(
-                call, partial(store.forms.planned_header, version=version, options=options)
+            header = await serving.work_on(
+                call, lambda session, planner: store.forms.planned_header(session, version, options, planner)
             )
         await replies.send(FetchResponse(header=header).SerializeToString())
         return await replies.finish(frames.end_frame(0))
@@ -208,15 +208,16 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
 
 
 async def _converted(serving: Serving, call: ServerCall, version: Version, options: PackOptions) -> CachedForm:
-    """A conversion goes on if its call ends, so a reader whose deadline was too short finds the form next time."""
+    """Once planned, a conversion outlives its call, so a reader whose deadline was too short finds it next time."""
     forms = serving.store.forms
     call.release()
     async with serving.turn(request_key(version, options)):
         if form := await serving.on_disk(lambda: forms.cached(version, options)):
             return form
         async with serving.converting(call):
-            obtain = partial(forms.obtain, version=version, options=options)
-            return (await serving.plan_on(call, obtain, outlives_call=True))[0]
+            return await serving.work_on(
+                call, lambda session, planner: forms.obtain(session, version, options, planner), outlives_call=True
+            )
 
 
 def _range(request: FetchRequest, size_bytes: int) -> tuple[int, int]:
@@ -256,35 +257,35 @@ async def _send_range(serving: Serving, replies: Replies, entry: Entry, begin: i
 
 
 async def publish(serving: Serving, watchers: Watchers, call: ServerCall, replies: Replies) -> None:
-    header, header_bytes = await _read_header(call)
+    header = await _read_header(call)
     publication = serving.store.publication(header)
     try:
-        version, plan_bytes = await serving.plan_on(call, publication.begin)
+        version = await serving.work_on(call, publication.begin)
         if version is None:
-            await admit_window(
-                call, _PUBLISH_BYTES + header_bytes * _HEADER_FACTOR + len(header.tensors) * _TENSOR_BYTES
-            )
+            # The header now holds what has carried over, too.
+            held_bytes = header.ByteSize() * _HEADER_FACTOR + len(header.tensors) * _TENSOR_BYTES
+            await admit_window(call, _PUBLISH_BYTES + held_bytes)
             accepted = PublishResponse(after_version=publication.after_version, warnings=publication.warnings)
             await replies.send(accepted.SerializeToString())
             digest = await _receive(serving, call, publication)
             is_converting = header.targets or publication.is_spooled
-            async with serving.converting(call, plan_bytes) if is_converting else nullcontext():
-                version = await serving.work_on(lambda session: publication.commit(session, digest))
+            async with serving.converting(call, held_bytes) if is_converting else nullcontext():
+                version = await serving.work_on(call, partial(publication.commit, sent_digest=digest))
     finally:
         await serving.clean_up(publication.close)
     call.release()
     watchers.announce(header.name, version)
-    await serving.look_up(lambda: serving.store.keep_newest(header.name, header.keep))
+    await serving.look_up(lambda: serving.store.keep_newest(header.name, header.keep, version))
     await replies.finish(PublishResponse(version=version).SerializeToString())
 
 
-async def _read_header(call: ServerCall) -> tuple[PublishHeader, int]:
+async def _read_header(call: ServerCall) -> PublishHeader:
     serialized = b"".join(await read_header(call, PublishRequest))
     await call.admit_description(len(serialized))
     header = await call.resources.threads.plan(partial(frames.parse, PublishHeader, serialized))
     await call.admit_description(len(serialized), len(header.tensors))
     await call.resources.threads.plan(partial(check_all_fields, header))
-    return header, len(serialized)
+    return header
 
 
 async def _receive(serving: Serving, call: ServerCall, publication: Publication) -> str:

@@ -12,15 +12,16 @@ from weakref import WeakValueDictionary
 from restride.cancellation import Cancellation
 from restride.errors import Error
 from restride.reasons import Reason
-from restride.recipes.growth import observing_plans
 from restride.remote.transport.engine import CALLS_PER_BUDGET
 from restride.remote.transport.interface import Session
 from restride_server.embedded.transport import EmbeddedTransport
-from restride_server.rpc.admission import NoRoomError, check_fits
+from restride_server.rpc.admission import NoRoomError
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.logs import log
+from restride_server.rpc.models.plans import CallPlanner
 from restride_server.rpc.resources import Resources
 from restride_server.rpc.threads import finished, outlast
+from restride_server.store.forms import Planner
 from restride_server.store.models import POLL_SECONDS, TIDY_SECONDS, ModelStore
 
 CONVERSIONS = 4
@@ -30,10 +31,6 @@ WAITING_CALLS = 1024
 
 # The batches of a conversion that are in flight, or the parts of a transfer to or from S3.
 _CONVERSION_BYTES, _LEAST_CONVERSION_BYTES = 96 << 20, 16 << 20
-# What each tensor and each strided piece takes, from the stored manifest to the batches of the conversion.
-_TENSOR_BYTES, _PIECE_BYTES = 8 << 10, 512
-# A window has room for a plan of this size.
-_SMALL_PLAN_BYTES = 16 << 20
 _THREADS = 32
 
 Result = TypeVar("Result")
@@ -71,39 +68,32 @@ class Serving:
         """For one read or write of a local file."""
         return await finished(self._disk, work)
 
-    async def work_on(self, work: Callable[[Session], Result], *, outlives_call: bool = False) -> Result:
-        """For work that may take long. It is stopped when the server stops, or else when its call does."""
-        with self._stopping.branch() as session:
-            assert session.cancellation
-            stop = None if outlives_call else session.cancellation.cancel
-            return await finished(self._long, lambda: work(session), stop)
+    async def work_on(
+        self, call: ServerCall, work: Callable[[Session, Planner], Result], *, outlives_call: bool = False
+    ) -> Result:
+        """For work that plans, and may take long. It starts again whenever its lease must wait to grow.
 
-    async def plan_on(
-        self, call: ServerCall, work: Callable[[Session], Result], *, outlives_call: bool = False
-    ) -> tuple[Result, int]:
-        """As `work_on`, for work that plans before it changes anything. It starts again whenever its lease must grow.
-
-        Also returns how much the lease grew.
+        Its plans end with the call. So does the rest, unless it outlives the call and ends only with the server.
         """
-        held_bytes, limit_bytes, grown_bytes = call.lease.size_bytes, call.resources.settings.memory_limit_bytes, 0
-
-        def observed(session: Session) -> Result:
-            def observe(tensor_count: int, piece_count: int) -> None:
-                session.check()
-                size_bytes = tensor_count * _TENSOR_BYTES + piece_count * _PIECE_BYTES - _SMALL_PLAN_BYTES
-                if size_bytes > grown_bytes:
-                    check_fits(size_bytes, limit_bytes, f"the plan of {tensor_count:,} tensors needs at least")
-                    raise NoRoomError(size_bytes)
-
-            with observing_plans(observe):
-                return work(session)
-
+        window_bytes = call.lease.size_bytes
         while True:
             try:
-                return await self.work_on(observed, outlives_call=outlives_call), grown_bytes
+                return await self._attempt(work, CallPlanner(call, window_bytes), outlives_call)
             except NoRoomError as shortage:
-                grown_bytes = min(2 * shortage.size_bytes + _SMALL_PLAN_BYTES, limit_bytes)
-            await admit_window(call, held_bytes + grown_bytes)
+                need_bytes = shortage.size_bytes
+            await admit_window(call, need_bytes)
+
+    async def _attempt(
+        self, work: Callable[[Session, Planner], Result], planner: CallPlanner, outlives_call: bool
+    ) -> Result:
+        with self._stopping.branch() as session:
+
+            def stop() -> None:
+                planner.end()
+                if session.cancellation and not outlives_call:
+                    session.cancellation.cancel()
+
+            return await finished(self._long, lambda: work(session, planner), stop)
 
     @asynccontextmanager
     async def turn(self, key: str) -> AsyncIterator[None]:
@@ -119,11 +109,11 @@ class Serving:
             self.waiting_calls -= 1
 
     @asynccontextmanager
-    async def converting(self, call: ServerCall, plan_bytes: int = 0) -> AsyncIterator[None]:
-        """Holds one of the slots for conversions, and its window of the budget, with room for a large plan."""
+    async def converting(self, call: ServerCall, held_bytes: int = 0) -> AsyncIterator[None]:
+        """Holds one of the slots for conversions, and its window of the budget, with room for what the call holds."""
         call.release()
         async with self._slots:
-            await admit_window(call, _CONVERSION_BYTES + plan_bytes)
+            await admit_window(call, _CONVERSION_BYTES + held_bytes)
             try:
                 yield
             finally:

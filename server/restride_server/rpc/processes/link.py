@@ -1,16 +1,25 @@
 """The socket between the server and a worker. A message is a small pickled value, and bytes that pass as they are."""
 
 import asyncio
+import copyreg
 import pickle
 import socket
 import struct
 from collections.abc import Sequence
 from typing import Any
 
+from restride.tensors import dtypes
 from restride_server.kernel import blank_bytes
+
+PLAN_FORM = "plan a form"
+"""In place of an operation's name, asks a worker for one of the store's plans."""
 
 _LENGTHS = struct.Struct("QQ")
 _BUFFER_BYTES = 4 << 20
+
+
+# Dtypes are compared by identity, so a plan must arrive with this process's own.
+copyreg.pickle(dtypes.DType, lambda dtype: (dtypes.from_name, (dtype.name,)))
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

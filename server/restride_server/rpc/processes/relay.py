@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -14,7 +14,7 @@ from restride_server.rpc.call import ServerCall
 from restride_server.rpc.host import Cost
 from restride_server.rpc.local_host import offer_shared_memory, use_segment
 from restride_server.rpc.memory import private_bytes
-from restride_server.rpc.processes.link import ServerEnd
+from restride_server.rpc.processes.link import PLAN_FORM, ServerEnd
 from restride_server.rpc.request_size import REQUEST_COPIES, plan_bytes
 from restride_server.rpc.settings import Settings
 from restride_server.rpc.threads import outlast
@@ -65,6 +65,33 @@ async def carry_out(
                         raise argument
                     case _:
                         return data
+
+
+async def plan_form(
+    call: ServerCall, request: bytes, held_bytes: int, reserve: Callable[[int], Awaitable[None]]
+) -> bytes:
+    """As `plan_model`, in a new worker, from pickled arguments to a pickled result.
+
+    The server holds `held_bytes` for the call meanwhile. `reserve` is told what the plan will take, before it comes.
+    """
+    forks = call.resources.forks
+    async with forks.lane(len(request)), forks.worker() as (link, process):
+        call.lease.is_elsewhere = True
+        try:
+            meter = _Meter(call, process, len(request) + held_bytes)
+            await link.send((call.resources.settings, PLAN_FORM), [request])
+            while True:
+                (verb, argument), data = await meter.watch(link)
+                match verb:
+                    case "form":
+                        await reserve(argument)
+                        await link.send(None)
+                    case "failed":
+                        raise argument
+                    case _:
+                        return data
+        finally:
+            call.lease.is_elsewhere = False
 
 
 class _Meter:

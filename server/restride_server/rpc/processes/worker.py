@@ -5,6 +5,7 @@ import gc
 import importlib
 import mmap
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from restride.errors import Error
+from restride.pipeline.describe import plan_model
 from restride.remote.protocol import operations
 from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
@@ -22,7 +24,8 @@ from restride.v1.exchange_pb2 import SharedMemoryOffer
 from restride_server.rpc import memory
 from restride_server.rpc.host import Cost, Result
 from restride_server.rpc.perform import perform
-from restride_server.rpc.processes.link import WorkerEnd
+from restride_server.rpc.processes.link import PLAN_FORM, WorkerEnd
+from restride_server.rpc.request_size import form_bytes
 from restride_server.rpc.settings import Settings
 from restride_server.rpc.threads import fill_outputs
 from restride_server.service.job import Job
@@ -54,6 +57,13 @@ class WorkerHost:
         memory.return_freed_buffers()
         self._ask("job", cost)
 
+    def plan_form(self, request: bytes) -> bytes:
+        plan = plan_model(*pickle.loads(request))
+        inputs, outputs = plan.tensor_map.inputs, plan.tensor_map.outputs
+        piece_count = sum(len(part.boxes) for output in outputs for part in output.parts)
+        self._ask("form", form_bytes(max(len(inputs), len(outputs)), piece_count, plan.manifest.ByteSize()))
+        return pickle.dumps(plan)
+
     async def plan(self, work: Callable[[], Result], *, inline: bool = False) -> Result:
         return work()
 
@@ -83,7 +93,10 @@ def _work(link: WorkerEnd) -> None:
     link.send(os.getpid())
     (settings, name), request = link.receive()
     try:
-        reply = asyncio.run(perform(WorkerHost(link, settings), _BY_NAME.get(name), request))
+        host = WorkerHost(link, settings)
+        reply = (
+            host.plan_form(request) if name == PLAN_FORM else asyncio.run(perform(host, _BY_NAME.get(name), request))
+        )
     except (Error, MemoryError) as error:
         link.send(("failed", error if isinstance(error, Error) else MemoryError()))
     except Exception:

@@ -1,0 +1,174 @@
+"""How a new version follows the newest one: what carries over, and whether it may take the place of older ones."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+
+from restride.errors import InputError, sanitize
+from restride.manifest.marks import SHARD_KEY
+from restride.pipeline.describe import Description, original_of
+from restride.reasons import Reason
+from restride.recipes.config import ModelConfig, stating_dtype
+from restride.tensors.spec import spec_of
+from restride.v1.evidence_pb2 import RoleEvidence
+from restride.v1.model_pb2 import ModelFiles, PublishHeader
+from restride.v1.tensor_pb2 import NamedTensor
+from restride_server.store import targets
+from restride_server.store.catalog import Version
+from restride_server.store.forms import Forms, Planner
+from restride_server.store.objects import Step
+
+NO_CONFIG = "{}"
+"""A publisher's way to say that the model has no config, and takes over no files."""
+
+_PLAIN_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy", ".h5", ".msgpack")
+# These differ between a saved config and that of the same model once it is loaded.
+_INCIDENTAL_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+
+
+class Predecessor:
+    """The newest version. Its objects are read only if a question needs them."""
+
+    def __init__(self, forms: Forms, version: Version, step: Step, planner: Planner) -> None:
+        self._forms, self._version, self._step, self._planner = forms, version, step, planner
+
+    @cached_property
+    def _model(self) -> Description:
+        return original_of(self._forms.stored_manifest(self._version, self._step, self._planner))
+
+    @cached_property
+    def _files(self) -> ModelFiles:
+        return self._forms.files(self._version)
+
+    def check_replaceable_by(self, header: PublishHeader) -> None:
+        """Refuses what is only a part of this model, since `keep` would delete the whole for it."""
+        before, after = _by_name(self._model.tensors), _by_name(header.tensors)
+        emptied = [
+            name for name, old in before.items() if name in after and _elements(old) and not _elements(after[name])
+        ]
+        if emptied:
+            found = f"{sanitize(emptied[0])} is empty, but has values in {self._version}"
+        elif after.keys() < before.keys() and (missing := _only_in(before, after)):
+            found = f"the model has only some of the tensors of {self._version}, and lacks {sanitize(missing[0])}"
+        elif SHARD_KEY in header.file.metadata and SHARD_KEY not in self._model.file.metadata:
+            found = f"the model is one rank's shard, but {self._version} is whole"
+        else:
+            return
+        raise InputError(
+            Reason.INVALID_ARGUMENT,
+            f"{found}, so keep would delete a whole model for a part of one. Publish the whole model. If this is "
+            "meant, publish it once without keep.",
+        )
+
+    def carry_targets(self, header: PublishHeader) -> None:
+        if not self._version.record.targets:
+            return
+        # A recipe takes the layouts for granted, and a square weight would be transposed twice with no sign of it.
+        if (layouts := _layouts(header.files.evidence)) and layouts != _layouts(self._files.evidence):
+            raise InputError(
+                Reason.INVALID_TARGET,
+                f"these tensors have been converted to other layouts than those of {self._version}, so its targets "
+                "cannot carry over. Publish the unconverted model, or pass targets. To clear them, pass targets={} "
+                "(--no-targets).",
+            )
+        header.targets.extend(targets.from_record(self._version))
+
+    def carry_config_and_files(self, header: PublishHeader) -> None:
+        """They describe one architecture, so they pass only to the same tensors."""
+        own_config = header.file.config_json
+        takes_files = not header.files.contents and bool(self._files.contents)
+        if own_config and not takes_files:
+            return
+        config = self._model.file.config_json
+        if not (config or takes_files):
+            return
+        difference = _difference(_by_name(self._model.tensors), _by_name(header.tensors))
+        if own_config and (difference or not _agree(own_config, config)):
+            return  # It is another model, and its publisher has described it.
+        weights = [name for name in sorted(self._files.contents) if takes_files and name.endswith(_WEIGHT_SUFFIXES)]
+        if difference or weights:
+            cause = difference or f"{sanitize(weights[0])} holds weights that were trained with that version"
+            raise InputError(
+                Reason.INVALID_ARGUMENT,
+                f"the config and the files of {self._version} cannot carry over, because {cause}. Publish the model's "
+                "folder, or pass the config of a changed model. To publish the tensors alone, pass config={} "
+                "(--no-config).",
+            )
+        if takes_files:
+            header.files.contents.update(self._files.contents)
+        dtype = _main_float(header.tensors)
+        is_cast = dtype != _main_float(self._model.tensors)
+        header.file.config_json = own_config or stating_dtype(config, dtype if is_cast else "")
+
+
+def check_has_values(header: PublishHeader) -> None:
+    if not any(map(_elements, header.tensors)):
+        message = "the model has no tensors with any values, and keep would delete real versions for it."
+        raise InputError(Reason.INVALID_ARGUMENT, f"{message} Publish the whole model.")
+
+
+def _by_name(tensors: Iterable[NamedTensor]) -> dict[str, NamedTensor]:
+    return {named.name: named for named in tensors}
+
+
+def _elements(named: NamedTensor) -> int:
+    return math.prod(named.tensor.shape)
+
+
+def _owner(named: NamedTensor) -> str:
+    return named.tied_to or named.name
+
+
+def _only_in(tensors: dict[str, NamedTensor], others: dict[str, NamedTensor]) -> list[str]:
+    """A file has a tied tensor under one name and a module under each, so such names do not count."""
+    shared = {_owner(named) for name, named in tensors.items() if name in others}
+    return [name for name, named in tensors.items() if _owner(named) not in shared]
+
+
+def _difference(before: dict[str, NamedTensor], after: dict[str, NamedTensor]) -> str:
+    """The first that a config may depend on, in words. Empty if there is none."""
+    if missing := _only_in(before, after):
+        return f"the new model lacks {sanitize(missing[0])}"
+    if added := _only_in(after, before):
+        return f"{sanitize(added[0])} is new"
+    owners: dict[str, str] = {}
+    for name in filter(after.__contains__, before):
+        old, new = spec_of(before[name].tensor), spec_of(after[name].tensor)
+        if old.shape != new.shape:
+            return f"{sanitize(name)} had the shape {old.shape}, and now has {new.shape}"
+        if old.dtype != new.dtype and not (old.dtype.name in _PLAIN_FLOATS and new.dtype.name in _PLAIN_FLOATS):
+            return f"{sanitize(name)} was {old.dtype.name}, and is now {new.dtype.name}"
+        if owners.setdefault(_owner(before[name]), _owner(after[name])) != _owner(after[name]):
+            return f"{sanitize(name)} was tied to another tensor, and no longer is"
+    return ""
+
+
+def _agree(config: str, other: str) -> bool:
+    """On every key that both have. A loaded model's config also lists the defaults that its file leaves out."""
+    try:
+        ours, theirs = ModelConfig(config).root, ModelConfig(other).root
+    except InputError:
+        return config == other
+    return _agree_in(ours, theirs)
+
+
+def _agree_in(ours: object, theirs: object) -> bool:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return all(_agree_in(ours[key], theirs[key]) for key in (ours.keys() & theirs.keys()) - _INCIDENTAL_KEYS)
+    return ours == theirs
+
+
+def _main_float(tensors: Iterable[NamedTensor]) -> str:
+    elements = Counter[str]()
+    for named in tensors:
+        if (name := spec_of(named.tensor).dtype.name) in _PLAIN_FLOATS:
+            elements[name] += _elements(named)
+    return max(elements, key=elements.__getitem__, default="")
+
+
+def _layouts(evidence: RoleEvidence) -> set[str]:
+    """The presets, and the layouts of rules, that the tensors are known to have been converted to."""
+    known = {origin.layout if origin.by_rule else origin.preset for origin in evidence.origins.values()}
+    return (known | {evidence.stored_for}) - {""}
