@@ -103,7 +103,7 @@ def test_a_device_picks_its_target(store, name, tmp_path):
     assert dtype(device="cuda", recipe={}) == dtype(device="cuda", dtype="float32") == "float32"
     with refused("NO_TARGET", "cpu, cuda, tpu", "metal"):
         store.fetch(name, device="mps")
-    store.publish(name, filled(1))
+    store.publish(name, filled(1), targets={})
     assert dtype(device="mps") == "float32"
 
 

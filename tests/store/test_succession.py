@@ -119,6 +119,14 @@ def test_a_config_does_not_carry_over_to_another_model(local, tmp_path, changed)
     assert pulled(local, "m", tmp_path / "out") == (False, False)
 
 
+def test_an_unrelated_model_takes_no_config_and_cannot_delete_it_unasked(local, tmp_path):
+    local.publish("m", {"w": SQUARE}, config={"width": 2})
+    with refused("INVALID_ARGUMENT", "config={}"):
+        local.publish("m", {"other": np.ones(7)}, keep=1)
+    local.publish("m", {"other": np.ones(7)})
+    assert pulled(local, "m", tmp_path / "out") == (False, False)
+
+
 def test_a_module_names_a_tied_tensor_twice_and_is_still_the_model_of_its_file(local, tmp_path):
     local.publish("m", folder_of(tmp_path / "in", {"w": SQUARE}, {"width": 2}))
     for tensors in {"head": SQUARE, "w": SQUARE}, {"w": SQUARE}:

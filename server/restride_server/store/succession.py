@@ -48,9 +48,10 @@ class Predecessor:
         emptied = [
             name for name, old in before.items() if name in after and _elements(old) and not _elements(after[name])
         ]
+        is_subset = all(name in before and new.tensor.shape == before[name].tensor.shape for name, new in after.items())
         if emptied:
             found = f"{sanitize(emptied[0])} is empty, but has values in {self._version}"
-        elif after.keys() < before.keys() and (missing := _only_in(before, after)):
+        elif is_subset and (missing := _only_in(before, after)):
             found = f"the model has only some of the tensors of {self._version}, and lacks {sanitize(missing[0])}"
         elif SHARD_KEY in header.file.metadata and SHARD_KEY not in self._model.file.metadata:
             found = f"the model is one rank's shard, but {self._version} is whole"
@@ -84,9 +85,12 @@ class Predecessor:
         config = self._model.file.config_json
         if not (config or takes_files):
             return
-        difference = _difference(_by_name(self._model.tensors), _by_name(header.tensors))
+        before, after = _by_name(self._model.tensors), _by_name(header.tensors)
+        difference = _difference(before, after)
         if own_config and (difference or not _agree(own_config, config)):
             return  # It is another model, and its publisher has described it.
+        if not header.keep and before.keys().isdisjoint(after) and _sizes(before).isdisjoint(_sizes(after)):
+            return  # It cannot even be this model renamed, and the config stays with the version that it describes.
         weights = [name for name in sorted(self._files.contents) if takes_files and name.endswith(_WEIGHT_SUFFIXES)]
         if difference or weights:
             cause = difference or f"{sanitize(weights[0])} holds weights that were trained with that version"
@@ -115,6 +119,10 @@ def _by_name(tensors: Iterable[NamedTensor]) -> dict[str, NamedTensor]:
 
 def _elements(named: NamedTensor) -> int:
     return math.prod(named.tensor.shape)
+
+
+def _sizes(tensors: dict[str, NamedTensor]) -> set[int]:
+    return set(map(_elements, tensors.values()))
 
 
 def _owner(named: NamedTensor) -> str:

@@ -63,7 +63,7 @@ class CallPlanner(Planner):
     async def _grow(self, size_bytes: int) -> None:
         """Makes room for a plan in this process, beside the window."""
         limit_bytes, extra_bytes = self._call.resources.settings.memory_limit_bytes, size_bytes - _SMALL_PLAN_BYTES
-        check_fits(extra_bytes, limit_bytes, "the plan needs at least")
+        check_fits(extra_bytes, limit_bytes, "the plan of these tensors needs at least")
         need_bytes = min(max(self._window_bytes + extra_bytes, size_bytes), limit_bytes)
         if need_bytes > self._call.lease.size_bytes and not self._call.resize(need_bytes):
             raise NoRoomError(need_bytes)

@@ -78,7 +78,7 @@ async def plan_form(
     async with forks.lane(len(request)), forks.worker() as (link, process):
         call.lease.is_elsewhere = True
         try:
-            meter = _Meter(call, process, len(request) + held_bytes)
+            meter = _Meter(call, process, len(request) + held_bytes, "planning these tensors")
             await link.send((call.resources.settings, PLAN_FORM), [request])
             while True:
                 (verb, argument), data = await meter.watch(link)
@@ -95,8 +95,11 @@ async def plan_form(
 
 
 class _Meter:
-    def __init__(self, call: ServerCall, process: psutil.Process, request_bytes: int) -> None:
+    def __init__(
+        self, call: ServerCall, process: psutil.Process, request_bytes: int, work: str = "planning this request"
+    ) -> None:
         self.is_settled = False
+        self._work = work
         self._call, self._process = call, process
         self._limit_bytes = call.resources.budget.limit_bytes
         self._request_bytes = request_bytes
@@ -109,7 +112,7 @@ class _Meter:
         try:
             while not (await asyncio.wait([message], timeout=_MEASURE_SECONDS))[0]:
                 need_bytes = self._measure()
-                self._check(need_bytes, "planning this request takes more than")
+                self._check(need_bytes, f"{self._work} takes more than")
                 if self._capped(need_bytes * 9 // 8) > self._call.lease.size_bytes:
                     self._resize(self._capped(need_bytes * 5 // 4), or_wait_for_bytes=self._capped(need_bytes * 2))
             return message.result()
