@@ -1,7 +1,6 @@
 """Fills a model's inputs or parameters. The engine gets the graphs alone, and large stored values stay here."""
 
 import math
-import operator
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from restride import arguments
 from restride.arrays import operands
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.graphs import ModelFile, read_model, read_net
@@ -236,13 +236,13 @@ def fill_options(
 ) -> FillOptions:
     options = FillOptions()
     with _expecting("seed", seed, "an integer from 0 to 2**64 - 1"):
-        options.seed = operator.index(seed)
+        options.seed = arguments.whole_number("seed", seed)
     for name, shape in _items("shapes", shapes):
         with _expecting(f"the shape of {sanitize(name)}", shape, "a list of integers"):
             options.shapes[name].sizes.extend(_sizes(shape))
     for name, size in _items("dims", dims):
         with _expecting(f"the dimension {sanitize(name)}", size, "an integer"):
-            options.dims[name] = operator.index(size)
+            options.dims[name] = arguments.whole_number("a size", size)
     for name, dtype in _items("dtypes", dtypes):
         with _expecting(f"the dtype of {sanitize(name)}", dtype, "a NumPy or torch dtype, or its name"):
             options.dtypes[name] = _type_name(dtype)
@@ -298,7 +298,7 @@ def _inward(bound: Any, direction: float) -> float:
 
 
 def _sizes(shape: Any) -> list[int]:
-    return [operator.index(size) for size in _listed(shape)]
+    return [arguments.whole_number("a size", size) for size in _listed(shape)]
 
 
 def _type_name(dtype: Any) -> str:

@@ -19,6 +19,7 @@ from restride.io.watching import watching_sources
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.tensor_map import keeps_tensors
+from restride.pipeline.changes import watching_tensors
 from restride.pipeline.describe import original_of, plan_model
 from restride.pipeline.open import ConfigArgument, companions_of
 from restride.pipeline.options import Options, checked_options
@@ -121,9 +122,9 @@ def prepare(
                 # Elsewhere a source's own manifest is left out, since it would grow with each conversion.
                 manifest.file.source_header = model.safetensors_header
             mark_shard(manifest, planned.conversion, recipe)
-            destination.write(
-                Runner(session.engine(), session.cancellation), planned.conversion, manifest, contents, progress
-            )
+            opened = (model, *planned.sources)
+            runner = Runner(session.engine(), session.cancellation, copies=any(own.given for own in opened))
+            destination.write(runner, planned.conversion, manifest, contents, watching_tensors(opened, progress))
     return manifest
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from restride import arguments
 from restride.arrays.pytorch import to_torch
 from restride.errors import Error, InputError, sanitize
 from restride.reasons import Reason
@@ -48,7 +49,9 @@ def torch_device(device: Any) -> Any:
     if device is None:
         return None
     spelling = Device(device) if isinstance(device, DeviceType) else device
-    if not isinstance(spelling, int):
+    if isinstance(spelling, int):
+        spelling = arguments.as_int("device", spelling)
+    else:
         kind, colon, index = str(spelling).partition(":")
         spelling = _TORCH_SPELLINGS.get(kind, kind) + colon + index
     with _using(device):

@@ -70,8 +70,11 @@ class _Slab(NamedTuple):
 class Runner:
     """Runs one job. Without an engine, it takes only maps that keep their elements in order, and starts no thread."""
 
-    def __init__(self, engine: Engine | None, cancellation: Cancellation | None = None) -> None:
-        self.engine, self._cancellation = engine, cancellation or Cancellation()
+    def __init__(
+        self, engine: Engine | None, cancellation: Cancellation | None = None, *, copies: bool = False
+    ) -> None:
+        """With `copies`, no chunk is a view of an input, so it cannot change between its digest and its write."""
+        self.engine, self._cancellation, self._copies = engine, cancellation or Cancellation(), copies
         self._has_checked_inputs = False
         self._progress: Progress | None = None
         self._done_bytes = self._total_bytes = 0
@@ -173,7 +176,9 @@ class Runner:
         for at, ((position, offset_bytes, output), own) in enumerate(zip(batch, buffers, strict=True)):
             for data in [made[at]] if at in made else _copied(output, reader_of, own):
                 if own is None:
-                    chunks.append(Chunk(position, offset_bytes, data))
+                    chunks.append(
+                        Chunk(position, offset_bytes, data.copy() if self._copies and at not in made else data)
+                    )
                     offset_bytes += len(data)
         return chunks
 

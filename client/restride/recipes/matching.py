@@ -8,7 +8,6 @@ from typing import NamedTuple
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
-from restride.recipes.growth import check_growth
 from restride.recipes.parse import SETTINGS, misplaced
 from restride.recipes.patterns import PATTERN_TRIES, Captures, NameIndex, Pattern, as_glob, filled
 from restride.recipes.rules import CheckedRule, checked_rules, invalid
@@ -62,7 +61,7 @@ def _check_count(rules: Sequence[CheckedRule], index: NameIndex, names: Sequence
         with error_context(rule.title):
             free = [_positions(rule, pattern, index, names) - taken for pattern in rule.patterns]
         if not (rule.message.drop or rule.counter):
-            check_growth(count := count + len(free[0]) * (len(rule.renames) or 1))
+            limits.TENSORS.check(count := count + len(free[0]) * (len(rule.renames) or 1))
         if not rule.message.keep:
             taken.update(*free)
 

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from restride import limits
 from restride.errors import InputError, error_context, prefixed, sanitize
-from restride.mapping.tensor_map import Input, Output, Part, TensorMap, bounded, check_names, count_boxes, with_dtype
+from restride.mapping.tensor_map import Input, Output, Part, TensorMap, bounded, check_names, with_dtype
 from restride.reasons import Reason
 from restride.recipes.arranging import Arrangement, Explanation, arrange, stated_sizes, unlike
 from restride.recipes.casting import SPARED, Casting
 from restride.recipes.config import ModelConfig
-from restride.recipes.growth import check_growth
 from restride.recipes.layouts import LayoutDecision, StatedRole, decide_layouts
 from restride.recipes.matching import Group, Renamer, match_rules
 from restride.recipes.patterns import filled
@@ -45,7 +44,7 @@ class ExplainedMap(NamedTuple):
 
 
 def plan_map(tensors: Sequence[NamedTensor], options: PackOptions) -> ExplainedMap:
-    check_growth(len(tensors))
+    limits.TENSORS.check(len(tensors))
     return _Planner(tensors, options).plan()
 
 
@@ -92,7 +91,7 @@ class _Planner:
         return quantized_layers(self._tensors)
 
     def plan(self) -> ExplainedMap:
-        check_growth(sum(map(self._result_count, self._decisions.work)))
+        limits.TENSORS.check(sum(map(self._result_count, self._decisions.work)))
         outputs = list(bounded(self._outputs(), len(self._inputs)))
         if self._options.recipe.rules:
             check_companions(self._inputs, self._made, self._layers)
@@ -128,7 +127,7 @@ class _Planner:
         return self._steps[rule.title]
 
     def _outputs(self) -> Iterator[Output]:
-        makers, box_count = dict[str, Group | int](), 0
+        makers: dict[str, Group | int] = {}
         for work in self._decisions.work:
             try:
                 results = [self._unmatched(work)] if isinstance(work, int) else list(self._by_rule(work))
@@ -139,9 +138,8 @@ class _Planner:
                     raise self._named_twice(name, makers[name], work)
                 makers[name] = work
                 self._made.append(made)
-                box_count += count_boxes(made.output.parts)
                 yield made.output
-            check_growth(len(makers), box_count)
+            limits.TENSORS.check(len(makers))
 
     def _unmatched(self, position: int) -> Made:
         decided, recipe = self._decisions.layouts[position, ""], self._options.recipe

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
-from restride.recipes.growth import check_growth
 from restride.recipes.selections import Indices, Piece, Selection, concatenate, cut
 from restride.tensors import layout
 from restride.tensors.layout import Layout, letters_in
@@ -85,7 +85,7 @@ def select(steps: Steps, members: Sequence[Sequence[Member]]) -> Iterator[Select
             parts = [_shard(steps, part, first.name) for part, first in zip(parts, firsts, strict=True)]
         whole = _concatenated(parts, steps.join, firsts)
         if steps.unstack or steps.split:
-            check_growth(whole.size(steps.unstack) * steps.split_count)
+            limits.TENSORS.check(whole.size(steps.unstack) * steps.split_count)
         for selection in cut(whole, steps.unstack, range(whole.size(steps.unstack) + 1)) if steps.unstack else [whole]:
             yield from [selection] if is_divided else _divided(steps, selection)
 

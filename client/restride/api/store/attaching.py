@@ -1,12 +1,17 @@
 """What a version stores besides its tensors."""
 
 from restride import limits
+from restride.api.store.fetching import Weights
 from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.io.memory_map import read_chunks
+from restride.manifest.marks import SHARD_KEY, stated_metadata
 from restride.pipeline.evidence import evidence_of
 from restride.reasons import Reason
-from restride.v1.model_pb2 import ModelFiles
+from restride.recipes.config import cast_dtype, stating_dtype
+from restride.remote.transport.interface import Session
+from restride.tensors.spec import spec_of
+from restride.v1.model_pb2 import FetchRequest, ModelFiles, PublishHeader
 
 
 def attach(model: Source, files: ModelFiles) -> None:
@@ -26,3 +31,36 @@ def attach(model: Source, files: ModelFiles) -> None:
                 )
             chunks.append(chunk)
         files.contents[name] = b"".join(chunks)
+
+
+def attach_origin(session: Session, weights: Weights, header: PublishHeader) -> None:
+    """Fetched tensors keep the config and the files of their own version, which need not be the newest."""
+    manifest, file = weights.manifest, weights.manifest.file
+    shapes = {named.name: tuple(named.tensor.shape) for named in header.tensors}
+    if shapes != {entry.name: spec_of(entry).shape for entry in manifest.tensors}:
+        return
+    if manifest.shard.world > 1:
+        header.file.metadata[SHARD_KEY] = stated_metadata(manifest)[SHARD_KEY]
+    if header.file.config_json:
+        return
+    config = file.converted_config_json if file.HasField("converted_config_json") else file.config_json
+    header.file.config_json = stating_dtype(config, cast_dtype(manifest))
+    request = FetchRequest(
+        name=weights.name or header.name, version=weights.version, length_bytes=0, with_files=True, with_manifest=True
+    )
+    try:
+        with session.transport.models().fetch(session, request) as fetched:
+            stored = fetched.header
+    except InputError as error:
+        if error.reason != Reason.MODEL_NOT_FOUND:
+            raise
+        return
+    # The weights may come from another store, whose version has the same name and number.
+    if (stored.manifest.sources, stored.manifest.file.config_json) == (manifest.sources, file.config_json):
+        header.files.contents.update(stored.files.contents)
+        header.file.file_stem = file.file_stem
+        if stored.digest == file.digest:
+            header.file.graph = file.graph
+            header.file.metadata.update(file.metadata)
+            if not header.files.evidence.layers:
+                header.files.evidence.CopyFrom(stored.files.evidence)

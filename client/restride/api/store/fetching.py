@@ -27,8 +27,10 @@ from restride.v1.pack_pb2 import Manifest
 class Weights(dict[str, Any]):
     """One version's tensors by name. They stay valid after the version is deleted or its server stops."""
 
-    def __init__(self, tensors: Any = (), version: int = 0, manifest: Manifest | None = None) -> None:
+    def __init__(self, tensors: Any = (), version: int = 0, manifest: Manifest | None = None, name: str = "") -> None:
         super().__init__(tensors)
+        self.name = name
+        """The model's."""
         self.version = version
         """The version that they all belong to."""
         self.manifest = Manifest() if manifest is None else manifest
@@ -104,7 +106,7 @@ def fetch(
             tensors = bundle_tensors(form.manifest, form.buckets(runner), framework, device)
     if framework == "jax":
         _register_with_jax()
-    return Weights(tensors, form.header.version, form.manifest)
+    return Weights(tensors, form.header.version, form.manifest, name)
 
 
 def _write(runner: Runner, form: Form, into: Into) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -14,7 +14,7 @@ from restride_server.rpc.call import ServerCall
 from restride_server.rpc.host import Cost
 from restride_server.rpc.local_host import offer_shared_memory, use_segment
 from restride_server.rpc.memory import private_bytes
-from restride_server.rpc.processes.link import ServerEnd
+from restride_server.rpc.processes.link import PLAN_FORM, ServerEnd
 from restride_server.rpc.request_size import REQUEST_COPIES, plan_bytes
 from restride_server.rpc.settings import Settings
 from restride_server.rpc.threads import outlast
@@ -67,9 +67,39 @@ async def carry_out(
                         return data
 
 
+async def plan_form(
+    call: ServerCall, request: bytes, held_bytes: int, reserve: Callable[[int], Awaitable[None]]
+) -> bytes:
+    """As `plan_model`, in a new worker, from pickled arguments to a pickled result.
+
+    The server holds `held_bytes` for the call meanwhile. `reserve` is told what the plan will take, before it comes.
+    """
+    forks = call.resources.forks
+    async with forks.lane(len(request)), forks.worker() as (link, process):
+        call.lease.is_elsewhere = True
+        try:
+            meter = _Meter(call, process, len(request) + held_bytes, "planning these tensors")
+            await link.send((call.resources.settings, PLAN_FORM), [request])
+            while True:
+                (verb, argument), data = await meter.watch(link)
+                match verb:
+                    case "form":
+                        await reserve(argument)
+                        await link.send(None)
+                    case "failed":
+                        raise argument
+                    case _:
+                        return data
+        finally:
+            call.lease.is_elsewhere = False
+
+
 class _Meter:
-    def __init__(self, call: ServerCall, process: psutil.Process, request_bytes: int) -> None:
+    def __init__(
+        self, call: ServerCall, process: psutil.Process, request_bytes: int, work: str = "planning this request"
+    ) -> None:
         self.is_settled = False
+        self._work = work
         self._call, self._process = call, process
         self._limit_bytes = call.resources.budget.limit_bytes
         self._request_bytes = request_bytes
@@ -82,7 +112,7 @@ class _Meter:
         try:
             while not (await asyncio.wait([message], timeout=_MEASURE_SECONDS))[0]:
                 need_bytes = self._measure()
-                self._check(need_bytes, "planning this request takes more than")
+                self._check(need_bytes, f"{self._work} takes more than")
                 if self._capped(need_bytes * 9 // 8) > self._call.lease.size_bytes:
                     self._resize(self._capped(need_bytes * 5 // 4), or_wait_for_bytes=self._capped(need_bytes * 2))
             return message.result()
