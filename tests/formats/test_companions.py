@@ -237,6 +237,125 @@ def test_a_checkpoint_with_a_second_module_asks_for_a_key(embedded, tmp_path, be
         embedded.convert(tmp_path / "m.pt")
 
 
+@pytest.mark.parametrize("key", ["random_projection", "head_config", "optimus_decoder", "criterion"])
+def test_a_weight_matrix_is_not_dropped_for_a_word_in_its_entrys_key(embedded, tmp_path, key):
+    torch.save({"model": {"fc.weight": torch.ones(2, 2)}, key: {"weight": torch.ones(3, 3)}}, tmp_path / "m.pt")
+    with refused("AMBIGUOUS_SOURCE", key):
+        embedded.convert(tmp_path / "m.pt")
+
+
+def test_a_training_loops_own_tensors_need_no_key(embedded, tmp_path):
+    model = {"fc.weight": torch.ones(2, 2)}
+    beside = {"criterion": {"weight": torch.ones(4)}, "stats": {"confusion": torch.ones(4, 4)}}
+    beside |= {"adam": {"state": {0: {"exp_avg": torch.ones(2, 2)}}}, "teacher": {"weight": torch.ones(3, 3)}}
+    torch.save({"model": model, **beside}, tmp_path / "m.pt")
+    assert list(embedded.convert(tmp_path / "m.pt")) == ["fc.weight"]
+
+
+def test_neither_code_nor_a_config_brings_a_private_file(carry):
+    literals = ["hf_token.txt", "credentials.json", "gcp-key.json", "a.jsonl", "a.pem", "a.key", "a.env", "a.log"]
+    literals += ["train.csv", "secrets/a.txt", ".hidden.txt"]
+    kept = ["keypoints.json", "my_tokenizer.dat", "my_special_tokens.txt", "pretrained.npy", "else.txt"]
+    code = f"""
+FILES = {literals + kept[:-1]}
+API_KEY_FILE = "b.txt"
+login({{"password": "c.txt"}}, token="d.txt")
+if __name__ == "__main__":
+    open("e.txt")
+else:
+    open("else.txt")
+"""
+    config = {"auto_map": {"AutoModel": "net.M"}, "openai_key_file": "f.txt", "apiKey": "g.txt", "a": "passwords.txt"}
+    own = {"model.safetensors": BODY, "config.json": config, "net.py": code.encode(), **dict.fromkeys(kept, b"")}
+    private = [*literals, "passwords.txt", *(f"{letter}.txt" for letter in "bcdefg")]
+    found, left_out = carry(own | dict.fromkeys(private, b"secret"))
+    assert found.keys() == own.keys()
+    assert left_out == sorted(name.replace("/a.txt", "/") for name in private)
+
+
+def test_a_modules_shards_are_carried_whatever_its_tensors_are_called(carry):
+    index = {"weight_map": {"embed_tokens.key": "one.safetensors"}}
+    files = {"modules.json": [{"path": "a"}], "a/model.safetensors.index.json": index, "a/one.safetensors": HEAD}
+    assert carry({"model.safetensors": BODY, **files})[1] == []
+
+
+ADAPTER = {"adapter_config.json": {}, "adapter_model.safetensors": save({"lora_A": ONES})}
+RENAME_BODY = {"rule": [{"match": "body.weight", "rename": "trunk.weight"}]}
+SHARD_ALL = {"rule": [{"match": "*.weight", "from": "OI", "shard": "O"}]}
+CONV = {"head.safetensors": save({"conv.weight": np.ones((4, 3, 2, 2), np.float32)})}
+
+
+@pytest.mark.parametrize(
+    ("beside", "options"),
+    [
+        (ADAPTER, {"recipe": RENAME_BODY}),
+        (ADAPTER, {"recipe": SHARD_ALL, "shard": (0, 2)}),
+        ({"head.safetensors": HEAD}, {"recipe": SHARD_ALL, "shard": (0, 2)}),
+        ({"head.safetensors": HEAD}, {"recipe": {"rule": [{"match": "*.weight", "from": "OI", "to": "IO"}]}}),
+        ({"head.safetensors": HEAD}, {"recipe": {"names": {"weight": "kernel"}}}),
+        (CONV, {"preset": "channels-last"}),
+    ],
+)
+def test_further_weights_that_would_miss_the_conversion_stop_a_folder(store, tmp_path, beside, options):
+    source = make(tmp_path / "source", {"model.safetensors": BODY, "config.json": {}, **beside})
+    store.publish("m", source)
+    for job, model in ((store.prepare, source), (store.pull, "m")):
+        with refused("REQUIREMENT_NOT_MET", max(beside)):
+            job(model, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("beside", "options"),
+    [
+        (ADAPTER, {"recipe": {"rule": [{"match": "*", "dtype": "float16"}]}}),
+        ({"head.safetensors": HEAD}, {"recipe": RENAME_BODY}),
+        ({"head.safetensors": HEAD}, {"recipe": SHARD_ALL}),
+        ({"head.safetensors": HEAD}, {"preset": "channels-last"}),
+        (MODULES, {"recipe": SHARD_ALL, "shard": (0, 2)}),
+    ],
+)
+def test_further_weights_that_the_conversion_does_not_concern_are_carried(store, tmp_path, beside, options):
+    source = make(tmp_path / "source", {"model.safetensors": BODY, "config.json": {"a": 1}, **beside})
+    store.publish("m", source)
+    for job, model in ((store.prepare, source), (store.pull, "m")):
+        job(model, tmp_path / "out", **options)
+        assert files_of(tmp_path / "out").keys() == files_of(source).keys()
+
+
+def test_reverse_keeps_the_originals_adapter_but_refuses_one_for_the_converted_model(embedded, tmp_path):
+    original = make(tmp_path / "original", {"model.safetensors": BODY, "config.json": {}, **ADAPTER})
+    trained = make(tmp_path / "trained", {"model.safetensors": save({"trunk.weight": ONES}), "config.json": {}})
+    embedded.prepare(trained, tmp_path / "out", reverse=True, like=original, recipe=RENAME_BODY)
+    with refused("REQUIREMENT_NOT_MET", "adapter_model"):
+        embedded.prepare(make(trained, ADAPTER), tmp_path / "out", reverse=True, like=original, recipe=RENAME_BODY)
+
+
+def test_links_may_lead_into_the_weights_cache_unless_that_holds_the_home(embedded, tmp_path, monkeypatch):
+    make(tmp_path / "cache", {"0/abc": BODY, "1/abc": {}})
+    (source := tmp_path / "source").mkdir()
+    (source / "model.safetensors").symlink_to("../cache/0/abc")
+    (source / "tokenizer.json").symlink_to("../cache/1/abc")
+    assert "tokenizer.json" in embedded.prepare(source, tmp_path / "out").file.folder_files
+    for home in ("cache", "cache/me"):
+        monkeypatch.setenv("HOME", str(tmp_path / home))
+        with refused("INVALID_FILE", "tokenizer.json", "outside"):
+            embedded.prepare(source, tmp_path / "out")
+
+
+def test_numbers_with_gaps_are_not_ranks(store, tmp_path):
+    source = make(tmp_path / "source", dict.fromkeys(["lora_rank0.safetensors", "lora_rank8.safetensors"], BODY))
+    assert [store.publish("m", path) for path in source.iterdir()] == [1, 2]
+
+
+def test_a_shard_that_restride_wrote_stays_marked_in_a_folder_and_in_the_store(store, tmp_path):
+    for rank in range(2):
+        store.prepare({"a.weight": ONES}, tmp_path / f"rank{rank}.safetensors", recipe=SHARD_ALL, shard=(rank, 2))
+    store.publish("m", shard := tmp_path / "rank1.safetensors")
+    for manifest in (store.prepare(shard, tmp_path / "out"), store.pull("m", tmp_path / "pulled")[1]):
+        assert manifest.file.metadata["restride.shard"] == "1/2"
+
+
 @pytest.mark.parametrize("state", [b"\xff\x00", b"", bytearray(b"x"), io.BytesIO(b"x"), None], ids=type)
 def test_the_extra_state_in_a_ranks_file_is_left_out_and_listed(embedded, tmp_path, state):
     ranks = [tmp_path / f"rank{rank}.pt" for rank in range(2)]

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, Unpack
 
 from restride.errors import error_context
+from restride.formats.folder.companions import check_copies_fit
 from restride.formats.folder.listing import CONFIG, on_disk
 from restride.formats.locate import Located, find_model
 from restride.formats.safetensors.format import write_verbatim
@@ -105,6 +106,13 @@ def prepare(
             manifest.file.left_out[:] = dict.fromkeys(left_out)
         manifest.file.file_stem, manifest.file.left_behind[:] = model.file_stem, model.companions.left_out
         with error_context(model.title or "the model"):
+            # In reverse the original's own files fit the result. The trained model's may be in the recipe's form.
+            suspects = {
+                name: read
+                for name, read in _readers(model.companions).items()
+                if not reverse or companions.paths[name] != model.companions.paths[name]
+            }
+            check_copies_fit(manifest, checked.message.recipe, suspects, planned.conversion.tensor_map)
             contents = destination.contents(manifest, recipe, _readers(companions))
         if destination.path is not None:
             if not reverse:

@@ -163,9 +163,10 @@ def part_of_model(listing: Listing, name: str) -> str | None:
 
 
 def other_ranks(listing: Listing, name: str) -> list[str]:
-    """The files whose names differ from this one only in a rank, if the ranks count from 0."""
+    """The files whose names differ from this one only in a rank, if the ranks count from 0 with no gaps."""
     alike = sorted(other for other in listing.names if _RANK.sub("#", other) == _RANK.sub("#", name))
-    counts_from_zero = any(not any(map(int, _RANK.findall(other))) for other in alike)
+    axes = zip(*(map(int, _RANK.findall(other)) for other in alike), strict=False)
+    counts_from_zero = all(max(ranks) + 1 == len(set(ranks)) for ranks in axes)
     return [other for other in alike if other != name] if counts_from_zero else []
 
 

@@ -10,7 +10,7 @@ from restride.api.load import bundle_tensors
 from restride.api.store.form import Form, fetch_request, open_form
 from restride.arrays.frameworks import check_framework
 from restride.errors import error_context
-from restride.formats.folder.companions import is_main
+from restride.formats.folder.companions import check_copies_fit, is_main
 from restride.formats.source import within_memory
 from restride.pipeline.evidence import remember
 from restride.pipeline.open import ConfigArgument, config_json
@@ -186,7 +186,8 @@ def pull(
         if device is not None:
             manifest.device_option = checked.message.device.SerializeToString()
         with error_context(form.title):
-            contents = destination.contents(manifest, form.header.recipe, _companions(form))
+            check_copies_fit(manifest, form.header.recipe, companions := _companions(form))
+            contents = destination.contents(manifest, form.header.recipe, companions)
         if destination.path is not None:
             destination.check_replaceable([checked.recipe_title, config, checked.like])
             if dry_run:

@@ -10,11 +10,12 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from restride import limits
 from restride.errors import InputError, printable, sanitize
 from restride.formats.choosing import header_of, indexes_in
 from restride.formats.folder.index import INDEX_NAME, WEIGHT_MAP
@@ -30,12 +31,21 @@ from restride.formats.folder.listing import (
     read_config,
 )
 from restride.formats.safetensors.bundle import MANIFEST_KEY
-from restride.formats.safetensors.header import Header
+from restride.formats.safetensors.header import LENGTH_BYTES, Header, parse_header
 from restride.formats.source import Companions
 from restride.io.atomic import is_inner_name
 from restride.io.memory_map import read_chunks
+from restride.manifest.marks import stored_for
+from restride.manifest.read import read_manifest
 from restride.manifest.text import from_text
+from restride.mapping.tensor_map import TensorMap, keeps_tensors
 from restride.reasons import Reason
+from restride.recipes.matching import match_rules
+from restride.recipes.planner import plan_map
+from restride.recipes.rules import checked_rules
+from restride.v1.pack_pb2 import Manifest, PackOptions
+from restride.v1.recipe_pb2 import Recipe
+from restride.v1.tensor_pb2 import NamedTensor
 
 _MODULES = "modules.json"
 # These may name other files.
@@ -66,11 +76,19 @@ _MODULE_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTERS = any_of("adapter_model.safetensors adapter_model.bin adapter.*.safetensors")
 _CLASS_KEYS = frozenset(("auto_map", "custom_pipelines", "type", "types"))
 # A config may record how its model was trained.
 _HISTORY_KEY = re.compile(
     r"(^|_)(name_or_path|transformers_weights|train(ing|er)?|eval|valid(ation)?|test|data(set)?s?|resume|log(ging|s)?|"
     r"wandb|deepspeed|secrets?|credentials?|(api|auth|hf|hub|access)_(key|token))(_|$)",
+    re.I,
+)
+# A key or a file's name that speaks of something which must not travel with a model.
+_PRIVATE = re.compile(
+    r"secret|credential|passw(or)?d|account|(?<!special.)(?<!added.)token(?!i[sz])|(?-i:Keys?(?![a-z]))|"
+    r"(?<![a-z])((api|access|private|ssh)?key|creds|train(ing)?(data|set)?|dataset|log(ging)?)s?(file|path)?(?![a-z])|"
+    r"\.(pem|env|jsonl)$",
     re.I,
 )
 _LIBRARY_STEM = re.compile(
@@ -142,6 +160,64 @@ def further_weights(listing: Listing, weights: Collection[str], tensors: Collect
         if is_sharded or any(re.search("weight|bias", tensor) for tensor in header.entries):
             found.append(name)
     return found
+
+
+def check_copies_fit(
+    manifest: Manifest,
+    recipe: Recipe,
+    files: Mapping[str, Callable[[], Iterable[bytes]]],
+    tensor_map: TensorMap | None = None,
+) -> None:
+    """Further weights are copied as they are, so they must not need the conversion.
+
+    `tensor_map` is the manifest's by default. In reverse that is not the one that runs.
+    """
+    for name in sorted(name for name in files if "/" not in name):
+        if _ADAPTERS.match(name) and not keeps_tensors(tensor_map or read_manifest(manifest).tensor_map):
+            cause = "is an adapter for tensors that this conversion renames, rearranges or shards"
+        elif name.endswith(".safetensors") and _would_change(manifest, recipe, _header_in(files[name]())):
+            cause = "holds further weights that the recipe or preset would change"
+        else:
+            continue
+        raise InputError(
+            Reason.REQUIREMENT_NOT_MET,
+            f"{sanitize(name)} {cause}. A folder gets it unchanged, so it would not fit the converted model. Merge it "
+            "into the model's weights, or move it out of the source's folder and convert it separately.",
+        )
+
+
+def _header_in(chunks: Iterable[bytes]) -> Header | None:
+    """None unless these begin with a sound safetensors header."""
+    start = b""
+    with suppress(InputError):
+        for chunk in chunks:
+            start += chunk
+            limits.HEADER_BYTES.check(length := int.from_bytes(start[:LENGTH_BYTES], "little"))
+            if len(start) >= LENGTH_BYTES + length:
+                return parse_header(start[LENGTH_BYTES : LENGTH_BYTES + length])
+    return None
+
+
+def _would_change(manifest: Manifest, recipe: Recipe, header: Header | None) -> bool:
+    """Whether the recipe would do more to a file's tensors than cast them."""
+    if header is None or not (recipe.rules or recipe.preset or recipe.names):
+        return False
+    options = PackOptions(recipe=recipe, config_json=manifest.file.config_json)
+    options.evidence.stored_for = stored_for(header.metadata)
+    options.recipe.ClearField("dtype")
+    for rule in options.recipe.rules:
+        rule.optional = True
+    tensors = [
+        NamedTensor(name=name, tensor={"shape": entry.shape, **entry.dtype.fields})
+        for name, entry in header.entries.items()
+    ]
+    try:
+        rules = [group.rule.message for group in match_rules(checked_rules(options.recipe), [*header.entries]).groups]
+        if any(rule.drop or (rule.shard and manifest.shard.world) for rule in rules):
+            return True
+        return not keeps_tensors(plan_map(tensors, options).tensor_map)
+    except InputError:  # It applies to them, but they are only a part of a join, or their roles are unclear.
+        return True
 
 
 def _names_in(header: Header) -> set[str]:
@@ -232,8 +308,11 @@ class _Search:
                 module = value.rpartition("--")[2].rpartition(".")[0]
                 for home in {"", folder}:
                     self._take_module(home, module)
-            elif "." in value and (keys[:1] == (WEIGHT_MAP,) or not any(map(_HISTORY_KEY.search, keys))):
-                self.take(folder + value.removeprefix("./"))
+            elif "." in value:
+                # An index's keys are the names of tensors, such as embed_tokens.
+                is_shard = keys[:1] == (WEIGHT_MAP,) and INDEX_NAME.fullmatch(base)
+                if is_shard or not (any(map(_HISTORY_KEY.search, keys)) or _is_private(value, *keys)):
+                    self.take(folder + value.removeprefix("./"))
 
     def _enter_module(self, named_by: str, path: str) -> None:
         if (path := posixpath.normpath(path)) == ".":
@@ -255,15 +334,14 @@ class _Search:
             # It may be written for a newer Python. This is how transformers finds its imports.
             imports = re.findall(r"^\s*from\s+(\.[\w.]*)\s+import\s+(\w*)", code.decode(errors="replace"), re.M)
         else:
-            nodes = list(ast.walk(tree))
+            # transformers demands every relative import, even one that only a script's block would run.
             imports = [
                 ("." * node.level + (node.module or ""), alias.name)
-                for node in nodes
+                for node in ast.walk(tree)
                 if isinstance(node, ast.ImportFrom) and node.level
                 for alias in node.names
             ]
-            texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-            self._literals.update(text.removeprefix("./") for text in texts if "." in text and len(text) < 256)
+            self._literals.update(_file_literals(tree))
         for origin, member in imports:
             module = origin.lstrip(".")
             if len(parts := name.split("/")) >= (level := len(origin) - len(module)):
@@ -285,11 +363,14 @@ class _Search:
         if (root := self._listing.root) is None:
             return
         target, base = Path(os.path.realpath(root / name)), posixpath.basename(name)
-        # A folder may consist of links to the files of another, where its weights then lie too.
-        homes = [
-            Path(os.path.realpath(root)),
-            *(Path(os.path.realpath(root / file)).parent for file in self._weights if file),
-        ]
+        homes, user = [Path(os.path.realpath(root))], Path(os.path.realpath(os.path.expanduser("~")))
+        for file in filter(None, self._weights):
+            # A folder may consist of links to the files of another, where its weights then lie too.
+            homes.append(place := Path(os.path.realpath(root / file)).parent)
+            # A cache such as DVC's spreads its files over sibling folders.
+            is_cached = os.path.islink(root / file) and not place.is_relative_to(homes[0])
+            if is_cached and (cache := place.parent) != cache.parent and not user.is_relative_to(cache):
+                homes.append(cache)
         # A snapshot in Hugging Face's cache links to that cache's blobs.
         homes += [above.parents[1] for above in homes[0].parents if above.match("models--*/snapshots")]
         is_shared = target.name == base and any(known.fullmatch(base) for known in (_SETTINGS, VOCABULARY, _LICENCE))
@@ -299,6 +380,39 @@ class _Search:
                 f"{sanitize(root / name)}: this is a link to {sanitize(target)}, outside the model's folder. If that "
                 "file belongs to the model, put a copy in place of the link.",
             )
+
+
+def _is_private(*names: str) -> bool:
+    return any(map(_PRIVATE.search, names))
+
+
+def _file_literals(tree: ast.AST) -> Iterator[str]:
+    """The strings that may name a model's files: not those for running the code as a script, nor any private ones."""
+    stack = [tree]
+    while stack:
+        match node := stack.pop():
+            case ast.Constant(value=str(text)):
+                if "." in text and len(text) < 256 and not _is_private(text):
+                    yield text.removeprefix("./")
+            case ast.If(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])) if any(
+                getattr(side, "value", None) == "__main__" for side in (left, right)
+            ):
+                stack += node.orelse
+            case ast.Dict(keys=keys, values=values):
+                pairs = zip(keys, values, strict=True)
+                stack += [part for pair in pairs if not _is_private_key(pair[0]) for part in pair if part]
+            case ast.Assign(targets=[key, *_]) | ast.AnnAssign(target=key) if _is_private_key(key):
+                pass
+            case ast.keyword() if _is_private_key(node):
+                pass
+            case _:
+                stack += ast.iter_child_nodes(node)
+
+
+def _is_private_key(node: ast.AST | None) -> bool:
+    """Of a variable, an attribute, an argument's keyword or a string."""
+    names = (getattr(node, field, None) for field in ("id", "attr", "arg", "value"))
+    return _is_private(*(name for name in names if isinstance(name, str)))
 
 
 def _strings(root: Any) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -15,12 +15,19 @@ _WRAPPERS = ("state_dict", "model", "model_state_dict")
 # Training loops often save these as tensors, beside the wrapper.
 _PROGRESS = re.compile(r"(^|_)(loss|acc|accuracy|prec|best|score|metric|epoch|step|iter|iteration|lr)s?\d*(_|$)", re.I)
 _RANDOM_STATE = re.compile(r"(^|_)(rng|random_state)", re.I)
-# The keys of entries beside the model that only serve its training, and of those that may repeat the model's.
+# The whole keys of entries beside the model that only serve its training.
 _LOOP_STATE = re.compile(
-    r"optim|sched|scaler|teacher|hyper_?param|"
-    r"(^|_)(opt|amp|rng|random|args|cfg|config|hparams|callbacks|loops|metrics|history)(_|$)",
+    r"(optim(i[sz]er)?|(lr_)?scheduler|scaler|teacher(_model)?|hyper_?param(eter)?|hparam|callback|loop)s?"
+    r"(_states?(_dict)?)?",
     re.I,
 )
+# A module may have such a word in its key too, as `random_projection` does.
+_LOOP_WORD = re.compile(
+    r"optim(i[sz]er|s?(?![a-z]))|sched|scaler|teacher|hyper_?param|"
+    r"(^|_)(opt|amp|rng|random|args|cfg|config|hparams|callbacks|loops|metrics|history|stats|criterion|loss)(_|$)",
+    re.I,
+)
+# These are the keys of entries that may repeat the model's.
 _COPY = re.compile(r"ema($|[^a-z])|avg|average|swa|shadow|best|master|^(model_)?state_dict$|^model$", re.I)
 _DEEPEST_NESTING = 32
 _NAME_CHARACTERS = limits.Limit("name_characters", limits.HEADER_BYTES.most, "characters in a checkpoint's names")
@@ -108,8 +115,8 @@ def _check_no_other_layers(checkpoint: Mapping[Any, Any], wrapper: str) -> None:
     own = _layer_shapes(checkpoint[wrapper])
     others = []
     for key, value in checkpoint.items():
-        if value is not checkpoint[wrapper] and not _LOOP_STATE.search(name := _key_text(key)):
-            shapes = _layer_shapes(value)
+        if value is not checkpoint[wrapper] and not _LOOP_STATE.fullmatch(name := _key_text(key)):
+            shapes = _layer_shapes(value, only_certain=bool(_LOOP_WORD.search(name)))
             if shapes and not (_COPY.search(name) and shapes <= own):
                 others.append(name)
     if others:
@@ -120,22 +127,33 @@ def _check_no_other_layers(checkpoint: Mapping[Any, Any], wrapper: str) -> None:
         )
 
 
-def _layer_shapes(root: Any) -> set[tuple[int, ...]]:
-    """The shapes of the matrices, and of the tensors called weight, at any depth but not in an optimizer."""
+def _layer_shapes(root: Any, *, only_certain: bool = False) -> set[tuple[int, ...]]:
+    """The shapes of the matrices, and of the tensors called weight, at any depth but not in an optimizer.
+
+    With `only_certain`, a tensor must be both.
+    """
     shapes, seen = set(), set()
     stack: list[tuple[Any, Any]] = [("", root)]
     while stack:
         key, value = stack.pop()
         if is_torch(value):
-            if not value.is_nested and (value.dim() > 1 or _key_text(key).rpartition(".")[2] == "weight"):
+            own_name, is_matrix = _key_text(key).rpartition(".")[2], value.dim() > 1
+            is_layer = is_matrix and "weight" in own_name if only_certain else is_matrix or own_name == "weight"
+            if is_layer and not value.is_nested:
                 shapes.add(tuple(value.shape))
         elif id(value) not in seen:
             seen.add(id(value))
             if not isinstance(value, Mapping):
                 stack += [(key, child) for child in _children(value)]
-            elif "param_groups" not in value:
+            elif not _is_optimizer(value):
                 stack += value.items()
     return shapes
+
+
+def _is_optimizer(entry: Mapping[Any, Any]) -> bool:
+    """An optimizer's `state` is keyed by the numbers of the parameters."""
+    state = entry.get("state")
+    return "param_groups" in entry or (isinstance(state, Mapping) and {*map(type, state)} == {int})
 
 
 def _is_training_state(name: str, tensor: Any) -> bool:
