@@ -212,14 +212,13 @@ def test_tensors_that_were_written_in_place_or_wrapped_are_not_permuted_twice(tm
     "first",
     [{"preset": "onednn-8"}, {"recipe": {"rule": [{"match": "conv.weight", "from": "OIHW", "to": "OIHW8i8o"}]}}],
 )
-def test_a_preset_starts_from_the_blocks_of_a_file_and_stops_at_those_of_an_array(embedded, tmp_path, first):
+def test_a_preset_starts_from_the_blocks_of_a_file_or_of_an_array(embedded, tmp_path, first):
     model = {"conv.weight": iota(16, 8, 3, 3), "a.table": np.ones((2,) * 6, "f4")}
     embedded.prepare(model, file := tmp_path / "lossy.safetensors", dtype="float16", **first)
     expected = model | {"conv.weight": model["conv.weight"].transpose(2, 3, 1, 0)}
     assert_same(embedded.convert(file, preset="flax"), expected)
     arrays = embedded.convert(model, **first)
-    with refused("ROLE_UNDECIDED", "1 tensor,", 'match = "conv.weight"', "blocked its channels"):
-        embedded.convert(arrays, preset="flax")
+    assert_same(embedded.convert(arrays, preset="flax"), expected)
     for source in arrays, file:
         left = embedded.convert(source, preset="flax", recipe={"rule": [{"match": "conv.*", "role": "other"}]})
         assert left["conv.weight"].shape == (2, 1, 3, 3, 8, 8)

@@ -93,11 +93,75 @@ def test_the_config_and_the_tokenizer_carry_over_with_a_true_dtype(store, name, 
     assert pulled(store, name, tmp_path / "out") == ({"width": 2, "dtype": "float16"}, "one\n")
 
 
-@pytest.mark.parametrize(("config", "vocabulary"), [({"width": 2, "default": 0}, "one\n"), ({"width": 3}, False)])
-def test_the_tokenizer_carries_over_only_to_a_config_that_agrees(local, tmp_path, config, vocabulary):
-    local.publish("m", folder_of(tmp_path / "in", {"w": SQUARE}, {"width": 2}))
-    local.publish("m", {"w": SQUARE}, config=config)
-    assert pulled(local, "m", tmp_path / "out") == (config, vocabulary)
+KIND = {"model_type": "a", "vocab_size": 2}
+
+
+@pytest.mark.parametrize("change", [{}, {"pad_token_id": 1}])
+@pytest.mark.parametrize("tensors", [{"w": SQUARE}, {"w": SQUARE, "experts": SQUARE + 1}], ids=["same", "regrouped"])
+def test_the_tokenizer_carries_over_to_the_same_kind_of_model(local, tmp_path, change, tensors):
+    stored = {"w": SQUARE, "h.0.attn.bias": np.ones((9, 9)), **({"experts.0": SQUARE} if len(tensors) > 1 else {})}
+    local.publish("m", folder_of(tmp_path / "in", stored, KIND | {"pad_token_id": 0}))
+    local.publish("m", tensors, config=KIND | change, keep=1)
+    assert pulled(local, "m", tmp_path / "out") == (KIND | change, "one\n")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "change"),
+    [({"w": SQUARE}, {"vocab_size": 3}), ({"w": SQUARE}, {"model_type": "b"}), ({"base_model.w": SQUARE}, {})],
+)
+def test_another_kind_of_model_takes_no_tokenizer_and_cannot_delete_it_unasked(local, tmp_path, tensors, change):
+    local.publish("m", folder_of(tmp_path / "in", {"w": SQUARE}, KIND))
+    with refused("INVALID_ARGUMENT", "without keep"):
+        local.publish("m", tensors, config=KIND | change, keep=1)
+    local.publish("m", tensors, config=KIND | change)
+    assert pulled(local, "m", tmp_path / "out") == (KIND | change, False)
+
+
+def test_a_checkpoint_with_no_tokenizer_keeps_its_own_files_and_gets_the_rest(local, tmp_path):
+    local.publish("m", folder_of(tmp_path / "in", {"w": SQUARE}, KIND))
+    checkpoint = folder_of(tmp_path / "step", {"w": -SQUARE}, KIND, "{}")
+    (checkpoint / "vocab.txt").rename(checkpoint / "generation_config.json")
+    local.publish("m", checkpoint, keep=1)
+    assert pulled(local, "m", tmp_path / "out") == (KIND, "one\n")
+    assert (tmp_path / "out/generation_config.json").exists()
+
+
+def test_a_copy_of_a_tied_state_dict_is_still_the_model_of_its_folder(local, tmp_path):
+    local.publish("m", folder_of(tmp_path / "in", {"wte.weight": SQUARE}, KIND))
+    local.publish("m", {"wte.weight": SQUARE + 1, "lm_head.weight": SQUARE + 1}, keep=1)
+    assert pulled(local, "m", tmp_path / "out") == (KIND, "one\n")
+    with refused("INVALID_ARGUMENT", "lm_head.weight"):
+        local.publish("m", {"wte.weight": SQUARE, "lm_head.weight": SQUARE + 1})
+
+
+def test_a_whole_folder_replaces_a_damaged_version(local, tmp_path):
+    folder = folder_of(tmp_path / "in", {"w": SQUARE}, KIND)
+    local.publish("m", folder)
+    next((tmp_path / "store").rglob("*.safetensors")).unlink()
+    assert local.publish("m", folder, keep=1) == 2
+
+
+def test_a_wrapped_module_takes_its_own_state_dict(local):
+    trainer, worker = (torch.nn.DataParallel(torch.nn.Linear(2, 2)) for _ in range(2))
+    for name, source in ("own", trainer.state_dict()), ("plain", trainer):
+        torch.nn.init.normal_(trainer.module.weight)
+        local.publish(name, source)
+        local.fetch(name, into=worker, like=worker)
+        assert torch.equal(worker.module.weight, trainer.module.weight)
+
+
+def test_tensors_that_fit_no_config_become_a_folder_only_with_one(local, tmp_path):
+    recipe = {"rule": [{"match": "w", "rename": "v"}], "config": {"model_type": "c"}, "require": {"model_type": ["b"]}}
+    local.publish("m", folder_of(tmp_path / "in", {"w": SQUARE}, KIND))
+    local.publish("fetched", local.fetch("m", recipe=recipe))
+    local.prepare(tmp_path / "in", file := tmp_path / "v.safetensors", recipe=recipe)
+    local.publish("file", file)
+    for number, (call, source) in enumerate([(local.prepare, file), (local.pull, "file"), (local.pull, "fetched")]):
+        with refused("REQUIREMENT_NOT_MET", "no config fits"):
+            call(source, tmp_path / "out")
+        call(source, tmp_path / f"out{number}", config={"model_type": "mine"})
+    local.restore(file, tmp_path / "back")
+    assert json.loads((tmp_path / "back/config.json").read_text()) == KIND
 
 
 @pytest.mark.parametrize(
@@ -143,10 +207,10 @@ def test_a_rollback_has_its_own_config_and_files_and_the_current_targets(store, 
 
 
 def test_fetched_weights_take_no_files_from_another_model_with_their_number(local, tmp_path):
-    local.publish("a", {"w": SQUARE}, config={"theta": 1})
-    local.publish("b", folder_of(tmp_path / "b", {"w": SQUARE}, {"theta": 2}))
+    local.publish("a", {"w": SQUARE}, config={"model_type": "a"})
+    local.publish("b", folder_of(tmp_path / "b", {"w": SQUARE}, {"model_type": "b"}))
     local.publish("b", local.fetch("a"))
-    assert pulled(local, "b", tmp_path / "out") == ({"theta": 1}, False)
+    assert pulled(local, "b", tmp_path / "out") == ({"model_type": "a"}, False)
 
 
 @pytest.mark.parametrize(
@@ -163,9 +227,16 @@ def test_keep_deletes_nothing_for_a_part_of_a_model(store, name, part):
 
 def test_keep_deletes_nothing_for_a_shard(local):
     local.publish("m", {"w": SQUARE})
-    shard = local.fetch("m", recipe={"rule": [{"match": "w", "from": "OI", "shard": "O"}]}, shard=(0, 2))
-    with refused("INVALID_ARGUMENT", "shard"):
-        local.publish("m", shard, keep=1)
+    halving = {"recipe": {"rule": [{"match": "w", "from": "OI", "shard": "O"}]}, "shard": (0, 2)}
+    for shard in local.fetch("m", **halving), local.convert({"w": SQUARE}, **halving):
+        with refused("INVALID_ARGUMENT", "shard"):
+            local.publish("m", shard, keep=1)
+
+
+def test_keep_deletes_nothing_for_a_small_part_with_a_new_tensor(local):
+    local.publish("m", {"w": np.ones((4, 4)), "b": np.ones(2)})
+    with refused("INVALID_ARGUMENT", "keep"):
+        local.publish("m", {"b": np.ones(2), "step": np.ones(1)}, keep=1)
 
 
 def test_keep_deletes_nothing_for_a_version_that_was_written_wrongly(local, monkeypatch):

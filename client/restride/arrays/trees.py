@@ -87,6 +87,14 @@ def _leaves(prefix: str, tree: Any, depth: int, *, is_of_module: bool) -> Iterat
             yield from _leaves(f"{prefix}{key!s}.", child, depth + 1, is_of_module=is_of_module)
 
 
+def wrapped_names(tree: Any) -> dict[str, str]:
+    """For a module in a wrapper: each key of its own state dict that differs from the tensor's name, with that name."""
+    if not is_module(tree) or all(unwrapped(layer) is layer for layer in tree.modules()):
+        return {}
+    plain = _plain_names(tree)
+    return {key: name for key in tree.state_dict(keep_vars=True) if (name := plain(key)) != key}
+
+
 def unwrapped(module: Any) -> Any:
     """The model inside torch.compile, DDP, FSDP and their like."""
     names = (*_WRAPPED, "module") if _is_parallel(module) else _WRAPPED

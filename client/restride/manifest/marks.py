@@ -16,6 +16,9 @@ BY_RULES = "rules"
 SHARD_KEY = "restride.shard"
 """Such as "0/2", in a file that was made from one rank's shard."""
 
+UNFIT_CONFIG_KEY = "restride.unfit_config"
+"""Set if the tensors need another config than their source's, which their recipe's `[require]` did not let it make."""
+
 _PYTORCH = "pt"
 _MARKS = {"mlx": "mlx", "flax": "flax", "keras": "tf"}
 _PRESETS = {mark: preset for preset, mark in _MARKS.items()}

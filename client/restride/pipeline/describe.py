@@ -7,7 +7,8 @@ from typing import NamedTuple
 from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.manifest.entries import sources_of
-from restride.manifest.marks import SHARD_KEY, mark_file, source_metadata
+from restride.manifest.marks import SHARD_KEY, UNFIT_CONFIG_KEY, mark_file, source_metadata
+from restride.manifest.read import read_manifest
 from restride.manifest.write import Plan, plan_pack
 from restride.mapping.tensor_map import keeps_tensors
 from restride.reasons import Reason
@@ -61,6 +62,8 @@ def original_of(manifest: Manifest) -> Description:
     file.CopyFrom(manifest.file)
     file.ClearField("metadata")
     file.metadata.update(source_metadata(manifest))
+    if UNFIT_CONFIG_KEY in file.metadata and not keeps_tensors(read_manifest(manifest).tensor_map):
+        del file.metadata[UNFIT_CONFIG_KEY]
     return Description(tensors, file)
 
 
@@ -92,6 +95,8 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
         except InputError as error:  # Only a folder needs a config, and it is refused then.
             if error.reason != Reason.REQUIREMENT_NOT_MET:
                 file.converted_config_json = ""
+            elif file.config_json:
+                file.metadata[UNFIT_CONFIG_KEY] = "true"
     mark_file(plan.manifest)
     return plan
 

@@ -19,6 +19,7 @@ from restride.formats.locate import Located, find_model
 from restride.formats.opening import open_model
 from restride.formats.source import Companions, Source, StoredTensor
 from restride.formats.table import FOLDER, detect
+from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.text import graph_of
 from restride.mapping.tensor_map import keeps_tensors
 from restride.mapping.windows import ArrayReader
@@ -64,7 +65,8 @@ def open_source(
         key = None if key is None else arguments.text("key", key)
         source = replace(open_model(located.path, partial(_run_init_net, session), key), title=os.fspath(given))
         if config is not None:
-            source = replace(source, config_json=config_json(config))
+            metadata = {key: value for key, value in source.metadata.items() if key != UNFIT_CONFIG_KEY}
+            source = replace(source, config_json=config_json(config), metadata=metadata)
         elif source.graph is None:
             source = replace(source, config_json=_held_config(source, located))
         if source.manifest and source.made_by and keeps_tensors(source.made_by):

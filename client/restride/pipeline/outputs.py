@@ -13,6 +13,7 @@ from restride.formats.source import MAX_FILE_BYTES, Contents
 from restride.formats.table import FOLDER, FORMATS, PYTORCH, SAFETENSORS, Format
 from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
+from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.mapping.interfaces import Conversion
 from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
@@ -58,6 +59,12 @@ class OutputPath:
         contents = Contents()
         if self.format is FOLDER:
             config = ModelConfig(file.config_json).converted(recipe, cast_dtype(manifest))
+            if UNFIT_CONFIG_KEY in file.metadata:
+                raise InputError(
+                    Reason.REQUIREMENT_NOT_MET,
+                    "it was converted by a recipe whose [require] it does not meet, so no config fits its tensors, and "
+                    "a folder would load without them. Pass a config that fits them, with config= or --config.",
+                )
             contents = Contents(config, companions, _file_stem(recipe, file.file_stem, config), self.max_file_bytes)
             file.left_out.extend(file.left_behind)
         file.ClearField("left_behind")

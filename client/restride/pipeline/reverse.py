@@ -1,11 +1,9 @@
 """Runs a recipe backwards: plans it forwards from the original model, for each rank, and inverts that map."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import combinations
 
 from restride.errors import InputError, error_context, sanitize, warn
 from restride.formats.source import Source, StoredTensor
@@ -16,12 +14,13 @@ from restride.mapping.invert import invert_with_originals
 from restride.mapping.tensor_map import Output, TensorMap, keeps_tensors, with_dtype
 from restride.pipeline.describe import Description, describe, plan_model
 from restride.pipeline.evidence import evidence_of
+from restride.pipeline.heads import with_tied_head
 from restride.pipeline.shards import check_belong_together
 from restride.pipeline.targets import TargetTensor, check_same, target_of
 from restride.reasons import Reason
 from restride.recipes.casting import check_not_quantized
-from restride.recipes.config import parse_config_json, stating_dtype
-from restride.recipes.matching import dropped_names
+from restride.recipes.config import stating_dtype
+from restride.recipes.matching import matched_names
 from restride.recipes.quantized.layers import quantized_layers
 from restride.recipes.rules import KEEP_DTYPE
 from restride.tensors import casts, layout
@@ -32,8 +31,6 @@ from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.v1.recipe_pb2 import Recipe
 
 _NAMED_SOURCES = 3
-_TABLE = re.compile(r"embed|(^|\.)(wte|shared|lm_head|output|proj_out|decoder|head)\.weight$")
-_MOST_TABLES = 32
 
 
 def plan_backwards(
@@ -44,7 +41,7 @@ def plan_backwards(
     The result is a model in its own right, so its manifest stores no conversion, but for the casts that lose precision.
     """
     check_belong_together(shards)
-    like = _with_tied_head(like)
+    like = with_tied_head(like) if like.config_json else like
     original = describe(like, evidence_of(like) if options.recipe.preset else None)
     outputs: list[Output] = []
     given: list[tuple[int, StoredTensor]] = []
@@ -101,33 +98,6 @@ def _cut_off(original: Description, options: PackOptions) -> dict[int, Boxes]:
     return {}
 
 
-def _with_tied_head(like: Source) -> Source:
-    """A file cannot tie tensors. So a model whose config ties its head may store the embedding again for it."""
-    tables = [tensor for tensor in like.tensors if len(tensor.shape) == 2 and _TABLE.search(tensor.name)]
-    if len(tables) < 2 or not like.config_json:
-        return like
-    config = parse_config_json(like.config_json)
-    if any(
-        isinstance(own, dict) and own.get("tie_word_embeddings") is False for own in (config, config.get("text_config"))
-    ):
-        return like
-    firsts: dict[str, str] = {}
-    for first, second in combinations((table for table in tables[:_MOST_TABLES] if not table.tied_to), 2):
-        if second.name not in firsts and first.name not in firsts and _are_equal(first, second):
-            firsts[second.name] = first.name
-    tensors = [own._replace(tied_to=firsts.get(own.tied_to or own.name, own.tied_to)) for own in like.tensors]
-    return replace(like, tensors=tensors)
-
-
-def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
-    if (first.dtype, first.shape, first.quantization) != (second.dtype, second.shape, second.quantization):
-        return False
-    with suppress(InputError):  # `like` need not have data.
-        rows = zip(first.open().read(), second.open().read(), strict=True)
-        return first.dtype.block_elements == 1 and all(own.tobytes() == other.tobytes() for own, other in rows)
-    return False
-
-
 def _result_dtypes(original: Description, inverse: TensorMap, options: PackOptions) -> dict[str, DType]:
     """What `dtype` makes of the original's tensors. "keep" keeps the dtypes of the values that come back."""
     if not options.dtype:
@@ -175,7 +145,7 @@ def _without_extras(source: Source, forwards: TensorMap, recipe: Recipe) -> Sour
     A name that the original has stays, and is refused: its trained values would silently give way to the old ones.
     """
     known = {original.name for original in forwards.inputs} | {output.name for output in forwards.outputs}
-    extras = dropped_names(recipe, [tensor.name for tensor in source.tensors if tensor.name not in known])
+    extras = matched_names(recipe, "drop", [tensor.name for tensor in source.tensors if tensor.name not in known])
     if extras:
         warn(f"the recipe drops {_listed(sorted(extras))} from the source, and like has no such tensor.")
     return replace(source, tensors=[tensor for tensor in source.tensors if tensor.name not in extras])

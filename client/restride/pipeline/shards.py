@@ -13,47 +13,48 @@ from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.io.memory_map import read_ahead
 from restride.manifest.marks import SHARD_KEY, stated_metadata
-from restride.mapping.boxes import run
+from restride.mapping.boxes import Box, run
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.windows import ArrayReader, gather, windows
 from restride.pipeline.evidence import remembered_manifest
 from restride.reasons import Reason
-from restride.recipes.matching import dropped_names
+from restride.recipes.matching import matched_names
 from restride.tensors.spec import TensorSpec
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
 
 FINGERPRINT_KEY = "restride.shard_of"
 """In the metadata of a shard. It is equal for the shards of one model."""
-_SAMPLES, _SAMPLE_ELEMENTS = 4, 1024
+_SAMPLES, _SAMPLE_ELEMENTS = 64, 1024
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
 def mark_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> None:
-    """Gives the manifest of a shard the fingerprint of its whole model's values.
+    """Gives the manifest of a shard the fingerprint of the tensors that are divided. Replicas can be compared.
 
     A digest of all of them would have each rank read the whole model. Training changes values throughout a tensor, so
-    a few runs of each tell two versions apart.
+    runs from all over each tell two versions apart.
     """
     if not manifest.shard.world:
         return
     inputs, digest = conversion.tensor_map.inputs, xxhash.xxh3_64()
-    dropped = dropped_names(recipe, [source.name for source in inputs])
+    divided = matched_names(recipe, "shard", [source.name for source in inputs])
     for index, source in enumerate(inputs):
-        if source.tied_to is None and source.name not in dropped:
+        if source.name in divided:
             with suppress(InputError):  # If this rank needs the tensor, the run refuses it.
-                digest.update(_sample(conversion.open(index), source.spec.addressable()))
+                digest.update(_sample(conversion.open(conversion.tensor_map.untied(index)), source.spec.addressable()))
     manifest.file.metadata[FINGERPRINT_KEY] = digest.hexdigest()
 
 
 def _sample(reader: Reader, spec: TensorSpec) -> bytes:
-    length = min(spec.length, _SAMPLE_ELEMENTS)
-    begins = sorted({(spec.length - length) * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
-    boxes = tuple(box for number, begin in enumerate(begins) for box in run(begin, number * length, length))
-    if isinstance(reader, ArrayReader) and reader.strides_elements is None and spec.length > _SAMPLES * length:
-        for window, _ in windows(reader, boxes):
-            read_ahead(reader.read(window))
-    return gather(reader, boxes, np.empty(len(begins) * length, spec.dtype.carrier)).tobytes()
+    boxes, length = run(0, 0, spec.length), spec.length
+    if length > _SAMPLES * _SAMPLE_ELEMENTS:
+        step, length = (length - _SAMPLE_ELEMENTS) // (_SAMPLES - 1), _SAMPLES * _SAMPLE_ELEMENTS
+        boxes = (Box((_SAMPLES, _SAMPLE_ELEMENTS), 0, (step, 1), 0, (_SAMPLE_ELEMENTS, 1)),)
+        if isinstance(reader, ArrayReader) and reader.strides_elements is None:
+            for window, _ in windows(reader, boxes):
+                read_ahead(reader.read(window))
+    return gather(reader, boxes, np.empty(length, spec.dtype.carrier)).tobytes()
 
 
 def check_belong_together(shards: Sequence[Source]) -> None:
@@ -64,7 +65,7 @@ def check_belong_together(shards: Sequence[Source]) -> None:
     for rank, source in enumerate(shards):
         title, path, manifest = sanitize(source.title or "a shard in memory"), source.path, source.manifest
         metadata = source.metadata
-        if source.given and (manifest := remembered_manifest(source.given.values())):
+        if len(shards) > 1 and source.given and (manifest := remembered_manifest(source.given.values())):
             metadata = stated_metadata(manifest)
         if path and os.path.realpath(path) in paths:
             raise _mismatch(f"{title} is given twice. Give every rank once.")

@@ -17,7 +17,7 @@ from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.run import Runner
-from restride.pipeline.targets import TargetTensor, check_fits
+from restride.pipeline.targets import TargetTensor, check_fits, with_wrapped_names
 from restride.reasons import Reason
 from restride.tensors import dtypes, views
 from restride.tensors.dtypes import Array, DType
@@ -136,6 +136,7 @@ class Into:
                 _check_apart(self._untied)
             if is_module(into):
                 _check_own(into, self.tensors)
+                self.target = with_wrapped_names(self.target, into)
 
     def _writable(self, name: str, value: Any) -> tuple[Destination, DType, Hashable]:
         """With its dtype and its tie key."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from restride import arguments
 from restride.arrays.gate import tie_key
-from restride.arrays.trees import flattened, is_tree
+from restride.arrays.trees import flattened, is_tree, wrapped_names
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import Source
 from restride.manifest.read import read_manifest
@@ -44,7 +44,12 @@ def open_target(session: Session, like: Any) -> Target:
             if shape is None:
                 raise arguments.wrong_type("this entry of like", value, "a tensor, or anything else with a shape")
             target[name] = TargetTensor(arguments.shape(shape), tie_key(value))
-    return target
+    return with_wrapped_names(target, like)
+
+
+def with_wrapped_names(target: dict[str, TargetTensor], tree: Any) -> dict[str, TargetTensor]:
+    """A module in a wrapper also takes the names of its own state dict, as if they were tied to the plain ones."""
+    return {key: target[name] for key, name in wrapped_names(tree).items() if name in target} | target
 
 
 def target_of(source: Source, *, with_dtypes: bool = False) -> Target:

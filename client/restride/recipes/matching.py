@@ -72,10 +72,11 @@ def _positions(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[s
     return {position for position, _ in _matching(rule, text, index, names)}
 
 
-def dropped_names(recipe: Recipe, names: Sequence[str]) -> set[str]:
-    """Those that any `drop` rule matches, whatever the rules before it do."""
-    index, rules = NameIndex(names), [rule for rule in checked_rules(recipe) if rule.message.drop]
-    return {names[position] for rule in rules for position in _positions(rule, rule.patterns[0], index, names)}
+def matched_names(recipe: Recipe, key: str, names: Sequence[str]) -> set[str]:
+    """Those that any rule with this key matches, such as "drop", whatever the rules before it do."""
+    index, rules = NameIndex(names), [rule for rule in checked_rules(recipe) if getattr(rule.message, key)]
+    patterns = ((rule, pattern) for rule in rules for pattern in rule.patterns)
+    return {names[position] for rule, pattern in patterns for position, _ in _matching(rule, pattern, index, names)}
 
 
 def _matching(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[str]) -> Iterator[tuple[int, Captures]]:

@@ -18,6 +18,7 @@ from restride.formats.safetensors import bundle
 from restride.formats.safetensors.format import write_framed
 from restride.formats.safetensors.header import LENGTH_BYTES
 from restride.io.appending import Appender
+from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.manifest.text import BLANK_DIGEST
 from restride.manifest.write import Plan
@@ -150,7 +151,9 @@ class Forms:
         with _checking(version):
             published.check_padding()
         tensors, file, _ = original_of(published.manifest)
-        file.config_json = options.config_json or file.config_json
+        if options.config_json:
+            file.config_json = options.config_json
+            file.metadata.pop(UNFIT_CONFIG_KEY, None)
         evidence = self.files(version).evidence
         with error_context(version):
             return planner.plan(Description(tensors, file, evidence), options)

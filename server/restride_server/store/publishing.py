@@ -127,10 +127,16 @@ class Publication:
             check_has_values(header)
         try:
             newest = Predecessor(self._forms, self._catalog.find(self._name, 0), session.check, planner)
-            if header.keep:
-                newest.check_replaceable_by(header)
-            if self._carries_config:
-                newest.carry_config_and_files(header)
+            try:
+                if header.keep:
+                    newest.check_replaceable_by(header)
+                if self._carries_config:
+                    newest.carry_config_and_files(header)
+            except Error as error:
+                # A model that needs nothing of a damaged version may take its place.
+                is_whole = not self._carries_config or (header.file.config_json and header.files.contents)
+                if not (is_whole and error.reason.startswith("DAMAGED_")):
+                    raise
             if self._carries_targets:
                 newest.carry_targets(header)
         except InputError as error:

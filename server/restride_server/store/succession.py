@@ -1,12 +1,14 @@
 """How a new version follows the newest one: what carries over, and whether it may take the place of older ones."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
 from restride.errors import InputError, sanitize
-from restride.manifest.marks import SHARD_KEY
+from restride.formats.folder.listing import VOCABULARY
+from restride.manifest.marks import SHARD_KEY, UNFIT_CONFIG_KEY
 from restride.pipeline.describe import Description, original_of
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig, stating_dtype
@@ -24,8 +26,8 @@ NO_CONFIG = "{}"
 
 _PLAIN_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy", ".h5", ".msgpack")
-# These differ between a saved config and that of the same model once it is loaded.
-_INCIDENTAL_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+# A checkpoint may store these, and a loaded model computes them, or the other way round.
+_DERIVED = re.compile(r"(^|\.)(position_ids|token_type_ids|inv_freq|causal_mask|masked_bias|(attn|attention)\.bias)$")
 
 
 class Predecessor:
@@ -49,9 +51,11 @@ class Predecessor:
             name for name, old in before.items() if name in after and _elements(old) and not _elements(after[name])
         ]
         is_subset = all(name in before and new.tensor.shape == before[name].tensor.shape for name, new in after.items())
+        has_half = 2 * sum(map(_elements, after.values())) >= sum(map(_elements, before.values()))
+        is_fraction = not has_half and not before.keys().isdisjoint(after)
         if emptied:
             found = f"{sanitize(emptied[0])} is empty, but has values in {self._version}"
-        elif is_subset and (missing := _only_in(before, after)):
+        elif (is_subset or is_fraction) and (missing := _only_in(before, after)):
             found = f"the model has only some of the tensors of {self._version}, and lacks {sanitize(missing[0])}"
         elif SHARD_KEY in header.file.metadata and SHARD_KEY not in self._model.file.metadata:
             found = f"the model is one rank's shard, but {self._version} is whole"
@@ -77,32 +81,38 @@ class Predecessor:
         header.targets.extend(targets.from_record(self._version))
 
     def carry_config_and_files(self, header: PublishHeader) -> None:
-        """They describe one architecture, so they pass only to the same tensors."""
-        own_config = header.file.config_json
-        takes_files = not header.files.contents and bool(self._files.contents)
+        """A config passes only to the same tensors, and the other files to the same kind of model."""
+        own_config, own_files, files = header.file.config_json, header.files.contents, self._files.contents
+        # A trainer's checkpoint may have a file or two, but no tokenizer.
+        takes_files = bool(files) and (not own_files or (_has_vocabulary(files) and not _has_vocabulary(own_files)))
         if own_config and not takes_files:
             return
         config = self._model.file.config_json
         if not (config or takes_files):
             return
         before, after = _by_name(self._model.tensors), _by_name(header.tensors)
-        difference = _difference(before, after)
-        if own_config and (difference or not _agree(own_config, config)):
-            return  # It is another model, and its publisher has described it.
-        if not header.keep and before.keys().isdisjoint(after) and _sizes(before).isdisjoint(_sizes(after)):
-            return  # It cannot even be this model renamed, and the config stays with the version that it describes.
-        weights = [name for name in sorted(self._files.contents) if takes_files and name.endswith(_WEIGHT_SUFFIXES)]
-        if difference or weights:
-            cause = difference or f"{sanitize(weights[0])} holds weights that were trained with that version"
+        cause, is_renamed = _difference(before, after), before.keys().isdisjoint(after)
+        advice = "Publish the model's folder or its module, or pass the config of a changed model"
+        if own_config:
+            cause = _other_kind(own_config, config, cause, is_renamed=is_renamed)
+            advice = "Publish the model's folder, or publish once without keep if the files are no longer needed"
+        # Without keep, what describes another model stays with its own version.
+        if cause and not header.keep and (own_config or (is_renamed and _sizes(before).isdisjoint(_sizes(after)))):
+            return
+        taken = sorted(files.keys() - own_files.keys()) if takes_files else []
+        if not cause and (weights := [name for name in taken if name.endswith(_WEIGHT_SUFFIXES)]):
+            cause = f"{sanitize(weights[0])} holds weights that were trained with that version"
+            advice = "Publish the model's folder"
+        if cause:
             raise InputError(
                 Reason.INVALID_ARGUMENT,
-                f"the config and the files of {self._version} cannot carry over, because {cause}. Publish the model's "
-                "folder, or pass the config of a changed model. To publish the tensors alone, pass config={} "
-                "(--no-config).",
+                f"the config and the files of {self._version} cannot carry over, because {cause}. {advice}. To publish "
+                "the tensors alone, pass config={} (--no-config).",
             )
-        if takes_files:
-            header.files.contents.update(self._files.contents)
+        own_files.update({name: files[name] for name in taken})
         header.file.file_stem = header.file.file_stem or self._model.file.file_stem
+        if not own_config and UNFIT_CONFIG_KEY in self._model.file.metadata:
+            header.file.metadata[UNFIT_CONFIG_KEY] = "true"
         dtype = _main_float(header.tensors)
         is_cast = dtype != _main_float(self._model.tensors)
         header.file.config_json = own_config or stating_dtype(config, dtype if is_cast else "")
@@ -115,7 +125,7 @@ def check_has_values(header: PublishHeader) -> None:
 
 
 def _by_name(tensors: Iterable[NamedTensor]) -> dict[str, NamedTensor]:
-    return {named.name: named for named in tensors}
+    return {named.name: named for named in tensors if not _DERIVED.search(named.name)}
 
 
 def _elements(named: NamedTensor) -> int:
@@ -139,7 +149,9 @@ def _only_in(tensors: dict[str, NamedTensor], others: dict[str, NamedTensor]) ->
 def _difference(before: dict[str, NamedTensor], after: dict[str, NamedTensor]) -> str:
     """The first that a config may depend on, in words. Empty if there is none."""
     if missing := _only_in(before, after):
-        return f"the new model lacks {sanitize(missing[0])}"
+        is_compiled = any("_orig_mod." in name for name in after)
+        hint = ", and has the names of a compiled module's state dict" if is_compiled else ""
+        return f"the new model lacks {sanitize(missing[0])}{hint}"
     if added := _only_in(after, before):
         return f"{sanitize(added[0])} is new"
     owners: dict[str, str] = {}
@@ -154,19 +166,23 @@ def _difference(before: dict[str, NamedTensor], after: dict[str, NamedTensor]) -
     return ""
 
 
-def _agree(config: str, other: str) -> bool:
-    """On every key that both have. A loaded model's config also lists the defaults that its file leaves out."""
+def _other_kind(config: str, earlier: str, difference: str, *, is_renamed: bool) -> str:
+    """Why a tokenizer that went with the earlier config may not go with this one. Empty if it does.
+
+    A library may load a file under other names, and a trainer changes many keys of a config.
+    """
     try:
-        ours, theirs = ModelConfig(config).root, ModelConfig(other).root
+        ours, theirs = ModelConfig(config).root, ModelConfig(earlier).root
     except InputError:
-        return config == other
-    return _agree_in(ours, theirs)
+        return difference if config == earlier else "a config is not valid JSON"
+    for key in ("model_type", "vocab_size"):
+        if key in ours and key in theirs and ours[key] != theirs[key]:
+            return f"the config's {key} was {sanitize(theirs[key])}, and is now {sanitize(ours[key])}"
+    return "" if "model_type" in ours and "model_type" in theirs and not is_renamed else difference
 
 
-def _agree_in(ours: object, theirs: object) -> bool:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return all(_agree_in(ours[key], theirs[key]) for key in (ours.keys() & theirs.keys()) - _INCIDENTAL_KEYS)
-    return ours == theirs
+def _has_vocabulary(files: Iterable[str]) -> bool:
+    return any(map(VOCABULARY.fullmatch, files))
 
 
 def _main_float(tensors: Iterable[NamedTensor]) -> str:

@@ -5,17 +5,21 @@ from restride.api.store.fetching import Weights
 from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.io.memory_map import read_chunks
-from restride.manifest.marks import SHARD_KEY, stated_metadata
-from restride.pipeline.evidence import evidence_of
+from restride.manifest.marks import SHARD_KEY, UNFIT_CONFIG_KEY, stated_metadata
+from restride.pipeline.evidence import evidence_of, remembered_manifest
 from restride.reasons import Reason
 from restride.recipes.config import cast_dtype, stating_dtype
 from restride.remote.transport.interface import Session
 from restride.tensors.spec import spec_of
-from restride.v1.model_pb2 import FetchRequest, ModelFiles, PublishHeader
+from restride.v1.model_pb2 import FetchRequest, PublishHeader
 
 
-def attach(model: Source, files: ModelFiles) -> None:
-    """Fills `files` with the model's companions, and with what is known of its roles."""
+def attach(model: Source, header: PublishHeader) -> None:
+    """Adds the model's companions, and what is known of its roles and of how it was made."""
+    files = header.files
+    if made := remembered_manifest(model.given.values()):
+        marks = stated_metadata(made)
+        header.file.metadata.update({key: marks[key] for key in (SHARD_KEY, UNFIT_CONFIG_KEY) if key in marks})
     if (evidence := evidence_of(model)).ByteSize():
         files.evidence.CopyFrom(evidence)
     total_bytes = 0
@@ -39,8 +43,6 @@ def attach_origin(session: Session, weights: Weights, header: PublishHeader) -> 
     shapes = {named.name: tuple(named.tensor.shape) for named in header.tensors}
     if shapes != {entry.name: spec_of(entry).shape for entry in manifest.tensors}:
         return
-    if manifest.shard.world > 1:
-        header.file.metadata[SHARD_KEY] = stated_metadata(manifest)[SHARD_KEY]
     if header.file.config_json:
         return
     config = file.converted_config_json if file.HasField("converted_config_json") else file.config_json

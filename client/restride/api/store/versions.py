@@ -17,6 +17,7 @@ from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import identity
 from restride.pipeline.changes import watching_tensors
 from restride.pipeline.describe import describe
+from restride.pipeline.heads import with_tied_head
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
@@ -78,10 +79,11 @@ def publish(
             session, source, config=config, module=module, key=key, prefer_unprepared=True, with_companions=True
         )
         report = watching_tensors([model], progress)
+        model = with_tied_head(model) if model.given else model
         tensors, file, _ = describe(model)
         header.tensors.extend(tensors)
         header.file.CopyFrom(file)
-        attach(model, header.files)
+        attach(model, header)
         if isinstance(source, Weights):
             attach_origin(session, source, header)
         conversion = model.conversion(identity(inputs_of(tensors)))

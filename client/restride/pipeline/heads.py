@@ -1,0 +1,53 @@
+"""Finds a language model's head that is only a copy of its embedding.
+
+A safetensors file cannot tie tensors, and a state dict loses its ties when it is cast or moved to the CPU.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+
+from restride.errors import InputError
+from restride.formats.source import Source, StoredTensor
+from restride.mapping.boxes import run
+from restride.mapping.tensor_map import slabs
+from restride.mapping.windows import gather
+from restride.recipes.config import ModelConfig
+
+_TABLE = re.compile(r"embed|(^|\.)(wte|shared|lm_head|output|proj_out|decoder|head)\.weight$")
+_MOST_TABLES, _SLAB_ELEMENTS = 32, 1 << 20
+
+
+def with_tied_head(model: Source) -> Source:
+    """Ties the tables whose bits are equal, unless the config says that its head is its own."""
+    tables = [tensor for tensor in model.tensors if len(tensor.shape) == 2 and _TABLE.search(tensor.name)]
+    if len(tables) < 2:
+        return model
+    config = ModelConfig(model.config_json).root
+    sections = (section for section in (config, config.get("text_config")) if isinstance(section, dict))
+    if any(section.get("tie_word_embeddings") is False for section in sections):
+        return model
+    firsts: dict[str, str] = {}
+    for first, second in combinations((table for table in tables[:_MOST_TABLES] if not table.tied_to), 2):
+        if second.name not in firsts and first.name not in firsts and _are_equal(first, second):
+            firsts[second.name] = first.name
+    tensors = [own._replace(tied_to=firsts.get(own.tied_to or own.name, own.tied_to)) for own in model.tensors]
+    return replace(model, tensors=tensors)
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    is_alike = (first.dtype, first.shape, first.quantization) == (second.dtype, second.shape, second.quantization)
+    if not is_alike or first.dtype.has_blocks:
+        return False
+    with suppress(InputError):  # `like` need not have data.
+        readers = first.open(), second.open()
+        for elements in slabs(first.shape, _SLAB_ELEMENTS):
+            boxes = run(elements.start, 0, len(elements))
+            own, other = (gather(reader, boxes, np.empty(len(elements), first.dtype.carrier)) for reader in readers)
+            if own.tobytes() != other.tobytes():
+                return False
+        return True
+    return False
