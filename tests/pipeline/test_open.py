@@ -1,6 +1,7 @@
 """A converted file or folder stands for the tensors and the config that it holds."""
 
 import json
+import types
 
 import pytest
 import safetensors.torch
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import restride
+from tests.refusals import refused
 
 IDS = torch.tensor([[1, 5, 2]])
 
@@ -115,3 +117,15 @@ def test_pull_and_prepare_write_the_same_folder(store, original, tmp_path, optio
     for name in ("config.json", "generation_config.json"):
         assert pulled[name] == prepared[name]
     torch.testing.assert_close(weights_of(tmp_path / "pulled"), weights_of(tmp_path / "prepared"), rtol=0, atol=0)
+
+
+def test_a_wrapper_that_shows_its_models_config_makes_no_folder(embedded, tmp_path):
+    class Wrapper(torch.nn.Sequential):
+        config = property(lambda self: self[0].config)
+
+    inner = torch.nn.Linear(2, 2)
+    inner.config = types.SimpleNamespace(to_dict=lambda: {"model_type": "linear"})
+    with refused("REQUIREMENT_NOT_MET", "wrapper"):
+        embedded.prepare(Wrapper(inner), tmp_path / "out")
+    embedded.prepare(inner, tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {"model_type": "linear"}

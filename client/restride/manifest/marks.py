@@ -17,7 +17,7 @@ SHARD_KEY = "restride.shard"
 """Such as "0/2", in a file that was made from one rank's shard."""
 
 UNFIT_CONFIG_KEY = "restride.unfit_config"
-"""Set if the tensors need another config than their source's, which their recipe's `[require]` did not let it make."""
+"""Set if the tensors have a config to take sizes from, but would not load with it."""
 
 _PYTORCH = "pt"
 _MARKS = {"mlx": "mlx", "flax": "flax", "keras": "tf"}

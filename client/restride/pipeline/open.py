@@ -58,7 +58,11 @@ def open_source(
         source = tree_source(given)
         # transformers' models carry their config.
         own = getattr(source.module, "config", None)
-        config = own if config is None and hasattr(own, "to_dict") else config
+        if config is None and hasattr(own, "to_dict"):
+            config, holders = own, [layer for layer in source.module.modules() if vars(layer).get("config") is own]
+            # A wrapper such as PEFT's shows the config of the model inside it, whose tensors have other names.
+            if holders and holders[0] is not source.module:
+                source = replace(source, metadata={**source.metadata, UNFIT_CONFIG_KEY: "true"})
         source = source if config is None else replace(source, config_json=config_json(config))
     else:
         located = find_model(given, prefer_unprepared=prefer_unprepared)

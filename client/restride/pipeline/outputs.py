@@ -62,8 +62,9 @@ class OutputPath:
             if UNFIT_CONFIG_KEY in file.metadata:
                 raise InputError(
                     Reason.REQUIREMENT_NOT_MET,
-                    "it was converted by a recipe whose [require] it does not meet, so no config fits its tensors, and "
-                    "a folder would load without them. Pass a config that fits them, with config= or --config.",
+                    "no config fits its tensors, so a folder would load without them. Either a recipe converted it "
+                    "whose [require] it does not meet, or it is a wrapper, such as PEFT's, around the config's own "
+                    "model. Give that model, or pass a config that fits, with config= or --config.",
                 )
             contents = Contents(config, companions, _file_stem(recipe, file.file_stem, config), self.max_file_bytes)
             file.left_out.extend(file.left_behind)
