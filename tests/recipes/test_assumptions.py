@@ -223,12 +223,11 @@ def test_keep_rules_that_pass_the_limit_are_refused_before_any_group_is_made(mon
 RELABEL = {"rule": [{"match": "w", "rename": "v"}], "config": {"model_type": "new"}}
 
 
-@pytest.mark.parametrize(("required", "expected"), [("a", {"model_type": "new"}), ("b", CONFIG)])
-def test_a_file_keeps_its_sources_config_unless_the_requirements_are_met(tmp_path, required, expected):
-    recipe = RELABEL | {"require": {"model_type": [required]}}
-    restride.prepare(WEIGHTS, tmp_path / "m.safetensors", recipe=recipe, config=CONFIG)
-    restride.prepare(tmp_path / "m.safetensors", tmp_path / "out")
-    assert json.loads((tmp_path / "out/config.json").read_text()) == expected
+def test_a_file_ignores_the_requirements_and_keeps_its_sources_config(tmp_path):
+    recipe = RELABEL | {"require": {"model_type": ["b"]}}
+    manifest = restride.prepare(WEIGHTS, tmp_path / "m.safetensors", recipe=recipe, config=CONFIG)
+    assert json.loads(manifest.file.config_json) == CONFIG
+    assert not manifest.file.HasField("converted_config_json")
 
 
 def test_a_file_that_fails_the_requirements_does_not_replace_its_source(tmp_path):
