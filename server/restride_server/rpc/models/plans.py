@@ -10,6 +10,7 @@ from restride.cancellation import Cancellation
 from restride.manifest.write import Plan
 from restride.pipeline.describe import Description, plan_model
 from restride.v1.pack_pb2 import PackOptions
+from restride.v1.recipe_pb2 import Recipe
 from restride_server.rpc.admission import NoRoomError, check_fits
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.processes import relay
@@ -19,6 +20,20 @@ from restride_server.store.forms import Planner
 
 # A window has room for a plan of this size.
 _SMALL_PLAN_BYTES = 16 << 20
+_SMALL_PLAN_MATCHES = 32_768
+
+
+def _is_small(recipe: Recipe, tensor_count: int) -> bool:
+    """Whether the plan is sure to be small and quick. A worker would add a tenth of a second."""
+    most_results = 1
+    for rule in recipe.rules:
+        has_blocks = any(map(str.isdigit, rule.transform.source_layout + rule.transform.target_layout))
+        # Each of these can make any number of tensors or pieces of one tensor.
+        if rule.keep or rule.unstack or rule.order or rule.resize or has_blocks:
+            return False
+        most_results = max(most_results, len(rule.renames), len(rule.parts))
+    matches = tensor_count * sum(len(rule.matches) or 1 for rule in recipe.rules)
+    return tensor_count * most_results <= MOST_TENSORS and matches <= _SMALL_PLAN_MATCHES
 
 
 class CallPlanner(Planner):
@@ -41,8 +56,7 @@ class CallPlanner(Planner):
         description_bytes = sum(message.ByteSize() for message in messages if message is not None)
         count = len(model.tensors)
         self._wait_for(self._grow(form_bytes(count, 0, description_bytes)))
-        # A few rules can make any number of tensors and pieces.
-        if not options.recipe.rules and count <= MOST_TENSORS and description_bytes <= MOST_DESCRIPTION_BYTES:
+        if _is_small(options.recipe, count) and description_bytes <= MOST_DESCRIPTION_BYTES:
             return plan_model(model, options)
         plan: Plan = pickle.loads(self._wait_for(self._in_worker(pickle.dumps((model, options)), plan_bytes(0, count))))
         return plan
