@@ -14,6 +14,7 @@ from restride.formats.safetensors.header import read_file
 from restride.formats.safetensors.prepared import Prepared, of_file
 from restride.io.appending import Appender, write_at_start
 from restride.mapping.interfaces import Reader, Window
+from restride.mapping.windows import ArrayReader
 from restride.remote.protocol.models import joined_digest
 from restride.tensors.dtypes import Array
 from restride.tensors.views import byte_extent
@@ -150,6 +151,13 @@ class PagedBundle(Prepared):
 
     def open(self, index: int) -> Reader:
         return self.pages.counted(Prepared.open(self, index))
+
+    def open_unchecked(self, index: int) -> Reader:
+        """For a few samples, which are not worth a pass over the tensor."""
+        spec = self.tensor_map.outputs[index].spec.addressable()
+        self.pages.used(spec.size_bytes)
+        data = self.files[0].data[self.offsets_bytes[index] :]
+        return self.pages.counted(ArrayReader(np.ndarray(spec.shape, spec.dtype.carrier, data)))
 
     def check_all(self) -> None:
         for index, entry in enumerate(self.manifest.tensors):

@@ -182,9 +182,9 @@ class Forms:
             published.pages.step = step
             runner = Runner(session.engine(), session.cancellation)
             runner.report_to(lambda *_: step(), size_bytes)
-            mark_shard(manifest, conversion := Conversion(plan.tensor_map, published.open), recipe)
+            mark_shard(manifest, Conversion(plan.tensor_map, published.open_unchecked), recipe)
             marked = bundle.frame(manifest) if manifest.shard.world else frame
-            write_framed(file, manifest, marked, partial(runner.fill, conversion))
+            write_framed(file, manifest, marked, partial(runner.fill, Conversion(plan.tensor_map, published.open)))
             self.on_conversion()
             return manifest.file.digest
 
