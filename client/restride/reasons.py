@@ -10,6 +10,7 @@ class Reason(StrEnum):
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
         return name
 
+    ADAPTER_MISMATCH = auto()
     AMBIGUOUS_SOURCE = auto()
     AXES_MISMATCH = auto()
     BUCKET_MISMATCH = auto()
@@ -85,9 +86,11 @@ class Reason(StrEnum):
     NOT_A_FILL = auto()
     NOT_A_MODEL = auto()
     NOT_A_TENSOR = auto()
+    NOT_FINITE = auto()
     NOT_PREPARED = auto()
     NOT_REVERSIBLE = auto()
     NOT_SERVING = auto()
+    NOTHING_TO_QUANTIZE = auto()
     NO_INPUTS = auto()
     NO_PARTS = auto()
     NO_STORE = auto()
@@ -146,8 +149,11 @@ class Reason(StrEnum):
     UNKNOWN_NAME = auto()
     UNKNOWN_PLACEHOLDER = auto()
     UNKNOWN_PRESET = auto()
+    UNKNOWN_PRE_TOKENIZER = auto()
+    UNKNOWN_QUANTIZATION = auto()
     UNKNOWN_RECIPE_KEY = auto()
     UNKNOWN_ROLE = auto()
+    UNSUPPORTED_ADAPTER = auto()
     UNSUPPORTED_BY_PRESET = auto()
     UNSUPPORTED_CAST = auto()
     UNSUPPORTED_DEVICE = auto()

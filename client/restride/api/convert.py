@@ -45,7 +45,7 @@ def convert(
         framework: "numpy", "torch", "jax" or "mlx". By default torch tensors give torch, and all else NumPy.
         key: The entry of a PyTorch checkpoint that holds the model.
         dry_run: Plans and checks, but reads no data, and needs no engine.
-        **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
+        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
 
     Returns:
         A flat dict from names to tensors: those of `into`, if it is given. With `dry_run`, the `Manifest`.

@@ -69,7 +69,7 @@ def prepare(
         dry_run: Plans and checks, the output too if it is named, but writes nothing, and needs no engine.
             The manifest then has no digests.
         progress: Called with the bytes that are done and the bytes in all.
-        **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
+        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
 
     Returns:
         The manifest: what was done to each tensor, why, and what was lost.

@@ -45,6 +45,17 @@ Overflow = Annotated[
         "--overflow", metavar="MODE", help="For values too large for a cast: refuse (default), saturate or ieee."
     ),
 ]
+Dequantize = Annotated[
+    bool, typer.Option("--dequantize", help="Decode the quantized layers, to --dtype or else the config's dtype.")
+]
+Quantize = Annotated[
+    str | None,
+    typer.Option(
+        "--quantize",
+        metavar="NAME",
+        help="Encode the linear layers: fp8-block, fp8-row, int4, mxfp4, mlx4, mlx8, q8_0 or q4_0.",
+    ),
+]
 Shard = Annotated[
     str | None, typer.Option("--shard", metavar="RANK/WORLD", help="Write only the shard for one rank, such as 0/2.")
 ]
@@ -97,6 +108,8 @@ def conversion(
     recipe: Recipe = None,
     dtype: Dtype = None,
     overflow: Overflow = None,
+    dequantize: Dequantize = False,
+    quantize: Quantize = None,
     shard: Shard = None,
     like: Like = None,
     config: Config = None,
@@ -111,6 +124,8 @@ def conversion(
         "recipe": recipe,
         "dtype": dtype,
         "overflow": overflow,
+        "dequantize": dequantize or None,
+        "quantize": quantize,
         "shard": parse_shard(shard),
         "like": like,
         "config": config,

@@ -32,6 +32,14 @@ class StoredTensor(NamedTuple):
     """The name of the first tensor that has the same memory, unless that is this one."""
     layout: str = ""
     sizes: Mapping[str, int] = {}
+    format: str = ""
+    """The quantized format whose codes it holds, if a manifest or a GGUF file says so."""
+    decoded_from: str = ""
+    """The quantized format that its values are decoded from."""
+    is_merged: bool = False
+    """Whether an adapter changes or replaces it."""
+    is_applied: bool = False
+    """Whether a function of the caller's changes it."""
 
     def read(self) -> Array:
         """The values, mapped from the file where it allows. For a dtype with blocks, their bytes."""
@@ -83,6 +91,8 @@ class Source:
     """How the name of its weights file must begin, if not with "model"."""
     without_data: Mapping[str, InputError] = field(default_factory=dict)
     """The tensors of a file that have only a shape, each with the refusal for a job that needs its values."""
+    stored_bytes: int = 0
+    """What its tensors took before any were decoded. 0 if none were."""
 
     def check_has_data(self, tensor_map: TensorMap) -> None:
         """Refuses a map of these tensors that reads one with no data."""
@@ -113,6 +123,9 @@ def described_source(tensors: Sequence[StoredTensor], manifest: Manifest, made_b
         for entry in manifest.tensors
         if entry.layout
     }
+    for entry in manifest.tensors:
+        if entry.format:
+            labels.setdefault(entry.name, {})["format"] = entry.format
     labelled = [tensor._replace(**labels[tensor.name]) if tensor.name in labels else tensor for tensor in tensors]
     return Source(labelled, metadata=stated_metadata(manifest), manifest=manifest, made_by=made_by)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from restride.cancellation import Cancellation
 from restride.mapping.tensor_map import TensorMap
-from restride.tensors.dtypes import Array
+from restride.tensors.dtypes import Array, DType
 
 
 class Window(NamedTuple):
@@ -48,8 +48,55 @@ class Conversion(NamedTuple):
     """What each input's reader gives, if all lie in memory already."""
 
 
+class EncodeCall(NamedTuple):
+    """Encodes a matrix, or some of its rows that start on a block."""
+
+    name: str
+    """Of the tensor, for messages."""
+    format: str
+    """As `values.table.format_named` takes it."""
+    dtype: DType
+    """Of `values`: float32, bfloat16 or float16."""
+    values: Array
+    """Rows and columns, with any step between the rows."""
+    results: Sequence[Array]
+    """Bytes to fill, one array for each of the format's `coded_specs`."""
+
+
+class DecodeCall(NamedTuple):
+    """Decodes a matrix, or a rectangle of one that starts on a block and on a byte.
+
+    In float32, each value is (code - zero) * (scale * factor) + bias. It is then rounded once, to `dtype`. Every array
+    has rows and columns, with any step between the rows, and any NumPy dtype of the right width.
+    """
+
+    name: str
+    """Of the tensor, for messages."""
+    element: str
+    """A code is "e4m3", "e2m1", "int8" or "uint". "q8_0" and "q4_0" are GGUF's blocks, which hold their own scales."""
+    bits: int
+    """Of a code: 1 to 8 for "uint". A row is one stream of bits, the lowest first."""
+    codes: Array
+    """Bytes."""
+    dtype: DType
+    """Of `result`: float32, bfloat16 or float16."""
+    result: Array
+    block: tuple[int, int] = (1, 32)
+    """The rows and columns that share a scale. The last blocks may be short."""
+    scale_dtype: DType | None = None
+    """Of `scales` and `biases`: float32, bfloat16, float16, float8_e4m3fn or float8_e8m0fnu."""
+    scales: Array | None = None
+    factor: float = 1.0
+    zero: int = 0
+    zeros: Array | None = None
+    """int16, one for each scale, in place of `zero`."""
+    biases: Array | None = None
+    groups: Array | None = None
+    """int32, with one axis: for each column, its column of `scales`, in place of the blocks'."""
+
+
 class Engine(Protocol):
-    """Copies and casts. Threads may share it."""
+    """Copies, casts, encodes and decodes. Threads may share it."""
 
     @property
     def is_local(self) -> bool:
@@ -70,6 +117,12 @@ class Engine(Protocol):
         self, tensor_map: TensorMap, sources: Sequence[Array], buffers: Sequence[Array | None], stop: Cancellation
     ) -> Sequence[Array]:
         """The bytes of each output: in its buffer, or for None in a new one. `sources` are the inputs."""
+
+    def encode(self, calls: Sequence[EncodeCall], stop: Cancellation) -> None:
+        """Refuses NaN or infinity in the values, and a scale that its dtype cannot hold."""
+
+    def decode(self, calls: Sequence[DecodeCall], stop: Cancellation) -> None:
+        """Refuses NaN or infinity in a code or a scale, and a value that `dtype` cannot hold."""
 
 
 class Sink(Protocol):

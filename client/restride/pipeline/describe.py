@@ -30,10 +30,10 @@ def describe(source: Source, evidence: RoleEvidence | None = None) -> Descriptio
         NamedTensor(
             name=name,
             tied_to=tied_to,
-            tensor={"shape": shape, "quantization": quantization, "layout": layout, **dtype.fields}
+            tensor={"shape": shape, "quantization": quantization, "layout": layout, "format": format, **dtype.fields}
             | ({"sizes": sizes} if layout and sizes else {}),
         )
-        for name, dtype, shape, _, quantization, tied_to, layout, sizes in source.tensors
+        for name, dtype, shape, _, quantization, tied_to, layout, sizes, format, *_ in source.tensors
     ]
     file = PreparedFile(
         config_json=source.config_json,

@@ -9,6 +9,7 @@ from restride.recipes.parse import RecipeArgument, load_recipe
 from restride.tensors import dtypes
 from restride.tensors.device import as_device, as_option, is_option, to_option
 from restride.v1.pack_pb2 import PackOptions
+from restride.values import table
 
 
 class Options(TypedDict, total=False):
@@ -26,6 +27,10 @@ class Options(TypedDict, total=False):
     """`(rank, world)`, for that rank's share."""
     like: Any
     """A model, in any form that `convert` takes as its source, whose names and shapes the result must have."""
+    dequantize: bool | None
+    """Decodes the quantized layers, in place of the recipe's `dequantize`."""
+    quantize: str | None
+    """Encodes the weights of linear layers in a format such as "fp8-block", in place of the recipe's `quantize`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,4 +78,11 @@ def checked_options(
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise arguments.wrong_type("shard", shard, "a rank and the number of ranks, such as (0, 2)")
         message.shard.rank, message.shard.world = (arguments.as_int("shard", number, bits=32) for number in shard)
+    if (dequantize := options.get("dequantize")) is not None:
+        if not isinstance(dequantize, bool):
+            raise arguments.wrong_type("dequantize", dequantize, "True or False. For the result's dtype, give dtype")
+        message.dequantize = dequantize
+    if (quantize := options.get("quantize")) is not None:
+        is_none = arguments.text("quantize", quantize) == table.NONE
+        message.quantize = table.NONE if is_none else table.format_named(quantize).name
     return CheckedOptions(message, options)

@@ -8,7 +8,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,17 @@ from restride.v1.recipe_pb2 import Recipe, Rule, Size
 
 RECIPE_BYTES = limits.Limit("recipe_bytes", 16 << 20, "bytes in a recipe or a config.json")
 _SHIPPED = Path(__file__).parent / "shipped"
-SETTINGS = ("preset", "dtype", "overflow", "keep_config", "file_stem")
-_RECIPE_KEYS = ("rule", "names", "config", "require", *SETTINGS)
-_TEXT_KEYS = ("role", "join", "split", "stack", "unstack", "shard", "dtype")
+_TEXT_SETTINGS = ("dtype", "overflow", "quantize", "file_stem")
+_FLAG_SETTINGS = ("dequantize", "keep_config")
+SETTINGS = ("preset", *_TEXT_SETTINGS, *_FLAG_SETTINGS, "from_like")
+_RECIPE_KEYS = ("rule", "names", "config", "require", "gguf", *SETTINGS)
+_TEXT_KEYS = ("role", "join", "split", "stack", "unstack", "shard", "dtype", "fold", "quantize")
+_FACTOR_KEYS = ("scale", "shift")
 _FLAG_KEYS = ("replicate", "drop", "keep", "optional")
-_RULE_KEYS = ("match", "rename", "from", "to", "sizes", "flip", "parts", "order", "resize", *_TEXT_KEYS, *_FLAG_KEYS)
+_RULE_KEYS = (
+    *("match", "rename", "from", "to", "sizes", "flip", "parts", "order", "resize"),
+    *(*_TEXT_KEYS, *_FACTOR_KEYS, *_FLAG_KEYS),
+)
 
 RecipeArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -124,6 +130,8 @@ def _check_config_table(table: Mapping[str, Any]) -> None:
     for key, value in _table("config", table, "a table").items():
         if key in SETTINGS and key not in table and not str(value).startswith("{"):
             raise misplaced(key, "config", f" If the config needs it too, give {key} in both places.")
+    for key in _table("gguf", table, "a table").keys() & SETTINGS:
+        raise misplaced(key, "gguf")
 
 
 def _recipe(preset: str | None, table: Mapping[str, Any]) -> Recipe:
@@ -138,9 +146,13 @@ def _recipe(preset: str | None, table: Mapping[str, Any]) -> Recipe:
     if not isinstance(rules, list | tuple):
         raise _invalid("rule", rules, "a list of rules: in TOML, begin each with [[rule]]")
     limits.RULES.check(len(rules))
-    texts: dict[str, Any] = {key: _text(key, table[key]) for key in ("dtype", "overflow", "file_stem") if key in table}
+    fields: dict[str, Any] = {key: _text(key, table[key]) for key in _TEXT_SETTINGS if key in table}
+    fields |= {key: _flag(key, table[key]) for key in _FLAG_SETTINGS if key in table}
+    patterns = table.get("from_like", [])
+    patterns = [patterns] if isinstance(patterns, str) else _list("from_like", patterns, "a list of patterns")
+    limits.RULES.check(len(patterns))
     message = Recipe(
-        preset=preset or own or "", keep_config=_flag("keep_config", table.get("keep_config", False)), **texts
+        preset=preset or own or "", from_like=[_text("an item of from_like", text) for text in patterns], **fields
     )
     for number, rule in enumerate(rules, 1):
         with error_context(f"rule {number}"):
@@ -149,6 +161,8 @@ def _recipe(preset: str | None, table: Mapping[str, Any]) -> Recipe:
         message.names[_text("a key of [names]", key)] = _replacement(key, value)
     if "config" in table:
         message.config_json = _json("config", table)
+    if "gguf" in table:
+        message.gguf_json = _json("gguf", table)
     if "require" in table:
         message.require_json = _json("require", table)
         list(requirements(table["require"]))  # A mistake is refused whatever the output is.
@@ -180,6 +194,7 @@ def _rule(table: object) -> Rule:
     _check_keys(table, _RULE_KEYS)
     fields: dict[str, Any] = {key: _text(key, table[key]) for key in _TEXT_KEYS if key in table}
     fields |= {key: _flag(key, table[key]) for key in _FLAG_KEYS if key in table}
+    fields |= {key: _factor(key, table[key]) for key in _FACTOR_KEYS if key in table}
     for key, plural in (("match", "matches"), ("rename", "renames")):
         if isinstance(value := table.get(key), list | tuple) and value:
             fields[plural] = [_text(f"an item of {key}", each) for each in value]
@@ -211,6 +226,14 @@ def _size(key: str, value: object) -> Size:
     return Size(
         alternatives=[_text(key, each) if isinstance(each, str) else str(_count(key, each)) for each in options]
     )
+
+
+def _factor(key: str, value: object) -> str:
+    if isinstance(value, str):
+        return _text(key, value)
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e38:
+        raise _invalid(key, value, 'a number that float32 holds, or text such as "sqrt(hidden_size)"')
+    return repr(float(value))
 
 
 def _count(key: str, value: object) -> int:

@@ -15,15 +15,15 @@ _sym_db = _symbol_database.Default()
 from restride.v1 import tensor_pb2 as restride_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15restride/v1/map.proto\x12\x0brestride.v1\x1a\x18restride/v1/tensor.proto\"d\n\x03\x42ox\x12\r\n\x05shape\x18\x01 \x03(\x03\x12\x15\n\rsource_offset\x18\x02 \x01(\x03\x12\x16\n\x0esource_strides\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0f\n\x07strides\x18\x05 \x03(\x03\")\n\x06Region\x12\x1f\n\x05\x62oxes\x18\x01 \x03(\x0b\x32\x10.restride.v1.Box\"F\n\x04Part\x12\x10\n\x06source\x18\x01 \x01(\x05H\x00\x12\x12\n\x08\x63onstant\x18\x02 \x01(\x0cH\x00\x12\x0e\n\x06region\x18\x03 \x01(\x05\x42\x08\n\x06origin\"\x84\x01\n\tMapSource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06tensor\x18\x02 \x01(\x0b\x32\x13.restride.v1.Tensor\x12\x14\n\x07tied_to\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x07padding\x18\x04 \x03(\x0b\x32\x11.restride.v1.PartB\n\n\x08_tied_to\";\n\x04Loss\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.restride.v1.LossKind\x12\x0e\n\x06source\x18\x02 \x01(\t\"$\n\x05Shard\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\r\n\x05world\x18\x02 \x01(\x05\"`\n\tMapResult\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06tensor\x18\x02 \x01(\x0b\x32\x13.restride.v1.Tensor\x12 \n\x05parts\x18\x03 \x03(\x0b\x32\x11.restride.v1.Part\"\x98\x01\n\x0f\x41pplyMapRequest\x12$\n\x07sources\x18\x01 \x03(\x0b\x32\x13.restride.v1.Tensor\x12\'\n\x07results\x18\x02 \x03(\x0b\x32\x16.restride.v1.MapResult\x12$\n\x07regions\x18\x03 \x03(\x0b\x32\x13.restride.v1.Region\x12\x10\n\x08overflow\x18\x04 \x01(\t\"8\n\x10\x41pplyMapResponse\x12$\n\x07tensors\x18\x01 \x03(\x0b\x32\x13.restride.v1.Tensor*u\n\x08LossKind\x12\x19\n\x15LOSS_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0eLOSS_KIND_CAST\x10\x01\x12\x12\n\x0eLOSS_KIND_DROP\x10\x02\x12\x11\n\rLOSS_KIND_CUT\x10\x03\x12\x13\n\x0fLOSS_KIND_SHARD\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15restride/v1/map.proto\x12\x0brestride.v1\x1a\x18restride/v1/tensor.proto\"d\n\x03\x42ox\x12\r\n\x05shape\x18\x01 \x03(\x03\x12\x15\n\rsource_offset\x18\x02 \x01(\x03\x12\x16\n\x0esource_strides\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0f\n\x07strides\x18\x05 \x03(\x03\")\n\x06Region\x12\x1f\n\x05\x62oxes\x18\x01 \x03(\x0b\x32\x10.restride.v1.Box\"F\n\x04Part\x12\x10\n\x06source\x18\x01 \x01(\x05H\x00\x12\x12\n\x08\x63onstant\x18\x02 \x01(\x0cH\x00\x12\x0e\n\x06region\x18\x03 \x01(\x05\x42\x08\n\x06origin\"\xc1\x01\n\tMapSource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06tensor\x18\x02 \x01(\x0b\x32\x13.restride.v1.Tensor\x12\x14\n\x07tied_to\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x07padding\x18\x04 \x03(\x0b\x32\x11.restride.v1.Part\x12\x14\n\x0c\x64\x65\x63oded_from\x18\x05 \x01(\t\x12\x11\n\tis_merged\x18\x06 \x01(\x08\x12\x12\n\nis_applied\x18\x07 \x01(\x08\x42\n\n\x08_tied_to\";\n\x04Loss\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.restride.v1.LossKind\x12\x0e\n\x06source\x18\x02 \x01(\t\"$\n\x05Shard\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\r\n\x05world\x18\x02 \x01(\x05\"`\n\tMapResult\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06tensor\x18\x02 \x01(\x0b\x32\x13.restride.v1.Tensor\x12 \n\x05parts\x18\x03 \x03(\x0b\x32\x11.restride.v1.Part\"\x98\x01\n\x0f\x41pplyMapRequest\x12$\n\x07sources\x18\x01 \x03(\x0b\x32\x13.restride.v1.Tensor\x12\'\n\x07results\x18\x02 \x03(\x0b\x32\x16.restride.v1.MapResult\x12$\n\x07regions\x18\x03 \x03(\x0b\x32\x13.restride.v1.Region\x12\x10\n\x08overflow\x18\x04 \x01(\t\"8\n\x10\x41pplyMapResponse\x12$\n\x07tensors\x18\x01 \x03(\x0b\x32\x13.restride.v1.Tensor*\x8d\x01\n\x08LossKind\x12\x19\n\x15LOSS_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0eLOSS_KIND_CAST\x10\x01\x12\x12\n\x0eLOSS_KIND_DROP\x10\x02\x12\x11\n\rLOSS_KIND_CUT\x10\x03\x12\x13\n\x0fLOSS_KIND_SHARD\x10\x04\x12\x16\n\x12LOSS_KIND_COMPUTED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'restride.v1.map_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_LOSSKIND']._serialized_start=826
-  _globals['_LOSSKIND']._serialized_end=943
+  _globals['_LOSSKIND']._serialized_start=888
+  _globals['_LOSSKIND']._serialized_end=1029
   _globals['_BOX']._serialized_start=64
   _globals['_BOX']._serialized_end=164
   _globals['_REGION']._serialized_start=166
@@ -31,15 +31,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PART']._serialized_start=209
   _globals['_PART']._serialized_end=279
   _globals['_MAPSOURCE']._serialized_start=282
-  _globals['_MAPSOURCE']._serialized_end=414
-  _globals['_LOSS']._serialized_start=416
-  _globals['_LOSS']._serialized_end=475
-  _globals['_SHARD']._serialized_start=477
-  _globals['_SHARD']._serialized_end=513
-  _globals['_MAPRESULT']._serialized_start=515
-  _globals['_MAPRESULT']._serialized_end=611
-  _globals['_APPLYMAPREQUEST']._serialized_start=614
-  _globals['_APPLYMAPREQUEST']._serialized_end=766
-  _globals['_APPLYMAPRESPONSE']._serialized_start=768
-  _globals['_APPLYMAPRESPONSE']._serialized_end=824
+  _globals['_MAPSOURCE']._serialized_end=475
+  _globals['_LOSS']._serialized_start=477
+  _globals['_LOSS']._serialized_end=536
+  _globals['_SHARD']._serialized_start=538
+  _globals['_SHARD']._serialized_end=574
+  _globals['_MAPRESULT']._serialized_start=576
+  _globals['_MAPRESULT']._serialized_end=672
+  _globals['_APPLYMAPREQUEST']._serialized_start=675
+  _globals['_APPLYMAPREQUEST']._serialized_end=827
+  _globals['_APPLYMAPRESPONSE']._serialized_start=829
+  _globals['_APPLYMAPRESPONSE']._serialized_end=885
 # @@protoc_insertion_point(module_scope)

@@ -14,11 +14,13 @@ class LossKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     LOSS_KIND_DROP: _ClassVar[LossKind]
     LOSS_KIND_CUT: _ClassVar[LossKind]
     LOSS_KIND_SHARD: _ClassVar[LossKind]
+    LOSS_KIND_COMPUTED: _ClassVar[LossKind]
 LOSS_KIND_UNSPECIFIED: LossKind
 LOSS_KIND_CAST: LossKind
 LOSS_KIND_DROP: LossKind
 LOSS_KIND_CUT: LossKind
 LOSS_KIND_SHARD: LossKind
+LOSS_KIND_COMPUTED: LossKind
 
 class Box(_message.Message):
     __slots__ = ("shape", "source_offset", "source_strides", "offset", "strides")
@@ -51,16 +53,22 @@ class Part(_message.Message):
     def __init__(self, source: _Optional[int] = ..., constant: _Optional[bytes] = ..., region: _Optional[int] = ...) -> None: ...
 
 class MapSource(_message.Message):
-    __slots__ = ("name", "tensor", "tied_to", "padding")
+    __slots__ = ("name", "tensor", "tied_to", "padding", "decoded_from", "is_merged", "is_applied")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     TIED_TO_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
+    DECODED_FROM_FIELD_NUMBER: _ClassVar[int]
+    IS_MERGED_FIELD_NUMBER: _ClassVar[int]
+    IS_APPLIED_FIELD_NUMBER: _ClassVar[int]
     name: str
     tensor: _tensor_pb2.Tensor
     tied_to: int
     padding: _containers.RepeatedCompositeFieldContainer[Part]
-    def __init__(self, name: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., tied_to: _Optional[int] = ..., padding: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+    decoded_from: str
+    is_merged: bool
+    is_applied: bool
+    def __init__(self, name: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., tied_to: _Optional[int] = ..., padding: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., decoded_from: _Optional[str] = ..., is_merged: bool = ..., is_applied: bool = ...) -> None: ...
 
 class Loss(_message.Message):
     __slots__ = ("kind", "source")

@@ -64,7 +64,7 @@ class SplitFlatResponse(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ...) -> None: ...
 
 class PackOptions(_message.Message):
-    __slots__ = ("alignment_bytes", "device", "recipe", "max_bucket_bytes", "graph", "config_json", "dtype", "overflow", "shard", "dtypes", "evidence")
+    __slots__ = ("alignment_bytes", "device", "recipe", "max_bucket_bytes", "graph", "config_json", "dtype", "overflow", "shard", "dtypes", "quantize", "dequantize", "evidence")
     class DtypesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,8 @@ class PackOptions(_message.Message):
     OVERFLOW_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     DTYPES_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    DEQUANTIZE_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     alignment_bytes: int
     device: _device_pb2.DeviceOption
@@ -93,8 +95,10 @@ class PackOptions(_message.Message):
     overflow: str
     shard: _map_pb2.Shard
     dtypes: _containers.ScalarMap[str, _tensor_pb2.DataType]
+    quantize: str
+    dequantize: bool
     evidence: _evidence_pb2.RoleEvidence
-    def __init__(self, alignment_bytes: _Optional[int] = ..., device: _Optional[_Union[_device_pb2.DeviceOption, _Mapping]] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., max_bucket_bytes: _Optional[int] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., config_json: _Optional[str] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., shard: _Optional[_Union[_map_pb2.Shard, _Mapping]] = ..., dtypes: _Optional[_Mapping[str, _tensor_pb2.DataType]] = ..., evidence: _Optional[_Union[_evidence_pb2.RoleEvidence, _Mapping]] = ...) -> None: ...
+    def __init__(self, alignment_bytes: _Optional[int] = ..., device: _Optional[_Union[_device_pb2.DeviceOption, _Mapping]] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., max_bucket_bytes: _Optional[int] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., config_json: _Optional[str] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., shard: _Optional[_Union[_map_pb2.Shard, _Mapping]] = ..., dtypes: _Optional[_Mapping[str, _tensor_pb2.DataType]] = ..., quantize: _Optional[str] = ..., dequantize: bool = ..., evidence: _Optional[_Union[_evidence_pb2.RoleEvidence, _Mapping]] = ...) -> None: ...
 
 class Bucket(_message.Message):
     __slots__ = ("dtype", "size_bytes")
@@ -105,7 +109,7 @@ class Bucket(_message.Message):
     def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class ManifestEntry(_message.Message):
-    __slots__ = ("name", "source_name", "source", "shape", "transform", "quantization", "role", "reason", "bucket", "offset_bytes", "size_bytes", "tied_to", "digest", "dtype", "packed_bits", "layout", "parts", "steps", "sizes", "groups")
+    __slots__ = ("name", "source_name", "source", "shape", "transform", "quantization", "role", "reason", "bucket", "offset_bytes", "size_bytes", "tied_to", "digest", "dtype", "packed_bits", "layout", "parts", "steps", "sizes", "groups", "format", "arithmetic", "left_alone")
     class SizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +137,9 @@ class ManifestEntry(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    LEFT_ALONE_FIELD_NUMBER: _ClassVar[int]
     name: str
     source_name: str
     source: _tensor_pb2.Tensor
@@ -153,10 +160,41 @@ class ManifestEntry(_message.Message):
     steps: str
     sizes: _containers.ScalarMap[str, int]
     groups: int
-    def __init__(self, name: _Optional[str] = ..., source_name: _Optional[str] = ..., source: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., transform: _Optional[_Union[_recipe_pb2.Transform, _Mapping]] = ..., quantization: _Optional[_Union[_tensor_pb2.Quantization, _Mapping]] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., bucket: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tied_to: _Optional[str] = ..., digest: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., packed_bits: _Optional[int] = ..., layout: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[_map_pb2.Part, _Mapping]]] = ..., steps: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., groups: _Optional[int] = ...) -> None: ...
+    format: str
+    arithmetic: Arithmetic
+    left_alone: str
+    def __init__(self, name: _Optional[str] = ..., source_name: _Optional[str] = ..., source: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., transform: _Optional[_Union[_recipe_pb2.Transform, _Mapping]] = ..., quantization: _Optional[_Union[_tensor_pb2.Quantization, _Mapping]] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., bucket: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tied_to: _Optional[str] = ..., digest: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., packed_bits: _Optional[int] = ..., layout: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[_map_pb2.Part, _Mapping]]] = ..., steps: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., groups: _Optional[int] = ..., format: _Optional[str] = ..., arithmetic: _Optional[_Union[Arithmetic, _Mapping]] = ..., left_alone: _Optional[str] = ...) -> None: ...
+
+class Arithmetic(_message.Message):
+    __slots__ = ("scale", "shift", "magnitudes")
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    MAGNITUDES_FIELD_NUMBER: _ClassVar[int]
+    scale: float
+    shift: float
+    magnitudes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, scale: _Optional[float] = ..., shift: _Optional[float] = ..., magnitudes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Encoding(_message.Message):
+    __slots__ = ("weight", "tensors")
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    weight: ManifestEntry
+    tensors: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, weight: _Optional[_Union[ManifestEntry, _Mapping]] = ..., tensors: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class EncodingError(_message.Message):
+    __slots__ = ("mean", "worst", "worst_name")
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    WORST_FIELD_NUMBER: _ClassVar[int]
+    WORST_NAME_FIELD_NUMBER: _ClassVar[int]
+    mean: float
+    worst: float
+    worst_name: str
+    def __init__(self, mean: _Optional[float] = ..., worst: _Optional[float] = ..., worst_name: _Optional[str] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("format_version", "device_option", "alignment_bytes", "preset", "buckets", "tensors", "file", "sources", "regions", "losses", "shard", "overflow")
+    __slots__ = ("format_version", "device_option", "alignment_bytes", "preset", "buckets", "tensors", "file", "sources", "regions", "losses", "shard", "overflow", "encodings", "encoding_error", "source_bytes", "from_like")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_OPTION_FIELD_NUMBER: _ClassVar[int]
     ALIGNMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +207,10 @@ class Manifest(_message.Message):
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     OVERFLOW_FIELD_NUMBER: _ClassVar[int]
+    ENCODINGS_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_ERROR_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FROM_LIKE_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     device_option: bytes
     alignment_bytes: int
@@ -181,7 +223,11 @@ class Manifest(_message.Message):
     losses: _containers.RepeatedCompositeFieldContainer[_map_pb2.Loss]
     shard: _map_pb2.Shard
     overflow: str
-    def __init__(self, format_version: _Optional[int] = ..., device_option: _Optional[bytes] = ..., alignment_bytes: _Optional[int] = ..., preset: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[ManifestEntry, _Mapping]]] = ..., file: _Optional[_Union[PreparedFile, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[_map_pb2.MapSource, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[_map_pb2.Region, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[_map_pb2.Loss, _Mapping]]] = ..., shard: _Optional[_Union[_map_pb2.Shard, _Mapping]] = ..., overflow: _Optional[str] = ...) -> None: ...
+    encodings: _containers.RepeatedCompositeFieldContainer[Encoding]
+    encoding_error: EncodingError
+    source_bytes: int
+    from_like: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, format_version: _Optional[int] = ..., device_option: _Optional[bytes] = ..., alignment_bytes: _Optional[int] = ..., preset: _Optional[str] = ..., buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[ManifestEntry, _Mapping]]] = ..., file: _Optional[_Union[PreparedFile, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[_map_pb2.MapSource, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[_map_pb2.Region, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[_map_pb2.Loss, _Mapping]]] = ..., shard: _Optional[_Union[_map_pb2.Shard, _Mapping]] = ..., overflow: _Optional[str] = ..., encodings: _Optional[_Iterable[_Union[Encoding, _Mapping]]] = ..., encoding_error: _Optional[_Union[EncodingError, _Mapping]] = ..., source_bytes: _Optional[int] = ..., from_like: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PreparedFile(_message.Message):
     __slots__ = ("format", "source_header", "config_json", "graph", "metadata", "left_out", "digest", "compressed_manifest", "converted_config_json", "folder_files", "file_stem", "left_behind")

@@ -37,7 +37,7 @@ class Order(_message.Message):
     def __init__(self, indices: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Rule(_message.Message):
-    __slots__ = ("match", "role", "transform", "rename", "matches", "renames", "sizes", "join", "split", "parts", "stack", "unstack", "order", "resize", "shard", "replicate", "dtype", "drop", "keep", "optional")
+    __slots__ = ("match", "role", "transform", "rename", "matches", "renames", "sizes", "join", "split", "parts", "stack", "unstack", "order", "resize", "shard", "replicate", "dtype", "drop", "keep", "optional", "scale", "shift", "fold", "quantize")
     class SizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,10 @@ class Rule(_message.Message):
     DROP_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     OPTIONAL_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    FOLD_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     match: str
     role: str
     transform: Transform
@@ -99,10 +103,14 @@ class Rule(_message.Message):
     drop: bool
     keep: bool
     optional: bool
-    def __init__(self, match: _Optional[str] = ..., role: _Optional[str] = ..., transform: _Optional[_Union[Transform, _Mapping]] = ..., rename: _Optional[str] = ..., matches: _Optional[_Iterable[str]] = ..., renames: _Optional[_Iterable[str]] = ..., sizes: _Optional[_Mapping[str, Size]] = ..., join: _Optional[str] = ..., split: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Size, _Mapping]]] = ..., stack: _Optional[str] = ..., unstack: _Optional[str] = ..., order: _Optional[_Mapping[str, Order]] = ..., resize: _Optional[_Mapping[str, Size]] = ..., shard: _Optional[str] = ..., replicate: bool = ..., dtype: _Optional[str] = ..., drop: bool = ..., keep: bool = ..., optional: bool = ...) -> None: ...
+    scale: str
+    shift: str
+    fold: str
+    quantize: str
+    def __init__(self, match: _Optional[str] = ..., role: _Optional[str] = ..., transform: _Optional[_Union[Transform, _Mapping]] = ..., rename: _Optional[str] = ..., matches: _Optional[_Iterable[str]] = ..., renames: _Optional[_Iterable[str]] = ..., sizes: _Optional[_Mapping[str, Size]] = ..., join: _Optional[str] = ..., split: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Size, _Mapping]]] = ..., stack: _Optional[str] = ..., unstack: _Optional[str] = ..., order: _Optional[_Mapping[str, Order]] = ..., resize: _Optional[_Mapping[str, Size]] = ..., shard: _Optional[str] = ..., replicate: bool = ..., dtype: _Optional[str] = ..., drop: bool = ..., keep: bool = ..., optional: bool = ..., scale: _Optional[str] = ..., shift: _Optional[str] = ..., fold: _Optional[str] = ..., quantize: _Optional[str] = ...) -> None: ...
 
 class Recipe(_message.Message):
-    __slots__ = ("preset", "rules", "names", "dtype", "overflow", "config_json", "keep_config", "file_stem", "require_json")
+    __slots__ = ("preset", "rules", "names", "dtype", "overflow", "config_json", "keep_config", "file_stem", "require_json", "quantize", "dequantize", "from_like", "gguf_json")
     class NamesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +127,10 @@ class Recipe(_message.Message):
     KEEP_CONFIG_FIELD_NUMBER: _ClassVar[int]
     FILE_STEM_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_JSON_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    DEQUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    FROM_LIKE_FIELD_NUMBER: _ClassVar[int]
+    GGUF_JSON_FIELD_NUMBER: _ClassVar[int]
     preset: str
     rules: _containers.RepeatedCompositeFieldContainer[Rule]
     names: _containers.ScalarMap[str, str]
@@ -128,4 +140,8 @@ class Recipe(_message.Message):
     keep_config: bool
     file_stem: str
     require_json: str
-    def __init__(self, preset: _Optional[str] = ..., rules: _Optional[_Iterable[_Union[Rule, _Mapping]]] = ..., names: _Optional[_Mapping[str, str]] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., config_json: _Optional[str] = ..., keep_config: bool = ..., file_stem: _Optional[str] = ..., require_json: _Optional[str] = ...) -> None: ...
+    quantize: str
+    dequantize: bool
+    from_like: _containers.RepeatedScalarFieldContainer[str]
+    gguf_json: str
+    def __init__(self, preset: _Optional[str] = ..., rules: _Optional[_Iterable[_Union[Rule, _Mapping]]] = ..., names: _Optional[_Mapping[str, str]] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., config_json: _Optional[str] = ..., keep_config: bool = ..., file_stem: _Optional[str] = ..., require_json: _Optional[str] = ..., quantize: _Optional[str] = ..., dequantize: bool = ..., from_like: _Optional[_Iterable[str]] = ..., gguf_json: _Optional[str] = ...) -> None: ...

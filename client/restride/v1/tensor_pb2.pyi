@@ -89,7 +89,7 @@ class Quantization(_message.Message):
     def __init__(self, scale: _Optional[_Iterable[float]] = ..., zero_point: _Optional[_Iterable[int]] = ..., axis: _Optional[str] = ..., axis_index: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "layout", "sizes", "strides_elements", "offset_bytes", "size_bytes", "device", "quantization", "packed_bits", "data")
+    __slots__ = ("dtype", "shape", "layout", "sizes", "strides_elements", "offset_bytes", "size_bytes", "device", "quantization", "packed_bits", "format", "data")
     class SizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +107,7 @@ class Tensor(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     PACKED_BITS_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     dtype: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -118,8 +119,9 @@ class Tensor(_message.Message):
     device: _device_pb2.Device
     quantization: Quantization
     packed_bits: int
+    format: str
     data: bytes
-    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., strides_elements: _Optional[_Iterable[int]] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., device: _Optional[_Union[_device_pb2.Device, _Mapping]] = ..., quantization: _Optional[_Union[Quantization, _Mapping]] = ..., packed_bits: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., strides_elements: _Optional[_Iterable[int]] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., device: _Optional[_Union[_device_pb2.Device, _Mapping]] = ..., quantization: _Optional[_Union[Quantization, _Mapping]] = ..., packed_bits: _Optional[int] = ..., format: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class NamedTensor(_message.Message):
     __slots__ = ("name", "tensor", "tied_to")

@@ -70,7 +70,7 @@ def fetch(
         device: With no `recipe` or `preset`, picks the version's target for its type. Torch tensors also move to it.
         into: Existing tensors on any device, or a module, to write into. Floats are cast to their dtypes.
         framework: "numpy" (the default), "torch", "jax" or "mlx".
-        **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
+        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
 
     Returns:
         A dict of tensors with `.version` and `.manifest`. They are those of `into`, if it is given. Otherwise they
@@ -150,7 +150,7 @@ def pull(
         max_file_size: As in `prepare`.
         dry_run: Plans and checks, but converts and writes nothing.
         progress: Called with the bytes that are done and the bytes in all.
-        **options: `preset`, `recipe`, `dtype`, `overflow`, `shard` and `like`. See `Options`.
+        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
 
     Returns:
         The version, and the manifest.

@@ -1,0 +1,1 @@
+"""What computes values before and after the tensor map: quantized formats, and arithmetic."""
