@@ -6,7 +6,7 @@ import numpy as np
 
 from restride.formats.safetensors import format as safetensors
 from restride.formats.source import Contents
-from restride.manifest.write import to_manifest
+from restride.manifest.write import to_plan
 from restride.mapping.boxes import Box
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
@@ -36,7 +36,7 @@ def joining_map():
 
 def manifest_of(tensor_map):
     tensors = [NamedTensor(name=source.name, tensor=source.spec.message()) for source in tensor_map.inputs]
-    return to_manifest(ExplainedMap(tensor_map, [Explanation()] * len(tensor_map.outputs)), tensors, PackOptions())
+    return to_plan(ExplainedMap(tensor_map, [Explanation()] * len(tensor_map.outputs)), tensors, PackOptions()).manifest
 
 
 def conversion_of(tensor_map, arrays):

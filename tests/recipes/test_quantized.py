@@ -226,7 +226,12 @@ def test_a_join_keeps_each_blocks_scale_and_a_split_undoes_it(embedded, q_rows, 
         embedded.convert(result, recipe=rules(split("weight"), split("scale", "kq")))
 
 
-KEEP_FIRST = [{"match": "q.scale", "rename": "all.scale"}, {"match": "k.scale", "drop": True}]
+@pytest.mark.parametrize("scale_shape", [in_blocks, lambda _: (1,)])
+@pytest.mark.parametrize("others", [[], [join("weight"), {"match": "q.scale", "rename": "all.scale"}]])
+def test_codes_are_never_kept_without_their_scales(embedded, scale_shape, others):
+    recipe = rules(*others, {"match": "k.scale", "drop": True})
+    with refused("QUANTIZED_LAYER_CUT", "k.scale", "k.weight", "dequantize"):
+        embedded.convert(two_layers(256, 64, scale_shape), recipe=recipe, dry_run=True)
 
 
 @pytest.mark.parametrize(
@@ -236,10 +241,8 @@ KEEP_FIRST = [{"match": "q.scale", "rename": "all.scale"}, {"match": "k.scale", 
         (two_layers(256, 256, in_blocks), [join("scale", "kq")], "q.scale"),
         (two_layers(256, 256, in_blocks), [join("scale", join="I")], "q.scale"),
         (two_layers(320, 256, in_blocks), [join("scale")], "128"),
-        (two_layers(256, 64, in_blocks), KEEP_FIRST, "q.scale"),
         (two_layers(256, 256, lambda rows: (rows,)), [], "q.scale"),
         (two_layers(256, 256, lambda _: ()), [], "dequantize"),
-        (two_layers(256, 256, lambda _: (1,)), KEEP_FIRST, "dequantize"),
         (layer({"weight": (FP8, 8, 8), "scale": ("f4", 8, 1)}, "q") | layer({"weight": (FP8, 8, 8)}, "k"), [], "k.w"),
     ],
 )

@@ -134,7 +134,7 @@ def test_a_planned_map_equals_its_round_trip_through_the_manifest(case, dtype, h
     if has_tie:
         original["tied"] = next(iter(original.values()))
     options = checked_options({"recipe": {"rule": [rule]}, "shard": (world - 1, world), "dtype": dtype})
-    planned, manifest, _ = plan_pack(describe(memory_source(original)).tensors, options.message)
+    planned, manifest, *_ = plan_pack(describe(memory_source(original)).tensors, options.message)
     stored, ties = read_manifest(manifest_text.from_text(manifest_text.seal(manifest)))
     assert stored == planned
     assert list(ties) == list(planned.ties())

@@ -75,8 +75,8 @@ def convert(
         mark_shard(manifest, conversion, checked.message.recipe)
         runner = Runner(session.engine(), session.cancellation)
         if destinations:
-            is_in_memory = any(model.given for model in (planned.model, *planned.sources))
-            destinations.write_checked(runner, destinations.guarded(conversion, is_in_memory=is_in_memory))
+            destinations.check_mappings()
+            destinations.write_checked(runner, conversion)
             results = destinations.tensors
         else:
             is_all_torch = all(model.given and all(map(is_torch, model.given.values())) for model in planned.sources)

@@ -15,7 +15,7 @@ from restride.arrays.operands import Operand, Wrapping
 from restride.arrays.pytorch import is_torch, to_torch
 from restride.arrays.trees import check_module, is_extra_state
 from restride.errors import InputError, error_context, prefixed, sanitize, warn
-from restride.manifest.read import StoredMap, read_manifest, with_ties_of
+from restride.manifest.read import StoredMap, read_pack, with_ties_of
 from restride.manifest.write import plan_pack
 from restride.mapping.windows import from_arrays, readable
 from restride.pipeline.buckets import Buckets
@@ -114,7 +114,7 @@ def _buckets_of(manifest: object) -> Buckets:
 @lru_cache(8)
 def _read(serialized: bytes) -> Buckets:
     manifest = Manifest.FromString(serialized)
-    return Buckets(manifest, read_manifest(manifest))
+    return Buckets(manifest, read_pack(manifest))
 
 
 def _check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
@@ -350,7 +350,7 @@ def _plan(request: PlanPackRequest) -> tuple[Buckets, Sequence[str]]:
 @lru_cache(8)
 def _remembered_plan(serialized: bytes) -> tuple[Buckets, Sequence[str]]:
     request = PlanPackRequest.FromString(serialized)
-    tensor_map, manifest, warnings = plan_pack(list(request.tensors), request.options)
+    tensor_map, manifest, warnings, *_ = plan_pack(list(request.tensors), request.options)
     return Buckets(manifest, StoredMap(tensor_map, tensor_map.ties())), warnings
 
 

@@ -17,6 +17,7 @@ from restride.formats.source import Companions, Source, within_memory
 from restride.formats.table import FOLDER, PYTORCH, SAFETENSORS, detect
 from restride.io.memory_map import read_chunks
 from restride.io.watching import watching_sources
+from restride.manifest.entries import check_nothing_computed
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.tensor_map import keeps_tensors
@@ -26,6 +27,7 @@ from restride.pipeline.open import ConfigArgument, companions_of
 from restride.pipeline.options import Options, checked_options
 from restride.pipeline.outputs import output_of
 from restride.pipeline.plan import Given, plan_conversion
+from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Progress, Runner
 from restride.pipeline.shards import mark_shard
 from restride.remote.transport.interface import Session
@@ -132,6 +134,7 @@ def prepare(
             mark_shard(manifest, planned.conversion, recipe)
             opened = (model, *planned.sources)
             runner = Runner(session.engine(), session.cancellation, copies=any(own.given for own in opened))
+            measure_error(manifest, planned.conversion, session.engine(), session.cancellation)
             destination.write(runner, planned.conversion, manifest, contents, watching_tensors(opened, progress))
     return manifest
 
@@ -204,7 +207,10 @@ def restore(
     located = find_model(prepared)
     stored = open_prepared(located.path)
     with error_context(stored.path):
-        conversion = Conversion(invert(stored.tensor_map), stored.open)
+        check_nothing_computed(stored.manifest)
+        inverse = invert(stored.tensor_map)
+    # What was copied from `like` is no part of the original.
+    conversion = Conversion(inverse._replace(outputs=inverse.outputs[: len(stored.manifest.sources)]), stored.open)
     stored.check_padding()
     # A lone file may give way to its original, but a folder's file goes with its config and its other files.
     is_lone = len(stored.files) == 1 and not stored.manifest.file.folder_files and destination.format is SAFETENSORS

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 from restride.cli.output import counted, format_bytes, print_json, print_table, print_text
 from restride.errors import sanitize
 from restride.formats.safetensors import bundle
-from restride.manifest.entries import sources_of, stored_losses
+from restride.manifest.entries import sources_of, stored_losses, unencoded
 from restride.manifest.text import to_fields
-from restride.mapping.validate import describe_losses
+from restride.mapping.validate import LossKind, describe_losses
 from restride.recipes.casting import SPARED
 from restride.recipes.roles.candidates import NAME_EVIDENCE
 from restride.tensors import dtypes
 from restride.tensors.device import Device
 from restride.v1.device_pb2 import DeviceOption
+from restride.v1.map_pb2 import MapSource
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
-from restride.v1.tensor_pb2 import Tensor
 
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
 _BULKY_FIELDS = ("source_header", "config_json", "converted_config_json", "graph")
@@ -32,11 +32,14 @@ _BACKWARDS = re.compile(r"the recipe backwards, from (.*)")
 
 
 def summary(manifest: Manifest) -> str:
-    changed = sum(change.is_change for change in changes_of(manifest)[: len(manifest.tensors)])
+    changes = changes_of(manifest)
+    changed = sum(change.is_change * change.tensor_count for change in changes)
     parts = [counted(len(manifest.tensors), "tensor"), f"{changed:,} changed"]
     size = format_bytes(bundle.place(manifest).data_bytes)
     parts.append(f"{size} in {counted(len(manifest.buckets), 'bucket')}" if manifest.file.format == "bundle" else size)
-    if guessed := sum(map(_rests_on_name, manifest.tensors)):
+    if manifest.source_bytes:
+        parts[-1] += f" from {format_bytes(manifest.source_bytes)}"
+    if guessed := sum(map(_rests_on_name, unencoded(manifest))):
         parts.insert(2, f"{counted(guessed, 'role')} from names alone")
     if spared := sum(entry.reason.endswith(SPARED.partition("}")[2]) for entry in manifest.tensors):
         parts.append(f"{counted(spared, 'vector')} kept wider, as the model has them")
@@ -52,9 +55,9 @@ def summary(manifest: Manifest) -> str:
 def print_plan(manifest: Manifest, *, show_all: bool = False) -> None:
     """Each change once for all the layers that have it, then the buckets and the summary."""
     changes = changes_of(manifest, all_roles=show_all)
-    if shown := [change for change in changes if show_all or change.steps]:
+    if shown := [change for change in changes if show_all or change.is_listed]:
         print_table(HEADER, rows(shown))
-    for cast, count in Counter(change.cast for change in changes if not show_all and not change.steps).items():
+    for cast, count in Counter(change.cast for change in changes if not show_all and not change.is_listed).items():
         fate = f"only cast to {cast}" if cast else "unchanged"
         print_text(f"{counted(count, 'other tensor' if shown else 'tensor')}: {fate}. --all lists them.")
     if manifest.file.format == "bundle":
@@ -79,6 +82,8 @@ def print_tensors(manifest: Manifest) -> None:
         facts = [dtypes.of_message(entry).name]
         if entry.HasField("quantization"):
             facts.append("quantized")
+        if entry.format:
+            facts.append(entry.format)
         if entry.HasField("tied_to"):
             facts.append(f"tied to {entry.tied_to}")
         cells = entry.name, str(tuple(entry.shape)), ", ".join(facts)
@@ -92,12 +97,35 @@ def print_tensors(manifest: Manifest) -> None:
 
 
 def print_left_out(manifest: Manifest) -> None:
-    """What the result lacks of its source."""
-    if manifest.losses:
-        print_text(f"Lost: {describe_losses(stored_losses(manifest))}.")
+    """What was computed, and what the result lacks of its source."""
+    for line in _computed(manifest):
+        print_text(line)
+    if lost := [loss for loss in stored_losses(manifest) if loss.kind != LossKind.COMPUTED]:
+        print_text(f"Lost: {describe_losses(lost)}.")
     if names := manifest.file.left_out:
         more = f" and {len(names) - _SHOWN_NAMES:,} more, which --json lists" if len(names) > _SHOWN_NAMES else ""
         print_text(f"Left out, as no part of the model: {', '.join(map(sanitize, names[:_SHOWN_NAMES]))}{more}")
+
+
+def _computed(manifest: Manifest) -> Iterator[str]:
+    def by_kind(kinds: Iterable[str], noun: str, phrase: str) -> str:
+        counts = Counter(filter(None, kinds)).most_common()
+        return "; ".join(phrase.format(counted(count, noun), sanitize(kind)) for kind, count in counts)
+
+    sources = manifest.sources
+    if decoded := by_kind((source.decoded_from for source in sources), "weight", "{} from {}"):
+        yield f"Decoded: {decoded}."
+    if merged := sum(source.is_merged for source in sources):
+        yield f"Merged: the adapter changed {counted(merged, 'tensor')}."
+    formats = (manifest.tensors[encoding.tensors[0]].format for encoding in manifest.encodings)
+    if encoded := by_kind(formats, "weight", "{} as {}"):
+        yield f"Encoded: {encoded}."
+    if left := by_kind((entry.left_alone for entry in manifest.tensors), "weight", "{} ({})"):
+        yield f"Left alone: {left}."
+    if manifest.HasField("encoding_error"):
+        error = manifest.encoding_error
+        worst = f"{error.worst:.2%} ({sanitize(error.worst_name)})"
+        yield f"Relative error, in a sample: mean {error.mean:.2%}, worst {worst}."
 
 
 def print_as_json(manifest: Manifest, **more: object) -> None:
@@ -148,6 +176,13 @@ class Change(NamedTuple):
     """Besides a cast."""
     cast: str
     reason: str
+    tensor_count: int = 1
+    """How many of the result's tensors it makes."""
+    is_left_alone: bool = False
+
+    @property
+    def is_listed(self) -> bool:
+        return bool(self.steps) or self.is_left_alone
 
     @property
     def is_change(self) -> bool:
@@ -156,15 +191,21 @@ class Change(NamedTuple):
 
 def changes_of(manifest: Manifest, *, all_roles: bool = False) -> list[Change]:
     """A role that changed nothing is given as a reason only with `all_roles`."""
-    sources = [(source.name, source.tensor) for source in manifest.sources]
-    made_of = list(map(sources_of, manifest.tensors))
-    changes = [
-        _change(entry, [sources[at] for at in own], all_roles)
-        for entry, own in zip(manifest.tensors, made_of, strict=True)
-    ]
-    read = {index for own in made_of for index in own}
+    encodings = {encoding.weight.name: encoding.tensors for encoding in manifest.encodings}
+    changes, read, sources = [], set[int](), list(manifest.sources)
+    for entry in unencoded(manifest):
+        read.update(made_of := [*entry.arithmetic.magnitudes, *sources_of(entry)])
+        change = _change(entry, [sources[index] for index in made_of], all_roles)
+        if indices := encodings.get(entry.name):
+            steps = _joined(change.steps, f"encoded as {manifest.tensors[indices[0]].format}")
+            change = change._replace(steps=steps, tensor_count=len(indices))
+        changes.append(change)
     dropped = (source for index, source in enumerate(sources) if index not in read)
-    return changes + [Change((_titled(name, tensor.shape),), "", "dropped", "", "") for name, tensor in dropped]
+    return changes + [Change((_titled(own.name, own.tensor.shape),), "", "dropped", "", "", 0) for own in dropped]
+
+
+def _joined(*phrases: str) -> str:
+    return ", ".join(filter(None, phrases))
 
 
 def _kind(change: Change, number: re.Pattern[str]) -> Hashable:
@@ -214,7 +255,7 @@ def _titled(name: str, shape: Sequence[int]) -> str:
     return f"{name} {tuple(shape)}"
 
 
-def _change(entry: ManifestEntry, sources: Sequence[tuple[str, Tensor]], all_roles: bool) -> Change:
+def _change(entry: ManifestEntry, sources: Sequence[MapSource], all_roles: bool) -> Change:
     result, dtype, change = _titled(entry.name, entry.shape), dtypes.of_message(entry), entry.transform
     if backwards := _BACKWARDS.fullmatch(entry.reason):
         return Change((backwards[1],), result, "the recipe backwards", "", "")
@@ -222,14 +263,33 @@ def _change(entry: ManifestEntry, sources: Sequence[tuple[str, Tensor]], all_rol
     if not steps and entry.HasField("transform"):
         flip = f", {' and '.join(change.flip)} reversed" if change.flip else ""
         steps = f"{change.source_layout} to {change.target_layout}{flip}"
-    elif not steps and [name for name, _ in sources] != [entry.name]:
-        steps = "renamed"
-    is_cast = any(dtypes.of_message(tensor) is not dtype for _, tensor in sources)
+    elif not steps and [source.name for source in sources] != [entry.name] and not entry.arithmetic.magnitudes:
+        steps = "renamed" if sources else "added"
+    steps = _joined(*_arithmetic(entry, sources), steps)
+    is_cast = any(dtypes.of_message(source.tensor) is not dtype for source in sources)
     reason = _RULE_PATTERNS.sub(r"\1", entry.reason.removeprefix("no rule matches it"))
     facts = [f"{entry.role} ({reason})" if entry.role else reason]
     if entry.role and steps == "renamed" and not all_roles:
         facts = _RULE.findall(reason)
+    if entry.left_alone:
+        facts.append(f"left alone: {entry.left_alone}")
     if entry.HasField("tied_to"):
         facts.append(f"tied to {entry.tied_to}")
-    titles = tuple(_titled(name, tensor.shape) for name, tensor in sources)
-    return Change(titles, result, steps, dtype.name if is_cast else "", "; ".join(filter(None, facts)))
+    titles = tuple(_titled(source.name, source.tensor.shape) for source in sources)
+    return Change(
+        titles, result, steps, dtype.name if is_cast else "", "; ".join(filter(None, facts)), 1, bool(entry.left_alone)
+    )
+
+
+def _arithmetic(entry: ManifestEntry, sources: Sequence[MapSource]) -> Iterator[str]:
+    yield from (f"decoded from {name}" for name in sorted({source.decoded_from for source in sources} - {""}))
+    if any(source.is_merged for source in sources):
+        yield "merged with the adapter"
+    if any(source.is_applied for source in sources):
+        yield "changed by a function"
+    if entry.arithmetic.magnitudes:
+        yield "weight norm folded"
+    if entry.HasField("arithmetic") and entry.arithmetic.scale != 1:
+        yield f"times {entry.arithmetic.scale:g}"
+    if entry.arithmetic.shift:
+        yield f"plus {entry.arithmetic.shift:g}"

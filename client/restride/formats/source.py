@@ -16,7 +16,7 @@ from restride.reasons import Reason
 from restride.tensors import layout
 from restride.tensors.dtypes import Array, DType
 from restride.v1.graph_pb2 import Graph
-from restride.v1.pack_pb2 import Manifest
+from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.v1.tensor_pb2 import Quantization
 
 MAX_FILE_BYTES = 5_000_000_000
@@ -98,7 +98,7 @@ class Source:
         """Refuses a map of these tensors that reads one with no data."""
         for output in tensor_map.outputs if self.without_data else ():
             for index in output.sources:
-                if error := self.without_data.get(self.tensors[index].name):
+                if error := self.without_data.get(tensor_map.inputs[index].name):
                     raise error
 
     def conversion(self, tensor_map: TensorMap) -> Conversion:
@@ -112,20 +112,16 @@ class Source:
         return Conversion(tensor_map, reader)
 
 
+def labels_of(entry: ManifestEntry) -> dict[str, Any]:
+    """The fields of a `StoredTensor` that an entry states."""
+    # Another rule may well read a merged axis with other sizes, but padding is always padding.
+    sizes = dict(entry.sizes) if entry.layout and layout.parse(entry.layout).has_blocks else {}
+    return {"layout": entry.layout, "sizes": sizes, "format": entry.format}
+
+
 def described_source(tensors: Sequence[StoredTensor], manifest: Manifest, made_by: TensorMap) -> Source:
     """The tensors of a file that Restride wrote, labelled with the layouts that its manifest states."""
-    # Another rule may well read a merged axis with other sizes, but padding is always padding.
-    labels: dict[str, dict[str, Any]] = {
-        entry.name: {
-            "layout": entry.layout,
-            "sizes": dict(entry.sizes) if layout.parse(entry.layout).has_blocks else {},
-        }
-        for entry in manifest.tensors
-        if entry.layout
-    }
-    for entry in manifest.tensors:
-        if entry.format:
-            labels.setdefault(entry.name, {})["format"] = entry.format
+    labels = {entry.name: labels_of(entry) for entry in manifest.tensors if entry.layout or entry.format}
     labelled = [tensor._replace(**labels[tensor.name]) if tensor.name in labels else tensor for tensor in tensors]
     return Source(labelled, metadata=stated_metadata(manifest), manifest=manifest, made_by=made_by)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from restride.errors import InputError
 from restride.mapping.boxes import Box, Boxes
+from restride.mapping.invert import not_reversible
 from restride.mapping.tensor_map import Part
 from restride.mapping.validate import Loss, LossKind, inconsistent
 from restride.reasons import Reason
@@ -12,8 +13,10 @@ from restride.tensors.ties import Ties, ties_of
 from restride.v1 import map_pb2
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
-FORMAT_VERSION = 2
-"""The one version that is written. Older ones are upgraded as they are read."""
+FORMAT_VERSION = 3
+"""The newest version. It is written only if values were computed or copied, since 0.2 would restore those wrongly."""
+MOVES_VERSION = 2
+"""That of a manifest whose parts say everything. Version 1 is upgraded to it as it is read."""
 
 LOSS_KINDS = {kind: map_pb2.LossKind.Value(f"LOSS_KIND_{kind.name}") for kind in LossKind}
 
@@ -29,6 +32,35 @@ def check_format_version(version: int) -> None:
 def sources_of(entry: ManifestEntry) -> list[int]:
     """The indices of the tensors that it was made of."""
     return list(dict.fromkeys(part.source for part in entry.parts if part.HasField("source")))
+
+
+def unencoded(manifest: Manifest) -> Sequence[ManifestEntry]:
+    """The entries, with each encoded weight in place of the tensors that hold it."""
+    if not manifest.encodings:
+        return manifest.tensors
+    weights = {encoding.tensors[0]: encoding.weight for encoding in manifest.encodings}
+    others = {index for encoding in manifest.encodings for index in encoding.tensors[1:]}
+    return [weights.get(index, entry) for index, entry in enumerate(manifest.tensors) if index not in others]
+
+
+def note_computed(manifest: Manifest, names: Iterable[str]) -> None:
+    """Records that the values of these sources are not in the result."""
+    kind = LOSS_KINDS[LossKind.COMPUTED]
+    noted = {loss.source for loss in manifest.losses if loss.kind == kind}
+    for name in dict.fromkeys(names):
+        if name not in noted:
+            manifest.losses.add(kind=kind, source=name)
+            manifest.format_version = FORMAT_VERSION
+
+
+def check_nothing_computed(manifest: Manifest) -> None:
+    """Refuses a manifest whose parts alone would give other values than its sources had."""
+    if lost := [loss for loss in stored_losses(manifest) if loss.kind == LossKind.COMPUTED]:
+        if manifest.encodings:
+            raise not_reversible(lost, "For the values that the quantized weights stand for, use dequantize.")
+        if any(source.decoded_from or source.is_merged or source.is_applied for source in manifest.sources):
+            raise not_reversible(lost, "Use the original model.")
+        raise not_reversible(lost)
 
 
 def stored_ties(manifest: Manifest) -> Ties:

@@ -7,6 +7,7 @@ layout that has no mark of its own is written as `pt`, with a key of ours beside
 import re
 from collections.abc import Mapping
 
+from restride.manifest.entries import unencoded
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 FORMAT_KEY = "format"
@@ -48,8 +49,8 @@ def mark_file(manifest: Manifest) -> None:
         metadata.pop(key, None)
     metadata.setdefault(FORMAT_KEY, _PYTORCH)
     mark = _MARKS.get(manifest.preset or stored_for(metadata))
-    changed = [entry for entry in manifest.tensors if entry.HasField("transform")]
-    if not (changed or (mark and any(entry.steps for entry in manifest.tensors))):
+    changed = [entry for entry in unencoded(manifest) if entry.HasField("transform")]
+    if not (changed or (mark and any(entry.steps for entry in unencoded(manifest)))):
         return
     if mark and not any(_contradicts(entry, mark) for entry in changed):
         marks = {FORMAT_KEY: mark, LAYOUT_KEY: ""}

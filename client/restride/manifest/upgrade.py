@@ -7,7 +7,7 @@ Version 1 has no `sources` and no `parts`. It describes each tensor as one layou
 import re
 
 from restride.errors import InputError, prefixed
-from restride.manifest.entries import FORMAT_VERSION, PartWriter, check_format_version, describe_only_source, sources_of
+from restride.manifest.entries import MOVES_VERSION, PartWriter, check_format_version, describe_only_source, sources_of
 from restride.mapping.tensor_map import Part
 from restride.mapping.validate import inconsistent
 from restride.recipes.arranging import Arrangement, arrange
@@ -22,9 +22,9 @@ _LAYOUTS_IN_STEPS = re.compile(r"([A-Za-z0-9()]+) to ([A-Za-z0-9()]+)(?:, (?:un)
 
 def upgrade(manifest: Manifest) -> None:
     check_format_version(manifest.format_version)
-    if manifest.format_version < FORMAT_VERSION:
+    if manifest.format_version < MOVES_VERSION:
         _from_version_1(manifest)
-    elif not any(entry.HasField("source") for entry in manifest.tensors):
+    elif manifest.format_version == MOVES_VERSION and not any(entry.HasField("source") for entry in manifest.tensors):
         for entry in manifest.tensors:
             _complete(manifest, entry)
 
@@ -32,7 +32,7 @@ def upgrade(manifest: Manifest) -> None:
 def _from_version_1(manifest: Manifest) -> None:
     for field in ("sources", "regions", "losses", "shard", "overflow"):
         manifest.ClearField(field)
-    manifest.format_version, manifest.overflow = FORMAT_VERSION, "refuse"
+    manifest.format_version, manifest.overflow = MOVES_VERSION, "refuse"
     writer, positions = PartWriter(manifest.regions), dict[str, int]()
     arrangements: dict[tuple[bytes, bytes], Arrangement] = {}
     tie_keys = []

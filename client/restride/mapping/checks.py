@@ -21,7 +21,9 @@ def check_inputs(conversion: Conversion) -> None:
     inputs = conversion.tensor_map.inputs
 
     def held(index: int) -> _Held:
-        return _Held(conversion.open(conversion.tensor_map.untied(index)), inputs[index].spec.dtype)
+        return _Held(
+            conversion.open(conversion.tensor_map.untied(index)), inputs[index].spec.dtype, inputs[index].error
+        )
 
     for index, checked in enumerate(inputs):
         if not checked.checks:
@@ -38,12 +40,19 @@ def check_inputs(conversion: Conversion) -> None:
 class _Held(NamedTuple):
     reader: Reader
     dtype: DType
+    error: tuple[float, float] = (0, 0)
 
     def values(self, box: Box, elements: range) -> Array:
         """Some of the box's sources, counted in C order of its shape."""
         in_order = box._replace(offset=0, strides=contiguous_strides(box.shape, 1))
         boxes = chained([in_order], run(elements.start, 0, len(elements)))
         return gather(self.reader, boxes, np.empty(len(elements), self.dtype.carrier))
+
+    @np.errstate(all="ignore")
+    def bounds(self, values: Array) -> tuple[Array, Array]:
+        """The least and the greatest number that each of these values may stand for."""
+        (low, high), (share, more) = _unrounded(values.view(self.dtype.numpy)), self.error
+        return (low - share * abs(low) - more, high + share * abs(high) + more) if share else (low, high)
 
 
 def _agree(found: _Held, expected: _Held, boxes: Boxes) -> bool:
@@ -54,19 +63,18 @@ def _agree(found: _Held, expected: _Held, boxes: Boxes) -> bool:
     for box in boxes:
         for elements in slabs(box.shape, _SLAB_ELEMENTS):
             first, second = found.values(box.inverse(), elements), expected.values(box, elements)
-            if found.dtype is expected.dtype:
+            if found.dtype is expected.dtype and not any((*found.error, *expected.error)):
                 if first.tobytes() != second.tobytes():
                     return False
-            elif not _could_be_equal(first.view(found.dtype.numpy), second.view(expected.dtype.numpy)):
+            elif not _could_be_equal(found.bounds(first), expected.bounds(second)):
                 return False
     return True
 
 
-def _could_be_equal(first: Array, second: Array) -> bool:
-    with np.errstate(all="ignore"):
-        (low, high), (other_low, other_high) = _unrounded(first), _unrounded(second)
-        both_nan = np.isnan(low) & np.isnan(other_low)
-        return bool((both_nan | ((low <= other_high) & (other_low <= high))).all())
+def _could_be_equal(first: tuple[Array, Array], second: tuple[Array, Array]) -> bool:
+    (low, high), (other_low, other_high) = first, second
+    both_nan = np.isnan(low) & np.isnan(other_low)
+    return bool((both_nan | ((low <= other_high) & (other_low <= high))).all())
 
 
 def _unrounded(array: Array) -> tuple[Array, Array]:

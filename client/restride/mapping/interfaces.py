@@ -5,11 +5,11 @@
 `pipeline/run.py` has the one loop over them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from restride.cancellation import Cancellation
-from restride.mapping.tensor_map import TensorMap
+from restride.mapping.tensor_map import Output, TensorMap
 from restride.tensors.dtypes import Array, DType
 
 
@@ -38,6 +38,15 @@ class Reader(Protocol):
         """
 
 
+class Encoding(NamedTuple):
+    """A weight that the map makes, and that is then encoded into several outputs."""
+
+    weight: Output
+    format: str
+    outputs: tuple[int, ...]
+    """Their indices, in the order of the format's `specs`. Each copies an input that is never opened."""
+
+
 class Conversion(NamedTuple):
     """A tensor map, with the way to its data."""
 
@@ -46,6 +55,8 @@ class Conversion(NamedTuple):
     """Takes the index of an untied input. It may be slow, as when it checks a digest, so a reader is kept in use."""
     arrays: Sequence[Array] | None = None
     """What each input's reader gives, if all lie in memory already."""
+    encodings: Mapping[int, Encoding] = {}
+    """By the index of each of their outputs."""
 
 
 class EncodeCall(NamedTuple):
@@ -136,7 +147,10 @@ class Sink(Protocol):
         """The bytes in which any thread may make a range of an output in place. None sends that range to `write`."""
 
     def write(self, index: int, offset_bytes: int, data: Array) -> None:
-        """Takes the next bytes of an output, in the caller's thread. An output with no elements has none."""
+        """Takes the next bytes of an output, in the caller's thread. An output with no elements has none.
+
+        The outputs of one encoding come together, in turns, at the place of the first of them in `order`.
+        """
 
 
 Fill = Callable[[Sink], None]

@@ -1,7 +1,7 @@
 """Runs a tensor map backwards."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -10,12 +10,17 @@ import numpy as np
 from restride.errors import InputError
 from restride.mapping.boxes import Box, Boxes, chained, in_place, inverses, run, without
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap
-from restride.mapping.validate import describe_losses, is_read_once, losses, padding_of, readers
+from restride.mapping.validate import Loss, describe_losses, is_read_once, losses, padding_of, readers
 from restride.reasons import Reason
 from restride.tensors import casts
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import TensorSpec
 from restride.tensors.ties import Ties, ties_of, untied
+
+_RUN_BACKWARDS = (
+    "With the original model at hand, prepare can run the recipe backwards: reverse=True and like=, or --reverse and "
+    "--like."
+)
 
 
 def invert(tensor_map: TensorMap, ties: Ties | None = None) -> TensorMap:
@@ -24,11 +29,7 @@ def invert(tensor_map: TensorMap, ties: Ties | None = None) -> TensorMap:
     `ties` are those of the memory that holds the outputs.
     """
     if lost := list(losses(tensor_map)):
-        raise InputError(
-            Reason.NOT_REVERSIBLE,
-            f"the original tensors cannot be had back exactly: {describe_losses(lost)}. With the original model at "
-            "hand, prepare can run the recipe backwards: reverse=True and like=, or --reverse and --like.",
-        )
+        raise not_reversible(lost)
     inverse = invert_with_originals(tensor_map)
     inputs = inverse.inputs[: len(tensor_map.outputs)]
     if ties is not None:
@@ -36,14 +37,21 @@ def invert(tensor_map: TensorMap, ties: Ties | None = None) -> TensorMap:
     return inverse._replace(inputs=inputs)
 
 
-def invert_with_originals(tensor_map: TensorMap, unread: Mapping[int, Boxes] = {}) -> TensorMap:
+def not_reversible(lost: Sequence[Loss], advice: str = _RUN_BACKWARDS) -> InputError:
+    message = f"the original tensors cannot be had back exactly: {describe_losses(lost)}. {advice}"
+    return InputError(Reason.NOT_REVERSIBLE, message)
+
+
+def invert_with_originals(
+    tensor_map: TensorMap, unread: Mapping[int, Boxes] = {}, inexact: Container[int] = ()
+) -> TensorMap:
     """The map from the outputs, followed by the original inputs, to the inputs.
 
     An original supplies only the elements that no output has. Where several outputs have an element, the one that holds
     it most exactly supplies it, and the others are checked as its replicas. The outputs' padding is discarded.
 
     `unread` may guess which elements of an input no output has. A guess is checked, and spares a search for them that
-    can take the square of the number of boxes.
+    can take the square of the number of boxes. `inexact` are the outputs whose values were also scaled or shifted.
     """
     outputs, reading = tensor_map.outputs, readers(tensor_map)
     undone = cache(_undone)  # Layers that are alike share their boxes.
@@ -51,7 +59,7 @@ def invert_with_originals(tensor_map: TensorMap, unread: Mapping[int, Boxes] = {
     results = []
     for index, source in enumerate(tensor_map.inputs):
         padding, reads = padding_of(source), reading.get(index, [])
-        reads.sort(key=partial(_fitness, source.spec.dtype, outputs), reverse=True)
+        reads.sort(key=partial(_fitness, source.spec.dtype, outputs, inexact), reverse=True)
         supplied, replicas, missing = undone(
             source.spec,
             tuple(part.boxes for part in padding),
@@ -78,9 +86,11 @@ class _Undone(NamedTuple):
     missing: Boxes
 
 
-def _fitness(dtype: DType, outputs: Sequence[Output], read: tuple[int, Boxes]) -> tuple[bool, int, int]:
+def _fitness(
+    dtype: DType, outputs: Sequence[Output], inexact: Container[int], read: tuple[int, Boxes]
+) -> tuple[int, ...]:
     own = outputs[read[0]].spec.dtype
-    return casts.is_exact(dtype, own), own.width_bytes, _elements(read[1])
+    return read[0] not in inexact, casts.is_exact(dtype, own), own.width_bytes, _elements(read[1])
 
 
 def _undone(source: TensorSpec, padding: tuple[Boxes, ...], reads: tuple[Boxes, ...], unread: Boxes) -> _Undone:

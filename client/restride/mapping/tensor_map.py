@@ -44,6 +44,8 @@ class Input(NamedTuple):
     """What some of its elements must equal: a constant where they are padding, and another input where a replica."""
     tied_to: int | None = None
     """The index of the first input that has the same memory, unless that is this one."""
+    error: tuple[float, float] = (0, 0)
+    """How far arithmetic may have taken a value from its replicas: this share of it, and this much more."""
 
 
 class Output(NamedTuple):

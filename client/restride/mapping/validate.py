@@ -31,6 +31,7 @@ class LossKind(Enum):
     DROP = "dropped"
     CUT = "cut"
     SHARD = "cut to one rank's shard"
+    COMPUTED = "changed by arithmetic"
 
 
 class Loss(NamedTuple):

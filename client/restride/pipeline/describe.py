@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from restride.errors import InputError, sanitize
 from restride.formats.source import Source
-from restride.manifest.entries import sources_of
+from restride.manifest.entries import note_computed, sources_of
 from restride.manifest.marks import SHARD_KEY, UNFIT_CONFIG_KEY, mark_file, source_metadata
 from restride.manifest.read import read_manifest
-from restride.manifest.write import Plan, plan_pack
+from restride.manifest.write import Plan, plan_tensors
 from restride.mapping.tensor_map import keeps_tensors
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
+from restride.recipes.rules import quantizes
 from restride.v1.evidence_pb2 import RoleEvidence
 from restride.v1.pack_pb2 import Manifest, PackOptions, PreparedFile
 from restride.v1.tensor_pb2 import NamedTensor
@@ -47,6 +48,20 @@ def describe(source: Source, evidence: RoleEvidence | None = None) -> Descriptio
     return Description(tensors, file, evidence)
 
 
+def note_sources(manifest: Manifest, source: Source) -> None:
+    """Records which of the source's tensors were decoded, merged or given to a function before they were planned."""
+    computed = []
+    for message, tensor in zip(manifest.sources, source.tensors, strict=True):
+        if tensor.decoded_from or tensor.is_merged or tensor.is_applied:
+            message.decoded_from, message.is_merged = tensor.decoded_from, tensor.is_merged
+            message.is_applied = tensor.is_applied
+            computed.append(tensor.name)
+    if computed:
+        note_computed(manifest, computed)
+        manifest.file.ClearField("source_header")
+    manifest.source_bytes = source.stored_bytes or manifest.source_bytes
+
+
 def original_of(manifest: Manifest) -> Description:
     """The model that a prepared file was made from."""
     sources = manifest.sources
@@ -78,10 +93,10 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
     complete = PackOptions()
     complete.CopyFrom(options)
     complete.config_json = model.file.config_json
-    if options.recipe.preset:
+    if options.recipe.preset or quantizes(options):
         complete.evidence.CopyFrom(model.evidence or RoleEvidence())
         complete.graph.ParseFromString(model.file.graph)
-    plan = plan_pack(model.tensors, complete)
+    plan = plan_tensors(model.tensors, complete)
     if model.evidence and not options.recipe.preset:
         _keep_roles(plan.manifest, model.evidence)
     file = plan.manifest.file
@@ -89,6 +104,8 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
     file.format = "bundle"
     for field in ("digest", "compressed_manifest", "folder_files", "converted_config_json"):
         file.ClearField(field)
+    if plan.computed or plan.encodings:
+        file.ClearField("source_header")
     if options.recipe.HasField("config_json") and not keeps_tensors(plan.tensor_map):
         try:
             file.converted_config_json = json.dumps(ModelConfig(file.config_json).converted(options.recipe, ""))
@@ -104,7 +121,7 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
 def _keep_roles(manifest: Manifest, evidence: RoleEvidence) -> None:
     """A tensor that stays in the layout of an earlier preset keeps the role that explains it, for the next preset."""
     for entry in manifest.tensors if evidence.origins else ():
-        if not (entry.role or entry.steps or entry.HasField("transform")):
+        if entry.parts and not (entry.role or entry.steps or entry.HasField("transform")):
             origin = evidence.origins.get(manifest.sources[sources_of(entry)[0]].name)
             if origin and origin.role:
                 entry.role, entry.groups, entry.reason = origin.role, origin.groups, "as in its source"

@@ -10,9 +10,8 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from restride.arrays.trees import known_layers
-from restride.formats.source import Source
+from restride.formats.source import Source, labels_of
 from restride.manifest import marks
-from restride.tensors import layout
 from restride.tensors.tensor import Tensor
 from restride.v1.evidence_pb2 import RoleEvidence, TensorOrigin
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
@@ -55,15 +54,14 @@ def remembered_marks(tensors: Mapping[str, Any]) -> dict[str, str]:
 
 
 def remembered_labels(tensors: Iterable[tuple[str, Any]]) -> dict[str, dict[str, Any]]:
-    """The `layout` and `sizes` that a file of these tensors would state, by name, unless they have a label."""
+    """The layout and the format that a file of these tensors would state, by name, unless they have a label."""
     labels = {}
     for name, tensor in tensors if _REMEMBERED else ():
         array = tensor.array if isinstance(tensor, Tensor) and not tensor.layout else tensor
         entry = known.entry if (known := _REMEMBERED.get(id(array))) else None
         # A tensor can be given another shape in place.
-        if entry and entry.layout and tuple(getattr(array, "shape", ())) == tuple(entry.shape):
-            sizes = dict(entry.sizes) if layout.parse(entry.layout).has_blocks else {}
-            labels[name] = {"layout": entry.layout, "sizes": sizes}
+        if entry and (entry.layout or entry.format) and tuple(getattr(array, "shape", ())) == tuple(entry.shape):
+            labels[name] = labels_of(entry)
     return labels
 
 

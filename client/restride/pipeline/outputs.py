@@ -9,14 +9,17 @@ from pathlib import Path
 from restride import arguments
 from restride.errors import InputError, sanitize, warn
 from restride.formats.folder.format import check_replaceable as check_folder
+from restride.formats.folder.quantization import with_quantization
 from restride.formats.source import MAX_FILE_BYTES, Contents
 from restride.formats.table import FOLDER, FORMATS, PYTORCH, SAFETENSORS, Format
 from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
+from restride.manifest.entries import unencoded
 from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.mapping.interfaces import Conversion
 from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
+from restride.recipes.arithmetic import check_unties_head
 from restride.recipes.config import ModelConfig, cast_dtype
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
@@ -66,6 +69,8 @@ class OutputPath:
                     "whose [require] it does not meet, or it is a wrapper, such as PEFT's, around the config's own "
                     "model. Give that model, or pass a config that fits, with config= or --config.",
                 )
+            check_unties_head(config or {}, unencoded(manifest))
+            config = with_quantization(config, manifest)
             contents = Contents(config, companions, _file_stem(recipe, file.file_stem, config), self.max_file_bytes)
             file.left_out.extend(file.left_behind)
         file.ClearField("left_behind")

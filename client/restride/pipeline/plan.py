@@ -10,14 +10,15 @@ from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
-from restride.pipeline.describe import describe, plan_model
+from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import CheckedOptions
 from restride.pipeline.reverse import plan_backwards
 from restride.pipeline.sinks import Into
-from restride.pipeline.targets import check_fits, open_target
+from restride.pipeline.targets import check_like, open_target, tensors_of, with_copies
 from restride.reasons import Reason
+from restride.recipes.rules import dequantizes, quantizes
 from restride.remote.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest, PackOptions
 
@@ -69,20 +70,28 @@ def plan_conversion(
             )
         sources = [open_source(session, shard, key=given.key) for shard in shards]
         model = open_model(into.given if options.like is None and into else options.like, None, prefer_unprepared=False)
+        if into:
+            sources, model = [into.guarded(shard) for shard in sources], into.guarded(model, at_once=False)
         with error_context(options.recipe_title):
             conversion, manifest = plan_backwards(sources, model, message, into.dtypes if into else {})
     else:
-        sources = [model := open_model(given.source, given.key, prefer_unprepared=True)]
+        model = open_model(given.source, given.key, prefer_unprepared=True)
         if into:
             into.describe(message)
-        evidence = evidence_of(model) if message.recipe.preset or model.manifest else None
+            model = into.guarded(model)
+        sources = [model]
+        evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
         with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
-            tensor_map, manifest, warnings = plan_model(describe(model, evidence), message)
-        for warning in warnings:
+            plan = plan_model(describe(model, evidence), message)
+        for warning in plan.warnings:
             warn(warning)
-        conversion = model.conversion(tensor_map)
+        manifest, conversion = plan.manifest, plan.conversion(model.conversion(plan.moves).open)
+        note_sources(manifest, model)
         if options.like is not None:
-            check_fits(manifest, open_target(session, options.like), "the result", "`like`")
+            lacking = check_like(manifest, open_target(session, options.like), "the result")
+            if lacking and not into:
+                copied = tensors_of(session, options.like, lacking)
+                conversion = with_copies(manifest, conversion, copied, message.max_bucket_bytes)
     if into:
         into.check_fits(manifest, "the result")
     return PlannedConversion(conversion, manifest, model, sources)
@@ -101,6 +110,13 @@ def _noting_conversion(model: Source) -> Iterator[None]:
 
 
 def _check_reversible(options: PackOptions, like: Any, into: Into | None) -> None:
+    for key, is_used, advice in (
+        ("quantize", quantizes(options), "Run prepare with dequantize first, and then the recipe without quantize"),
+        ("dequantize", dequantizes(options), "Run the recipe without it, and then prepare with quantize"),
+        ("fold", any(rule.fold for rule in options.recipe.rules), "Run the recipe without it, on a folded original"),
+    ):
+        if is_used:
+            raise InputError(Reason.NOT_REVERSIBLE, f"reverse cannot undo {key}. {advice}.")
     if like is None and into is None:
         raise InputError(
             Reason.INVALID_ARGUMENT,

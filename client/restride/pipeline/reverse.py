@@ -5,30 +5,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from restride.errors import InputError, error_context, sanitize, warn
 from restride.formats.source import Source, StoredTensor
+from restride.manifest.entries import stored_ties
 from restride.manifest.write import Plan
 from restride.mapping.boxes import Boxes, are_same
-from restride.mapping.interfaces import Conversion
+from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.invert import invert_with_originals
-from restride.mapping.tensor_map import Output, TensorMap, keeps_tensors, with_dtype
+from restride.mapping.tensor_map import Input, Output, TensorMap, keeps_tensors, with_dtype
 from restride.pipeline.describe import Description, describe, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.heads import with_tied_head
 from restride.pipeline.shards import check_belong_together
-from restride.pipeline.targets import TargetTensor, check_same, target_of
+from restride.pipeline.targets import COPIED, TargetTensor, check_same, target_of
 from restride.reasons import Reason
 from restride.recipes.casting import check_not_quantized
 from restride.recipes.config import stating_dtype
-from restride.recipes.matching import matched_names
+from restride.recipes.matching import matched_names, matching_any
 from restride.recipes.quantized.layers import quantized_layers
 from restride.recipes.rules import KEEP_DTYPE
 from restride.tensors import casts, layout
-from restride.tensors.dtypes import DType
+from restride.tensors.dtypes import DType, finfo
 from restride.tensors.spec import spec_of
-from restride.tensors.ties import ties_of
-from restride.v1.pack_pb2 import Manifest, PackOptions
+from restride.tensors.ties import Ties, ties_of
+from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackOptions
 from restride.v1.recipe_pb2 import Recipe
+from restride.values.arithmetic import FLOAT32, Computed, computed_reader
 
 _NAMED_SOURCES = 3
 
@@ -45,22 +49,29 @@ def plan_backwards(
     original = describe(like, evidence_of(like) if options.recipe.preset else None)
     outputs: list[Output] = []
     given: list[tuple[int, StoredTensor]] = []
+    undone: dict[int, Computed] = {}
     for rank, shard in enumerate(shards):
-        forwards, manifest, warnings = _plan_forwards(original, options, rank, len(shards))
+        _, manifest, warnings, forwards, *_ = _plan_forwards(original, options, rank, len(shards))
         for warning in warnings if rank == 0 else ():
             warn(warning)
         with error_context(shard.title or (f"shard {rank}" if len(shards) > 1 else "the source")):
-            pairs = _paired(forwards, _without_extras(shard, forwards, options.recipe), len(shards))
-            _check_made_by(shard, forwards, [entry.layout for entry in manifest.tensors])
-        for output, tensor in pairs:
+            pairs = _paired(
+                forwards, stored_ties(manifest), _without_extras(shard, forwards, options.recipe), len(shards)
+            )
+            _check_made_by(shard, forwards, manifest)
+        for (output, tensor), entry in zip(pairs, manifest.tensors, strict=True):
             if error := shard.without_data.get(tensor.name):
                 raise error
+            if entry.HasField("arithmetic"):
+                undone[len(given)] = _undoing(entry, len(given))
             name = f"{output.name} of rank {rank}" if len(shards) > 1 else output.name
             outputs.append(with_dtype(output, tensor.dtype)._replace(name=name))
             given.append((rank, tensor))
-    inverse = invert_with_originals(TensorMap(forwards.inputs, outputs, forwards.overflow), _cut_off(original, options))
+    made = TensorMap(forwards.inputs, outputs, forwards.overflow)
+    inverse = invert_with_originals(made, _cut_off(original, options), undone)
     inputs = list(inverse.inputs)
-    for index, tied_to in enumerate(ties_of((rank, tensor.tied_to or tensor.name) for rank, tensor in given)):
+    keys = (at if at in undone else (rank, tensor.tied_to or tensor.name) for at, (rank, tensor) in enumerate(given))
+    for index, tied_to in enumerate(ties_of(keys)):
         if tied_to != index:
             inputs[index] = inputs[index]._replace(tied_to=tied_to)
     results = _following_ties(forwards, inverse.outputs, len(given))
@@ -70,7 +81,28 @@ def plan_backwards(
     _check_can_run(inverse, len(given), like)
     _check_not_quantized(inverse, original)
     stored = [*(tensor for _, tensor in given), *like.tensors]
-    return Conversion(inverse, lambda index: stored[index].open()), _manifest(inverse, like, given, options)
+
+    def open_input(index: int) -> Reader:
+        if index in undone:
+            return computed_reader(undone[index], inputs, lambda at: stored[at].open())
+        return stored[index].open()
+
+    computed = [_as_undone(source, undone[at]) if at in undone else source for at, source in enumerate(inputs)]
+    return Conversion(inverse._replace(inputs=computed), open_input), _manifest(inverse, like, given, options)
+
+
+def _undoing(entry: ManifestEntry, index: int) -> Computed:
+    if not np.float32(entry.arithmetic.scale):
+        raise InputError(Reason.NOT_REVERSIBLE, f"{sanitize(entry.name)}: a scale of 0 cannot be undone.")
+    return Computed(index, entry.arithmetic.scale, entry.arithmetic.shift, is_undone=True)
+
+
+def _as_undone(source: Input, undone: Computed) -> Input:
+    """Its values were rounded after the arithmetic, so they agree with their replicas only that closely."""
+    floats = finfo(source.spec.dtype)
+    share = 2 * float(max(floats.eps, np.finfo(np.float32).eps))
+    error = share, (share * abs(undone.shift) + float(floats.smallest_subnormal)) / abs(undone.scale)
+    return source._replace(spec=source.spec.as_dtype(FLOAT32), error=error)
 
 
 def _plan_forwards(original: Description, options: PackOptions, rank: int, world: int) -> Plan:
@@ -91,7 +123,7 @@ def _cut_off(original: Description, options: PackOptions) -> dict[int, Boxes]:
     for rule in plain.recipe.rules:
         rule.ClearField("order")
     with suppress(InputError):
-        forwards = plan_model(original, plain).tensor_map
+        forwards = plan_model(original, plain).moves
         parts = (part for result in invert_with_originals(forwards).outputs for part in result.parts)
         count = len(forwards.outputs)
         return {source - count: boxes for source, boxes in parts if isinstance(source, int) and source >= count}
@@ -140,27 +172,29 @@ def _manifest(
 
 
 def _without_extras(source: Source, forwards: TensorMap, recipe: Recipe) -> Source:
-    """Leaves out what a target saves beside its weights, if a `drop` rule matches it and the original has no such name.
+    """Leaves out what a target saves beside its weights, if `drop` or `from_like` matches it and the original lacks it.
 
     A name that the original has stays, and is refused: its trained values would silently give way to the old ones.
     """
     known = {original.name for original in forwards.inputs} | {output.name for output in forwards.outputs}
-    extras = matched_names(recipe, "drop", [tensor.name for tensor in source.tensors if tensor.name not in known])
-    if extras:
+    unknown = [tensor.name for tensor in source.tensors if tensor.name not in known]
+    of_target = matching_any(recipe.from_like, unknown)
+    if extras := matched_names(recipe, "drop", unknown) - of_target:
         warn(f"the recipe drops {_listed(sorted(extras))} from the source, and like has no such tensor.")
-    return replace(source, tensors=[tensor for tensor in source.tensors if tensor.name not in extras])
+    left_out = extras | of_target
+    return replace(source, tensors=[tensor for tensor in source.tensors if tensor.name not in left_out])
 
 
-def _paired(forwards: TensorMap, source: Source, world: int) -> list[tuple[Output, StoredTensor]]:
+def _paired(forwards: TensorMap, ties: Ties, source: Source, world: int) -> list[tuple[Output, StoredTensor]]:
     """Each of the recipe's outputs with the tensor that stands for it. Of outputs that are tied, one is enough."""
-    outputs, ties, tensors = forwards.outputs, forwards.ties(), {each.name: each for each in source.tensors}
+    outputs, tensors = forwards.outputs, {each.name: each for each in source.tensors}
     expected = {}
     for output, tied_to in zip(outputs, ties, strict=True):
         dtype, found = output.spec.dtype, tensors.get(output.name)
         is_castable = found and casts.is_float(dtype) and casts.is_float(found.dtype)
         expected[output.name] = TargetTensor(output.spec.shape, tied_to, None if is_castable else dtype)
     reference = f"one of the {world} shards that the recipe makes" if world > 1 else "what the recipe makes"
-    check_same(target_of(source, with_dtypes=True), expected, "it", f"{reference} of like")
+    check_same(target_of(source), expected, "it", f"{reference} of like")
     present = {tied_to: tensors[each.name] for each, tied_to in zip(outputs, ties, strict=True) if each.name in tensors}
     return [(each, tensors.get(each.name, present[tied_to])) for each, tied_to in zip(outputs, ties, strict=True)]
 
@@ -213,7 +247,7 @@ def _cast(output: Output, dtype: DType | None) -> Output:
 def _origin(result: Output, given: Sequence[tuple[int, StoredTensor]]) -> str:
     names = list(dict.fromkeys(given[source][1].name for source in result.sources if source < len(given)))
     if not names:
-        return "copied from like"
+        return COPIED
     words = f"the recipe backwards, from {_listed(names)}"
     return f"{words} and from like" if max(result.sources) >= len(given) else words
 
@@ -222,16 +256,22 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join([*map(sanitize, names[:_NAMED_SOURCES]), *(["..."] if len(names) > _NAMED_SOURCES else [])])
 
 
-def _check_made_by(source: Source, forwards: TensorMap, layouts: Sequence[str]) -> None:
-    """Refuses to invert `forwards`, whose outputs have these layouts, on a file that was made in another way."""
-    if source.made_by is None:
+def _check_made_by(source: Source, forwards: TensorMap, planned: Manifest) -> None:
+    """Refuses to invert `forwards`, whose manifest is `planned`, on a file that was made in another way."""
+    if source.made_by is None or source.manifest is None:
         return
     # A file that was converted twice records only the second step. One that was merely saved or cast records nothing.
-    own, other = ({(name, spec.shape) for name, spec, *_ in side.inputs} for side in (source.made_by, forwards))
-    is_recorded = (own <= other or other <= own) and not keeps_tensors(source.made_by)
-    for name in (
-        _made_otherwise(source.made_by, forwards) if is_recorded else _in_other_layouts(source, forwards, layouts)
-    ):
+    own, other = ({(one.name, *one.tensor.shape) for one in side.sources} for side in (source.manifest, planned))
+    arithmetic = {entry.name: entry.arithmetic for entry in source.manifest.tensors}
+    has_arithmetic = any(entry.HasField("arithmetic") for entry in source.manifest.tensors)
+    if (own <= other or other <= own) and (has_arithmetic or not keeps_tensors(source.made_by)):
+        names = [
+            entry.name for entry in planned.tensors if arithmetic.get(entry.name, entry.arithmetic) != entry.arithmetic
+        ]
+        names += _made_otherwise(source.made_by, forwards)
+    else:
+        names = _in_other_layouts(source, forwards, [entry.layout for entry in planned.tensors])
+    for name in names:
         raise InputError(
             Reason.TARGET_MISMATCH,
             f"its manifest says that {sanitize(name)} was made by another recipe than this one, so reverse would "

@@ -1,17 +1,18 @@
 """The one loop from readers, through an engine, to a sink.
 
 Outputs are cut into slabs, and small ones are gathered into batches, so memory stays bounded however large a tensor is.
+A slab of a weight that is quantized is encoded as soon as it is made, into a range of each of its tensors.
 Threads make the next batches while the caller's thread hands the finished ones to the sink, in order.
 """
 
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -20,12 +21,13 @@ from restride.cancellation import Cancellation
 from restride.io import memory_map
 from restride.mapping.boxes import Box
 from restride.mapping.checks import check_inputs
-from restride.mapping.interfaces import Conversion, Engine, Reader, Sink, Window
+from restride.mapping.interfaces import Conversion, EncodeCall, Encoding, Engine, Reader, Sink, Window
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap, restrict, slabs
 from restride.mapping.windows import ArrayReader, gather, windows
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import TensorSpec
 from restride.tensors.views import as_bytes
+from restride.values.encoding import bands, encode_calls, encoded_bytes
 
 _BATCH_BYTES, _BATCH_PARTS = 8 << 20, 1024
 # A slab of a transposition reads a little of every row, so thin ones would waste most of each cache line.
@@ -65,6 +67,13 @@ class _Slab(NamedTuple):
     offset_bytes: int
     output: Output
     """Restricted to the slab's elements."""
+    encoding: Encoding | None = None
+    """If it has one, `output` and `offset_bytes` are of its weight."""
+
+    @property
+    def result_bytes(self) -> int:
+        size_bytes = self.output.spec.size_bytes
+        return encoded_bytes(self.encoding, size_bytes) if self.encoding else size_bytes
 
 
 class Runner:
@@ -89,7 +98,7 @@ class Runner:
             self._has_checked_inputs = True
 
     def fill(self, conversion: Conversion, sink: Sink) -> None:
-        tensor_map, _, arrays = conversion
+        tensor_map, _, arrays, _ = conversion
         if arrays is not None and len(arrays) <= _AT_ONCE_TENSORS and self.engine and self.engine.is_local:
             # From memory to memory, nothing needs bounding, and one batch saves microseconds on every tensor.
             outputs = [tensor_map.outputs[position] for position in sink.order]
@@ -147,24 +156,32 @@ class Runner:
     ) -> Iterator[tuple[int, Callable[[], list[Chunk]]]]:
         tensor_map, open_input = conversion.tensor_map, _reading_ahead(conversion, order)
         held: dict[int, _Once] = {}
-        for batch in _batches(tensor_map, order, self.engine.call_bytes if self.engine else sys.maxsize):
+        wanted = set(order) if conversion.encodings else set()
+        for batch in _batches(conversion, order, self.engine.call_bytes if self.engine else sys.maxsize):
             # Opening may check a digest or inflate, so a reader is kept for as long as each next batch needs it.
             needed = {tensor_map.untied(source) for slab in batch for source in slab.output.sources}
             held = {index: held.get(index) or _Once(partial(open_input, index)) for index in needed}
-            size_bytes = sum(slab.output.spec.size_bytes for slab in batch)
-            yield size_bytes, partial(self._make, tensor_map, batch, partial(_held, tensor_map, held), buffer, stop)
+            make = partial(self._make, tensor_map, batch, partial(_held, tensor_map, held), buffer, wanted, stop)
+            yield sum(slab.result_bytes for slab in batch), make
 
     def _make(
-        self, tensor_map: TensorMap, batch: Sequence[_Slab], reader_of: _ReaderOf, buffer: _Buffer, stop: Cancellation
+        self,
+        tensor_map: TensorMap,
+        batch: Sequence[_Slab],
+        reader_of: _ReaderOf,
+        buffer: _Buffer,
+        wanted: Container[int],
+        stop: Cancellation,
     ) -> list[Chunk]:
-        """Each slab goes to its sink's buffer, or else into chunks."""
-        engine, buffers = self.engine, [buffer(at, offset, output.spec.size_bytes) for at, offset, output in batch]
+        """Each slab goes to its sink's buffer, or else into chunks. Of an encoding's outputs, only `wanted` do."""
+        engine = self.engine
+        buffers = [None if coded else buffer(at, offset, own.spec.size_bytes) for at, offset, own, coded in batch]
         is_local = engine is not None and engine.is_local
         changed = [
             at
             for at, (slab, own) in enumerate(zip(batch, buffers, strict=True))
-            if (is_local and (own is not None or not _is_contiguous(slab.output, reader_of)))
-            or not _keeps_order(tensor_map, slab.output)
+            if not _keeps_order(tensor_map, slab.output)
+            or (is_local and _gains_from_engine(slab.output, reader_of, has_buffer=own is not None))
         ]
         made: dict[int, Array] = {}
         if changed:
@@ -172,14 +189,24 @@ class Runner:
             restricted, sources = _restricted(tensor_map, [batch[at].output for at in changed], reader_of)
             results = engine.apply(restricted, sources, [buffers[at] for at in changed], stop)
             made = dict(zip(changed, results, strict=True))
-        chunks = []
-        for at, ((position, offset_bytes, output), own) in enumerate(zip(batch, buffers, strict=True)):
+        chunks, calls = list[Chunk](), list[EncodeCall]()
+        for at, ((position, offset_bytes, output, encoding), own) in enumerate(zip(batch, buffers, strict=True)):
+            if encoding:
+                runs = [made[at]] if at in made else _copied(output, reader_of, None)
+                values = runs[0] if len(runs) == 1 else np.concatenate(runs)
+                for call, unplaced in encode_calls(encoding, offset_bytes, values, buffer, wanted):
+                    calls.append(call)
+                    chunks += starmap(Chunk, unplaced)
+                continue
             for data in [made[at]] if at in made else _copied(output, reader_of, own):
                 if own is None:
                     chunks.append(
                         Chunk(position, offset_bytes, data.copy() if self._copies and at not in made else data)
                     )
                     offset_bytes += len(data)
+        if calls:
+            assert engine is not None
+            engine.encode(calls, stop)
         return chunks
 
 
@@ -189,12 +216,23 @@ def _emptying(items: list[Item]) -> Iterator[Item]:
         yield items.pop(0)
 
 
-def _batches(tensor_map: TensorMap, order: Iterable[int], call_bytes: int) -> Iterator[list[_Slab]]:
-    """Neighbouring outputs together, or one slab of a large output. With its inputs, each fits in `call_bytes`."""
-    batch, opened = list[_Slab](), set[int]()
-    batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
+def _work(conversion: Conversion, order: Iterable[int]) -> Iterator[_Slab]:
+    """What the map must make, each whole."""
+    done = set[int]()
     for position in order:
-        output = tensor_map.outputs[position]
+        if (encoding := conversion.encodings.get(position)) is None:
+            yield _Slab(position, 0, conversion.tensor_map.outputs[position])
+        elif position not in done:
+            done.update(encoding.outputs)
+            yield _Slab(position, 0, encoding.weight, encoding)
+
+
+def _batches(conversion: Conversion, order: Iterable[int], call_bytes: int) -> Iterator[list[_Slab]]:
+    """Neighbouring outputs together, or one slab of a large output. With its inputs, each fits in `call_bytes`."""
+    tensor_map, batch, opened = conversion.tensor_map, list[_Slab](), set[int]()
+    batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
+    for work in _work(conversion, order):
+        position, _, output, encoding = work
         length, size_bytes, width_bytes = output.spec.length, output.spec.size_bytes, output.spec.dtype.width_bytes
         if not length:
             continue
@@ -211,7 +249,7 @@ def _batches(tensor_map: TensorMap, order: Iterable[int], call_bytes: int) -> It
             batch, opened = [], set()
             batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
         if size_bytes <= _BATCH_BYTES and cost_bytes <= call_bytes:
-            batch.append(_Slab(position, 0, output))
+            batch.append(work)
             batch_bytes, batch_cost_bytes = batch_bytes + size_bytes, batch_cost_bytes + cost_bytes
             parts += len(output.parts)
             opened_bytes += sum(spec.size_bytes for source, spec in specs.items() if source not in opened)
@@ -219,8 +257,9 @@ def _batches(tensor_map: TensorMap, order: Iterable[int], call_bytes: int) -> It
             continue
         slab_bytes = min(max(size_bytes // _SLABS, _BATCH_BYTES), _LARGEST_SLAB_BYTES)
         most_elements = min(slab_bytes // width_bytes, call_bytes // element_cost_bytes)
-        for elements in slabs(output.spec.addressable().shape, most_elements):
-            yield [_Slab(position, elements.start * width_bytes, restrict(output, elements))]
+        shape = output.spec.addressable().shape
+        for elements in bands(encoding, most_elements) if encoding else slabs(shape, most_elements):
+            yield [_Slab(position, elements.start * width_bytes, restrict(output, elements), encoding)]
     if batch:
         yield batch
 
@@ -233,6 +272,12 @@ def _keeps_order(tensor_map: TensorMap, output: Output) -> bool:
         and all(box.is_run for box in boxes)
         for source, boxes in output.parts
     )
+
+
+def _gains_from_engine(output: Output, reader_of: _ReaderOf, *, has_buffer: bool) -> bool:
+    """Of an output that keeps its order. A reader that computes its values writes them into the buffer itself."""
+    is_in_memory = has_buffer and any(isinstance(reader_of(source), ArrayReader) for source in output.sources)
+    return is_in_memory or not _is_contiguous(output, reader_of)
 
 
 def _is_contiguous(output: Output, reader_of: _ReaderOf) -> bool:
@@ -286,8 +331,8 @@ def _restricted(
 def _reading_ahead(conversion: Conversion, order: Iterable[int]) -> Callable[[int], Reader]:
     """Of a large input that the outputs take only a part of, just that part is read from the disk."""
     tensor_map, taken = conversion.tensor_map, dict[int, list[Box]]()
-    for position in order:
-        for source, boxes in tensor_map.outputs[position].parts:
+    for work in _work(conversion, order):
+        for source, boxes in work.output.parts:
             if isinstance(source, int) and tensor_map.inputs[source].spec.size_bytes >= _READAHEAD_BYTES:
                 taken.setdefault(tensor_map.untied(source), []).extend(boxes)
 

@@ -37,7 +37,7 @@ def mark_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> No
     """
     if not manifest.shard.world:
         return
-    inputs, digest = conversion.tensor_map.inputs, xxhash.xxh3_64()
+    inputs, digest = conversion.tensor_map.inputs[: len(manifest.sources)], xxhash.xxh3_64()
     divided = matched_names(recipe, "shard", [source.name for source in inputs])
     for index, source in enumerate(inputs):
         if source.name in divided:

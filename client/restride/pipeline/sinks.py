@@ -1,7 +1,9 @@
 """The sinks in memory: new arrays, the caller's own tensors, and the buckets of a pack."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,8 @@ from restride.arrays import gate, operands
 from restride.arrays.pytorch import StagedTensor, is_on_device, is_torch
 from restride.arrays.trees import flattened, is_module
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
-from restride.io.aliases import aliases, is_mapped, written_files
+from restride.formats.source import Source, StoredTensor
+from restride.io.aliases import FileMapping, aliases, is_mapped, written_files
 from restride.io.watching import watched_files
 from restride.mapping import windows
 from restride.mapping.interfaces import Conversion, Reader
@@ -76,7 +79,8 @@ def deliver(runner: Runner, conversion: Conversion, destinations: Mapping[int, S
     outputs, ordered = list(conversion.tensor_map.outputs), dict(destinations)
     for index, tensors in destinations.items() if runner.engine else ():
         first = tensors[0]
-        if isinstance(first, np.ndarray) and not first.flags.c_contiguous and len(tensors) == 1 and _has_windows(first):
+        is_lone = len(tensors) == 1 and index not in conversion.encodings
+        if is_lone and isinstance(first, np.ndarray) and not first.flags.c_contiguous and _has_windows(first):
             outputs[index], permuted = windows.in_memory_order(outputs[index], first)
             ordered[index] = [permuted]
     runner.fill(conversion._replace(tensor_map=conversion.tensor_map._replace(outputs=outputs)), MemorySink(ordered))
@@ -101,19 +105,6 @@ def apart_from(
         extents = [*extents, *aliases(extents, written_files(extents))]
     is_near = nearness(extents)
     return [np.array(array) if is_near(_extent(array)) else array for array in sources]
-
-
-def _with_snapshots(conversion: Conversion, is_near: Callable[[Extent], bool]) -> Conversion:
-    """Opens each input, so that one with no data is refused now, and copies those that lie where a destination does."""
-    tensor_map, open_input, _ = conversion
-    snapshots = dict[int, Reader]()
-    for index in {tensor_map.untied(source) for output in tensor_map.outputs for source in output.sources}:
-        reader = open_input(index)
-        if isinstance(reader, ArrayReader) and is_near(_extent(reader.array)):
-            snapshots[index] = ArrayReader(np.array(reader.array))
-        elif isinstance(reader, StagedTensor) and is_near(_extent(reader)):
-            snapshots[index] = reader.snapshot()
-    return Conversion(tensor_map, lambda index: snapshots[index] if index in snapshots else open_input(index))
 
 
 class Into:
@@ -162,7 +153,7 @@ class Into:
         options.dtypes.update({name: dtype.code for name, dtype in self.dtypes.items()})
 
     def check_fits(self, manifest: Manifest, title: str) -> None:
-        check_fits(manifest, self.target, title, f"`{self._subject}`", is_written=True)
+        check_fits(manifest, self.target, title, f"`{self._subject}`")
         self.check_scales((entry.name, entry) for entry in manifest.tensors)
 
     def check_scales(self, results: Iterable[tuple[str, ManifestEntry | Tensor]]) -> None:
@@ -191,25 +182,54 @@ class Into:
     def apart_from(self, sources: Sequence[Array]) -> list[Array]:
         return apart_from(self._untied.values(), sources, self._extents)
 
-    def guarded(self, conversion: Conversion, *, is_in_memory: bool) -> Conversion:
-        """The same conversion, once it is known that writing its results cannot change its inputs."""
+    @cached_property
+    def _mappings(self) -> list[FileMapping]:
         is_view = (isinstance(own, np.ndarray) and own.base is not None for own in self._untied.values())
-        mappings = written_files(self._extents) if any(is_view) else []
+        return written_files(self._extents) if any(is_view) else []
+
+    def guarded(self, source: Source, *, at_once: bool = True) -> Source:
+        """The same model, with a copy of each tensor that lies where a destination does.
+
+        The copy is made when the tensor is first opened, which must be before the first write: so by default, now.
+        """
+        if not source.given:
+            return source
+        is_near, snapshots = nearness([*self._extents, *aliases(self._extents, self._mappings)]), dict[str, Reader]()
+
+        def opened(tensor: StoredTensor) -> Reader:
+            key = tensor.tied_to or tensor.name
+            reader = snapshots.get(key) or tensor.open()
+            if isinstance(reader, ArrayReader) and is_near(_extent(reader.array)):
+                reader = snapshots[key] = ArrayReader(np.array(reader.array))
+            elif isinstance(reader, StagedTensor) and is_near(_extent(reader)):
+                reader = snapshots[key] = reader.snapshot()
+            return reader
+
+        without_data = dict(source.without_data)
+        for tensor in source.tensors if at_once else ():
+            try:
+                opened(tensor)
+            except InputError as error:  # A job that needs it is refused before its first write.
+                without_data.setdefault(tensor.name, error)
+        tensors = [tensor._replace(open=partial(opened, tensor)) for tensor in source.tensors]
+        return replace(source, tensors=tensors, without_data=without_data)
+
+    def check_mappings(self) -> None:
+        """Refuses destinations that map a file which is being read, or each other."""
         for path, status in watched_files().items():
-            if any(mapping.is_of(status) for mapping in mappings):
+            if any(mapping.is_of(status) for mapping in self._mappings):
                 raise InputError(
                     Reason.OUTPUT_IS_SOURCE,
                     f"{self._subject} is a writable mapping of {sanitize(path)}, which is being read. Write into "
                     "other tensors, or load the source into memory first.",
                 )
-        others = list(aliases(self._extents, mappings))
+        others = list(aliases(self._extents, self._mappings))
         if others and any(map(nearness(self._extents), others)):
             raise InputError(
                 Reason.DESTINATION_OVERLAPS,
                 f"two tensors of {self._subject} map the same bytes of a file, so one would overwrite the other. Give "
                 "each its own memory.",
             )
-        return _with_snapshots(conversion, nearness([*self._extents, *others])) if is_in_memory else conversion
 
     def write(self, runner: Runner, conversion: Conversion, order: Iterable[int], ties: Ties | None = None) -> None:
         """Of the outputs that go to one tensor, it writes the first in `order`. Tied outputs are made only once."""

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,16 +10,27 @@ from restride import arguments
 from restride.arrays.gate import tie_key
 from restride.arrays.trees import flattened, is_tree, wrapped_names
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.source import Source
+from restride.formats.source import Source, StoredTensor
+from restride.manifest.entries import FORMAT_VERSION, stored_ties, unencoded
+from restride.manifest.placement import place
 from restride.manifest.read import read_manifest
+from restride.manifest.write import entry_fields
+from restride.mapping.interfaces import Conversion
+from restride.mapping.tensor_map import Input, Output, check_names, whole
+from restride.pipeline.memory import memory_source
 from restride.pipeline.open import open_source
 from restride.reasons import Reason
+from restride.recipes.matching import matching_any
 from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
+from restride.tensors.spec import checked_spec
 from restride.tensors.tensor import Tensor
 from restride.v1.pack_pb2 import Manifest
+from restride.values.ggml import value_shape
+from restride.values.table import is_gguf_type
 
+COPIED = "copied from like"
 _LISTED = 20
 _NAMES_TO_COMPARE = 10_000
 
@@ -36,7 +47,8 @@ Target = Mapping[str, TargetTensor]
 
 def open_target(session: Session, like: Any) -> Target:
     if not is_tree(like):
-        return target_of(open_source(session, like))
+        tensors = open_source(session, like).tensors
+        return {own.name: TargetTensor(_shape(own.format, own.shape), own.tied_to or own.name) for own in tensors}
     target = {}
     for name, value in flattened("like", like).items():
         with error_context(name):
@@ -52,29 +64,89 @@ def with_wrapped_names(target: dict[str, TargetTensor], tree: Any) -> dict[str, 
     return {key: target[name] for key, name in wrapped_names(tree).items() if name in target} | target
 
 
-def target_of(source: Source, *, with_dtypes: bool = False) -> Target:
-    return {
-        tensor.name: TargetTensor(tensor.shape, tensor.tied_to or tensor.name, tensor.dtype if with_dtypes else None)
-        for tensor in source.tensors
+def target_of(source: Source) -> Target:
+    return {own.name: TargetTensor(own.shape, own.tied_to or own.name, own.dtype) for own in source.tensors}
+
+
+def check_like(manifest: Manifest, like: Target, subject: str) -> set[str]:
+    """Compares the result before it is encoded. Gives the names that `from_like` takes from the target."""
+    found = {
+        entry.name: TargetTensor(_shape(entry.format, entry.shape[:]), entry.name) for entry in unencoded(manifest)
     }
+    lacking = _from_like(manifest, like, found)
+    check_same(found, {name: like[name] for name in like if name not in lacking}, subject, "`like`")
+    return lacking
 
 
-def check_fits(manifest: Manifest, target: Target, subject: str, reference: str, *, is_written: bool = False) -> None:
-    """Refuses a result that has not exactly the target's names and shapes. Of its tied names, one is enough.
+def check_fits(manifest: Manifest, target: Target, subject: str, reference: str) -> None:
+    """Refuses a result that has not exactly the names and shapes of the tensors that it is written into.
 
-    A target that `is_written` needs only one of the result's tied names too, since it then loses nothing.
+    Of either side's tied names, one is enough.
     """
-    keys: Sequence[Hashable] = [entry.name for entry in manifest.tensors]
-    if is_written and any(name not in target for name in keys):
+    entries = manifest.tensors
+    keys: Sequence[Hashable] = [entry.name for entry in entries]
+    if any(name not in target for name in keys):
         # Only the name that the target has was cast to its dtype, so the manifest may not call the two tied.
         made_by = read_manifest(manifest).tensor_map
         uncast = (output._replace(spec=output.spec.as_dtype(dtypes.UINT8)) for output in made_by.outputs)
-        keys = [made_by.tie_key(output) if output.sources else output.name for output in uncast]
+        keys = [
+            (made_by.tie_key(output), entry.arithmetic.SerializeToString()) if output.sources else output.name
+            for output, entry in zip(uncast, entries, strict=True)
+        ]
     found = {
         entry.name: TargetTensor(tuple(entry.shape[:]), key, dtypes.of_message(entry))
-        for entry, key in zip(manifest.tensors, keys, strict=True)
+        for entry, key in zip(entries, keys, strict=True)
     }
-    check_same(found, target, subject, reference)
+    lacking = _from_like(manifest, target, found)
+    check_same(found, {name: target[name] for name in target if name not in lacking}, subject, reference)
+
+
+def _from_like(manifest: Manifest, target: Target, found: Target) -> set[str]:
+    """A name that is tied to one of the result's needs no values of its own."""
+    if not manifest.from_like:
+        return set()
+    covered = {target[name].tie_key for name in found if name in target}
+    return matching_any(manifest.from_like, [name for name in target if target[name].tie_key not in covered])
+
+
+def _shape(format: str, shape: Sequence[int]) -> tuple[int, ...]:
+    """GGUF's blocks count as the values that they hold."""
+    return value_shape(format, tuple(shape)) if is_gguf_type(format) else tuple(shape)
+
+
+def tensors_of(session: Session, like: Any, names: Container[str]) -> list[StoredTensor]:
+    """Those of `like` that are copied. Its others need only shapes."""
+    if is_tree(like):
+        source = memory_source({name: value for name, value in flattened("like", like).items() if name in names})
+    else:
+        source = open_source(session, like)
+    for name, error in source.without_data.items():
+        if name in names:
+            raise error
+    return [tensor._replace(tied_to=None) for tensor in source.tensors if tensor.name in names]
+
+
+def with_copies(
+    manifest: Manifest, conversion: Conversion, copied: Sequence[StoredTensor], max_bucket_bytes: int
+) -> Conversion:
+    """Adds tensors of `like` to a conversion and to its manifest."""
+    tensor_map, count = conversion.tensor_map, len(conversion.tensor_map.inputs)
+    inputs = [Input(tensor.name, checked_spec(tensor.dtype, tensor.shape)) for tensor in copied]
+    outputs = [Output(name, spec, whole(index, spec)) for index, (name, spec, *_) in enumerate(inputs, count)]
+    ties = [*stored_ties(manifest), *range(len(tensor_map.outputs), len(tensor_map.outputs) + len(outputs))]
+    tensor_map = tensor_map._replace(inputs=[*tensor_map.inputs, *inputs], outputs=[*tensor_map.outputs, *outputs])
+    check_names([output.name for output in tensor_map.outputs])
+    for output, tensor in zip(outputs, copied, strict=True):
+        manifest.tensors.add(
+            **entry_fields(output), format=tensor.format, quantization=tensor.quantization, reason=COPIED
+        )
+    manifest.format_version = FORMAT_VERSION
+    manifest.ClearField("buckets")
+    place(manifest, tensor_map.outputs, ties, max_bucket_bytes)
+    return conversion._replace(
+        tensor_map=tensor_map,
+        open=lambda index: copied[index - count].open() if index >= count else conversion.open(index),
+    )
 
 
 def check_same(found: Target, expected: Target, subject: str, reference: str) -> None:

@@ -22,6 +22,7 @@ from restride.tensors.device import checked, from_message
 from restride.tensors.layout import Axis, Layout, LayoutChange, check_rank, letters_in, logical_sizes, shape_of
 from restride.tensors.spec import Shape, TensorSpec, packed_data, spec_of
 from restride.v1.tensor_pb2 import NamedTensor, Quantization, Tensor
+from restride.values.arithmetic import Arithmetic
 
 # No layout can spell these letters. They stand for a first axis, and for all the axes that no layout names.
 _FIRST, _REST = Axis("#"), Axis("_")
@@ -41,6 +42,13 @@ class Explanation(NamedTuple):
     role: str = ""
     groups: int = 0
     reason: str = ""
+    arithmetic: Arithmetic | None = None
+    format: str = ""
+    """The quantized format whose codes it holds."""
+    quantize: str = ""
+    """The format that it is to be encoded in."""
+    left_alone: str = ""
+    """Why a model-wide `quantize` did not take it."""
 
 
 class Arrangement(NamedTuple):

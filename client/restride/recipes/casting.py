@@ -7,7 +7,7 @@ from restride.errors import InputError
 from restride.mapping.tensor_map import Input, Output
 from restride.reasons import Reason
 from restride.recipes.quantized.layers import QuantizedLayer
-from restride.recipes.rules import KEEP_DTYPE
+from restride.recipes.rules import KEEP_DTYPE, quantizes
 from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import PackOptions
@@ -25,7 +25,13 @@ class Casting:
         self._model_wide = None if name in ("", KEEP_DTYPE) else dtypes.from_name(name)
         if self._model_wide:
             casts.check_target(self._model_wide)
-        self._destinations = dict(options.dtypes)
+            if not casts.is_wide_float(self._model_wide):
+                raise InputError(
+                    Reason.UNSUPPORTED_CAST,
+                    f"a cast of the whole model to {name} has no scales, and would round its norms too. For FP8 "
+                    'weights, use quantize, such as "fp8-block". To cast some tensors, give dtype in their rule.',
+                )
+        self._destinations = {} if quantizes(options) else dict(options.dtypes)
         self.overflow = casts.checked_overflow(options.overflow or options.recipe.overflow)
         self.is_needed = bool(
             self._model_wide or self._destinations or any(rule.dtype for rule in options.recipe.rules)
@@ -83,5 +89,5 @@ def check_not_quantized(
         raise InputError(
             Reason.UNSUPPORTED_CAST,
             f"it holds quantized values, and a cast from {own.name} to {target.name} would not apply their scales. "
-            "Dequantize the model first, or keep this tensor's dtype.",
+            "Add dequantize, or keep this tensor's dtype.",
         )

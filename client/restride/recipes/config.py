@@ -19,6 +19,8 @@ from restride.v1.recipe_pb2 import Recipe
 _OPERATOR = re.compile(r"([*/])")
 _INTEGER = re.compile(r"[0-9]{1,19}")
 _DECIMAL = re.compile(r"[0-9]{1,19}(\.[0-9]{1,19})?(e-?[0-9]{1,2})?")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_ROOT = re.compile(r"sqrt\( ?(\S+) ?\)")
 _CONDITIONAL = re.compile(r"when\.([^.]+)\.(.+)")
 _REFERENCE = re.compile(r"\{([^{}]+)\}")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -41,12 +43,13 @@ def parse_config_json(text: str) -> dict[str, Any]:
 
 
 def cast_dtype(manifest: Manifest) -> str:
-    """The dtype that most of a model's float elements were cast to. Empty if most were not cast."""
+    """The dtype that most of a model's float elements were cast or decoded to. Empty if most were not."""
     elements: Counter[str] = Counter()
-    for entry in manifest.tensors:
-        first = next((part.source for part in entry.parts if part.HasField("source")), None)
-        if first is not None and casts.is_wide_float(own := dtypes.of_message(manifest.sources[first].tensor)):
-            elements["" if entry.dtype == own.code else dtypes.of_message(entry).name] += math.prod(entry.shape)
+    for entry in (*manifest.tensors, *(encoding.weight for encoding in manifest.encodings)):
+        first = next((manifest.sources[part.source] for part in entry.parts if part.HasField("source")), None)
+        if first is not None and casts.is_wide_float(own := dtypes.of_message(first.tensor)):
+            is_kept = entry.dtype == own.code and not first.decoded_from
+            elements["" if is_kept else dtypes.of_message(entry).name] += math.prod(entry.shape)
     return max(elements, key=elements.__getitem__, default="")
 
 
@@ -77,6 +80,28 @@ class ModelConfig:
                     return self._evaluated(_terms(expression))
                 unset.append(missing[0])
             raise self._unknown(unset)
+
+    def number(self, subject: str, expression: str) -> float:
+        """The value of numbers, keys and sqrt(key) that are joined by * and /, such as "1 / sqrt(head_dim)"."""
+        with error_context(subject):
+            terms, result = _terms(expression), 1.0
+            for operator, term in zip(["*", *terms[1::2]], terms[::2], strict=True):
+                key = root[1] if (root := _ROOT.fullmatch(term)) else term
+                value = float(key) if _NUMBER.fullmatch(key) else self._value(key)
+                if value in (None, _MISSING):
+                    raise self._unknown([key])
+                try:
+                    factor = math.sqrt(value) if root else value if type(value) in (int, float) else math.nan
+                    result = result * factor if operator == "*" else result / factor
+                except (ArithmeticError, TypeError, ValueError):
+                    result = math.nan
+                if not abs(result) <= casts.largest_value("float32"):
+                    raise InputError(
+                        Reason.INVALID_RECIPE,
+                        f"'{sanitize(expression)}' gives no number that float32 holds, since {sanitize(key)} is "
+                        f"{_shown(value)}.",
+                    )
+        return result
 
     def _unmet(self, recipe: Recipe) -> list[str]:
         """In words, each of the recipe's requirements that this config does not meet."""

@@ -2,15 +2,17 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
+from restride.mapping.tensor_map import Input
 from restride.reasons import Reason
 from restride.recipes.parse import SETTINGS, misplaced
 from restride.recipes.patterns import PATTERN_TRIES, Captures, NameIndex, Pattern, as_glob, filled
 from restride.recipes.rules import CheckedRule, checked_rules, invalid
+from restride.tensors import casts
 from restride.v1.recipe_pb2 import Recipe
 
 _NAMES_TO_COMPARE = 2000
@@ -23,6 +25,8 @@ class Group(NamedTuple):
     members: tuple[tuple[int, ...], ...]
     """Their positions: for each part of a join, each tensor of its stack."""
     captures: Captures
+    magnitudes: Mapping[int, int] = {}
+    """For a fold, whose members are the directions: the position of each one's g."""
 
 
 class Matches(NamedTuple):
@@ -72,6 +76,28 @@ def _positions(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[s
     return {position for position, _ in _matching(rule, text, index, names)}
 
 
+def folded(group: Group, inputs: Sequence[Input]) -> Group:
+    """The group of a fold, with each pair as one member. The patterns may come in either order: g is the smaller."""
+    magnitudes = {}
+    for pair in zip(*group.members, strict=True):
+        length, direction = sorted(pair, key=lambda position: inputs[position].spec.elements)
+        small, shape = inputs[length].spec.shape, inputs[direction].spec.shape
+        fits = len(small) == len(shape) and all(own in (1, size) for own, size in zip(small, shape, strict=True))
+        if not shape or (small and not fits) or not casts.is_wide_float(inputs[length].spec.dtype):
+            raise InputError(
+                Reason.SHAPE_MISMATCH,
+                f"{group.rule.title}: {sanitize(inputs[length].name)} {small} cannot be the magnitudes of "
+                f"{sanitize(inputs[direction].name)} {shape}. Expected floats, with each axis of the same length or 1.",
+            )
+        magnitudes[direction] = length
+    return group._replace(members=(tuple(magnitudes),), magnitudes=magnitudes)
+
+
+def matching_any(patterns: Iterable[str], names: Sequence[str]) -> set[str]:
+    index = NameIndex(names)
+    return {names[position] for pattern in patterns for position in index.matching(as_glob(pattern))}
+
+
 def matched_names(recipe: Recipe, key: str, names: Sequence[str]) -> set[str]:
     """Those that any rule with this key matches, such as "drop", whatever the rules before it do."""
     index, rules = NameIndex(names), [rule for rule in checked_rules(recipe) if getattr(rule.message, key)]
@@ -81,7 +107,7 @@ def matched_names(recipe: Recipe, key: str, names: Sequence[str]) -> set[str]:
 
 def _matching(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[str]) -> Iterator[tuple[int, Captures]]:
     glob = as_glob(text)
-    if glob == text and not (rule.message.join or any("*" in name for name in rule.renames)):
+    if glob == text and not (rule.message.matches or any("*" in name for name in rule.renames)):
         yield from ((position, Captures()) for position in index.matching(glob))
         return
     pattern = Pattern(text, digits=rule.message.stack)
@@ -94,7 +120,7 @@ def _matching(rule: CheckedRule, text: str, index: NameIndex, names: Sequence[st
 
 def _groups(rule: CheckedRule, found: Sequence[dict[int, Captures]], names: Sequence[str]) -> Iterator[Group]:
     stack = rule.message.stack
-    if not stack and not rule.message.join:
+    if not stack and not rule.message.matches:
         yield from (Group(rule, ((position,),), captures) for position, captures in found[0].items())
         return
     gathered: dict[object, tuple[Captures, list[dict[int, int]]]] = {}
@@ -121,7 +147,8 @@ def _missing(
 ) -> InputError:
     stack = rule.message.stack
     name = filled(pattern, captures._replace(placeholders={**captures.placeholders, stack: str(number)}))
-    need = f"A stack counts {{{stack}}} from 0 with no gaps." if stack else "A join needs all its parts."
+    kind = "fold" if rule.message.fold else "join"
+    need = f"A stack counts {{{stack}}} from 0 with no gaps." if stack else f"A {kind} needs all its parts."
     if not stack and name not in names:
         need += _nearest(name, names)
     return InputError(

@@ -231,7 +231,7 @@ def _size(key: str, value: object) -> Size:
 def _factor(key: str, value: object) -> str:
     if isinstance(value, str):
         return _text(key, value)
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < 1e38:
+    if isinstance(value, bool) or not isinstance(value, Real) or not -1e38 < float(value) < 1e38:
         raise _invalid(key, value, 'a number that float32 holds, or text such as "sqrt(hidden_size)"')
     return repr(float(value))
 

@@ -14,17 +14,19 @@ from restride import limits
 from restride.errors import InputError, error_context, prefixed, sanitize
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap, bounded, check_names, with_dtype
 from restride.reasons import Reason
+from restride.recipes.arithmetic import check_keeps_head, with_arithmetic
 from restride.recipes.arranging import Arrangement, Explanation, arrange, stated_sizes, unlike
 from restride.recipes.casting import SPARED, Casting
 from restride.recipes.config import ModelConfig
 from restride.recipes.layouts import LayoutDecision, StatedRole, decide_layouts
-from restride.recipes.matching import Group, Renamer, match_rules
+from restride.recipes.matching import Group, Renamer, folded, match_rules
 from restride.recipes.patterns import filled
 from restride.recipes.presets import load_preset
+from restride.recipes.quantized.choosing import with_encodings, with_format
 from restride.recipes.quantized.companions import Made, check_companions, check_cuts, check_outer_scales
 from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
 from restride.recipes.roles import Role
-from restride.recipes.rules import CheckedRule, checked_rules, invalid, stated_groups, steps_of
+from restride.recipes.rules import CheckedRule, checked_rules, invalid, quantizes, stated_groups, steps_of
 from restride.recipes.steps import Steps, changing_layout, check_total
 from restride.tensors.layout import logical_sizes
 from restride.tensors.spec import spec_of
@@ -79,7 +81,7 @@ class _Planner:
         self._casting = Casting(options, self._inputs, lambda: self._layers)
         self._renamer = Renamer(options.recipe.names)
         self._config = ModelConfig(options.config_json)
-        self._decisions = decide(tensors, options, self._config)
+        self._decisions = decide(tensors, self._inputs, options, self._config)
         self._shard = _checked_shard(options, self._decisions.work)
         self._made: list[Made] = []
         self._steps: dict[str, Steps] = {}
@@ -96,6 +98,12 @@ class _Planner:
         if self._options.recipe.rules:
             check_companions(self._inputs, self._made, self._layers)
             check_outer_scales(self._tensors, self._made, self._layers)
+            check_keeps_head(self._made, self._inputs, self._config)
+        if any(named.tensor.format for named in self._tensors):
+            self._made = [with_format(made, self._tensors) for made in self._made]
+        if quantizes(self._options):
+            self._made = with_encodings(self._made, self._tensors, self._options, self._config)
+            outputs = [made.output for made in self._made]
         inputs = [
             source._replace(checks=padding) if (padding := self._padding.get(index)) else source
             for index, source in enumerate(self._inputs)
@@ -149,7 +157,7 @@ class _Planner:
         return self._finished(output, self._inputs[position].name, [position], None, explanation)
 
     def _by_rule(self, group: Group) -> Iterator[Made]:
-        rule, members, _ = group
+        rule, members, _, magnitudes = group
         steps, positions = self._steps_of(rule), [position for stack in members for position in stack]
         if rule.source or steps.unstack:
             decided, arrangement = LayoutDecision(), self._arranged(steps, rule.title, members)
@@ -164,7 +172,10 @@ class _Planner:
         reason = decided.reason if is_cited else "; ".join(filter(None, [rule.title, decided.reason]))
         for number, (output, explanation) in enumerate(zip(arrangement.outputs, arrangement.explanations, strict=True)):
             explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
-            yield self._finished(output, self._name(group, number), positions, rule, explanation)
+            made = self._finished(output, self._name(group, number), positions, rule, explanation)
+            if rule.message.scale or rule.message.shift or magnitudes:
+                made = with_arithmetic(made, magnitudes, self._config, self._inputs, self._layers)
+            yield made
 
     def _common_decision(self, positions: Sequence[int], rule_title: str) -> LayoutDecision:
         first, *others = (self._decisions.layouts[position, rule_title] for position in positions)
@@ -195,7 +206,7 @@ class _Planner:
 
     def _name(self, group: Group, number: int) -> str:
         """Of the result with this number, before `[names]`."""
-        rule, members, captures = group
+        rule, members, captures, _ = group
         original = self._inputs[members[0][0]].name
         if not rule.renames:
             return original
@@ -266,13 +277,16 @@ class Decisions(NamedTuple):
     """For each use whose layout is left to the preset."""
 
 
-def decide(tensors: Sequence[NamedTensor], options: PackOptions, config: ModelConfig) -> Decisions:
+def decide(
+    tensors: Sequence[NamedTensor], inputs: Sequence[Input], options: PackOptions, config: ModelConfig
+) -> Decisions:
     recipe = options.recipe
     if recipe.preset:
         load_preset(recipe.preset)  # A misspelled preset is reported before any rule.
     groups, unmatched = match_rules(checked_rules(recipe), [named.name for named in tensors])
+    groups = [folded(group, inputs) if group.rule.message.fold else group for group in groups]
     uses: dict[Use, StatedRole | None] = {}
-    for rule, members, _ in groups:
+    for rule, members, *_ in groups:
         if not (rule.source or rule.message.drop or rule.message.unstack):
             uses.update(dict.fromkeys(((position, rule.title) for position in members[0]), _stated(rule, config)))
     uses.update(dict.fromkeys((position, "") for position in unmatched))

@@ -15,9 +15,12 @@ from restride.recipes.steps import Steps
 from restride.recipes.undecided import UNCHOSEN
 from restride.tensors import casts, dtypes, layout
 from restride.tensors.layout import Layout
+from restride.v1.pack_pb2 import PackOptions
 from restride.v1.recipe_pb2 import Recipe, Rule
+from restride.values import table
 
 KEEP_DTYPE = "keep"
+_WEIGHT_NORM = "weight_norm"
 _ROLES = [role.value for role in Role]
 
 
@@ -43,6 +46,22 @@ def checked_rules(recipe: Recipe) -> list[CheckedRule]:
         with error_context(title):
             rules.append(_checked(rule, sanitize(title), patterns, recipe.preset))
     return rules
+
+
+def model_wide_format(options: PackOptions) -> table.QuantizedFormat | None:
+    name = options.quantize or options.recipe.quantize
+    return None if name in ("", table.NONE) else table.format_named(name)
+
+
+def quantizes(options: PackOptions) -> bool:
+    return bool(model_wide_format(options)) or any(
+        rule.quantize not in ("", table.NONE) for rule in options.recipe.rules
+    )
+
+
+def dequantizes(options: PackOptions) -> bool:
+    """Whether that was asked for. A conversion that quantizes also decodes its source."""
+    return options.dequantize if options.HasField("dequantize") else options.recipe.dequantize
 
 
 def stated_sizes(rule: Rule, config: ModelConfig) -> dict[str, int]:
@@ -96,6 +115,8 @@ def _checked(rule: Rule, title: str, patterns: tuple[str, ...], preset: str) -> 
     counter = _counter(rule, patterns, renames)
     if rule.dtype not in ("", KEEP_DTYPE):
         casts.check_target(dtypes.from_name(rule.dtype))
+    if rule.quantize not in ("", table.NONE):
+        table.format_named(rule.quantize)
     if rule.role:
         _check_role(rule, preset)
     if not change.source_layout:
@@ -137,8 +158,12 @@ def _check_keys(rule: Rule) -> None:
 
 
 def _check_lists(rule: Rule, patterns: tuple[str, ...], renames: tuple[str, ...]) -> None:
+    if rule.fold and rule.fold != _WEIGHT_NORM:
+        raise invalid(f'fold is {sanitize(rule.fold)}, but the only one is "{_WEIGHT_NORM}".')
+    if rule.fold and (rule.join or len(rule.matches) != 2):
+        raise invalid('fold takes two patterns and no join, such as match = ["*.weight_g", "*.weight_v"].')
     for key, is_list, step, is_step in (
-        ("match", rule.matches, "join", rule.join),
+        ("match", rule.matches and not rule.fold, "join", rule.join),
         ("rename", rule.renames, "split", rule.split),
     ):
         if is_list and not is_step:
@@ -148,7 +173,7 @@ def _check_lists(rule: Rule, patterns: tuple[str, ...], renames: tuple[str, ...]
             )
         if is_step and not is_list:
             raise invalid(f"{step} needs a list in {key}, with one item for each part.")
-    if not renames and (rule.join or rule.stack or rule.unstack):
+    if not renames and (rule.join or rule.stack or rule.unstack or rule.fold):
         raise invalid("it makes new tensors, so it needs rename.")
     if rule.split and rule.parts and len(rule.parts) != len(renames):
         raise invalid(f"parts has {len(rule.parts)} sizes, but rename has {len(renames)} names.")

@@ -9,7 +9,7 @@ import numpy as np
 from restride.errors import InputError, error_context, prefixed
 from restride.manifest import write
 from restride.manifest.entries import read_parts, read_regions
-from restride.manifest.read import StoredMap, read_manifest, with_ties_of
+from restride.manifest.read import StoredMap, read_pack, with_ties_of
 from restride.mapping.checks import check_inputs
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
@@ -114,7 +114,7 @@ def _bounded(copies: Iterable[Copy], tensor_count: int, spare_copies: int) -> Co
 
 
 def plan_pack(request: messages.PlanPackRequest) -> Job[messages.PlanPackResponse]:
-    _, manifest, warnings = write.plan_pack(list(request.tensors), request.options)
+    _, manifest, warnings, *_ = write.plan_pack(list(request.tensors), request.options)
     return Job(messages.PlanPackResponse(manifest=manifest, warnings=warnings))
 
 
@@ -125,7 +125,7 @@ def pack(request: messages.PackRequest) -> Job[messages.PackResponse]:
         manifest, stored = _stored(request.manifest)
         tensor_map, ties = with_ties_of(inputs_of(tensors), stored), stored.ties
     else:
-        tensor_map, manifest, warnings = write.plan_pack(tensors, request.options)
+        tensor_map, manifest, warnings, *_ = write.plan_pack(tensors, request.options)
         ties = tensor_map.ties()
     sources: list[StridedView] = []
     for index, (named, source) in enumerate(zip(tensors, tensor_map.inputs, strict=True)):
@@ -168,7 +168,7 @@ def _stored(given: messages.Manifest) -> tuple[messages.Manifest, StoredMap]:
     """Reading upgrades a manifest in place, and a request may be shared between calls."""
     manifest = messages.Manifest()
     manifest.CopyFrom(given)
-    return manifest, read_manifest(manifest)
+    return manifest, read_pack(manifest)
 
 
 def _bucket_tensor(bucket: messages.Bucket) -> Tensor:

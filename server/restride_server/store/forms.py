@@ -22,7 +22,6 @@ from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.manifest.text import BLANK_DIGEST
 from restride.manifest.write import Plan
-from restride.mapping.interfaces import Conversion
 from restride.pipeline.describe import Description, original_of, plan_model
 from restride.pipeline.run import Runner
 from restride.pipeline.shards import FINGERPRINT_KEY, mark_shard
@@ -120,7 +119,7 @@ class Forms:
 
     def planned_header(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> FetchHeader:
         """For a dry run."""
-        _, manifest, warnings = self._plan(version, self._published(session, version, planner), options, planner)
+        _, manifest, warnings, *_ = self._plan(version, self._published(session, version, planner), options, planner)
         return FetchHeader(version=version.number, manifest=manifest, warnings=warnings, recipe=options.recipe)
 
     def stored_manifest(self, version: Version, step: Step, planner: Planner) -> Manifest:
@@ -182,9 +181,9 @@ class Forms:
             published.pages.step = step
             runner = Runner(session.engine(), session.cancellation)
             runner.report_to(lambda *_: step(), size_bytes)
-            mark_shard(manifest, Conversion(plan.tensor_map, published.open_unchecked), recipe)
+            mark_shard(manifest, plan.conversion(published.open_unchecked), recipe)
             marked = bundle.frame(manifest) if manifest.shard.world else frame
-            write_framed(file, manifest, marked, partial(runner.fill, Conversion(plan.tensor_map, published.open)))
+            write_framed(file, manifest, marked, partial(runner.fill, plan.conversion(published.open)))
             self.on_conversion()
             return manifest.file.digest
 

@@ -1,26 +1,30 @@
 """Fetches one form of a version: into memory, or into a file or a folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Unpack
+
+import numpy as np
 
 from restride import arguments
 from restride.api.load import bundle_tensors
 from restride.api.store.form import Form, fetch_request, open_form
-from restride.arrays.frameworks import check_framework
+from restride.arrays.frameworks import check_framework, to_framework
 from restride.errors import error_context
 from restride.formats.folder.companions import check_copies_fit, is_main
-from restride.formats.source import within_memory
+from restride.formats.source import StoredTensor, within_memory
 from restride.pipeline.evidence import remember
 from restride.pipeline.open import ConfigArgument, config_json
 from restride.pipeline.options import Options, checked_options
 from restride.pipeline.outputs import output_of
 from restride.pipeline.run import Progress, Runner
 from restride.pipeline.sinks import Into
+from restride.pipeline.targets import with_copies
 from restride.remote.protocol.models import check_file_name
 from restride.remote.transport.interface import Session
 from restride.tensors.device import device_of
+from restride.tensors.spec import checked_spec
 from restride.v1.pack_pb2 import Manifest
 
 
@@ -104,9 +108,19 @@ def fetch(
             tensors = _write(runner, form, destinations)
         else:
             tensors = bundle_tensors(form.manifest, form.buckets(runner), framework, device)
+            tensors |= _copies(form.from_like(), framework, device)
     if framework == "jax":
         _register_with_jax()
     return Weights(tensors, form.header.version, form.manifest, name)
+
+
+def _copies(tensors: Sequence[StoredTensor], framework: str, device: Any) -> dict[str, Any]:
+    copies = {}
+    for tensor in tensors:
+        spec = checked_spec(tensor.dtype, tensor.shape).addressable()
+        bits = tensor.open().read(None, np.empty(spec.shape, spec.dtype.carrier))
+        copies[tensor.name] = to_framework(bits, spec.dtype, framework, device)
+    return copies
 
 
 def _write(runner: Runner, form: Form, into: Into) -> dict[str, Any]:
@@ -183,6 +197,9 @@ def pull(
     with open_form(session, request, checked.like) as form:
         manifest = Manifest()
         manifest.CopyFrom(form.manifest)
+        conversion = form.conversion()
+        if copied := form.from_like():
+            conversion = with_copies(manifest, conversion, copied, checked.message.max_bucket_bytes)
         if device is not None:
             manifest.device_option = checked.message.device.SerializeToString()
         with error_context(form.title):
@@ -193,7 +210,7 @@ def pull(
             if dry_run:
                 destination.check_dry_run()
             else:
-                destination.write(Runner(None, session.cancellation), form.conversion(), manifest, contents, progress)
+                destination.write(Runner(None, session.cancellation), conversion, manifest, contents, progress)
     return form.header.version, manifest
 
 

@@ -11,6 +11,7 @@ import xxhash
 from restride import arguments
 from restride.errors import Error, sanitize, warn
 from restride.formats.safetensors import bundle
+from restride.formats.source import StoredTensor
 from restride.io.memory_map import map_copy_on_write
 from restride.manifest.entries import stored_ties
 from restride.manifest.upgrade import upgrade
@@ -19,7 +20,7 @@ from restride.mapping.tensor_map import Input, identity
 from restride.pipeline.options import CheckedOptions
 from restride.pipeline.run import Runner
 from restride.pipeline.sinks import BytesSink
-from restride.pipeline.targets import check_fits, open_target
+from restride.pipeline.targets import check_like, open_target, tensors_of
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_name
 from restride.remote.transport.interface import Fetched, Session
@@ -60,8 +61,8 @@ def open_form(session: Session, request: FetchRequest, like: Any) -> Iterator["F
         for warning in fetched.header.warnings:
             warn(warning)
         form = Form(request.name, fetched)
-        if expected is not None:
-            check_fits(form.manifest, expected, form.title, "`like`")
+        if expected is not None and (lacking := check_like(form.manifest, expected, form.title)):
+            form.from_like = partial(tensors_of, session, like, lacking)
         yield form
 
 
@@ -75,6 +76,8 @@ class Form:
         self._placement = bundle.place(self.manifest)
         self._data_start = self.header.size_bytes - self._placement.data_bytes
         self._alignment_bytes = bundle.file_alignment_bytes(self.manifest)
+        self.from_like: Callable[[], list[StoredTensor]] = list
+        """Gives the tensors of `like` that the recipe copies."""
         self._mapped: Array | None = None
         if fetched.file:
             self._mapped = map_copy_on_write(fetched.file, self._alignment_bytes)[self._data_start :]

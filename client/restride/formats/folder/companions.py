@@ -46,6 +46,7 @@ from restride.recipes.rules import checked_rules
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.v1.recipe_pb2 import Recipe
 from restride.v1.tensor_pb2 import NamedTensor
+from restride.values.table import NONE
 
 _MODULES = "modules.json"
 # These may name other files.
@@ -205,15 +206,16 @@ def _would_change(manifest: Manifest, recipe: Recipe, header: Header | None) -> 
     options = PackOptions(recipe=recipe, config_json=manifest.file.config_json)
     options.evidence.stored_for = stored_for(header.metadata)
     options.recipe.ClearField("dtype")
+    options.recipe.ClearField("quantize")
     for rule in options.recipe.rules:
-        rule.optional = True
+        rule.optional, rule.quantize = True, rule.quantize and NONE
     tensors = [
         NamedTensor(name=name, tensor={"shape": entry.shape, **entry.dtype.fields})
         for name, entry in header.entries.items()
     ]
     try:
         rules = [group.rule.message for group in match_rules(checked_rules(options.recipe), [*header.entries]).groups]
-        if any(rule.drop or (rule.shard and manifest.shard.world) for rule in rules):
+        if any(rule.drop or rule.scale or rule.shift or (rule.shard and manifest.shard.world) for rule in rules):
             return True
         return not keeps_tensors(plan_map(tensors, options).tensor_map)
     except InputError:  # It applies to them, but they are only a part of a join, or their roles are unclear.

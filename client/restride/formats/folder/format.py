@@ -110,13 +110,18 @@ def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> Non
 
 
 def _cut_shards(manifest: Manifest, max_file_bytes: int) -> list[range]:
-    """Runs of tensors, in the manifest's order."""
+    """Runs of tensors, in the manifest's order. Those of one encoded weight stay together."""
     shards, begin, total_bytes = [], 0, 0
-    for index, entry in enumerate(manifest.tensors):
-        if total_bytes and entry.size_bytes and total_bytes + entry.size_bytes > max_file_bytes:
+    sizes_bytes = [entry.size_bytes for entry in manifest.tensors]
+    for encoding in manifest.encodings:
+        for index in encoding.tensors[1:]:
+            sizes_bytes[encoding.tensors[0]] += sizes_bytes[index]
+            sizes_bytes[index] = 0
+    for index, size_bytes in enumerate(sizes_bytes):
+        if total_bytes and size_bytes and total_bytes + size_bytes > max_file_bytes:
             shards.append(range(begin, index))
             begin, total_bytes = index, 0
-        total_bytes += entry.size_bytes
+        total_bytes += size_bytes
     return [*shards, range(begin, len(manifest.tensors))]
 
 

@@ -58,9 +58,9 @@ def write_archive(file: BinaryIO, manifest: Manifest, fill: Fill) -> None:
         for name, content in records.items():
             with _new_member(archive, file, name) as member:
                 member.write(content)
-        storages = untied(stored_ties(manifest))
-        for index in storages:
-            if not manifest.tensors[index].size_bytes:
+        storages = {index: manifest.tensors[index].size_bytes for index in untied(stored_ties(manifest))}
+        for index, size_bytes in storages.items():
+            if not size_bytes:
                 _new_member(archive, file, f"data/{index}").close()
         with closing(_StorageSink(archive, file, storages)) as sink:
             fill(sink)
@@ -81,18 +81,27 @@ def pickled_state_dict(manifest: Manifest) -> bytes:
 
 
 class _StorageSink:
-    def __init__(self, archive: zipfile.ZipFile, file: BinaryIO, order: list[int]) -> None:
-        self._archive, self._file, self.order = archive, file, order
+    """An archive takes one member at a time, so a weight's scales wait until its codes are whole."""
+
+    def __init__(self, archive: zipfile.ZipFile, file: BinaryIO, sizes_bytes: dict[int, int]) -> None:
+        self._archive, self._file, self._sizes_bytes, self.order = archive, file, sizes_bytes, list(sizes_bytes)
         self._member: IO[bytes] | None = None
+        self._waiting: dict[int, list[Array]] = {}
+        self._left_bytes = 0
 
     def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> None:
         return None
 
     def write(self, index: int, offset_bytes: int, data: Array) -> None:
-        if self._member is None or offset_bytes == 0:
-            self.close()
-            self._member = _new_member(self._archive, self._file, f"data/{index}")
-        self._member.write(data.data)
+        self._waiting.setdefault(index, []).append(data)
+        while self._waiting and (chunks := self._waiting[first := next(iter(self._waiting))]):
+            if self._member is None or not self._left_bytes:
+                self.close()
+                self._member = _new_member(self._archive, self._file, f"data/{first}")
+                self._left_bytes = self._sizes_bytes[first]
+            self._left_bytes -= self._member.write(chunks.pop(0).data)
+            if not self._left_bytes:
+                del self._waiting[first]
 
     def close(self) -> None:
         if self._member:

@@ -1,5 +1,6 @@
 """Reads and writes one safetensors file."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,8 @@ from restride.io.atomic import replacing
 from restride.mapping.interfaces import Fill
 from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import Manifest
+
+_MOST_PLACES = 4
 
 Span = tuple[int, int]
 """The offset and the size of a tensor in a file's data, in bytes."""
@@ -88,22 +91,39 @@ def write_verbatim(path: Path, header_text: str, names: Sequence[str], fill: Fil
 
 
 class _DataSink:
-    """Puts each output in its span, with zeros between. Tied outputs may share a span."""
+    """Puts each output in its span. Tied outputs may share a span, and the gaps between spans hold zeros.
+
+    A weight's codes and its scales come in turns and lie far apart, so the file may grow in a few places at once.
+    """
 
     def __init__(self, file: BinaryIO, data_start: int, spans: Mapping[int, Span]) -> None:
-        self._appender, self._data_start, self._spans = Appender(file.fileno(), data_start), data_start, spans
+        self._descriptor, self._data_start, self._spans = file.fileno(), data_start, spans
         indices = {span: index for index, span in spans.items()}
         self.order = [indices[span] for span in sorted(indices)]
         self.digests = {span: xxhash.xxh3_64() for span in indices}
+        filled = [span for span in sorted(indices) if span[1]]
+        self._before = dict(zip(filled[1:], filled, strict=False))
+        self._appenders: dict[Span | None, Appender] = {}
+        """By the span that each wrote to last, the latest last."""
 
     def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> None:
         return None
 
     def write(self, index: int, offset_bytes: int, data: Array) -> None:
         span = self._spans[index]
-        self._appender.pad_to(self._data_start + span[0])
-        self._appender.append(data.data, self.digests[span].update)
+        position, last = self._data_start + span[0] + offset_bytes, span if offset_bytes else self._before.get(span)
+        is_next = last in self._appenders and (last == span or self._appenders[last].position >= self._end(last))
+        appender = self._appenders.pop(last) if is_next else Appender(self._descriptor, position)
+        self._appenders[span] = appender
+        if len(self._appenders) > _MOST_PLACES:
+            self._appenders.pop(next(iter(self._appenders))).flush()
+        appender.pad_to(position)
+        appender.append(data.data, self.digests[span].update)
+
+    def _end(self, span: Span | None) -> int:
+        return self._data_start + sum(span or ())
 
     def finish(self, data_bytes: int) -> None:
-        self._appender.pad_to(self._data_start + data_bytes)
-        self._appender.flush()
+        for appender in self._appenders.values():
+            appender.flush()
+        os.ftruncate(self._descriptor, self._data_start + data_bytes)

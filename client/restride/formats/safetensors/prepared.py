@@ -160,7 +160,8 @@ def checked_map(manifest: Manifest) -> TensorMap:
     if file.HasField("source_header"):
         entries = parse_header(file.source_header.encode()).entries
         listed = {name: (entry.dtype, entry.shape) for name, entry in entries.items()}
-        if listed != {source.name: (source.spec.dtype, source.spec.shape) for source in tensor_map.inputs}:
+        inputs = tensor_map.inputs[: len(manifest.sources)]
+        if listed != {source.name: (source.spec.dtype, source.spec.shape) for source in inputs}:
             raise InputError(
                 Reason.DAMAGED_MANIFEST, "the manifest's tensors are not those of the source's header in it."
             )

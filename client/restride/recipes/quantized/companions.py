@@ -14,7 +14,7 @@ import math
 import os
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ _MOST_LOOKUPS = 1 << 24
 
 _OUTPUT_WORDS = frozenset({"q", "k", "v", "kv", "query", "key", "value", "cache", "prob", "output"})
 """They mark a number that belongs to what a layer computes, as k_scale does to the cached keys."""
+_SCALE_WORDS = frozenset({"scale", "scales", "biases", "absmax", "scb"})
 
 _Integers = NDArray[np.int64]
 
@@ -235,6 +236,8 @@ def check_companions(inputs: Sequence[Input], made: Sequence[Made], layers: Mapp
     for each in made if layers else ():
         for source in layers.keys() & each.output.sources:
             results[source].append(each)
+    for layer in {layers[position] for position in results if layers[position].weight == position}:
+        _check_keeps_scales(layer, inputs, results)
     if not any(each.is_by_rule for own in results.values() for each in own):
         return
     checker = _Checker(inputs, layers, results)
@@ -244,6 +247,20 @@ def check_companions(inputs: Sequence[Input], made: Sequence[Made], layers: Mapp
             if each.output.name not in checked:
                 checked.add(each.output.name)
                 checker.check(each, number)
+
+
+def _check_keeps_scales(layer: QuantizedLayer, inputs: Sequence[Input], kept: Container[int]) -> None:
+    weight = inputs[layer.weight].name
+    for position in layer.companions:
+        name = inputs[position].name
+        words = set(vocabulary.words(name[_common_length(weight, name) :]))
+        is_about_weight = "input" not in words and words.isdisjoint(_OUTPUT_WORDS)
+        if position not in kept and is_about_weight and not words.isdisjoint(_SCALE_WORDS):
+            raise InputError(
+                Reason.QUANTIZED_LAYER_CUT,
+                f"the recipe drops {sanitize(name)} and keeps {sanitize(weight)}, whose codes mean nothing without it. "
+                "For plain weights, use dequantize. For another format, use quantize.",
+            )
 
 
 class _Checker:
@@ -267,7 +284,7 @@ class _Checker:
                 raise _refusal(
                     weight,
                     f"it puts {self._name(sources[0])} together with {self._name(source)}, which is quantized in "
-                    "another way, or not at all. Leave them apart, or dequantize the model first.",
+                    "another way, or not at all. Leave them apart, or add dequantize.",
                 )
         for key in members[0]:
             positions = [each[key] for each in members]
@@ -316,7 +333,7 @@ class _Checker:
             raise self._mismatch(weight, companion, positions, "more than one of its axes fits", "", advice)
         advice = "Give the two tensors like rules"
         if len(positions) > 1 and is_single:
-            advice = "Each part has a value of its own, so join or stack those too, or dequantize the model first"
+            advice = "Each part has a value of its own, so join or stack those too, or add dequantize"
         raise self._mismatch(weight, companion, positions, "the same is not done to", "", advice)
 
     def _companions(self, weight: int) -> dict[str, int]:

@@ -1,0 +1,2 @@
+def measure_error(*a: object) -> None:
+    pass
