@@ -1,0 +1,139 @@
+"""The calls that take or give tensors on a GPU, against torch's own operations. They are skipped without one."""
+
+import numpy as np
+import pytest
+
+import restride
+from tests.refusals import refused
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+TRANSPOSE = {"rule": [{"match": "*.weight", "from": "OI", "to": "IO"}]}
+
+
+def model_on(device, dtype=torch.bfloat16, seed=0):
+    torch.manual_seed(seed)
+    layers = {"up_proj": torch.nn.Linear(2048, 4096), "down_proj": torch.nn.Linear(256, 128)}
+    return torch.nn.ModuleDict(layers).to(device, dtype)
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(*(own.cpu().contiguous().view(torch.uint8) for own in (found[name], tensor))), name
+
+
+def test_a_module_is_read_from_the_gpu(client):
+    state = (model := model_on("cuda")).state_dict()
+    expected = {name: tensor.t().float() for name, tensor in state.items()}
+    assert_same(client.convert(model, recipe=TRANSPOSE, dtype="float32"), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "bfloat16", "float64", "int8", "bool", "complex64"])
+def test_views_of_any_dtype_are_read_and_written(embedded, dtype):
+    whole = (torch.rand(300, 200, device="cuda") * 9).to(getattr(torch, dtype))
+    views = {"turned": whole.t(), "inner": whole[5:, 3::2], "spread": whole[0].expand(4, -1)}
+    assert_same(embedded.convert(views), views)
+    into = {name: torch.empty(view.shape[::-1], dtype=view.dtype, device="cuda").t() for name, view in views.items()}
+    assert_same(embedded.convert(views, into=into), views)
+
+
+def test_a_file_is_cast_into_a_module_on_the_gpu(client, tmp_path):
+    source, target = model_on("cpu", torch.float32), model_on("cuda", seed=1)
+    client.prepare(source, tmp_path / "model.safetensors")
+    client.convert(tmp_path / "model.safetensors", into=target)
+    assert_same(target.state_dict(), source.bfloat16().state_dict())
+
+
+def test_a_tensor_is_transposed_into_itself(embedded):
+    model = {"a.weight": torch.randn(3000, 3000, device="cuda")}
+    expected = {"a.weight": model["a.weight"].t().clone()}
+    assert_same(embedded.convert(model, recipe=TRANSPOSE, into=model), expected)
+
+
+def test_copies_wait_for_the_work_on_the_callers_stream(embedded):
+    source, target = ({"w": torch.zeros(4096, 4096, device="cuda")} for _ in range(2))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(1 << 30)
+        source["w"].fill_(1)
+        target["w"].fill_(7)
+        embedded.convert(source, recipe={"rule": [{"match": "w", "shift": 1}]}, into=target)
+        assert target["w"].unique().tolist() == [2]
+
+
+def test_a_captured_graph_sees_the_weights_that_were_written_in_place(embedded):
+    layer, inputs = model_on("cuda")["down_proj"], torch.ones(1, 256, device="cuda", dtype=torch.bfloat16)
+    with torch.inference_mode():
+        layer(inputs)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = layer(inputs)
+        newer = model_on("cuda", seed=1)["down_proj"]
+        embedded.convert(newer, into=layer)
+        graph.replay()
+        assert torch.equal(outputs, newer(inputs))
+
+
+@pytest.mark.parametrize("options", [{}, {"alignment": 256}])
+def test_a_prepared_file_loads_onto_the_gpu(embedded, options, tmp_path):
+    model = model_on("cuda")
+    embedded.prepare(model, tmp_path / "model.safetensors", **options)
+    loaded = restride.load(tmp_path / "model.safetensors", framework="torch", device="cuda:0")
+    assert all(tensor.is_cuda for tensor in loaded.values())
+    assert_same(loaded, model.state_dict())
+
+
+def test_a_trainer_publishes_from_the_gpu_and_a_worker_fetches_onto_it(tmp_path):
+    trainer, worker = model_on("cuda", torch.float32), model_on("cuda", seed=1)
+    with restride.connect(store=tmp_path) as client:
+        client.publish("policy", trainer, targets={"cuda": {"dtype": "bfloat16"}})
+        fetched = client.fetch("policy", device="cuda:0", framework="torch")
+        client.fetch("policy", into=worker)
+    assert all(tensor.is_cuda for tensor in fetched.values())
+    for result in (fetched, worker.state_dict()):
+        assert_same(result, trainer.bfloat16().state_dict())
+
+
+def test_buckets_on_the_gpu_give_views_and_a_pack_splits_into_it(embedded):
+    state = model_on("cpu").state_dict()
+    pack = embedded.pack(state)
+    assert_same(restride.Pack([bucket.cuda() for bucket in pack.buckets], pack.manifest).views(), state)
+    out = model_on("cuda", seed=1).state_dict()
+    embedded.split(pack, out=out)
+    assert_same(out, state)
+
+
+def test_a_layout_call_refuses_a_tensor_on_the_gpu(embedded):
+    with refused("DEVICE_NOT_CPU"):
+        embedded.convert_layout(torch.ones(1, 2, 3, 4, device="cuda"), "NCHW", "NHWC")
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-row", "int4", "mxfp4", "mlx4", "mlx8", "q8_0", "q4_0"])
+def test_weights_are_encoded_from_the_gpu_and_decoded_onto_it(embedded, format):
+    expected = embedded.convert(model_on("cpu"), quantize=format)
+    into = {name: torch.empty_like(tensor, device="cuda") for name, tensor in expected.items()}
+    assert_same(embedded.convert(model_on("cuda"), quantize=format, into=into), expected)
+    decoded = embedded.convert(into, dequantize=True, dtype="bfloat16", into=model_on("cuda", seed=1))
+    assert_same(decoded, embedded.convert(expected, dequantize=True, dtype="bfloat16"))
+
+
+def test_fp8_rows_are_what_the_tensor_cores_multiply(embedded):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    weight = model_on("cuda")["up_proj"].weight.detach()
+    codes, scales = embedded.convert({"up_proj.weight": weight}, quantize="fp8-row").values()
+    inputs = torch.randn(16, 2048, device="cuda").to(torch.float8_e4m3fn)
+    ones = torch.ones(16, 1, device="cuda")
+    found = torch._scaled_mm(inputs, codes.cuda().t(), ones, scales.cuda().float().t(), out_dtype=torch.bfloat16)
+    expected = inputs.float() @ weight.float().t()
+    assert (found - expected).norm() / expected.norm() < 0.03
+
+
+def test_jax_arrays_are_read_from_the_gpu(embedded, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    result = embedded.convert({"a.weight": jax.device_put(values)}, recipe=TRANSPOSE, framework="jax")
+    np.testing.assert_array_equal(result["a.weight"], values.T)
