@@ -18,6 +18,7 @@ add_library(executor STATIC
   ${NATIVE}/banded.cpp
   ${NATIVE}/bounds.cpp
   ${NATIVE}/caster.cpp
+  ${NATIVE}/codecs.cpp
   ${NATIVE}/machine.cpp
   ${NATIVE}/microkernel.cpp
   ${NATIVE}/nonfinite.cpp
@@ -38,12 +39,14 @@ target_link_libraries(executor PUBLIC Threads::Threads)
 function(add_kernels file path lanes)
   add_library(${file}_${path} OBJECT ${NATIVE}/simd/${file}.cpp)
   target_compile_definitions(${file}_${path} PRIVATE RESTRIDE_PATH=${path} RESTRIDE_LANES=${lanes})
-  # A fused multiply-add would make a scaled cast depend on the processor.
+  # A fused multiply-add would make a scaled cast, or a code, depend on the processor.
   target_compile_options(${file}_${path} PRIVATE ${WARNINGS} -ffp-contract=off ${ARGN})
   target_sources(executor PRIVATE $<TARGET_OBJECTS:${file}_${path}>)
 endfunction()
 
 add_kernels(kernels portable 1)
+# GCC warns of how vectors wider than a register are passed, even to functions that are always inlined.
+add_kernels(codec_kernels portable 1 -Wno-psabi)
 
 # The compiler is asked, because CMake's idea of the processor is wrong when macOS builds for its other one.
 include(CheckCXXSymbolExists)
@@ -55,6 +58,8 @@ if(TARGETS_X86_64)
   set(AVX512 -mavx512f -mavx512bw -mavx512vl "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
   add_kernels(kernels avx2 2 ${AVX2})
   add_kernels(kernels avx512 4 ${AVX512})
+  add_kernels(codec_kernels avx2 2 ${AVX2})
+  add_kernels(codec_kernels avx512 4 ${AVX512})
   add_kernels(line_kernels avx2 2 ${AVX2})
   add_kernels(line_kernels avx512 4 ${AVX512} -mavx512vbmi)
 endif()

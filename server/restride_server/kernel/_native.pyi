@@ -9,6 +9,8 @@ from restride_server.kernel.plan import CopyPlan
 NONTEMPORAL_BYTES: int
 """From this size on, any kind of copy may bypass the cache."""
 
+NOT_FINITE: int
+
 class CancelFlag:
     """Asks the runs that were given it to stop. Any thread may set it."""
 
@@ -59,6 +61,16 @@ class CallCache:
 
     def close(self) -> None:
         """Forgets every call, and remembers none from now on."""
+
+def encode(calls: Sequence[tuple[Any, ...]], cancel: CancelFlag | None = None) -> list[int]:
+    """Runs calls of (encoder, columns of a block, dtype, values, results), or returns early once `cancel` is set.
+
+    If a call does not fit its arrays, this raises ValueError before any byte moves. It returns each call's faults: 0,
+    or bits of which one is `NOT_FINITE` and any other is an overflow. After a fault, the results hold anything.
+    """
+
+def decode(calls: Sequence[tuple[Any, ...]], cancel: CancelFlag | None = None) -> list[int]:
+    """As `encode`, for the fields of `DecodeCall` after its name, with names for its dtypes."""
 
 def kernel_path() -> str:
     """The instruction set in use: `avx512`, `avx2` or `portable`. `RESTRIDE_KERNEL` forces one."""

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from restride.cancellation import Cancellation
 from restride.errors import InputError, sanitize
+from restride.mapping.interfaces import DecodeCall, EncodeCall
 from restride.mapping.tensor_map import TensorMap, count_boxes
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 from restride.tensors.views import byte_extent
 from restride.v1.map_pb2 import ApplyMapResponse
-from restride_server.kernel import Input, Program, View, allocate, thread_count
+from restride_server.kernel import CancelFlag, Input, Program, View, allocate, thread_count
 from restride_server.lowering.relayout import StridedView
+from restride_server.service.codecs import run_decodings, run_encodings
 from restride_server.service.job import Job, cached_job
 from restride_server.service.maps import map_job
 
@@ -56,6 +58,16 @@ class NativeEngine:
         key = tensor_map.overflow, tuple(tensor_map.inputs), tuple(tensor_map.outputs), strides
         cached_job(key, _KEY_BYTES * (len(sources) + len(results)), plan).run_until(sources, results, stop)
         return results
+
+    def encode(self, calls: Sequence[EncodeCall], stop: Cancellation) -> None:
+        flag = CancelFlag()
+        with stop.stopping(flag.set):
+            run_encodings(calls, flag)
+
+    def decode(self, calls: Sequence[DecodeCall], stop: Cancellation) -> None:
+        flag = CancelFlag()
+        with stop.stopping(flag.set):
+            run_decodings(calls, flag)
 
     def too_large(self, size_bytes: int) -> InputError:
         return InputError(

@@ -58,6 +58,13 @@ const LineKernels* line_kernels_beside([[maybe_unused]] const Kernels& kernels) 
   return nullptr;
 }
 
+const CodecKernels& codec_kernels_beside([[maybe_unused]] const Kernels& kernels) {
+#ifdef RESTRIDE_X86_PATHS
+  if (&kernels != &portable_kernels) return &kernels == &avx512_kernels ? avx512_codec_kernels : avx2_codec_kernels;
+#endif
+  return portable_codec_kernels;
+}
+
 NonTemporal choose_nontemporal() {
   const std::string wanted = setting("RESTRIDE_STREAM");
   if (wanted.empty() || wanted == "auto") return NonTemporal::kAuto;
@@ -138,7 +145,11 @@ int own_quota_cpus() { return cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup")
 
 Machine this_machine() {
   const Kernels& kernels = choose_kernels();
-  return {kernels, line_kernels_beside(kernels), choose_nontemporal(), has_slow_nontemporal(),
+  return {kernels,
+          line_kernels_beside(kernels),
+          codec_kernels_beside(kernels),
+          choose_nontemporal(),
+          has_slow_nontemporal(),
           found_once<level_2_bytes>()};
 }
 

@@ -1,6 +1,7 @@
 // What this process may use of the machine. A function here throws std::invalid_argument for a setting that is wrong.
 #pragma once
 
+#include "simd/codec_kernels.h"
 #include "simd/kernels.h"
 #include "simd/line_kernels.h"
 
@@ -20,7 +21,8 @@ enum class NonTemporal { kAuto, kAlways, kNever };
 struct Machine {
   const Kernels& kernels;           // Those that RESTRIDE_KERNEL names, or else the fastest that this CPU runs.
   const LineKernels* line_kernels;  // Null on the portable path.
-  NonTemporal nontemporal;          // RESTRIDE_STREAM.
+  const CodecKernels& codec_kernels;
+  NonTemporal nontemporal;    // RESTRIDE_STREAM.
   bool has_slow_nontemporal;  // One core writes long runs faster with ordinary stores than with non-temporal ones.
   Index level_2_bytes;        // Of one core's second-level cache.
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "call_cache.h"
+#include "codecs.h"
 #include "machine.h"
 #include "program.h"
 
@@ -97,7 +98,7 @@ class PlanReader {
     return factors;
   }
 
-  Origin read_view(nb::handle view, Index Axis::*stride) {
+  Origin read_view(nb::handle view, Index Axis::* stride) {
     const Items fields(view, 3, "each side of a copy is a View");
     const Items strides(fields[2], Index(copy_.axes.size()), "a view needs one stride for each axis");
     for (Index i = 0; i < strides.size(); ++i) copy_.axes[i].*stride = to_index(strides[i]);
@@ -150,6 +151,18 @@ class HeldBuffers {
     return span_of(views_.back());
   }
 
+  // One axis is one row.
+  Matrix hold_matrix(nb::handle object, int flags) {
+    hold(object, flags);
+    const Py_buffer& view = views_.back();
+    const int last = view.ndim - 1;
+    if (last < 0 || last > 1 || (view.len && view.shape[last] > 1 && view.strides[last] != view.itemsize)) {
+      throw std::invalid_argument("a matrix must have rows that each lie in one run");
+    }
+    return {static_cast<Byte*>(view.buf), last ? view.shape[0] : 1, view.shape[last], view.itemsize,
+            last ? view.strides[0] : 0};
+  }
+
   std::vector<Span> hold_all(const Items& objects, int flags) {
     std::vector<Span> spans(objects.size());
     for (Index i = 0; i < objects.size(); ++i) spans[i] = hold(objects[i], flags);
@@ -181,6 +194,43 @@ struct PythonProgram {
   nb::object plan;
   Program program;
 };
+
+std::string name_of(nb::handle name) { return nb::str(name).c_str(); }
+
+void add_encoding(nb::handle call, HeldBuffers& held, CodecBatch& batch) {
+  const Items fields(call, 5, "an encoding has 5 fields"), results(fields[4]);
+  if (results.size() > 3) throw std::invalid_argument("no format has more than three results");
+  batch.add(EncodeCall{name_of(fields[0]), name_of(fields[2]), to_index(fields[1]), held.hold_matrix(fields[3], 0),
+                       held.hold_all(results, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS)});
+}
+
+void add_decoding(nb::handle call, HeldBuffers& held, CodecBatch& batch) {
+  const Items fields(call, 13, "a decoding has 13 fields"), block(fields[5], 2, "a block has rows and columns");
+  const auto optional = [&](nb::handle array) {
+    return array.is_none() ? std::optional<Matrix>() : held.hold_matrix(array, 0);
+  };
+  batch.add(DecodeCall{name_of(fields[0]), name_of(fields[3]), name_of(fields[6]), to_index(fields[1]),
+                       to_index(block[0]), to_index(block[1]), to_index(fields[9]), float(nb::cast<double>(fields[8])),
+                       held.hold_matrix(fields[2], 0), held.hold_matrix(fields[4], PyBUF_WRITABLE), optional(fields[7]),
+                       optional(fields[10]), optional(fields[11]), optional(fields[12])});
+}
+
+template <auto kAdd>
+nb::list run_codecs(nb::handle call_objects, const CancelFlag* cancel) {
+  constexpr Index kMostArrays = 6;
+  const Items calls(call_objects);
+  HeldBuffers held(kMostArrays * calls.size());
+  CodecBatch batch;
+  for (Index i = 0; i < calls.size(); ++i) kAdd(calls[i], held, batch);
+  static const CancelFlag never_set{false};
+  std::optional<nb::gil_scoped_release> released;
+  if (batch.work_bytes() > kKeepsGilBytes) released.emplace();
+  const std::vector<Faults> faults = batch.run(cancel ? *cancel : never_set);
+  released.reset();
+  nb::list found;
+  for (const Faults of_call : faults) found.append(of_call);
+  return found;
+}
 
 std::uintptr_t bytes_to_boundary(nb::handle buffer, std::uintptr_t alignment_bytes) {
   HeldBuffers held(1);
@@ -228,6 +278,10 @@ NB_MODULE(_native, module) {
       .def("run", &PythonProgram::run, "inputs"_a, "outputs"_a, "cancel"_a = nb::none());
 
   define_call_cache(module, [](nb::handle self) -> const Program& { return nb::cast<PythonProgram&>(self).program; });
+
+  module.def("encode", &run_codecs<add_encoding>, "calls"_a, "cancel"_a = nb::none());
+  module.def("decode", &run_codecs<add_decoding>, "calls"_a, "cancel"_a = nb::none());
+  module.attr("NOT_FINITE") = kNotFinite;
 
   module.attr("NONTEMPORAL_BYTES") = kNonTemporalBytes;
   module.def("kernel_path", [] { return this_machine().kernels.name; });

@@ -125,8 +125,8 @@ constexpr std::int32_t finite_limit() {
   }
 }
 
-__attribute__((noinline, cold)) void mend_nonfinite(Floats values, std::int32_t limit, const Byte* from, Byte* to,
-                                                    CastState& state) {
+[[maybe_unused]] __attribute__((noinline, cold)) void mend_nonfinite(Floats values, std::int32_t limit,
+                                                                     const Byte* from, Byte* to, CastState& state) {
   const Index source_bytes = kFormats[state.cast.source].width_bytes;
   const Index target_bytes = kFormats[state.cast.target].width_bytes;
   const SignedWords magnitudes = SignedWords(Words(values) & kMagnitude);

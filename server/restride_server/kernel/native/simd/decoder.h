@@ -1,0 +1,298 @@
+// The decoder: value = (code - zero) * (scale * factor) + bias, in float32, and then one rounding.
+//
+// A chunk of a row takes three steps, so that few loops serve every format:
+//   1. Its scales, zeros and biases become float32, one of each for a span of columns. They bound the values, so that
+//      the values themselves are checked only where they might overflow.
+//   2. Its codes become one byte each: a signed or an unsigned integer, or E4M3, which holds every E2M1.
+//   3. The bytes are scaled, rounded and stored.
+// E2M1 with scales of one byte has only 256 * 16 different values, so a large call looks them up instead of 2 and 3.
+#pragma once
+
+#include "codes.h"
+
+namespace restride {
+namespace {
+
+constexpr Lane::Type kE2M1AsE4M3 = {0,    0x30, 0x38, 0x3c, 0x40, 0x44, 0x48, 0x4c,
+                                    0x80, 0xb0, 0xb8, 0xbc, 0xc0, 0xc4, 0xc8, 0xcc};
+constexpr Index kCodesAheadBytes = 2048;
+
+struct Chunk {
+  alignas(kLineBytes) float scales[kChunkColumns], zeros[kChunkColumns], biases[kChunkColumns];
+  alignas(kLineBytes) Byte bytes[kChunkColumns * sizeof(float)];  // What step 1 gathers, and then the codes.
+};
+
+template <DType kCode>
+RESTRIDE_INLINE void load_codes(const Byte* from, Floats (&codes)[kStepVectors]) {
+  if constexpr (kCode == kFloat8E4M3) {
+    // Shifted into a float16, a code is its value over 256, subnormals included.
+    using Halves = Packed<std::uint16_t, 2 * kStepColumns>::Type;
+#if RESTRIDE_LANES >= 2
+    const auto widened = Halves(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+#else
+    const auto widened = __builtin_convertvector(load_as<Packed<std::int8_t, kStepColumns>::Type>(from), Halves);
+#endif
+    const Halves halves = (widened << 7) & 0xbfff;
+    RESTRIDE_UNROLL
+    for (Index i = 0; i < kStepVectors; ++i) {
+      codes[i] = decode<kFloat16>(reinterpret_cast<const Byte*>(&halves) + 2 * i * kWordCount) * 256;
+    }
+  } else {
+    RESTRIDE_UNROLL
+    for (Index i = 0; i < kStepVectors; ++i) codes[i] = decode<kCode>(from + i * kWordCount);
+  }
+}
+
+RESTRIDE_INLINE Floats load_e8m0(const Byte* from) {
+  return Floats(larger(load_widened<std::uint8_t>(from) << 23, SignedWords{} + (1 << 22)));
+}
+
+// Converts `count` items, and zeros up to the end of a vector. `places` picks them, or else they lie `step_bytes`
+// apart.
+template <Index kBytes, Floats (*kLoad)(const Byte*)>
+void widen(const Byte* from, Index step_bytes, const std::int32_t* places, Index count, Byte* buffer, float* to) {
+  if (places || step_bytes != kBytes) {
+    for (Index i = 0; i < count; ++i)
+      __builtin_memcpy(buffer + i * kBytes, from + (places ? places[i] : i) * step_bytes, kBytes);
+    from = buffer;
+  }
+  Index i = 0;
+  for (; i + kWordCount <= count; i += kWordCount) store_as(to + i, kLoad(from + i * kBytes));
+  if (i == count) return;
+  Byte last[kWordCount * kBytes] = {};
+  __builtin_memcpy(last, from + i * kBytes, (count - i) * kBytes);
+  store_as(to + i, kLoad(last));
+}
+
+struct Widener {
+  Index width_bytes;
+  void (*convert)(const Byte*, Index, const std::int32_t*, Index, Byte*, float*);
+};
+
+template <DType kType>
+constexpr Widener kWidener = {kWidth<kType>, widen<kWidth<kType>, decode<kType>>};
+constexpr Widener kScaleWideners[] = {
+    kWidener<kFloat32>, kWidener<kBFloat16>, kWidener<kFloat16>, kWidener<kFloat8E4M3>, {1, widen<1, load_e8m0>}};
+
+RESTRIDE_INLINE Index gguf_block_bytes(Element element) {
+  return element == Element::kQ8 ? kQ8BlockBytes : element == Element::kQ4 ? kQ4BlockBytes : 0;
+}
+
+// Step 1. kOverflow means only that a value might overflow.
+template <DType kType>
+RESTRIDE_INLINE Faults load_scaling(const Decoding& call, Index row, Index scales_row, Index first, Index count,
+                                    Chunk& chunk) {
+  const auto load = [&](Rows matrix, Widener widener, float* to) RESTRIDE_LAMBDA {
+    if (!matrix.data) return;
+    const Byte* from = matrix.data + scales_row * matrix.step_bytes + (call.places ? 0 : first * widener.width_bytes);
+    widener.convert(from, widener.width_bytes, call.places ? call.places + first : nullptr, count, chunk.bytes, to);
+  };
+  const Index block_bytes = gguf_block_bytes(call.element);
+  if (block_bytes) {
+    const Byte* from = call.codes.data + row * call.codes.step_bytes + first * block_bytes;
+    kWidener<kFloat16>.convert(from, block_bytes, nullptr, count, chunk.bytes, chunk.scales);
+  }
+  load(call.scales, kScaleWideners[int(call.scale_type)], chunk.scales);
+  load(call.biases, kScaleWideners[int(call.scale_type)], chunk.biases);
+  load(call.zeros, kWidener<kInt16>, chunk.zeros);
+
+  const float largest_code = call.element == Element::kE4M3 ? 448 : 1 << call.bits;
+  const bool has_scales = block_bytes || call.scales.data, has_zeros = call.zeros.data, has_biases = call.biases.data;
+  const Floats factor = splat(call.factor), same_zero = splat(call.zero);
+  SignedWords largest_given{}, bound{};
+  for (Index i = 0; i < count; i += kWordCount) {
+    const Floats scale = has_scales ? load_as<Floats>(chunk.scales + i) : splat(1);
+    const Floats zero = has_zeros ? load_as<Floats>(chunk.zeros + i) : same_zero;
+    const Floats bias = has_biases ? load_as<Floats>(chunk.biases + i) : splat(-0.0f);  // Adding -0 changes nothing.
+    store_as(chunk.scales + i, scale * factor), store_as(chunk.zeros + i, zero), store_as(chunk.biases + i, bias);
+    largest_given = larger(largest_given, larger(SignedWords(magnitude(scale)), SignedWords(magnitude(bias))));
+    bound = larger(bound, SignedWords((largest_code + magnitude(zero)) * magnitude(scale * factor) + magnitude(bias)));
+  }
+  return any_beyond(Floats(largest_given)) ? kNotFinite : any_beyond<kType>(Floats(bound)) ? kOverflow : 0;
+}
+
+struct Nibbles {
+  Lane::Type low, high;
+};
+
+RESTRIDE_INLINE Nibbles load_nibbles(const Byte* from) {
+  const Lane::Type bytes = Lane::load(from);
+  return {bytes & 15, Lane::Type(LaneHalves(bytes) >> 4) & 15};
+}
+
+// Step 2. Returns the bytes, which may be read up to the end of a step.
+RESTRIDE_INLINE const Byte* unpack(const Decoding& call, const Byte* from, Index count, Byte* to) {
+  const Index bits = call.bits;
+  if (call.element == Element::kQ8) {
+    for (Index i = 0; i < count; i += kGgufColumns, from += kQ8BlockBytes) copy_exactly<kGgufColumns>(from + 2, to + i);
+  } else if (call.element == Element::kQ4) {
+    for (Index i = 0; i < count; i += kGgufColumns, from += kQ4BlockBytes) {
+      const Nibbles codes = load_nibbles(from + 2);
+      Lane::store(to + i, codes.low), Lane::store(to + i + kLaneBytes, codes.high);
+    }
+  } else if (bits == 8) {
+    if (count % kStepColumns == 0) return from;
+    __builtin_memcpy(to, from, count);
+  } else {
+    Index i = 0;
+    for (; bits == 4 && i + 2 * kLaneBytes <= count; i += 2 * kLaneBytes) {
+      const Nibbles codes = load_nibbles(from + i / 2);
+      Lane::store(to + i, Lane::zip_low<1>(codes.low, codes.high));
+      Lane::store(to + i + kLaneBytes, Lane::zip_high<1>(codes.low, codes.high));
+    }
+    // Eight codes take `bits` bytes. They are moved apart as halves, then as quarters, and then one by one.
+    const std::uint64_t four = (std::uint64_t{1} << 4 * bits) - 1, two = ((1 << 2 * bits) - 1) * 0x100000001;
+    const std::uint64_t one = ((1 << bits) - 1) * 0x1000100010001;
+    for (Index at = i / 8 * bits, end = (count * bits + 7) / 8; i < count; i += 8, at += bits) {
+      std::uint64_t word = 0;
+      if (at + 8 <= end) word = load_as<std::uint64_t>(from + at);
+      for (Index byte = at; at + 8 > end && byte < end; ++byte) word |= std::uint64_t{from[byte]} << 8 * (byte - at);
+      word = (word & four) | (word >> 4 * bits & four) << 32;
+      word = (word & two) | (word >> 2 * bits & two) << 16;
+      store_as(to + i, (word & one) | (word >> bits & one) << 8);
+    }
+  }
+  if (count % kStepColumns) __builtin_memset(to + count, 0, kStepColumns - count % kStepColumns);
+  for (Index i = 0; call.element == Element::kE2M1 && i < count; i += kLaneBytes) {
+    Lane::store(to + i, Lane::shuffle(kE2M1AsE4M3, Lane::load(to + i)));
+  }
+  return to;
+}
+
+RESTRIDE_INLINE bool has_nan(const Byte* e4m3_codes, Index count) {
+  using Bytes = Packed<Byte>::Type;
+  Bytes largest{};
+  for_each_vector<Bytes>(e4m3_codes, count,
+                         [&](Bytes codes) RESTRIDE_LAMBDA { largest = larger(largest, codes | 0x80); });
+  return any_above(SignedWords(largest == 0xff) & 0x01010101, 0);
+}
+
+// kScaled has neither zeros nor biases, and kByColumn has spans of one column.
+enum Arithmetic { kScaled, kAffine, kByColumn };
+
+template <DType kCode, Arithmetic kArithmetic>
+RESTRIDE_INLINE void compute_step(const Byte* codes, const Chunk& chunk, Index column, int span_shift,
+                                  Floats (&values)[kStepVectors]) {
+  load_codes<kCode>(codes + column, values);
+  RESTRIDE_UNROLL
+  for (Index i = 0; i < kStepVectors; ++i) {
+    const auto of = [&](const float* spans) RESTRIDE_LAMBDA {
+      return kArithmetic == kByColumn ? load_as<Floats>(spans + column + i * kWordCount)
+                                      : splat(spans[column >> span_shift]);
+    };
+    values[i] = kArithmetic == kScaled ? values[i] * of(chunk.scales)
+                                       : (values[i] - of(chunk.zeros)) * of(chunk.scales) + of(chunk.biases);
+  }
+}
+
+// Step 3. Returns whether a value overflows, which it looks for only if `may_overflow`. The codes of a later chunk are
+// prefetched from `stored`, where these came from.
+template <DType kCode, Arithmetic kArithmetic, DType kType>
+bool scale_codes(const Decoding& call, const Chunk& chunk, const Byte* codes, Index count, bool may_overflow,
+                 const Byte* stored, Byte* to) {
+  const int span_shift = call.span_shift;
+  const bool is_nontemporal = call.is_nontemporal;
+  const Index stored_bytes = 2 * call.bits + (gguf_block_bytes(call.element) ? 1 : 0);
+  Floats values[kStepVectors];
+  float spilled[kStepColumns];
+  for (Index column = 0; may_overflow && column < count; column += kStepColumns) {
+    compute_step<kCode, kArithmetic>(codes, chunk, column, span_shift, values);
+    store_floats<kFloat32>(reinterpret_cast<Byte*>(spilled), values, false);
+    for (Index i = 0; i < smaller(kStepColumns, count - column); ++i) {
+      if ((load_as<std::uint32_t>(spilled + i) & kMagnitude) > std::uint32_t(finite_limit<kType>())) return true;
+    }
+  }
+  Index column = 0;
+  _Pragma("GCC unroll 2")
+  for (Index ahead = kCodesAheadBytes; column < count / kStepColumns * kStepColumns;
+       column += kStepColumns, ahead += stored_bytes) {
+    prefetch(stored, ahead);
+    compute_step<kCode, kArithmetic>(codes, chunk, column, span_shift, values);
+    store_floats<kType>(to + column * kWidth<kType>, values, is_nontemporal);
+  }
+  if (column < count) {
+    compute_step<kCode, kArithmetic>(codes, chunk, column, span_shift, values);
+    store_floats<kType>(reinterpret_cast<Byte*>(spilled), values, false);
+    __builtin_memcpy(to + column * kWidth<kType>, spilled, (count - column) * kWidth<kType>);
+  }
+  return false;
+}
+
+void fill_tables(const Decoding& call, CodeTables& tables) {
+  Byte bytes[256], results[2 * kStepColumns];
+  float scales[256];
+  for (int i = 0; i < 256; ++i) bytes[i] = i;
+  kScaleWideners[int(call.scale_type)].convert(bytes, 1, nullptr, 256, nullptr, scales);
+  Floats codes[kStepVectors], values[kStepVectors];
+  load_codes<kFloat8E4M3>(reinterpret_cast<const Byte*>(&kE2M1AsE4M3), codes);
+  for (int scale = 0; scale < 256; ++scale) {
+    for (Index i = 0; i < kStepVectors; ++i) values[i] = codes[i] * (scales[scale] * call.factor);
+    (call.dtype == kBFloat16 ? store_floats<kBFloat16> : store_floats<kFloat16>)(results, values, false);
+    for (int i = 0; i < kLaneBytes; ++i)
+      tables.bytes[scale][0][i] = results[2 * i], tables.bytes[scale][1][i] = results[2 * i + 1];
+  }
+}
+
+// Memory is the limit here, so one lane is enough. `count` is a multiple of two lanes.
+RESTRIDE_INLINE void look_up(const Decoding& call, const Byte* from, const Byte* scales, Index count, Byte* to) {
+  const CodeTables& tables = *call.tables;
+  const int span_shift = call.span_shift;
+  const bool is_nontemporal = call.is_nontemporal;
+  const auto step = [&](Lane::Type codes, Index column) RESTRIDE_LAMBDA {
+    const auto& table = tables.bytes[scales[column >> span_shift]];
+    const Lane::Type low = Lane::shuffle(Lane::load(table[0]), codes),
+                     high = Lane::shuffle(Lane::load(table[1]), codes);
+    store_vector(to + 2 * column, Lane::zip_low<1>(low, high), is_nontemporal);
+    store_vector(to + 2 * column + kLaneBytes, Lane::zip_high<1>(low, high), is_nontemporal);
+  };
+  for (Index column = 0; column < count; column += 2 * kLaneBytes) {
+    prefetch(from, column / 2 + kCodesAheadBytes);
+    const Nibbles codes = load_nibbles(from + column / 2);
+    step(Lane::zip_low<1>(codes.low, codes.high), column);
+    step(Lane::zip_high<1>(codes.low, codes.high), column + kLaneBytes);
+  }
+}
+
+template <DType kCode, DType kType>
+constexpr decltype(&scale_codes<kCode, kScaled, kType>) kScalers[] = {
+    scale_codes<kCode, kScaled, kType>, scale_codes<kCode, kAffine, kType>, scale_codes<kCode, kByColumn, kType>};
+
+template <DType kType>
+Faults decode_to(const Decoding& call, Index begin, Index end) {
+  const bool is_float = call.element == Element::kE4M3 || call.element == Element::kE2M1;
+  const bool is_signed = call.element == Element::kInt8 || call.element == Element::kQ8;
+  const bool is_affine = call.zero != 0 || call.zeros.data || call.biases.data;
+  const auto* scalers = is_float    ? kScalers<kFloat8E4M3, kType>
+                        : is_signed ? kScalers<kInt8, kType>
+                                    : kScalers<kUint8, kType>;
+  const auto scale = scalers[call.span_shift == 0 ? kByColumn : is_affine ? kAffine : kScaled];
+  const Index block_bytes = gguf_block_bytes(call.element);
+  Chunk chunk;
+  Faults faults = 0;
+  for (Index row = begin; row < end; ++row) {
+    const Index scales_row = row / call.block_rows;
+    for (Index column = 0; column < call.columns; column += kChunkColumns) {
+      const Index count = smaller(kChunkColumns, call.columns - column), first = column >> call.span_shift;
+      const Faults found =
+          load_scaling<kType>(call, row, scales_row, first, ((count - 1) >> call.span_shift) + 1, chunk);
+      const Byte* stored =
+          call.codes.data + row * call.codes.step_bytes + (block_bytes ? first * block_bytes : column / 8 * call.bits);
+      Byte* to = call.result.data + row * call.result.step_bytes + column * kWidth<kType>;
+      if (call.tables && !found && count % (2 * kLaneBytes) == 0) {
+        look_up(call, stored, call.scales.data + scales_row * call.scales.step_bytes + first, count, to);
+        continue;
+      }
+      if (scale(call, chunk, unpack(call, stored, count, chunk.bytes), count, found, stored, to)) faults |= kOverflow;
+      if (found == kNotFinite || (call.element == Element::kE4M3 && has_nan(stored, count))) faults |= kNotFinite;
+    }
+  }
+  if (call.is_nontemporal) fence_nontemporal_stores();
+  return faults;
+}
+
+Faults decode_rows(const Decoding& call, Index begin, Index end) {
+  return with_dtype(call.dtype, [&](auto dtype) { return decode_to<decltype(dtype)::value>(call, begin, end); });
+}
+
+}  // namespace
+}  // namespace restride
