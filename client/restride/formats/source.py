@@ -93,6 +93,8 @@ class Source:
     """The tensors of a file that have only a shape, each with the refusal for a job that needs its values."""
     stored_bytes: int = 0
     """What its tensors took before any were decoded. 0 if none were."""
+    side_file: Callable[[str], str] = lambda _: ""
+    """Gives the text of a file beside its config.json, such as hf_quant_config.json. Empty if there is none."""
 
     def check_has_data(self, tensor_map: TensorMap) -> None:
         """Refuses a map of these tensors that reads one with no data."""

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from restride.arrays.trees import check_module, is_tree
 from restride.errors import InputError, sanitize
 from restride.formats.choosing import other_ranks, part_of_model
 from restride.formats.folder.companions import companions, file_stem, further_weights
-from restride.formats.folder.listing import CONFIG, read_config
+from restride.formats.folder.listing import CONFIG, Listing, read_config
 from restride.formats.locate import Located, find_model
 from restride.formats.opening import open_model
 from restride.formats.source import Companions, Source, StoredTensor
@@ -52,6 +52,7 @@ def open_source(
     result stands for the whole model: it finds the model's other files, and refuses one file of several.
     """
     check_module(module)
+    listings = [_beside_config(Path(config))] if isinstance(config, str | os.PathLike) else []
     if is_tree(given):
         if key is not None:
             raise arguments.wrong_type("key", key, "left out, since the source is no checkpoint file")
@@ -66,6 +67,7 @@ def open_source(
         source = source if config is None else replace(source, config_json=config_json(config))
     else:
         located = find_model(given, prefer_unprepared=prefer_unprepared)
+        listings.append(located.listing)
         key = None if key is None else arguments.text("key", key)
         source = replace(open_model(located.path, partial(_run_init_net, session), key), title=os.fspath(given))
         if config is not None:
@@ -83,7 +85,18 @@ def open_source(
             located.warn_if_part()
             if prefer_unprepared:
                 _check_no_further_weights(source, located)
+    source = replace(source, side_file=partial(_side_file, listings))
     return source if module is None else replace(source, module=module)
+
+
+def _beside_config(config: Path) -> Listing:
+    folder = config if os.path.isdir(config) else config.parent
+    return Listing(os.fspath(config), (), folder.joinpath, root=folder)
+
+
+def _side_file(listings: Sequence[Listing], name: str) -> str:
+    """One beside a config that the caller named outranks the model's own."""
+    return next((read_config(listing.fetch(name)) for listing in listings if listing.has(name)), "")
 
 
 def companions_of(source: Source, located: Located) -> Companions:

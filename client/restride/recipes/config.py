@@ -26,8 +26,8 @@ _MISSING = object()
 _MOST_FAULTS = 3
 
 
-def parse_config_json(text: str) -> dict[str, Any]:
-    with error_context("config.json"):
+def parse_config_json(text: str, title: str = "config.json") -> dict[str, Any]:
+    with error_context(title):
         RECIPE_BYTES.check(len(text))
         try:
             root = json.loads(text.removeprefix("\ufeff"))

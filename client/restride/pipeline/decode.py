@@ -1,0 +1,283 @@
+"""Gives a source whose quantized layers are plain tensors, which are decoded when they are read."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from restride.cancellation import Cancellation
+from restride.errors import InputError, error_context, prefixed, sanitize
+from restride.formats.source import Source, StoredTensor
+from restride.mapping.interfaces import Engine
+from restride.pipeline.describe import describe
+from restride.reasons import Reason
+from restride.recipes.config import parse_config_json, stating_dtype
+from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, stray_scales
+from restride.tensors import dtypes
+from restride.tensors.dtypes import DType
+from restride.v1.pack_pb2 import Manifest, PackOptions
+from restride.values import schemes, table
+from restride.values.decoding import open_decoded, package_decoder
+from restride.values.layers import StoredLayer, beside, is_modules_weight, scales_of, stored_layer, weight_of
+from restride.values.schemes import SIDE_FILES
+
+_RESULT_DTYPES = ("float32", "bfloat16", "float16")
+_ACTIVATION_ENDINGS = (
+    *(f"{side}_{kind}" for side in ("input", "output") for kind in ("scale", "global_scale", "zero_point")),
+    *("activation_scale", "input_scale_ub", "k_bias", "v_bias"),
+)
+_STACKS_ACTIVATION = re.compile(r"(.*)_(activation|input)_scale")
+_CACHE_SCALE = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
+# Wherever one of these is left, some layer's values are not what they seem.
+_WEIGHTS_PART = re.compile(r"(weight_(scale|scale_2|global_scale|zero_point|packed)|_scale_inv|qzeros|quant_scale)$")
+_LAYERS_PART = re.compile(r"scale|zero|quant|g_idx|biases|^weight[._]")
+_METADATA_KEY = re.compile(r"gptq|quantiz", re.I)
+
+
+def wants_decoding(options: PackOptions) -> bool:
+    """What is encoded is decoded first."""
+    recipe = options.recipe
+    formats = {options.quantize or recipe.quantize, *(rule.quantize for rule in recipe.rules)}
+    dequantize = options.dequantize if options.HasField("dequantize") else recipe.dequantize
+    return dequantize or bool(formats - {"", table.NONE})
+
+
+def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], stop: Cancellation) -> Source:
+    """The source itself, unless the options ask to decode and it has a quantized layer.
+
+    `engine` is called whenever a decoded tensor is opened, and never while planning.
+    """
+    if not wants_decoding(options):
+        return source
+    finder = _Finder(source)
+    with error_context(source.title):
+        layers, others = finder.split()
+        if not layers:
+            return source
+        config = finder.config
+    asked, stated = _asked_dtype(options), _stated_dtype(config)
+    tensors, tie_keys = list[StoredTensor](), list[Hashable]()
+    for tensor in source.tensors:
+        if layer := layers.get(tensor.name):
+            dtype = asked or (stated if layer.scheme.scales else dtypes.from_name("float32"))
+            tensors.append(_plain(layer, tensor, dtype, engine, stop))
+            parts = (finder.tensors[part.name] for role, part in layer.parts.items() if role != "shape")
+            tie_keys.append((layer.scheme, layer.shape, *(part.tied_to or part.name for part in parts)))
+        elif tensor.name in others:
+            tensors.append(tensor)
+            tie_keys.append(tensor.tied_to or tensor.name)
+    config_json = json.dumps(schemes.without_quantization(config), indent=2) if source.config_json else ""
+    without_data = {name: error for name, error in source.without_data.items() if name in others}
+    for layer in layers.values() if source.without_data else ():
+        for part in layer.parts.values():
+            if error := source.without_data.get(part.name):
+                without_data[layer.name] = error
+    paths = {name: path for name, path in source.companions.paths.items() if name not in SIDE_FILES}
+    return replace(
+        source,
+        tensors=_tied(tensors, tie_keys),
+        # Values that are decoded to a dtype are not cast to it, so nothing later would state it.
+        config_json=stating_dtype(config_json, asked.name if asked else ""),
+        safetensors_header=None,
+        metadata={key: value for key, value in source.metadata.items() if not _METADATA_KEY.search(key)},
+        manifest=source.manifest and _layouts_manifest(source.manifest, layers, others),
+        made_by=None,
+        companions=source.companions._replace(paths=paths),
+        side_file=lambda _: "",
+        without_data=without_data,
+        stored_bytes=sum(own.dtype.size_bytes(math.prod(own.shape)) for own in source.tensors if not own.tied_to),
+    )
+
+
+class _Finder:
+    """The config and the side files are read only once a tensor needs them."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.tensors = {tensor.name: tensor for tensor in source.tensors}
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return parse_config_json(self._source.config_json) if self._source.config_json else {}
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        texts = {name: self._source.side_file(name) for name in SIDE_FILES}
+        files = {name: parse_config_json(text, name) for name, text in texts.items() if text.strip()}
+        return schemes.stated_settings(self.config, files)
+
+    @cached_property
+    def _schemes(self) -> schemes.Schemes | InputError:
+        try:
+            return schemes.stated_schemes(self._settings)
+        except InputError as error:
+            return error
+
+    def split(self) -> tuple[dict[str, StoredLayer], dict[str, StoredTensor]]:
+        """The layers by the names of their codes, and the tensors that have nothing to do with quantization."""
+        layers, others = dict[str, StoredLayer](), dict(self.tensors)
+        for tensor in self._source.tensors:
+            if tensor.format or (tensor.dtype.code in QUANTIZED and len(tensor.shape) > 1):
+                try:
+                    if layer := self._layer(tensor):
+                        layers[tensor.name] = layer
+                except InputError as error:
+                    raise prefixed(tensor.name, error) from None
+        for layer in layers.values():
+            for part in layer.parts.values():
+                others.pop(part.name, None)
+            for ending in layer.scheme.unused:
+                others.pop(beside(layer.name, ending), None)
+        weights = {layer.name for layer in layers.values()}
+        for name in list(others) if layers else ():
+            if self._is_for_activations(others[name], weights):
+                del others[name]
+        self._check_none_is_quantized(list(others.values()))
+        self._check_no_part_is_left(others, layers)
+        return layers, others
+
+    def _layer(self, codes: StoredTensor) -> StoredLayer | None:
+        weight = weight_of(codes.name)
+        if codes.format:
+            scheme = schemes.scheme_named(codes.format)
+            if not scheme.scales:
+                package_decoder(scheme.name)
+            return stored_layer(codes.name if scheme.codes == "weight" else weight, codes, scheme, self.tensors)
+        # Any other may be a mask or a table of indices.
+        is_weight = is_modules_weight(weight) or codes.dtype.name == "float8_e4m3fn" or weight != codes.name
+        if isinstance(self._schemes, InputError):
+            if is_weight:
+                raise self._schemes
+            return None
+        for scheme in self._schemes(weight.removesuffix(".weight")):
+            fits = beside(weight, scheme.codes) == codes.name and codes.dtype.name in scheme.code_dtypes
+            if fits and (is_weight or scales_of(weight, scheme, self.tensors)):
+                return stored_layer(weight, codes, scheme, self.tensors)
+        return None
+
+    def _is_for_activations(self, tensor: StoredTensor, weights: set[str]) -> bool:
+        """Some models learn a vector named k_scale, or an output_scale for a whole block."""
+        module, dot, own = tensor.name.rpartition(".")
+        if _CACHE_SCALE.fullmatch(own):
+            return math.prod(tensor.shape) == 1 or "kv_cache_scheme" in self._settings
+        if own in _ACTIVATION_ENDINGS:
+            return f"{module}{dot}weight" in weights
+        found = _STACKS_ACTIVATION.fullmatch(tensor.name)
+        return found is not None and found[1] in weights
+
+    def _check_none_is_quantized(self, tensors: Sequence[StoredTensor]) -> None:
+        narrow = [at for at, tensor in enumerate(tensors) if tensor.dtype.code in QUANTIZED]
+        if not narrow:
+            return
+        named = describe(Source(tensors)).tensors
+        found = quantized_layers(named)
+        suspects = [layer.weight for layer in found.values()]
+        suspects += [at for at in narrow if tensors[at].quantization is not None or _is_integer_weight(tensors[at])]
+        weights = [at for at in narrow if len(tensors[at].shape) > 1 and is_modules_weight(tensors[at].name)]
+        wide = [at for at, tensor in enumerate(tensors) if "scale" in tensor.name]
+        suspects += [weight for _, weight in stray_scales(named, found, weights, wide)]
+        if suspects:
+            raise self._unexplained(tensors[min(suspects)])
+
+    def _unexplained(self, tensor: StoredTensor) -> InputError:
+        if tensor.quantization is not None:
+            cause = "it has scales of its own, as torch's and Caffe2's quantized tensors do. Decode it in that library."
+        elif isinstance(self._schemes, InputError):
+            return prefixed(tensor.name, self._schemes)
+        elif self._settings:
+            cause = (
+                f"it is a quantized layer of {tensor.dtype.name}, which the config's {self._settings['quant_method']} "
+                "settings do not cover. Check that the config is this model's own."
+            )
+        else:
+            cause = (
+                "it is a quantized layer, but no config states its format and its blocks, and shapes cannot tell them. "
+                "Put the model's config.json beside it, or pass config= or --config."
+            )
+        return prefixed(tensor.name, InputError(Reason.UNKNOWN_QUANTIZATION, cause))
+
+    def _check_no_part_is_left(self, others: Mapping[str, StoredTensor], layers: Mapping[str, StoredLayer]) -> None:
+        """Such as the scales of a weight that is not stored as codes, or those by which AWQ divides an activation."""
+        weights = dict[str, str]()
+        for codes, layer in layers.items():
+            if layer.name in others or weights.setdefault(layer.name, codes) != codes:
+                raise InputError(
+                    Reason.INVALID_QUANTIZATION,
+                    f"{sanitize(codes)} decodes to {sanitize(layer.name)}, which the model has already. Remove one.",
+                )
+        has_scales = any(layer.scheme.scales == ("scales",) for layer in layers.values())
+        # GGUF's blocks are complete, but for the scale that llama.cpp keeps beside NVFP4.
+        open_ended = {layer.name for layer in layers.values() if layer.scheme.scales or "nvfp4" in layer.scheme.name}
+        for name in others:
+            module, dot, own = name.rpartition(".")
+            weight = f"{module}{dot}weight"
+            if weight in open_ended and _LAYERS_PART.search(own):
+                reason, cause = Reason.UNKNOWN_QUANTIZATION, f"is no part of {layers[weights[weight]].scheme.name}"
+            elif (has_scales and own == "scales") or (_WEIGHTS_PART.search(own) and (layers or self._settings)):
+                reason, cause = Reason.INVALID_QUANTIZATION, "belongs to no codes that the config explains"
+            else:
+                continue
+            raise InputError(
+                reason,
+                f"{sanitize(name)} {cause}, and the decoded model would be wrong without it. Check that the model is "
+                "whole and the config its own, or decode it with the library that quantized it.",
+            )
+
+
+def _is_integer_weight(tensor: StoredTensor) -> bool:
+    return len(tensor.shape) > 1 and "float8" not in tensor.dtype.name and is_modules_weight(tensor.name)
+
+
+def _asked_dtype(options: PackOptions) -> DType | None:
+    """What the engine cannot round to, or only with another rule for overflow, is cast from float32 afterwards."""
+    name, overflow = options.dtype or options.recipe.dtype, options.overflow or options.recipe.overflow
+    if name == "float64" or (name == "float16" and overflow not in ("", "refuse")):
+        name = "float32"
+    return dtypes.from_name(name) if name in _RESULT_DTYPES else None
+
+
+def _stated_dtype(config: Mapping[str, Any]) -> DType:
+    holders = (holder for holder in (config, config.get("text_config")) if isinstance(holder, dict))
+    names = (str(holder.get(key)).removeprefix("torch.") for holder in holders for key in ("dtype", "torch_dtype"))
+    return dtypes.from_name(next((name for name in names if name in _RESULT_DTYPES), "bfloat16"))
+
+
+def _plain(
+    layer: StoredLayer, codes: StoredTensor, dtype: DType, engine: Callable[[], Engine], stop: Cancellation
+) -> StoredTensor:
+    if codes.sizes:
+        raise InputError(
+            Reason.INVALID_QUANTIZATION,
+            f"{sanitize(codes.name)}: its codes are in the blocked layout {sanitize(codes.layout)}. Restore it first.",
+        )
+    layout = codes.layout if layer.scheme.order == schemes.ROWS else ""
+    reader = partial(open_decoded, layer, dtype, engine, stop)
+    return StoredTensor(layer.name, dtype, layer.shape, reader, layout=layout, decoded_from=layer.scheme.name)
+
+
+def _tied(tensors: Sequence[StoredTensor], tie_keys: Sequence[Hashable]) -> list[StoredTensor]:
+    """Two layers stay tied only if they share their scales too."""
+    firsts, tied = dict[Hashable, str](), []
+    for tensor, key in zip(tensors, tie_keys, strict=True):
+        first = firsts.setdefault(key, tensor.name)
+        tied_to = None if first == tensor.name else first
+        tied.append(tensor if tied_to == tensor.tied_to else tensor._replace(tied_to=tied_to))
+    return tied
+
+
+def _layouts_manifest(manifest: Manifest, layers: Mapping[str, StoredLayer], others: Mapping[str, object]) -> Manifest:
+    """What is still true of a manifest: the layouts and roles that keep a preset from permuting a tensor twice."""
+    kept = Manifest(preset=manifest.preset, shard=manifest.shard, file={"metadata": manifest.file.metadata})
+    weights = {encoding.tensors[0]: encoding.weight for encoding in manifest.encodings if encoding.tensors}
+    for index, entry in enumerate(manifest.tensors):
+        layer = layers.get(entry.name)
+        if entry.name in others or (layer and layer.scheme.order == schemes.ROWS):
+            own = kept.tensors.add()
+            own.CopyFrom(weights.get(index, entry))
+            own.name = layer.name if layer else entry.name
+            for field in ("parts", "format", "digest", *(("dtype", "shape", "size_bytes") if layer else ())):
+                own.ClearField(field)  # type: ignore[arg-type]
+    return kept
