@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from restride import arguments
+from restride.cancellation import Cancellation
 from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
+from restride.pipeline.decode import decoded
 from restride.pipeline.describe import describe, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
@@ -72,7 +75,8 @@ def plan_conversion(
         with error_context(options.recipe_title):
             conversion, manifest = plan_backwards(sources, model, message, into.dtypes if into else {})
     else:
-        sources = [model := open_model(given.source, given.key, prefer_unprepared=True)]
+        model = open_model(given.source, given.key, prefer_unprepared=True)
+        sources = [model := decoded(model, message, cache(session.engine), session.cancellation or Cancellation())]
         if into:
             into.describe(message)
         evidence = evidence_of(model) if message.recipe.preset or model.manifest else None
