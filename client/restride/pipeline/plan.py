@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from restride import arguments
+from restride.cancellation import Cancellation
 from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
+from restride.pipeline.decode import decoded
 from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
@@ -79,7 +82,7 @@ def plan_conversion(
         if into:
             into.describe(message)
             model = into.guarded(model)
-        sources = [model]
+        sources = [model := decoded(model, message, cache(session.engine), session.cancellation or Cancellation())]
         evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
         with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
             plan = plan_model(describe(model, evidence), message)
