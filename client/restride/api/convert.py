@@ -8,6 +8,8 @@ from restride.arrays.pytorch import is_torch
 from restride.formats.source import within_memory
 from restride.io.watching import check_sources, watching_sources
 from restride.manifest.entries import stored_ties
+from restride.pipeline.adapter import AdapterArgument
+from restride.pipeline.apply import ApplyArgument
 from restride.pipeline.evidence import remember
 from restride.pipeline.open import ConfigArgument
 from restride.pipeline.options import Options, checked_options
@@ -27,6 +29,8 @@ def convert(
     reverse: bool = False,
     config: ConfigArgument = None,
     module: Any = None,
+    adapter: AdapterArgument = None,
+    apply: ApplyArgument = None,
     into: Any = None,
     framework: str | None = None,
     key: str | None = None,
@@ -41,6 +45,9 @@ def convert(
         reverse: Runs the recipe backwards. `like` is then the original model.
         config: A dict or a path, in place of the model's config.json.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
+        adapter: A PEFT LoRA folder or `hf:owner/name`, which is merged into the source before any rule.
+        apply: From a pattern to a function, which gets each source tensor that matches as a NumPy array, and returns
+            its new values. It runs after the adapter, and before any rule.
         into: Existing tensors, or a module, to write into. Floats are cast to their dtypes.
         framework: "numpy", "torch", "jax" or "mlx". By default torch tensors give torch, and all else NumPy.
         key: The entry of a PyTorch checkpoint that holds the model.
@@ -68,7 +75,7 @@ def convert(
         check_framework(framework)
     destinations = None if into is None else Into(into)
     with within_memory("the model"), watching_sources():
-        planned = plan_conversion(session, Given(source, reverse, config, module, key), checked, into=destinations)
+        planned = plan_conversion(session, Given(source, reverse, config, module, key, adapter, apply), checked, into=destinations)
         conversion, manifest = planned.conversion, planned.manifest
         if dry_run:
             return manifest

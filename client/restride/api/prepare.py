@@ -20,6 +20,8 @@ from restride.io.watching import watching_sources
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.tensor_map import keeps_tensors
+from restride.pipeline.adapter import AdapterArgument
+from restride.pipeline.apply import ApplyArgument
 from restride.pipeline.changes import watching_tensors
 from restride.pipeline.describe import original_of, plan_model
 from restride.pipeline.open import ConfigArgument, companions_of
@@ -42,6 +44,8 @@ def prepare(
     reverse: bool = False,
     config: ConfigArgument = None,
     module: Any = None,
+    adapter: AdapterArgument = None,
+    apply: ApplyArgument = None,
     device: Device | str | None = None,
     alignment: int | None = None,
     format: str | None = None,
@@ -60,6 +64,9 @@ def prepare(
         reverse: Runs the recipe backwards. `like` is then the original model, and a list as `source` its shards.
         config: A dict or a path, in place of the model's config.json.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
+        adapter: A PEFT LoRA folder or `hf:owner/name`, which is merged into the source before any rule.
+        apply: From a pattern to a function, which gets each source tensor that matches as a NumPy array, and returns
+            its new values. It runs after the adapter, and before any rule.
         device: The device to record in the manifest. It moves nothing.
         alignment: Makes a safetensors file a bundle, in which each tensor starts on a multiple of this many bytes.
         format: "safetensors", "bundle", "pytorch" or "folder". By default the output's name says which.
@@ -95,7 +102,7 @@ def prepare(
     )
     checked = checked_options(options, device=device, alignment=alignment, max_bucket_size=max_bucket_size)
     with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
-        given = Given(source, reverse, config, module, key)
+        given = Given(source, reverse, config, module, key, adapter, apply)
         planned = plan_conversion(session, given, checked, with_companions=destination.has_companions)
         manifest, model = planned.manifest, planned.model
         # In reverse, a folder has the original's config as it is.
@@ -122,7 +129,7 @@ def prepare(
             outdates_config = bool(model.config_json) and needs_other_config
             is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
-            path = destination.check_replaceable(chain([checked.recipe_title, config, checked.like], files))
+            path = destination.check_replaceable(chain([checked.recipe_title, config, checked.like], planned.files, files))
             if dry_run:
                 destination.check_dry_run()
                 return manifest

@@ -78,6 +78,9 @@ Recipe = Annotated[
     str | None, typer.Option(help="A TOML file of rules, or a name that `restride recipes` lists.", metavar="FILE")
 ]
 Config = Annotated[str | None, typer.Option(help="Use this in place of the model's config.json.", metavar="FILE")]
+Adapter = Annotated[
+    str | None, typer.Option(help="Merge this PEFT LoRA adapter: a folder, or hf:owner/name.", metavar="FOLDER")
+]
 Alignment = Annotated[
     int | None, typer.Option(help="Write a bundle, whose tensors start on multiples of this many bytes.")
 ]

@@ -46,6 +46,7 @@ def prepare(
     ] = None,
     *,
     keywords: dict[str, Any],
+    adapter: options.Adapter = None,
     reverse: Annotated[
         bool, typer.Option("--reverse", help="Run the recipe backwards. --like is the original model.")
     ] = False,
@@ -69,6 +70,7 @@ def prepare(
         manifest = client.prepare(
             sources if more else source,
             output,
+            adapter=adapter,
             reverse=reverse,
             device=device,
             key=key,

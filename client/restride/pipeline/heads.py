@@ -32,13 +32,13 @@ def with_tied_head(model: Source) -> Source:
         return model
     firsts: dict[str, str] = {}
     for first, second in combinations((table for table in tables[:_MOST_TABLES] if not table.tied_to), 2):
-        if second.name not in firsts and first.name not in firsts and _are_equal(first, second):
+        if second.name not in firsts and first.name not in firsts and are_equal(first, second):
             firsts[second.name] = first.name
     tensors = [own._replace(tied_to=firsts.get(own.tied_to or own.name, own.tied_to)) for own in model.tensors]
     return replace(model, tensors=tensors)
 
 
-def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     is_alike = (first.dtype, first.shape, first.quantization) == (second.dtype, second.shape, second.quantization)
     if not is_alike or first.dtype.has_blocks:
         return False

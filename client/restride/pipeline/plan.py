@@ -1,8 +1,9 @@
 """Plans a conversion from all that a caller may ask for, and checks it before any data is read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from restride import arguments
@@ -10,6 +11,8 @@ from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
+from restride.pipeline.adapter import AdapterArgument, merged
+from restride.pipeline.apply import ApplyArgument, applied
 from restride.pipeline.describe import describe, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
@@ -31,6 +34,8 @@ class Given:
     config: ConfigArgument
     module: Any
     key: str | None
+    adapter: AdapterArgument = None
+    apply: ApplyArgument = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,8 @@ class PlannedConversion:
     """Whose config and other files the result keeps: the source, or in reverse the original."""
     sources: list[Source]
     """The source, or in reverse its shards."""
+    files: Sequence[Path] = ()
+    """Others that no output may replace, such as an adapter's."""
 
 
 def plan_conversion(
@@ -60,7 +67,9 @@ def plan_conversion(
         )
 
     message = options.message
+    files: Sequence[Path] = ()
     if given.reverse:
+        _check_no_arithmetic(given)
         _check_reversible(message, options.like, into)
         shards = given.source if isinstance(given.source, list | tuple) else [given.source]
         if len({shard.version for shard in shards if isinstance(shard, dict) and hasattr(shard, "version")}) > 1:
@@ -72,7 +81,9 @@ def plan_conversion(
         with error_context(options.recipe_title):
             conversion, manifest = plan_backwards(sources, model, message, into.dtypes if into else {})
     else:
-        sources = [model := open_model(given.source, given.key, prefer_unprepared=True)]
+        model = open_model(given.source, given.key, prefer_unprepared=True)
+        model, files = merged(model, given.adapter, with_companions=with_companions)
+        sources = [model := applied(model, given.apply)]
         if into:
             into.describe(message)
         evidence = evidence_of(model) if message.recipe.preset or model.manifest else None
@@ -85,7 +96,7 @@ def plan_conversion(
             check_fits(manifest, open_target(session, options.like), "the result", "`like`")
     if into:
         into.check_fits(manifest, "the result")
-    return PlannedConversion(conversion, manifest, model, sources)
+    return PlannedConversion(conversion, manifest, model, sources, files)
 
 
 @contextmanager
@@ -98,6 +109,15 @@ def _noting_conversion(model: Source) -> Iterator[None]:
             raise
         cause = "its manifest shows that it was converted already. Convert its original, or go back with restore."
         raise InputError(error.reason, f"{cause} {error.message}") from None
+
+
+def _check_no_arithmetic(given: Given) -> None:
+    if given.adapter is not None:
+        cause = "reverse cannot take an adapter out again. Run reverse without it, and then merge it into the result."
+        raise InputError(Reason.NOT_REVERSIBLE, cause)
+    if given.apply:
+        cause = "reverse cannot undo apply. Run reverse without it, and then convert with apply and the inverse functions."
+        raise InputError(Reason.NOT_REVERSIBLE, cause)
 
 
 def _check_reversible(options: PackOptions, like: Any, into: Into | None) -> None:

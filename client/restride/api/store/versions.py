@@ -15,6 +15,7 @@ from restride.formats.source import within_memory
 from restride.io.watching import check_sources, forget_sources, watching_sources
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import identity
+from restride.pipeline.adapter import AdapterArgument, merged
 from restride.pipeline.changes import watching_tensors
 from restride.pipeline.describe import describe
 from restride.pipeline.heads import with_tied_head
@@ -38,6 +39,7 @@ def publish(
     targets: Mapping[Any, RecipeArgument] | None = None,
     keep: int | None = None,
     *,
+    adapter: AdapterArgument = None,
     key: str | None = None,
     progress: Progress | None = None,
 ) -> int:
@@ -52,6 +54,7 @@ def publish(
         targets: From a type of device, such as "cuda", to the recipe that such a reader gets by default. If it is
             left out, the newest version's carry over. `{}` clears them.
         keep: Afterwards, deletes all but this many of the newest versions.
+        adapter: A PEFT LoRA folder or `hf:owner/name`, which is merged into the source. The version holds the result.
         key: The entry of a PyTorch checkpoint that holds the model.
         progress: Called with the bytes that are sent and the bytes in all, perhaps from another thread.
 
@@ -80,6 +83,7 @@ def publish(
         )
         report = watching_tensors([model], progress)
         model = with_tied_head(model) if model.given else model
+        model = merged(model, adapter, with_companions=True).source
         tensors, file, _ = describe(model)
         header.tensors.extend(tensors)
         header.file.CopyFrom(file)
