@@ -1,9 +1,10 @@
 """Plans a conversion from all that a caller may ask for, and checks it before any data is read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from restride import arguments
@@ -14,6 +15,8 @@ from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
 from restride.pipeline.decode import decoded
 from restride.pipeline.describe import describe, note_sources, plan_model
+from restride.pipeline.adapter import AdapterArgument, merged
+from restride.pipeline.apply import ApplyArgument, applied
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import CheckedOptions
@@ -35,6 +38,8 @@ class Given:
     config: ConfigArgument
     module: Any
     key: str | None
+    adapter: AdapterArgument = None
+    apply: ApplyArgument = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,8 @@ class PlannedConversion:
     """Whose config and other files the result keeps: the source, or in reverse the original."""
     sources: list[Source]
     """The source, or in reverse its shards."""
+    files: Sequence[Path] = ()
+    """Others that no output may replace, such as an adapter's."""
 
 
 def plan_conversion(
@@ -64,8 +71,9 @@ def plan_conversion(
         )
 
     message = options.message
+    files: Sequence[Path] = ()
     if given.reverse:
-        _check_reversible(message, options.like, into)
+        _check_reversible(given, message, options.like, into)
         shards = given.source if isinstance(given.source, list | tuple) else [given.source]
         if len({shard.version for shard in shards if isinstance(shard, dict) and hasattr(shard, "version")}) > 1:
             raise InputError(
@@ -82,7 +90,9 @@ def plan_conversion(
         if into:
             into.describe(message)
             model = into.guarded(model)
-        sources = [model := decoded(model, message, cache(session.engine), session.cancellation or Cancellation())]
+        model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
+        model, files = merged(model, given.adapter, with_companions=with_companions)
+        sources = [model := applied(model, given.apply)]
         evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
         with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
             plan = plan_model(describe(model, evidence), message)
@@ -97,7 +107,7 @@ def plan_conversion(
                 conversion = with_copies(manifest, conversion, copied, message.max_bucket_bytes)
     if into:
         into.check_fits(manifest, "the result")
-    return PlannedConversion(conversion, manifest, model, sources)
+    return PlannedConversion(conversion, manifest, model, sources, files)
 
 
 @contextmanager
@@ -112,11 +122,13 @@ def _noting_conversion(model: Source) -> Iterator[None]:
         raise InputError(error.reason, f"{cause} {error.message}") from None
 
 
-def _check_reversible(options: PackOptions, like: Any, into: Into | None) -> None:
+def _check_reversible(given: Given, options: PackOptions, like: Any, into: Into | None) -> None:
     for key, is_used, advice in (
         ("quantize", quantizes(options), "Run prepare with dequantize first, and then the recipe without quantize"),
         ("dequantize", dequantizes(options), "Run the recipe without it, and then prepare with quantize"),
         ("fold", any(rule.fold for rule in options.recipe.rules), "Run the recipe without it, on a folded original"),
+        ("an adapter", given.adapter is not None, "Run reverse without it, and then merge it into the result"),
+        ("apply", given.apply, "Run reverse without it, and then convert with apply and the inverse functions"),
     ):
         if is_used:
             raise InputError(Reason.NOT_REVERSIBLE, f"reverse cannot undo {key}. {advice}.")
