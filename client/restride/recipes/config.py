@@ -78,7 +78,7 @@ class ModelConfig:
                 unset.append(missing[0])
             raise self._unknown(unset)
 
-    def _unmet(self, recipe: Recipe) -> list[str]:
+    def _unmet(self, recipe: Recipe, waived: Sequence[str]) -> list[str]:
         """In words, each of the recipe's requirements that this config does not meet."""
         faults = []
         with error_context("[require]"):
@@ -87,15 +87,25 @@ class ModelConfig:
                     model_type, key = conditional.groups()
                     if self._value("model_type") != model_type:
                         continue
+                if key.partition(".")[0] in waived:
+                    continue
                 found, allowed = self._value(key), self._allowed(listed)
                 if not any(_meets(found, value) for value in allowed):
                     faults.append(f"{sanitize(key)} is {_shown(found)}, not {' or '.join(map(_shown, allowed))}")
         return faults
 
+    def check_meets(self, recipe: Recipe, waived: Sequence[str] = ()) -> None:
+        """Refuses a config that `[require]` does not allow. What it asks of the `waived` keys does not count."""
+        if faults := self._unmet(recipe, waived):
+            raise self._not_met(faults, recipe)
+
+    def gguf_table(self, recipe: Recipe) -> dict[str, Any]:
+        with error_context("[gguf]"):
+            return dict(self._filled(parse_config_json(recipe.gguf_json or "{}")))
+
     def converted(self, recipe: Recipe, dtype: str) -> dict[str, Any] | None:
         """The config of a converted model, if it has one. `dtype` is the one that its floats were cast to, if any."""
-        if faults := self._unmet(recipe):
-            raise self._not_met(faults)
+        self.check_meets(recipe)
         config = self.root if self._text else None
         if recipe.HasField("config_json"):
             with error_context("[config]"):
@@ -166,14 +176,16 @@ class ModelConfig:
                 allowed.append(value)
         return allowed
 
-    def _not_met(self, faults: Sequence[str]) -> InputError:
+    def _not_met(self, faults: Sequence[str], recipe: Recipe) -> InputError:
         found = f"its config's {'; '.join(faults[:_MOST_FAULTS])}"
         advice = "Use a recipe that was made for this model"
+        if recipe.HasField("gguf_json") and all(fault.startswith(("rope_", "sliding_window")) for fault in faults):
+            advice = "Pass like= with a GGUF file of the same model, which says how positions are treated"
         if not self._text:
             found, advice = f"it has no config, so {faults[0]}", "Pass config= or --config"
         return InputError(
             Reason.REQUIREMENT_NOT_MET,
-            f"the model is not one that the recipe's [require] allows: {found}. The folder could load as another "
+            f"the model is not one that the recipe's [require] allows: {found}. The result could load as another "
             f"model. {advice}, or write a .safetensors file if you need only the tensors.",
         )
 
