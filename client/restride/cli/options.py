@@ -20,6 +20,7 @@ class FormatName(StrEnum):
     SAFETENSORS = "safetensors"
     BUNDLE = "bundle"
     PYTORCH = "pytorch"
+    GGUF = "gguf"
     FOLDER = "folder"
 
 

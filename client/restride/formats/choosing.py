@@ -2,7 +2,8 @@
 
 An index stands for its shards. What remains is ranked: safetensors before PyTorch checkpoints before .npz, and within
 each format the libraries' standard names first, and `model.safetensors` before its variant `model.fp16.safetensors`.
-The best file is the model only if every other is a copy of it, or is plainly something else. For example:
+The best file is the model only if every other is a copy of it, or is plainly something else. ONNX and GGUF files
+count only if there are none of these. For example:
 
     model.safetensors, pytorch_model.bin                    model.safetensors: one name in two formats
     the same, but the first holds only a head               ambiguous: it is too small to be a copy
@@ -23,6 +24,7 @@ from restride.errors import InputError, sanitize, warn
 from restride.formats.folder.index import INDEX_NAME, Index, is_index, read_index
 from restride.formats.folder.listing import (
     CONFIG,
+    GGUF_PART,
     SHARD_NAME,
     STANDARD_NAME,
     TRAINING_STATE,
@@ -44,6 +46,7 @@ _FORMATS = (_SAFETENSORS, "*.bin", "*.pt", "*.pth", "*.ckpt", _NPZ)
 _GRAPHS = ("predict_net.*", "model.onnx", "onnx/model.onnx", "*.onnx", "onnx/*.onnx")
 _CAFFE2_NETS = ("init_net.*", "predict_net.*")
 _ADAPTER = re.compile(r"(adapter_model|(\d+_)?adapters?|pytorch_lora_weights)\..*")
+_BESIDE_GGUF = re.compile(r"mmproj|(^|\.)imatrix\.gguf$")
 _RANK_FILE = re.compile(r".*\.distcp|shard-\d+-model-\d+-of-\d+\.safetensors")
 _RANK = re.compile(r"(?:(?<=consolidated\.)|(?<=rank)|(?<=rank[_-]))\d+")
 # A copy may have floats of twice the width, and repeat tied tensors.
@@ -140,8 +143,8 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
                     )
                 warn(f"{sanitize(listing.subject)}: {sanitize(each.name)} is ignored, because its shards are missing.")
         return chosen.name
-    if graph := _choose_graph(listing):
-        return graph
+    if other := _choose_graph(listing) or _choose_gguf(listing, names):
+        return other
     for name in names:
         check_not_a_rank(listing.subject, name)
     found = (_choose_weights(listing, group) for group in (empty, outputs, adapters, training_state))
@@ -150,6 +153,8 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
 
 def part_of_model(listing: Listing, name: str) -> str | None:
     """If a file that the user named is only one of a model's files, says so, and names the whole."""
+    if GGUF_PART.fullmatch(name):  # Such a file says itself what it is a part of.
+        return None
     is_numbered = SHARD_NAME.search(name) is not None
     for other in listing.names:
         with suppress(InputError):
@@ -298,6 +303,16 @@ def _choose_graph(listing: Listing) -> str | None:
                 raise _ambiguous(listing, found)
             return found[0]
     return None
+
+
+def _choose_gguf(listing: Listing, names: Sequence[str]) -> str | None:
+    """A split model is read through its first part. A projector or an importance matrix may lie beside a model."""
+    found = [name for name in names if name.lower().endswith(".gguf")]
+    firsts = [name for name in found if not (part := GGUF_PART.fullmatch(name)) or int(part["number"]) == 1]
+    models = [name for name in firsts if not _BESIDE_GGUF.search(name)] or firsts or found[:1]
+    if len(models) > 1:
+        raise _ambiguous(listing, models)
+    return models[0] if models else None
 
 
 def _ambiguous(listing: Listing, names: Sequence[str]) -> InputError:

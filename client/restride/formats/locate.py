@@ -14,7 +14,7 @@ from restride.errors import Error, InputError, printable, sanitize, warn
 from restride.formats.choosing import check_not_a_rank, choose_model, is_caffe2, part_of_model
 from restride.formats.folder.index import read_index
 from restride.formats.folder.listing import CONFIG, Listing, on_disk
-from restride.formats.table import FOLDER, ONNX, detect
+from restride.formats.table import FOLDER, GGUF, ONNX, detect
 from restride.io.atomic import is_inner_name, partial_path
 from restride.io.memory_map import reading
 from restride.reasons import Reason
@@ -204,6 +204,8 @@ def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Locate
         parts.update(file for file in listing.names if is_caffe2(file) and "/" not in file)
     elif (format := detect(path)) is FOLDER:
         parts.update(read_index(path).files)
+    elif format is GGUF:
+        parts.update(part.name for part in format.module.files(path))
     elif format is ONNX:
         from restride.formats.onnx.format import external_locations
 

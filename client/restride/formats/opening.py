@@ -18,7 +18,7 @@ from restride.reasons import Reason
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
 
-_OTHER_FORMATS = "Restride also reads safetensors, .npz, .npy and PyTorch checkpoints."
+_OTHER_FORMATS = "Restride also reads safetensors, GGUF, .npz, .npy and PyTorch checkpoints."
 _DEEPSPEED_KEYS = frozenset(("ds_version", "ds_config", "param_shapes"))
 _CONSOLIDATE = (
     "Consolidate the checkpoint with the script that DeepSpeed saved in its folder, and use the result: "

@@ -160,3 +160,4 @@ class Contents(NamedTuple):
     file_stem: str = "model"
     max_file_bytes: int = MAX_FILE_BYTES
     """The most tensor data in one file of a folder. A larger tensor gets a file of its own."""
+    gguf_metadata: Mapping[str, bytes] = {}

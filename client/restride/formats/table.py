@@ -78,7 +78,7 @@ def _is_numpy(path: Path, start: bytes) -> bool:
 
 def _is_onnx(path: Path, start: bytes) -> bool:
     """Its signature is one byte, the tag of its version or its graph, which a damaged file may have by chance."""
-    return start[:1] in b"\x08\x3a" and path.suffix not in (".safetensors", *NUMPY.suffixes)
+    return start[:1] in b"\x08\x3a" and path.suffix not in (".safetensors", *GGUF.suffixes, *NUMPY.suffixes)
 
 
 SAFETENSORS = Format(
@@ -88,6 +88,7 @@ SAFETENSORS = Format(
     (".safetensors", ".sft", ".st"),
     ("safetensors", "bundle"),
 )
+GGUF = Format("GGUF", "gguf.format", _starts(b"GGUF"), (".gguf",), ("gguf",))
 NUMPY = Format("NumPy", "numpy_files", _is_numpy, (".npy", ".npz"))
 PYTORCH = Format(
     "PyTorch", "pytorch.format", _starts(rb"PK|\x80"), (".pt", ".pth", ".bin", ".ckpt"), ("pytorch",), has_entries=True
@@ -97,7 +98,7 @@ ONNX = Format("ONNX", "onnx.format", _is_onnx)
 # A net has no signature, and may be text. Whatever no other row claims is tried as one.
 CAFFE2 = Format("Caffe2", "caffe2.format", lambda *_: False)
 
-FORMATS = (SAFETENSORS, NUMPY, PYTORCH, FOLDER, ONNX, CAFFE2)
+FORMATS = (SAFETENSORS, GGUF, NUMPY, PYTORCH, FOLDER, ONNX, CAFFE2)
 
 
 def detect(path: Path) -> Format:

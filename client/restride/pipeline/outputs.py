@@ -9,8 +9,9 @@ from pathlib import Path
 from restride import arguments
 from restride.errors import InputError, sanitize, warn
 from restride.formats.folder.format import check_replaceable as check_folder
+from restride.formats.locate import find_model
 from restride.formats.source import MAX_FILE_BYTES, Contents
-from restride.formats.table import FOLDER, FORMATS, PYTORCH, SAFETENSORS, Format
+from restride.formats.table import FOLDER, FORMATS, GGUF, PYTORCH, SAFETENSORS, Format, detect
 from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
 from restride.manifest.marks import UNFIT_CONFIG_KEY
@@ -20,16 +21,16 @@ from restride.reasons import Reason
 from restride.recipes.config import ModelConfig, cast_dtype
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
+from restride.values.table import is_gguf_type
 
 _BY_NAME = {name: format for format in FORMATS for name in format.outputs}
-_GGUF = ".gguf"
 # A folder of such a name would surprise whoever typed it.
 _UNWRITTEN_SUFFIXES = (
     *(".onnx", ".npz", ".npy", ".ckpt", ".h5", ".keras", ".msgpack", ".pb", ".pkl", ".tflite"),
-    *(".json", ".toml", ".txt", _GGUF),
+    *(".json", ".toml", ".txt"),
 )
 # Their readers would fail on anything else. Many formats end in .bin.
-_BINDING_SUFFIXES = {".pt": PYTORCH, ".pth": PYTORCH, _GGUF: None}
+_BINDING_SUFFIXES = {".pt": PYTORCH, ".pth": PYTORCH, ".gguf": GGUF}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +46,15 @@ class OutputPath:
 
     @property
     def has_companions(self) -> bool:
-        """Whether the model's other files will be written, and so must be fetched."""
-        return self.format is FOLDER
+        """Whether the model's other files will be written or read, and so must be fetched."""
+        return self.format in (FOLDER, GGUF)
 
     def contents(
-        self, manifest: Manifest, recipe: Recipe, companions: Mapping[str, Callable[[], Iterable[bytes]]]
+        self,
+        manifest: Manifest,
+        recipe: Recipe,
+        companions: Mapping[str, Callable[[], Iterable[bytes]]],
+        like: object = None,
     ) -> Contents:
         """Checks that the format can hold the plan, and has the manifest say which format it is."""
         file = manifest.file
@@ -69,7 +74,11 @@ class OutputPath:
             contents = Contents(config, companions, _file_stem(recipe, file.file_stem, config), self.max_file_bytes)
             file.left_out.extend(file.left_behind)
         file.ClearField("left_behind")
+        if self.format is not GGUF and self.path is not None:
+            _check_no_blocks(manifest)
         self.format.module.check(manifest, contents)
+        if self.format is GGUF:
+            contents = Contents(gguf_metadata=_gguf_metadata(manifest, recipe, companions, like))
         return contents
 
     def check_dry_run(self) -> None:
@@ -103,6 +112,25 @@ class OutputPath:
         self.format.module.write(self.path, manifest, partial(runner.fill, conversion), contents)
         if progress:  # Tied tensors may have been written only once.
             progress(total_bytes, total_bytes)
+
+
+def _check_no_blocks(manifest: Manifest) -> None:
+    if entry := next((entry for entry in manifest.tensors if is_gguf_type(entry.format)), None):
+        raise InputError(
+            Reason.INVALID_QUANTIZATION,
+            f"{sanitize(entry.name)} would hold GGUF's {sanitize(entry.format)} blocks, which loaders read only from a "
+            "GGUF file. Name an output that ends in .gguf, or get plain values with dequantize and no quantize.",
+        )
+
+
+def _gguf_metadata(
+    manifest: Manifest, recipe: Recipe, companions: Mapping[str, Callable[[], Iterable[bytes]]], like: object
+) -> Mapping[str, bytes]:
+    from restride.formats.gguf.format import whole_header
+    from restride.formats.gguf.metadata import metadata_of
+
+    path = find_model(like).path if isinstance(like, str | os.PathLike) else None
+    return metadata_of(manifest, recipe, companions, whole_header(path) if path and detect(path) is GGUF else None)
 
 
 def _file_stem(recipe: Recipe, source_stem: str, config: Mapping[str, object] | None) -> str:
@@ -163,8 +191,6 @@ def _named_format(output: str | os.PathLike[str], has_buckets: bool) -> str:
 def _check_agrees(output: str | os.PathLike[str], format: str) -> None:
     suffix = _suffix(output)
     named = _BINDING_SUFFIXES.get(suffix, _BY_NAME[format])
-    if named is None:
-        raise _unwritten(output, suffix)
     if named is not _BY_NAME[format]:
         raise InputError(
             Reason.OUTPUT_HAS_OTHER_FORMAT,
@@ -176,6 +202,6 @@ def _check_agrees(output: str | os.PathLike[str], format: str) -> None:
 def _unwritten(output: str | os.PathLike[str], suffix: str) -> InputError:
     return InputError(
         Reason.OUTPUT_HAS_OTHER_FORMAT,
-        f"{sanitize(output)}: Restride does not write {suffix} files. Name a file that ends in .safetensors or .pt, or "
-        "a folder.",
+        f"{sanitize(output)}: Restride does not write {suffix} files. Name a file that ends in .safetensors, .pt or "
+        ".gguf, or a folder.",
     )

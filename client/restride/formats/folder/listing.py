@@ -31,6 +31,7 @@ def any_of(patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(map(translate, patterns.split())))
 
 
+GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
 VOCABULARY = any_of(
     """
     tokenizer*.json tokenizer.model tokenizer.model.v[0-9] *.tokenizer special_tokens_map.json added_tokens.json
