@@ -56,13 +56,13 @@ def prepare(
 
     Args:
         source: A file, a folder, `hf:owner/name[/file]`, or tensors in memory as `convert` takes them.
-        output: A name that ends in .safetensors or .pt, or else a folder. It appears whole or not at all.
+        output: A name that ends in .safetensors, .pt or .gguf, or else a folder. It appears whole or not at all.
         reverse: Runs the recipe backwards. `like` is then the original model, and a list as `source` its shards.
         config: A dict or a path, in place of the model's config.json.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
         device: The device to record in the manifest. It moves nothing.
         alignment: Makes a safetensors file a bundle, in which each tensor starts on a multiple of this many bytes.
-        format: "safetensors", "bundle", "pytorch" or "folder". By default the output's name says which.
+        format: "safetensors", "bundle", "pytorch", "gguf" or "folder". By default the output's name says which.
         max_bucket_size: Makes a bundle too. A bucket ends before it would outgrow this many bytes.
         max_file_size: A folder's weights are written as shards above this many bytes. The default is 5 GB.
         key: The entry of a PyTorch checkpoint that holds the model.
@@ -113,7 +113,7 @@ def prepare(
                 if not reverse or companions.paths[name] != model.companions.paths[name]
             }
             check_copies_fit(manifest, checked.message.recipe, suspects, planned.conversion.tensor_map)
-            contents = destination.contents(manifest, recipe, _readers(companions))
+            contents = destination.contents(manifest, recipe, _readers(companions), checked.like)
         if destination.path is not None:
             if not reverse:
                 model.check_has_data(planned.conversion.tensor_map)
@@ -179,7 +179,7 @@ def restore(
 
     Args:
         prepared: A file or folder that `prepare` wrote.
-        output: A name that ends in .safetensors or .pt, or else a folder.
+        output: A name that ends in .safetensors, .pt or .gguf, or else a folder.
         format: As in `prepare`.
         max_file_size: As in `prepare`.
         progress: Called with the bytes that are done and the bytes in all.

@@ -187,7 +187,7 @@ def pull(
             manifest.device_option = checked.message.device.SerializeToString()
         with error_context(form.title):
             check_copies_fit(manifest, form.header.recipe, companions := _companions(form))
-            contents = destination.contents(manifest, form.header.recipe, companions)
+            contents = destination.contents(manifest, form.header.recipe, companions, checked.like)
         if destination.path is not None:
             destination.check_replaceable([checked.recipe_title, config, checked.like])
             if dry_run:
