@@ -31,6 +31,7 @@ nav:
       - Presets: presets.md
       - Quantized layers: quantized.md
       - Model files: model-files.md
+      - GGUF: gguf.md
       - Model folders: model-folders.md
       - The prepared file format: bundle.md
       - The store's layout: store-format.md

@@ -1,4 +1,4 @@
-"""A bounded atheris run over the request validators, the frames, and the layout and device parsers.
+"""A bounded atheris run over the request validators, the frames, and the parsers of layouts, devices and files.
 
 Anything but a result or a `restride.Error` is a crash. Arguments go to libFuzzer, as in `-max_total_time=600`.
 """
@@ -12,6 +12,7 @@ from types import FunctionType
 import atheris
 import numpy as np
 
+from fuzz.gguf_files import describe_changed_model, parse_changed_file
 from fuzz.requests import VALID, mutated
 from restride import Error
 from restride.remote.protocol import frames
@@ -73,7 +74,13 @@ def _chunks(data: atheris.FuzzedDataProvider) -> None:
         assert peeked == (chunk.buffer, chunk.offset_bytes, chunk.data), "the shortcut disagrees with protobuf"
 
 
-_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks]
+def _gguf(data: atheris.FuzzedDataProvider) -> None:
+    data.PickValueInList([parse_changed_file, describe_changed_model])(
+        lambda count: data.ConsumeIntInRange(0, count - 1)
+    )
+
+
+_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks, _gguf]
 
 
 def try_input(given: bytes) -> None:

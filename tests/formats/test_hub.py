@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save
 
 import restride
 from restride.formats.locate import locate
+from tests.formats.gguf_files import write_gguf
 from tests.refusals import failed
 
 WEIGHTS = save({"w": np.ones(2)})
@@ -199,3 +200,12 @@ def test_a_missing_repository_or_file_is_named(mock_hub):
     error = refusal("hf:no/such")
     assert (error.reason, error.status) == ("DOWNLOAD_FAILED", "NOT_FOUND")
     assert error.message.startswith("hf:no/such: ")
+
+
+def test_a_gguf_file_is_downloaded_with_its_parts_and_no_other_model(mock_hub, embedded, tmp_path):
+    write_gguf(tmp_path / "m.gguf", {"a": np.ones(2), "b": np.ones(3)}, split_max_tensors=1)
+    parts = {f"f64/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    mock_hub.files.update(parts | {"other.gguf": b"GGUF"})
+    for source in ("hf:a/b/f64/m-00001-of-00002.gguf", "hf:a/b/f64"):
+        assert list(embedded.convert(source)) == ["a", "b"]
+    assert mock_hub.downloaded == parts.keys()

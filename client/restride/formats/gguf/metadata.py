@@ -27,6 +27,15 @@ _ARCHITECTURE, _FILE_TYPE, _TOKENIZER = "general.architecture", "general.file_ty
 _ARCH = "{arch}"
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 _ABOUT_BLOCKS = (_FILE_TYPE, "quantize.")
+# By the kinds of a value or of its items: the types to try for a key that llama.cpp does not know.
+_TYPES: dict[frozenset[type], tuple[int, ...]] = {
+    frozenset(): (STRING,),
+    frozenset([str]): (STRING,),
+    frozenset([bool]): (BOOL,),
+    frozenset([int]): (UINT32, INT32, INT64, UINT64),
+    frozenset([float]): (FLOAT32,),
+    frozenset([int, float]): (FLOAT32,),
+}
 
 
 def carried(metadata: Metadata) -> dict[str, str]:
@@ -95,7 +104,7 @@ def _described(manifest: Manifest, config: ModelConfig, recipe: Recipe, files: F
             found = tokenizer_keys(files, stated, config.root, rows.get(_EMBEDDING))
             with error_context("the tokenizer"):
                 inherited = {key: _typed(key, value) for key, value in found.items()}
-    metadata = {_ARCHITECTURE: packed(STRING, architecture), **inherited}
+    metadata = {_ARCHITECTURE: b"", **inherited}  # It comes first by custom.
     for key, value in stated.items():
         spelled = key.replace(_ARCH, architecture)
         if value is None:
@@ -126,26 +135,21 @@ def _flattened(stated: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 def _typed(key: str, value: Any, architecture: str = _ARCH) -> bytes:
     """llama.cpp refuses a key of another type than it expects, and a config may well hold a float as 100000."""
+    if not (key and key.isprintable() and len(key) <= limits.NAME_LENGTH.most):
+        raise InputError(Reason.INVALID_RECIPE, f"'{sanitize(key)}' is no key. Expected words with dots between them.")
     is_array = isinstance(value, list)
     items = value if is_array else [value]
     first, dot, rest = key.partition(".")
     known = _known_types().get(_ARCH + dot + rest if first == architecture else key)
-    kinds = set(map(type, items))
-    if kinds == {str} or (not kinds and known is None):
-        choices = [STRING]
-    elif kinds == {bool}:
-        choices = [BOOL]
-    elif not kinds <= {int, float}:
-        choices = []
-    elif known not in (None, BOOL, STRING):
-        choices = [INT32 if is_array and known == UINT32 else known]
-    else:
-        choices = [FLOAT32] if float in kinds else [*([] if is_array else [UINT32]), INT32, INT64, UINT64]
-    if known is not None and not is_array:
-        choices = [choice for choice in choices if choice == known]
+    kinds = frozenset(map(type, items))
+    choices = _TYPES.get(kinds, ())
+    if known is not None:
+        choices = (known,) if known in choices or (choices and {known, *choices}.isdisjoint((BOOL, STRING))) else ()
+    if is_array:  # As the gguf package does.
+        choices = tuple(INT32 if choice == UINT32 else choice for choice in choices)
     for choice in choices:
         if float in kinds and choice != FLOAT32:
-            items = [int(item) if float(item).is_integer() else item for item in items]
+            items = [int(item) if item % 1 == 0 else item for item in items]
         with suppress(struct.error, OverflowError, UnicodeError):
             return packed(choice, items if is_array else items[0])
     expected = "a number, a bool, a text, or a list of one kind" if known is None else _gguf().GGUFValueType(known).name
