@@ -29,10 +29,9 @@ def normal(*shape, dtype=bfloat16):
 
 def llama(**shapes):
     """Other shapes, or further layers, are given by their names within a block."""
-    shapes = {f"self_attn.{letter}_proj": (128, 128) for letter in "qkvo"} | {
-        **{"mlp.gate_proj": (256, 128), "mlp.up_proj": (256, 128), "mlp.down_proj": (128, 256), "norm": (128,)},
-        **{name.replace("__", "."): shape for name, shape in shapes.items()},
-    }
+    usual = {"mlp.gate_proj": (256, 128), "mlp.up_proj": (256, 128), "mlp.down_proj": (128, 256), "norm": (128,)}
+    usual = {f"self_attn.{letter}_proj": (128, 128) for letter in "qkvo"} | usual
+    shapes = usual | {name.replace("__", "."): shape for name, shape in shapes.items()}
     model = {f"model.layers.0.{name}.weight": normal(*shape) for name, shape in shapes.items() if shape}
     return {"model.embed_tokens.weight": normal(384, 128), **model, "lm_head.weight": normal(384, 128)}
 

@@ -52,7 +52,7 @@ def convert(
         framework: "numpy", "torch", "jax" or "mlx". By default torch tensors give torch, and all else NumPy.
         key: The entry of a PyTorch checkpoint that holds the model.
         dry_run: Plans and checks, but reads no data, and needs no engine.
-        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
+        **options: `preset`, `recipe`, `dtype`, `overflow`, `dequantize`, `quantize`, `shard` and `like`. See `Options`.
 
     Returns:
         A flat dict from names to tensors: those of `into`, if it is given. With `dry_run`, the `Manifest`.
@@ -75,7 +75,9 @@ def convert(
         check_framework(framework)
     destinations = None if into is None else Into(into)
     with within_memory("the model"), watching_sources():
-        planned = plan_conversion(session, Given(source, reverse, config, module, key, adapter, apply), checked, into=destinations)
+        planned = plan_conversion(
+            session, Given(source, reverse, config, module, key, adapter, apply), checked, into=destinations
+        )
         conversion, manifest = planned.conversion, planned.manifest
         if dry_run:
             return manifest

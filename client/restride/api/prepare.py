@@ -78,7 +78,7 @@ def prepare(
         dry_run: Plans and checks, the output too if it is named, but writes nothing, and needs no engine.
             The manifest then has no digests.
         progress: Called with the bytes that are done and the bytes in all.
-        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
+        **options: `preset`, `recipe`, `dtype`, `overflow`, `dequantize`, `quantize`, `shard` and `like`. See `Options`.
 
     Returns:
         The manifest: what was done to each tensor, why, and what was lost.
@@ -131,7 +131,9 @@ def prepare(
             outdates_config = bool(model.config_json) and needs_other_config
             is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
-            path = destination.check_replaceable(chain([checked.recipe_title, config, checked.like], planned.files, files))
+            path = destination.check_replaceable(
+                chain([checked.recipe_title, config, checked.like], planned.files, files)
+            )
             if dry_run:
                 destination.check_dry_run()
                 return manifest

@@ -152,7 +152,9 @@ class _Merge:
         self._changes: dict[str, _Change] = {}
         for name, change in changes.items():
             if name not in names:
-                count = f" It lacks {len(changes) - len(names)} of {len(changes)}." if len(changes) - len(names) > 1 else ""
+                count = (
+                    f" It lacks {len(changes) - len(names)} of {len(changes)}." if len(changes) - len(names) > 1 else ""
+                )
                 raise mismatch(f"it changes {sanitize(name)}, which the source lacks.{count} {_OTHER_BASE}")
             if names[name] not in self._tensors:
                 raise prefixed(name, _quantized())
@@ -212,7 +214,9 @@ class _Merge:
         else:
             saved = [name for name, change in changes.items() if "saved" in change.parts]
             alone = [name for name in saved if len(copies) == 1 or self._is_listed(changes[name])]
-        return [group for group in ([name for name in names if name not in alone], *([name] for name in alone)) if group]
+        return [
+            group for group in ([name for name in names if name not in alone], *([name] for name in alone)) if group
+        ]
 
     def _merged(self, names: Sequence[str]) -> StoredTensor:
         """The first of these tied tensors, with the changes to all."""
@@ -234,7 +238,9 @@ class _Merge:
         if self._config.keeps_ties and any("lora_embedding_A" in change.parts for change in adapted):
             # The head's factors are then the embedding's own, and each layer adds them once.
             adapted = [change for change in adapted if "lora_embedding_A" in change.parts][:1]
-        if updates := [self._update(tensor, change) for change in sorted(adapted, key=lambda own: "lora_A" in own.parts)]:
+        if updates := [
+            self._update(tensor, change) for change in sorted(adapted, key=lambda own: "lora_A" in own.parts)
+        ]:
             tensor = tensor._replace(open=partial(_open, tensor, tensor, updates))
         return tensor._replace(is_merged=True)
 
@@ -322,7 +328,9 @@ def _is_counter(tensor: StoredTensor) -> bool:
 
 def _checked_float(tensor: StoredTensor) -> StoredTensor:
     if not is_wide_float(tensor.dtype):
-        raise unsupported(f"the adapter's {sanitize(tensor.name)} is {tensor.dtype.name}. Expected 16 bits or more of float.")
+        raise unsupported(
+            f"the adapter's {sanitize(tensor.name)} is {tensor.dtype.name}. Expected 16 bits or more of float."
+        )
     return tensor
 
 

@@ -32,7 +32,9 @@ def applied(source: Source, functions: ApplyArgument) -> Source:
     """Tied tensors stay tied, and are computed once, if they all get the same function."""
     if functions is None:
         return source
-    if not isinstance(functions, Mapping) or not all(isinstance(key, str) and callable(functions[key]) for key in functions):
+    if not isinstance(functions, Mapping) or not all(
+        isinstance(key, str) and callable(functions[key]) for key in functions
+    ):
         raise arguments.wrong_type("apply", functions, 'a dict from patterns to functions, such as {"*.A_log": np.exp}')
     if not functions:
         return source
@@ -70,7 +72,9 @@ def _chosen(functions: Mapping[str, Function], names: Sequence[str]) -> dict[int
         if as_glob(text) != text:
             found = [position for position in found if Pattern(text).captures(names[position]) is not None]
         if not (free := [position for position in found if position not in chosen]):
-            cause = f"matches no tensor of the source.{did_you_mean(text, names)} Patterns see the names before any rule."
+            cause = (
+                f"matches no tensor of the source.{did_you_mean(text, names)} Patterns see the names before any rule."
+            )
             if found:
                 cause = "matches only tensors that an earlier pattern takes. Put it first, or join the functions."
             raise InputError(Reason.RULE_MATCHES_NOTHING, f"{sanitize(text)} {cause}")

@@ -16,10 +16,11 @@ from restride.pipeline.describe import describe
 from restride.reasons import Reason
 from restride.recipes.config import parse_config_json, stating_dtype
 from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, stray_scales
+from restride.recipes.rules import dequantizes, quantizes
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import Manifest, PackOptions
-from restride.values import schemes, table
+from restride.values import schemes
 from restride.values.decoding import open_decoded, package_decoder
 from restride.values.layers import StoredLayer, beside, is_modules_weight, scales_of, stored_layer, weight_of
 from restride.values.schemes import SIDE_FILES
@@ -39,10 +40,7 @@ _METADATA_KEY = re.compile(r"gptq|quantiz", re.I)
 
 def wants_decoding(options: PackOptions) -> bool:
     """What is encoded is decoded first."""
-    recipe = options.recipe
-    formats = {options.quantize or recipe.quantize, *(rule.quantize for rule in recipe.rules)}
-    dequantize = options.dequantize if options.HasField("dequantize") else recipe.dequantize
-    return dequantize or bool(formats - {"", table.NONE})
+    return dequantizes(options) or quantizes(options)
 
 
 def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], stop: Cancellation) -> Source:

@@ -68,7 +68,10 @@ class LoraConfig:
                 "as a plain LoRA, with peft's path_initial_model_for_weight_conversion. If the source is that changed "
                 "copy, set init_lora_weights to true."
             )
-        self._ranks, self._alphas = _PerModule(root, "r", "rank_pattern"), _PerModule(root, "lora_alpha", "alpha_pattern")
+        self._ranks, self._alphas = (
+            _PerModule(root, "r", "rank_pattern"),
+            _PerModule(root, "lora_alpha", "alpha_pattern"),
+        )
         self._is_stabilized = bool(root.get("use_rslora"))
         self.is_inputs_first = bool(root.get("fan_in_fan_out"))
         self.keeps_ties = bool(root.get("ensure_weight_tying"))
@@ -122,7 +125,9 @@ class _PerModule:
                 self._compiled[pattern, length] = re.compile(text := rf"(.*\.)?({pattern})$")
                 is_affordable &= _ways(_parser.parse(text), length) < _MOST_PATTERN_STEPS
             except (re.error, RecursionError, OverflowError) as error:
-                raise _invalid(f"{self._key} has {sanitize(pattern)}, which is no regular expression: {error}.") from None
+                raise _invalid(
+                    f"{self._key} has {sanitize(pattern)}, which is no regular expression: {error}."
+                ) from None
         if not is_affordable:
             raise unsupported(f"{self._key} could take too long to match, at {sanitize(pattern)}. Use plain names.")
         found = self._compiled[pattern, length].match(module)

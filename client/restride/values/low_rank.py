@@ -46,7 +46,9 @@ def transposed(values: Values) -> Values:
     return lambda rows, columns: values(columns, rows).T
 
 
-def updated(name: str, shape: tuple[int, ...], width: int, dtype: DType, base: Values, updates: Sequence[Update]) -> Reader:
+def updated(
+    name: str, shape: tuple[int, ...], width: int, dtype: DType, base: Values, updates: Sequence[Update]
+) -> Reader:
     """`base`, a matrix with rows of `width`, plus each update, as a tensor of this shape and dtype."""
     height = int(np.prod(shape)) // max(width, 1)
 

@@ -5,7 +5,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from tempfile import TemporaryFile
 from typing import BinaryIO, NamedTuple, cast
 
@@ -13,16 +14,20 @@ import xxhash
 from cachetools import LRUCache
 
 from restride import limits
+from restride.cancellation import Cancellation
 from restride.errors import InputError, error_context
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.format import write_framed
 from restride.formats.safetensors.header import LENGTH_BYTES
+from restride.formats.source import Source
 from restride.io.appending import Appender
 from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.manifest.text import BLANK_DIGEST
 from restride.manifest.write import Plan
-from restride.pipeline.describe import Description, original_of, plan_model
+from restride.pipeline.decode import decoded
+from restride.pipeline.describe import Description, describe, note_sources, original_of, plan_model
+from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Runner
 from restride.pipeline.shards import FINGERPRINT_KEY, mark_shard
 from restride.reasons import Reason
@@ -119,8 +124,10 @@ class Forms:
 
     def planned_header(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> FetchHeader:
         """For a dry run."""
-        _, manifest, warnings, *_ = self._plan(version, self._published(session, version, planner), options, planner)
-        return FetchHeader(version=version.number, manifest=manifest, warnings=warnings, recipe=options.recipe)
+        plan, _ = self._plan(session, version, self._published(session, version, planner), options, planner)
+        return FetchHeader(
+            version=version.number, manifest=plan.manifest, warnings=plan.warnings, recipe=options.recipe
+        )
 
     def stored_manifest(self, version: Version, step: Step, planner: Planner) -> Manifest:
         """Reads only the bundle's header, into a file that has a hole in place of the data."""
@@ -146,27 +153,45 @@ class Forms:
             raise records.damaged(record.name, version.number, f"{record.files_key} does not match its digest.")
         return ModelFiles.FromString(serialized)
 
-    def _plan(self, version: Version, published: PagedBundle, options: PackOptions, planner: Planner) -> Plan:
+    def _plan(
+        self, session: Session, version: Version, published: PagedBundle, options: PackOptions, planner: Planner
+    ) -> tuple[Plan, Source]:
+        """With the model whose tensors are the plan's sources."""
         with _checking(version):
             published.check_padding()
-        tensors, file, _ = original_of(published.manifest)
+        (tensors, file, _), files = original_of(published.manifest), self.files(version)
         if options.config_json:
             file.config_json = options.config_json
             file.metadata.pop(UNFIT_CONFIG_KEY, None)
-        evidence = self.files(version).evidence
+        stored = replace(
+            published.source(),
+            config_json=file.config_json,
+            metadata=dict(file.metadata),
+            manifest=None,
+            side_file=lambda name: files.contents.get(name, b"").decode("utf-8-sig", "replace"),
+        )
         with error_context(version):
-            return planner.plan(Description(tensors, file, evidence), options)
+            source = decoded(stored, options, cache(session.engine), session.cancellation or Cancellation())
+            if source is not stored:
+                tensors, file.config_json = describe(source).tensors, source.config_json
+                file.ClearField("metadata")
+                file.metadata.update(source.metadata)
+            plan = planner.plan(Description(tensors, file, files.evidence), options)
+        note_sources(plan.manifest, source)
+        return plan, source
 
     def _obtain(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> CachedForm:
         published = self._published(session, version, planner)
-        plan = self._plan(version, published, options, planner)
-        entry, manifest = self._entry(session, version, published, plan, options.recipe), plan.manifest
+        plan, source = self._plan(session, version, published, options, planner)
+        entry, manifest = self._entry(session, version, published, plan, source, options.recipe), plan.manifest
         # Only the process that built the file has filled in its digests.
         if manifest.file.digest != entry.digest:
             manifest = open_bundle(entry.file, entry.name, session.check).manifest
         return CachedForm(entry, FetchHeader(manifest=manifest, warnings=plan.warnings).SerializeToString())
 
-    def _entry(self, session: Session, version: Version, published: PagedBundle, plan: Plan, recipe: Recipe) -> Entry:
+    def _entry(
+        self, session: Session, version: Version, published: PagedBundle, plan: Plan, source: Source, recipe: Recipe
+    ) -> Entry:
         manifest = plan.manifest
         variant = _variant(manifest)
         if variant == _variant(published.manifest):
@@ -181,9 +206,12 @@ class Forms:
             published.pages.step = step
             runner = Runner(session.engine(), session.cancellation)
             runner.report_to(lambda *_: step(), size_bytes)
-            mark_shard(manifest, plan.conversion(published.open_unchecked), recipe)
-            marked = bundle.frame(manifest) if manifest.shard.world else frame
-            write_framed(file, manifest, marked, partial(runner.fill, plan.conversion(published.open)))
+            conversion = plan.conversion(lambda index: source.tensors[index].open())
+            samples = conversion if source.stored_bytes else plan.conversion(published.open_unchecked)
+            mark_shard(manifest, samples, recipe)
+            measure_error(manifest, samples, session.engine(), session.cancellation)
+            marked = bundle.frame(manifest) if manifest.shard.world or manifest.encodings else frame
+            write_framed(file, manifest, marked, partial(runner.fill, conversion))
             self.on_conversion()
             return manifest.file.digest
 

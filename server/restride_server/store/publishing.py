@@ -11,8 +11,10 @@ from restride import arguments, limits
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.prepared import checked_map
+from restride.pipeline.decode import wants_decoding
 from restride.pipeline.describe import Description
 from restride.reasons import Reason
+from restride.recipes.quantized.layers import QUANTIZED
 from restride.remote.protocol.models import check_file_name, check_name
 from restride.remote.transport.interface import Session
 from restride.v1.model_pb2 import PublishHeader, Target
@@ -163,7 +165,10 @@ class Publication:
         model.file.metadata.pop(bundle.MANIFEST_KEY, None)
         manifest = planner.plan(model, PackOptions()).manifest
         checked_map(manifest)
+        may_be_quantized = any(named.tensor.dtype in QUANTIZED for named in header.tensors)
         for target in header.targets:
+            if may_be_quantized and wants_decoding(PackOptions(recipe=target.recipe)):
+                continue  # Decoding needs some of the data. The form is still built before the version appears.
             title = self._title(target)
             with error_context(title):
                 plan = planner.plan(model, PackOptions(recipe=target.recipe))

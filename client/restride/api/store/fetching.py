@@ -26,6 +26,7 @@ from restride.remote.transport.interface import Session
 from restride.tensors.device import device_of
 from restride.tensors.spec import checked_spec
 from restride.v1.pack_pb2 import Manifest
+from restride.values.schemes import SIDE_FILES
 
 
 class Weights(dict[str, Any]):
@@ -74,7 +75,7 @@ def fetch(
         device: With no `recipe` or `preset`, picks the version's target for its type. Torch tensors also move to it.
         into: Existing tensors on any device, or a module, to write into. Floats are cast to their dtypes.
         framework: "numpy" (the default), "torch", "jax" or "mlx".
-        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
+        **options: `preset`, `recipe`, `dtype`, `overflow`, `dequantize`, `quantize`, `shard` and `like`. See `Options`.
 
     Returns:
         A dict of tensors with `.version` and `.manifest`. They are those of `into`, if it is given. Otherwise they
@@ -164,7 +165,7 @@ def pull(
         max_file_size: As in `prepare`.
         dry_run: Plans and checks, but converts and writes nothing.
         progress: Called with the bytes that are done and the bytes in all.
-        **options: `preset`, `recipe`, `dtype`, `quantize`, `shard`, `like` and the others of `Options`.
+        **options: `preset`, `recipe`, `dtype`, `overflow`, `dequantize`, `quantize`, `shard` and `like`. See `Options`.
 
     Returns:
         The version, and the manifest.
@@ -216,4 +217,6 @@ def pull(
 
 def _companions(form: Form) -> dict[str, Callable[[], list[bytes]]]:
     files = form.header.files.contents
-    return {name: partial(list, [files[name]]) for name in sorted(map(check_file_name, files)) if not is_main(name)}
+    outdated = SIDE_FILES if any(source.decoded_from for source in form.manifest.sources) else ()
+    names = (name for name in sorted(map(check_file_name, files)) if not is_main(name) and name not in outdated)
+    return {name: partial(list, [files[name]]) for name in names}
