@@ -18,6 +18,7 @@ from restride.remote.protocol import frames
 from restride.tensors import layout
 from restride.v1.device_pb2 import ConvertDeviceRequest
 from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
+from restride.values import lora
 from restride_server.rpc import planning
 from restride_server.service import fill  # noqa: F401 (instrumented only if it is imported here)
 from restride_server.service.stages import cut_into_stages
@@ -73,7 +74,14 @@ def _chunks(data: atheris.FuzzedDataProvider) -> None:
         assert peeked == (chunk.buffer, chunk.offset_bytes, chunk.data), "the shortcut disagrees with protobuf"
 
 
-_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks]
+def _adapters(data: atheris.FuzzedDataProvider) -> None:
+    pattern, _, key = data.ConsumeBytes(96).decode(errors="replace").partition(">")
+    module, parameter, _ = lora.parse_key(f"model.{key}.lora_A.weight")
+    lora.LoraConfig({"peft_type": "LORA", "rank_pattern": {pattern: 2}}).rank_and_scale(module)
+    lora.base_names([f"{module}.{parameter}"], {pattern, f"{key}.weight"})
+
+
+_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks, _adapters]
 
 
 def try_input(given: bytes) -> None:

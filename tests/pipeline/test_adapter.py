@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import restride
 from tests.refusals import failed, refused
+from tests.servers import start_server
 
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")
@@ -135,9 +137,9 @@ async def test_the_async_client_merges_too(server, llama):
 
 def test_the_commands_merge(run_cli, llama, tmp_path):
     base, lora, expected = llama
-    assert run_cli("prepare", base, tmp_path / "out", "--adapter", lora).code == 0
-    assert run_cli("push", base, "tuned", "--adapter", lora, "--store", tmp_path / "store").code == 0
-    assert run_cli("pull", "tuned", tmp_path / "pulled", "--store", tmp_path / "store").code == 0
+    assert run_cli("prepare", base, tmp_path / "out", "--adapter", lora).exit_code == 0
+    assert run_cli("push", base, "tuned", "--adapter", lora, "--store", tmp_path / "store").exit_code == 0
+    assert run_cli("pull", "tuned", tmp_path / "pulled", "--store", tmp_path / "store").exit_code == 0
     for folder in ("out", "pulled"):
         _assert_same((model := _loaded(tmp_path / folder)).state_dict(), expected)
         assert not model.config.tie_word_embeddings
@@ -309,3 +311,31 @@ def test_the_adapters_files_are_protected_and_watched(tmp_path):
 
     with failed("SOURCE_CHANGED", "adapter_model.safetensors"):
         restride.prepare(_WEIGHTS, tmp_path / "out.safetensors", adapter=lora, progress=append)
+
+
+def test_a_large_model_is_merged_in_place_under_other_names(tmp_path):
+    weights = {"fc.weight": np.zeros((3000, 1024), np.float32), "other": np.full((3000, 1024), 5, np.float32)}
+    factors = {"fc.lora_A.weight": np.ones((2, 1024), np.float32), "fc.lora_B.weight": np.ones((3000, 2), np.float32)}
+    swap = {"rule": [{"match": "fc.weight", "rename": "other"}, {"match": "other", "rename": "fc.weight"}]}
+    restride.convert(dict(reversed(weights.items())), adapter=_written(tmp_path, factors), recipe=swap, into=weights)
+    assert (weights["other"] == 2).all()
+    assert (weights["fc.weight"] == 5).all()
+
+
+def test_a_server_stores_the_merged_model(llama, tmp_path):
+    base, lora, expected = llama
+    with start_server("--store", str(tmp_path)) as server, restride.connect(server.address) as client:
+        client.publish("tuned", base, adapter=lora)
+        _assert_same(client.fetch("tuned", framework="torch"), expected)
+
+
+def test_an_adapter_on_the_hub_is_fetched_with_its_tokenizer(tmp_path, monkeypatch):
+    lora = _written(tmp_path / "repository")
+    (lora / "tokenizer.json").write_text("{}")
+    info = SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=file.name) for file in lora.iterdir()])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: info)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: lora / name)
+    restride.prepare(_WEIGHTS, tmp_path / "out", adapter="hf:owner/lora")
+    np.testing.assert_array_equal(load_file(tmp_path / "out/model.safetensors")["fc.weight"], _B @ _A)
+    assert (tmp_path / "out/tokenizer.json").exists()

@@ -55,7 +55,9 @@ def test_a_function_is_called_once_a_tensor_by_one_thread_and_not_in_a_dry_run(t
 @pytest.mark.parametrize(("pattern", "factors"), [("*", (2, 2)), ("lm_head.*", (1, 2)), ("wte.*", (2, 1))])
 def test_only_the_tied_names_that_match_change(tmp_path, pattern, factors):
     weights = {"wte.weight": _VALUES, "lm_head.weight": _VALUES}
-    restride.prepare(weights, tmp_path / "out", config={"tie_word_embeddings": True}, apply={pattern: _doubled_in_place})
+    restride.prepare(
+        weights, tmp_path / "out", config={"tie_word_embeddings": True}, apply={pattern: _doubled_in_place}
+    )
     assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] == (pattern == "*")
     found = restride.convert(weights, apply={pattern: _doubled_in_place})
     for name, factor in zip(weights, factors, strict=True):

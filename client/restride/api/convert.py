@@ -75,7 +75,9 @@ def convert(
         check_framework(framework)
     destinations = None if into is None else Into(into)
     with within_memory("the model"), watching_sources():
-        planned = plan_conversion(session, Given(source, reverse, config, module, key, adapter, apply), checked, into=destinations)
+        planned = plan_conversion(
+            session, Given(source, reverse, config, module, key, adapter, apply), checked, into=destinations
+        )
         conversion, manifest = planned.conversion, planned.manifest
         if dry_run:
             return manifest

@@ -129,7 +129,9 @@ def prepare(
             outdates_config = bool(model.config_json) and needs_other_config
             is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
-            path = destination.check_replaceable(chain([checked.recipe_title, config, checked.like], planned.files, files))
+            path = destination.check_replaceable(
+                chain([checked.recipe_title, config, checked.like], planned.files, files)
+            )
             if dry_run:
                 destination.check_dry_run()
                 return manifest

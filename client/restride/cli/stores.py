@@ -87,7 +87,14 @@ def push(
     targets = _parse_targets(target or []) if target or no_targets else None
     with open_store(server, store) as client, progress_bar("Publishing") as report:
         version = client.publish(
-            name, source, config={} if no_config else config, targets=targets, keep=keep, adapter=adapter, key=key, progress=report
+            name,
+            source,
+            config={} if no_config else config,
+            targets=targets,
+            keep=keep,
+            adapter=adapter,
+            key=key,
+            progress=report,
         )
     if json:
         print_json({"name": name, "version": version})

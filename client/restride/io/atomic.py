@@ -155,6 +155,8 @@ def _writing(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if hasattr(error, "__notes__"):  # It comes from a caller's function, and its note says where.
+            raise
         message = f"{sanitize(path)}: cannot be written: {error.strerror or sanitize(error)}."
         if error.errno in _FULL:
             raise Error(Reason.DISK_FULL, message, "RESOURCE_EXHAUSTED") from None

@@ -1,7 +1,6 @@
 """Merges a PEFT LoRA adapter into a source. All is checked from names and shapes, and computed when it is read."""
 
 import json
-import math
 import os
 import re
 from collections import defaultdict
@@ -22,12 +21,13 @@ from restride.formats.opening import open_model
 from restride.formats.source import Companions, Source, StoredTensor
 from restride.formats.table import PYTORCH, SAFETENSORS, detect
 from restride.manifest.marks import stored_for
-from restride.mapping.interfaces import Reader
+from restride.mapping.interfaces import Engine, Reader
 from restride.pipeline.evidence import remembered_manifest
 from restride.pipeline.heads import are_equal, with_tied_head
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.tensors.casts import is_wide_float
+from restride.tensors.spec import checked_spec
 from restride.values.lora import USE_PEFT, LoraConfig, base_names, mismatch, parse_key, unsupported
 from restride.values.low_rank import Update, transposed, updated, values_of
 
@@ -67,7 +67,9 @@ class _Change:
         return sorted(kind for kind in self.parts if kind.startswith("lora_"))
 
 
-def merged(source: Source, adapter: AdapterArgument, *, with_companions: bool = False) -> Merged:
+def merged(
+    source: Source, adapter: AdapterArgument, engine: Callable[[], Engine], *, with_companions: bool = False
+) -> Merged:
     """The source with the adapter's changes. `with_companions` also takes the adapter's tokenizer."""
     if adapter is None:
         return Merged(source)
@@ -78,7 +80,7 @@ def merged(source: Source, adapter: AdapterArgument, *, with_companions: bool = 
         files = _files(located)
         config = LoraConfig(_json_object(read_config(files[0])))
         changes = _changes(open_model(files[1], lambda _: {}).tensors)
-        result = _Merge(source, config, changes).result()
+        result = _Merge(source, config, changes, engine).result()
     if with_companions:
         own = companions(located.listing, {located.name, *_WEIGHTS}, (), "", is_folder=False).paths
         result = replace(result, companions=_companions(source.companions, own))
@@ -114,9 +116,15 @@ def _changes(tensors: Sequence[StoredTensor]) -> dict[str, _Change]:
     for tensor in tensors:
         module, parameter, kind = parse_key(tensor.name)
         change = changes.setdefault(f"{module}.{parameter}", _Change(module))
-        if rival := change.parts.get(kind) if kind.startswith("lora_") else change.copy:
+        if rival := change.parts.get(kind):
             raise unsupported(f"{sanitize(tensor.name)} and {sanitize(rival.name)} stand for one tensor. Remove one.")
         change.parts[kind] = tensor
+    for name, change in changes.items():
+        # With the embeddings, peft also saves both halves of a saved module's wrapper. It loads neither.
+        if "modules_to_save" in change.parts:
+            change.parts.setdefault("saved", change.parts["modules_to_save"])
+        if change.parts.keys() >= {"saved", "base_layer"} or not (change.copy or change.factors):
+            raise unsupported(f"it is unclear which copy of {sanitize(name)} it was trained with. {USE_PEFT}")
     if not changes:
         raise mismatch("it holds no tensors. Save it again, from all of the model's ranks.")
     return changes
@@ -137,11 +145,13 @@ def _companions(base: Companions, adapters: Mapping[str, Path]) -> Companions:
 
 
 class _Merge:
-    def __init__(self, source: Source, config: LoraConfig, changes: Mapping[str, _Change]) -> None:
-        if any(_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name) for name in changes):
+    def __init__(
+        self, source: Source, config: LoraConfig, changes: Mapping[str, _Change], engine: Callable[[], Engine]
+    ) -> None:
+        if any(map(_is_table, changes)):
             source = with_tied_head(source)
         self._source, self._config, self._model = source, config, ModelConfig(source.config_json).root
-        self._tensors = {tensor.name: tensor for tensor in source.tensors}
+        self._tensors, self._engine = {tensor.name: tensor for tensor in source.tensors}, engine
         self._implied_head = self._imply_head(changes)
         manifest = source.manifest or remembered_manifest(source.given.values())
         entries = manifest.tensors if manifest else ()
@@ -152,7 +162,9 @@ class _Merge:
         self._changes: dict[str, _Change] = {}
         for name, change in changes.items():
             if name not in names:
-                count = f" It lacks {len(changes) - len(names)} of {len(changes)}." if len(changes) - len(names) > 1 else ""
+                count = (
+                    f" It lacks {len(changes) - len(names)} of {len(changes)}." if len(changes) - len(names) > 1 else ""
+                )
                 raise mismatch(f"it changes {sanitize(name)}, which the source lacks.{count} {_OTHER_BASE}")
             if names[name] not in self._tensors:
                 raise prefixed(name, _quantized())
@@ -161,24 +173,27 @@ class _Merge:
 
     def _imply_head(self, changes: Mapping[str, _Change]) -> str | None:
         """Adds the head that a file leaves out because it is tied, and gives its name."""
-        tables = [own for name, own in self._tensors.items() if _EMBEDDING.fullmatch(name) and not own.tied_to]
-        ties = [section.get("tie_word_embeddings") for section in _sections(self._model)]
-        has_head = any(_HEAD.fullmatch(name) and name.endswith("weight") for name in self._tensors)
-        if has_head or len(tables) != 1 or (False in ties and True not in ties):
+        sections, classes = _sections(self._model), str(self._model.get("architectures"))
+        ties = [section.get("tie_word_embeddings") for section in sections]
+        if any(map(_is_head_weight, self._tensors)) or (False in ties and True not in ties):
             return None
-        table, classes = tables[0], str(self._model.get("architectures"))
-        head = next((name for name in changes if _HEAD.fullmatch(name) and name.endswith("weight")), None)
-        if head is None and (re.search("CausalLM|LMHead", classes) or "text_config" in self._model):
-            head = "lm_head.weight"
-        if head == "lm_head.weight" and table.name.startswith("language_model.model."):
-            head = f"language_model.{head}"
-        if head:
-            self._tensors[head] = table._replace(name=head, tied_to=table.name)
-        elif re.search("ConditionalGeneration|MaskedLM", classes):
+        tables = [own for name, own in self._tensors.items() if is_embedding(name) and own.shape and not own.tied_to]
+        if len(tables) > 1:
+            tables = [own for own in tables if any(own.shape[0] == section.get("vocab_size") for section in sections)]
+        # With no config, nothing says that a head's factors are for the embedding.
+        named = (name for name, change in changes.items() if self._model or "saved" in change.parts)
+        is_causal = re.search("CausalLM|LMHead", classes) or len(sections) > 1
+        head = next(filter(_is_head_weight, named), "lm_head.weight" if is_causal else None)
+        if head and len(tables) == 1:
+            if head == "lm_head.weight" and tables[0].name.startswith("language_model.model."):
+                head = f"language_model.{head}"
+            self._tensors[head] = tables[0]._replace(name=head, tied_to=tables[0].name)
+            return head
+        if (head or re.search("ConditionalGeneration|MaskedLM", classes)) and not self._config.keeps_ties:
             for name, change in changes.items():
-                if _EMBEDDING.fullmatch(name) and self._is_listed(change) and not self._config.keeps_ties:
-                    raise unsupported(f"it unties {sanitize(name)} from a head whose name is unknown. {USE_PEFT}")
-        return head
+                if is_embedding(name) and self._is_listed(change):
+                    raise unsupported(f"it unties {sanitize(name)} from a head that cannot be found. {USE_PEFT}")
+        return None
 
     def _is_listed(self, change: _Change) -> bool:
         return "saved" in change.parts and change.module.endswith(self._config.saved_modules)
@@ -191,7 +206,7 @@ class _Merge:
         for names in ties.values():
             if any(name in self._changes for name in names):
                 groups = self._regrouped(names)
-                is_untied |= len(groups) > 1 and any(map(_EMBEDDING.fullmatch, names))
+                is_untied |= len(groups) > 1 and any(map(is_embedding, names))
                 for first, *others in groups:
                     with error_context(first):
                         tensors[first] = self._merged([first, *others])
@@ -212,7 +227,9 @@ class _Merge:
         else:
             saved = [name for name, change in changes.items() if "saved" in change.parts]
             alone = [name for name in saved if len(copies) == 1 or self._is_listed(changes[name])]
-        return [group for group in ([name for name in names if name not in alone], *([name] for name in alone)) if group]
+        return [
+            group for group in ([name for name in names if name not in alone], *([name] for name in alone)) if group
+        ]
 
     def _merged(self, names: Sequence[str]) -> StoredTensor:
         """The first of these tied tensors, with the changes to all."""
@@ -226,17 +243,23 @@ class _Merge:
             return tensor._replace(open=copy.open, is_merged=True)
         self._check_base(tensor)
         if copy:
-            is_table = any(_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name) for name in names)
+            is_table = any(map(_is_table, names))
             if copy.shape != tensor.shape and not (is_table and copy.shape and copy.shape[1:] == tensor.shape[1:]):
                 raise mismatch(f"its shape is {tensor.shape}, but the adapter's copy has {copy.shape}. {_OTHER_BASE}")
             tensor = tensor._replace(shape=copy.shape)
-            tensor = tensor._replace(open=partial(_open, tensor, _checked_float(copy), ()))
+            tensor = tensor._replace(open=partial(self._open, tensor, _checked_float(copy), ()))
         if self._config.keeps_ties and any("lora_embedding_A" in change.parts for change in adapted):
             # The head's factors are then the embedding's own, and each layer adds them once.
             adapted = [change for change in adapted if "lora_embedding_A" in change.parts][:1]
-        if updates := [self._update(tensor, change) for change in sorted(adapted, key=lambda own: "lora_A" in own.parts)]:
-            tensor = tensor._replace(open=partial(_open, tensor, tensor, updates))
+        if updates := [
+            self._update(tensor, change) for change in sorted(adapted, key=lambda own: "lora_A" in own.parts)
+        ]:
+            tensor = tensor._replace(open=partial(self._open, tensor, tensor, updates))
         return tensor._replace(is_merged=True)
+
+    def _open(self, tensor: StoredTensor, base: StoredTensor, updates: Sequence[Callable[[], Update]]) -> Reader:
+        spec, values = checked_spec(tensor.dtype, tensor.shape), values_of(base.open(), base.dtype)
+        return updated(tensor.name, spec, values, [update() for update in updates], self._engine())
 
     def _check_base(self, tensor: StoredTensor) -> None:
         if tensor.format or tensor.quantization or not is_wide_float(tensor.dtype):
@@ -253,7 +276,7 @@ class _Merge:
         if change.factors == ["lora_B"] and factors[0].name.endswith(".bias"):
             if (bias := factors[0]).shape != tensor.shape or len(bias.shape) != 1:
                 raise mismatch(f"its shape is {tensor.shape}, but the adapter adds {bias.shape}. {_OTHER_BASE}")
-            return lambda: Update(lambda *_: np.ones((1, 1)), values_of(bias.open(), bias.dtype, *bias.shape), 1, scale)
+            return lambda: Update(lambda *_: np.ones((1, 1)), values_of(bias.open(), bias.dtype), 1, scale)
         if change.factors not in (["lora_A", "lora_B"], ["lora_embedding_A", "lora_embedding_B"]):
             raise mismatch(f"the adapter has {' and '.join(change.factors)} for it. Expected one A and one B.")
         is_conv1d = self._model.get("model_type") in _CONV1D_MODELS and f".{change.module}".endswith(_CONV1D_LAYERS)
@@ -268,14 +291,14 @@ class _Merge:
             )
 
         def update() -> Update:
-            left, right = values_of(b.open(), b.dtype, rank), values_of(a.open(), a.dtype, _width(a))
+            left, right = values_of(b.open(), b.dtype), values_of(a.open(), a.dtype)
             return Update(*((transposed(right), transposed(left)) if is_transposed else (left, right)), rank, scale)
 
         return update
 
     def _with_vocabulary(self, source: Source) -> Source:
         """An adapter that was trained with added tokens brings longer embeddings."""
-        tables = [own for own in source.tensors if _EMBEDDING.fullmatch(own.name) or _HEAD.fullmatch(own.name)]
+        tables = [own for own in source.tensors if _is_table(own.name)]
         resized = next((own for own in tables if own.shape != self._tensors[own.name].shape), None)
         if resized is None:
             return source
@@ -307,6 +330,15 @@ def is_embedding(name: str) -> bool:
     return _EMBEDDING.fullmatch(name) is not None
 
 
+def _is_head_weight(name: str) -> bool:
+    return name.endswith("weight") and _HEAD.fullmatch(name) is not None
+
+
+def _is_table(name: str) -> bool:
+    """Whether it has a row for each token."""
+    return bool(_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name))
+
+
 def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
 
@@ -322,15 +354,7 @@ def _is_counter(tensor: StoredTensor) -> bool:
 
 def _checked_float(tensor: StoredTensor) -> StoredTensor:
     if not is_wide_float(tensor.dtype):
-        raise unsupported(f"the adapter's {sanitize(tensor.name)} is {tensor.dtype.name}. Expected 16 bits or more of float.")
+        raise unsupported(
+            f"the adapter's {sanitize(tensor.name)} is {tensor.dtype.name}. Expected 16 bits or more of float."
+        )
     return tensor
-
-
-def _width(tensor: StoredTensor) -> int:
-    """A convolution is a matrix with a row for each output."""
-    return math.prod(tensor.shape[1:] or tensor.shape)
-
-
-def _open(tensor: StoredTensor, base: StoredTensor, updates: Sequence[Callable[[], Update]]) -> Reader:
-    values = values_of(base.open(), base.dtype, width := _width(tensor))
-    return updated(tensor.name, tensor.shape, width, tensor.dtype, values, [update() for update in updates])

@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from restride import arguments
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import Source, StoredTensor
-from restride.mapping.interfaces import Window
+from restride.mapping.interfaces import Reader, Window
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.adapter import is_embedding, with_tensors
 from restride.pipeline.describe import describe
@@ -32,29 +32,31 @@ def applied(source: Source, functions: ApplyArgument) -> Source:
     """Tied tensors stay tied, and are computed once, if they all get the same function."""
     if functions is None:
         return source
-    if not isinstance(functions, Mapping) or not all(isinstance(key, str) and callable(functions[key]) for key in functions):
+    if not isinstance(functions, Mapping) or not all(
+        isinstance(key, str) and callable(functions[key]) for key in functions
+    ):
         raise arguments.wrong_type("apply", functions, 'a dict from patterns to functions, such as {"*.A_log": np.exp}')
     if not functions:
         return source
     with error_context("apply"):
         chosen = _chosen(functions, [tensor.name for tensor in source.tensors])
         _check_not_codes(source, chosen)
-    lock = threading.Lock()
+    lock, kept = threading.Lock(), dict[int, ArrayReader]()
 
-    @lru_cache(_KEPT_RESULTS)
-    def result(position: int) -> Array:
-        return _result(source.tensors[position], chosen[position])
-
-    def locked_result(position: int) -> Array:
+    def result(position: int, given: Reader) -> Reader:
         with lock:
-            return result(position)
+            if position not in kept:
+                if len(kept) == _KEPT_RESULTS:
+                    del kept[next(iter(kept))]
+                kept[position] = ArrayReader(_result(source.tensors[position], given, chosen[position]))
+            return kept[position]
 
     tensors: list[StoredTensor] = []
     ties: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
     for position, tensor in enumerate(source.tensors):
         own = tensor._replace(tied_to=None)
         if position in chosen:
-            own = own._replace(open=partial(_LazyReader, own.shape, partial(locked_result, position)), is_applied=True)
+            own = own._replace(open=partial(_LazyReader, tensor, partial(result, position)), is_applied=True)
         first = ties[tensor.tied_to or tensor.name].setdefault(id(chosen.get(position)), own)
         tensors.append(own if first is own else own._replace(open=first.open, tied_to=first.name))
     parted = (first.name for firsts in ties.values() if len(firsts) > 1 for first in firsts.values())
@@ -70,7 +72,9 @@ def _chosen(functions: Mapping[str, Function], names: Sequence[str]) -> dict[int
         if as_glob(text) != text:
             found = [position for position in found if Pattern(text).captures(names[position]) is not None]
         if not (free := [position for position in found if position not in chosen]):
-            cause = f"matches no tensor of the source.{did_you_mean(text, names)} Patterns see the names before any rule."
+            cause = (
+                f"matches no tensor of the source.{did_you_mean(text, names)} Patterns see the names before any rule."
+            )
             if found:
                 cause = "matches only tensors that an earlier pattern takes. Put it first, or join the functions."
             raise InputError(Reason.RULE_MATCHES_NOTHING, f"{sanitize(text)} {cause}")
@@ -93,19 +97,18 @@ def _check_not_codes(source: Source, chosen: Mapping[int, Function]) -> None:
 class _LazyReader:
     strides_elements = None
 
-    def __init__(self, shape: tuple[int, ...], compute: Callable[[], Array]) -> None:
-        self.shape, self._compute, self._lock = shape, compute, threading.Lock()
-        self._reader: ArrayReader | None = None
+    def __init__(self, tensor: StoredTensor, compute: Callable[[Reader], Reader]) -> None:
+        self.shape, self._given, self._compute = tensor.shape, tensor.open(), compute
+        self._result: Reader | None = None
 
     def read(self, window: Window | None = None, out: Array | None = None) -> Array:
-        with self._lock:
-            self._reader = self._reader or ArrayReader(self._compute())
-        return self._reader.read(window, out)
+        self._result = self._result or self._compute(self._given)
+        return self._result.read(window, out)
 
 
-def _result(tensor: StoredTensor, function: Function) -> Array:
+def _result(tensor: StoredTensor, reader: Reader, function: Function) -> Array:
     name, dtype = sanitize(tensor.name), tensor.dtype
-    given = tensor.read().copy()
+    reader.read(None, given := np.empty(tensor.shape, dtype.numpy))
     try:
         returned = function(given)
         values = np.asarray(returned)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,9 @@ def plan_conversion(
             conversion, manifest = plan_backwards(sources, model, message, into.dtypes if into else {})
     else:
         model = open_model(given.source, given.key, prefer_unprepared=True)
-        model, files = merged(model, given.adapter, with_companions=with_companions)
+        if into and model.given and (given.adapter is not None or given.apply):
+            model = replace(model, tensors=[own._replace(open=into.sheltering(own.open)) for own in model.tensors])
+        model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
         sources = [model := applied(model, given.apply)]
         if into:
             into.describe(message)
@@ -116,7 +118,9 @@ def _check_no_arithmetic(given: Given) -> None:
         cause = "reverse cannot take an adapter out again. Run reverse without it, and then merge it into the result."
         raise InputError(Reason.NOT_REVERSIBLE, cause)
     if given.apply:
-        cause = "reverse cannot undo apply. Run reverse without it, and then convert with apply and the inverse functions."
+        cause = (
+            "reverse cannot undo apply. Run reverse without it, and then convert with apply and the inverse functions."
+        )
         raise InputError(Reason.NOT_REVERSIBLE, cause)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -190,6 +191,29 @@ class Into:
 
     def apart_from(self, sources: Sequence[Array]) -> list[Array]:
         return apart_from(self._untied.values(), sources, self._extents)
+
+    def sheltering(self, open_reader: Callable[[], Reader]) -> Callable[[], Reader]:
+        """For a tensor that an input is computed from, which `guarded` cannot see, but opens with that input."""
+        kept: list[Reader] = []
+
+        def sheltered() -> Reader:
+            if not kept:
+                reader = open_reader()
+                if isinstance(reader, ArrayReader) and self._is_near(_extent(reader.array)):
+                    kept.append(ArrayReader(np.array(reader.array)))
+                elif isinstance(reader, StagedTensor) and self._is_near(_extent(reader)):
+                    kept.append(reader.snapshot())
+                else:
+                    return reader
+            return kept[0]
+
+        return sheltered
+
+    @cached_property
+    def _is_near(self) -> Callable[[Extent], bool]:
+        is_any_mapped = any(map(is_mapped, self._untied.values()))
+        others = aliases(self._extents, written_files(self._extents)) if is_any_mapped else ()
+        return nearness([*self._extents, *others])
 
     def guarded(self, conversion: Conversion, *, is_in_memory: bool) -> Conversion:
         """The same conversion, once it is known that writing its results cannot change its inputs."""

@@ -26,7 +26,7 @@ USE_PEFT = "Merge it with peft's merge_and_unload, and convert the result."
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
     r"(?:(?P<factor>lora_[AB]|lora_embedding_[AB])(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
-    r"|(?P<wrapper>base_layer\.|modules_to_save\.(?:default\.)?)?(?P<parameter>[^.]+))",
+    r"|(?:(?P<wrapper>base_layer|modules_to_save|original_module)(?:\.default)?\.)?(?P<parameter>[^.]+))",
     re.DOTALL,
 )
 # transformers 5's names for modules, and the names that checkpoints and older adapters have for them.
@@ -41,7 +41,7 @@ _RENAMES = (
     ("model.visual.", "visual."),
 )
 _PLAIN_PATTERN = re.compile(r"\^?(\w+(?:\.\w+)*)")
-_MOST_PATTERN_STEPS, _MOST_PATTERN_SECONDS, _MOST_NAME_CHARACTERS = 2e8, 10, 1000
+_MOST_PATTERN_STEPS, _MOST_PATTERN_SECONDS, _MOST_NAME_CHARACTERS = 2e9, 10, 1000
 
 
 def unsupported(cause: str) -> InputError:
@@ -68,7 +68,10 @@ class LoraConfig:
                 "as a plain LoRA, with peft's path_initial_model_for_weight_conversion. If the source is that changed "
                 "copy, set init_lora_weights to true."
             )
-        self._ranks, self._alphas = _PerModule(root, "r", "rank_pattern"), _PerModule(root, "lora_alpha", "alpha_pattern")
+        self._ranks, self._alphas = (
+            _PerModule(root, "r", "rank_pattern"),
+            _PerModule(root, "lora_alpha", "alpha_pattern"),
+        )
         self._is_stabilized = bool(root.get("use_rslora"))
         self.is_inputs_first = bool(root.get("fan_in_fan_out"))
         self.keeps_ties = bool(root.get("ensure_weight_tying"))
@@ -97,7 +100,7 @@ class _PerModule:
             if type(value) not in (int, float) or not abs(value) < 2**63:
                 raise _invalid(f"the value of {sanitize(name)} is {sanitize(repr(value))}. Expected a number.")
         self._patterns: list[tuple[str, float]] = list(patterns.items())
-        self._compiled: dict[tuple[str, int], re.Pattern[str]] = {}
+        self._compiled: dict[tuple[str, int, int], re.Pattern[str]] = {}
         self._spent_seconds = 0.0
         # Some methods list every module, so plain names are looked up. All other patterns are under "".
         self._by_ending = defaultdict(list)
@@ -115,34 +118,40 @@ class _PerModule:
 
     def _matches(self, pattern: str, module: str) -> bool:
         """A match cannot be interrupted, so its cost is bounded before it starts."""
-        began, length = time.thread_time(), len(module) + -len(module) % 16
+        if f".{module}".endswith(f".{pattern}") and _PLAIN_PATTERN.fullmatch(pattern):
+            return True
+        began, length, dots = time.thread_time(), len(module) + -len(module) % 16, module.count(".")
         is_affordable = self._spent_seconds < _MOST_PATTERN_SECONDS
-        if (pattern, length) not in self._compiled:
+        if (pattern, length, dots) not in self._compiled:
             try:
-                self._compiled[pattern, length] = re.compile(text := rf"(.*\.)?({pattern})$")
-                is_affordable &= _ways(_parser.parse(text), length) < _MOST_PATTERN_STEPS
+                self._compiled[pattern, length, dots] = re.compile(text := rf"(.*\.)?({pattern})$")
+                is_affordable &= length * _ways(_parser.parse(text), length, dots) < _MOST_PATTERN_STEPS
             except (re.error, RecursionError, OverflowError) as error:
-                raise _invalid(f"{self._key} has {sanitize(pattern)}, which is no regular expression: {error}.") from None
+                raise _invalid(
+                    f"{self._key} has {sanitize(pattern)}, which is no regular expression: {error}."
+                ) from None
         if not is_affordable:
             raise unsupported(f"{self._key} could take too long to match, at {sanitize(pattern)}. Use plain names.")
-        found = self._compiled[pattern, length].match(module)
+        found = self._compiled[pattern, length, dots].match(module)
         self._spent_seconds += time.thread_time() - began
         return found is not None
 
 
-def _ways(nodes: Any, length: int) -> float:
-    """The most ways in which a parsed regular expression can be tried on a text of this length."""
+def _ways(nodes: Any, length: int, dots: int) -> float:
+    """The most ways in which a parsed regular expression can be tried on a text of this length and so many dots."""
     ways = 1.0
-    for operator, operand in nodes:
+    for position, (operator, operand) in enumerate(nodes):
         if operator.name == "BRANCH":
-            ways *= sum(_ways(branch, length) for branch in operand[1])
+            ways *= sum(_ways(branch, length, dots) for branch in operand[1])
         elif operator.name.endswith("_REPEAT"):
             least, most, body = operand
             most = least + min(most - least, length)
-            once = _ways(body, length)
-            ways *= max(least / length, 1) * (most - least + 1) * (once ** min(most, 30) if once > 1 else 1)
+            once, stops = _ways(body, length, dots), most - least + 1
+            if list(nodes[position + 1 : position + 2]) == [(_parser.LITERAL, ord("."))]:
+                stops = min(stops, dots + 1)
+            ways *= max(least, 1) * stops * (once ** min(most, 30) if once > 1 else 1)
         elif operator.name in ("SUBPATTERN", "ASSERT", "ASSERT_NOT"):
-            ways *= _ways(operand[-1], length)
+            ways *= _ways(operand[-1], length, dots)
         elif operator.name in ("ATOMIC_GROUP", "GROUPREF_EXISTS"):
             ways = math.inf
         ways = min(ways, _MOST_PATTERN_STEPS)
@@ -152,18 +161,18 @@ def _ways(nodes: Any, length: int) -> float:
 def parse_key(key: str) -> tuple[str, str, str]:
     """The module and the parameter that an adapter's tensor is for, and what it is to them.
 
-    That is a factor, such as "lora_A", or "base_layer" for a copy of what the factors add to, or else "saved".
+    That is a factor, such as "lora_A", or a copy: "saved", or the part of peft's wrapper that it is in.
     """
     found = _KEY.fullmatch(key) if len(key) <= _MOST_NAME_CHARACTERS else None
     if not found or re.search(r"(^|\.)lora_", f"{found['module']}.{found['parameter']}"):
         raise unsupported(f"its tensor {sanitize(key)} is no part of a plain LoRA. {USE_PEFT}")
     if found["factor"]:
         return found["module"], "bias" if found["bias"] else "weight", found["factor"]
-    return found["module"], found["parameter"], "base_layer" if found["wrapper"] == "base_layer." else "saved"
+    return found["module"], found["parameter"], found["wrapper"] or "saved"
 
 
 def base_names(wanted: Sequence[str], names: Collection[str]) -> dict[str, str]:
-    """The base's name for each of the adapter's that it has: the same, a known other one, or one with another prefix."""
+    """The base's name for each of the adapter's, if any: the same, a known other one, or one with another prefix."""
     found = {}
     for name in wanted:
         pairs = (pair for new, old in _RENAMES for pair in ((new, old), (old, new)))

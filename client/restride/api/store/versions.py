@@ -83,7 +83,7 @@ def publish(
         )
         report = watching_tensors([model], progress)
         model = with_tied_head(model) if model.given else model
-        model = merged(model, adapter, with_companions=True).source
+        model = merged(model, adapter, session.engine, with_companions=True).source
         tensors, file, _ = describe(model)
         header.tensors.extend(tensors)
         header.file.CopyFrom(file)
