@@ -339,3 +339,19 @@ def test_an_adapter_on_the_hub_is_fetched_with_its_tokenizer(tmp_path, monkeypat
     restride.prepare(_WEIGHTS, tmp_path / "out", adapter="hf:owner/lora")
     np.testing.assert_array_equal(load_file(tmp_path / "out/model.safetensors")["fc.weight"], _B @ _A)
     assert (tmp_path / "out/tokenizer.json").exists()
+
+
+def test_a_quantized_base_is_merged_once_it_is_decoded(tmp_path):
+    weights = {"fc.weight": np.full((4, 4), 3, ml_dtypes.float8_e4m3fn), "fc.weight_scale_inv": _A[:1, :1] / 2}
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    found = restride.convert(weights, config=config, adapter=_written(tmp_path), dequantize=True)
+    np.testing.assert_array_equal(found["fc.weight"].astype(np.float32), 1.5 + _B @ _A)
+
+
+def test_a_merged_file_cannot_be_restored_or_replace_its_base(tmp_path):
+    save_file(_WEIGHTS, base := tmp_path / "base.safetensors")
+    with refused("OUTPUT_IS_SOURCE"):
+        restride.prepare(base, base, adapter=(lora := _written(tmp_path / "lora")))
+    restride.prepare(base, tmp_path / "out.safetensors", adapter=lora)
+    with restride.connect() as client, refused("NOT_REVERSIBLE"):
+        client.restore(tmp_path / "out.safetensors", tmp_path / "back.safetensors")

@@ -17,6 +17,7 @@ from restride.formats.source import Companions, Source, within_memory
 from restride.formats.table import FOLDER, PYTORCH, SAFETENSORS, detect
 from restride.io.memory_map import read_chunks
 from restride.io.watching import watching_sources
+from restride.manifest.entries import check_nothing_computed
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.tensor_map import keeps_tensors
@@ -28,6 +29,7 @@ from restride.pipeline.open import ConfigArgument, companions_of
 from restride.pipeline.options import Options, checked_options
 from restride.pipeline.outputs import output_of
 from restride.pipeline.plan import Given, plan_conversion
+from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Progress, Runner
 from restride.pipeline.shards import mark_shard
 from restride.remote.transport.interface import Session
@@ -60,7 +62,7 @@ def prepare(
 
     Args:
         source: A file, a folder, `hf:owner/name[/file]`, or tensors in memory as `convert` takes them.
-        output: A name that ends in .safetensors or .pt, or else a folder. It appears whole or not at all.
+        output: A name that ends in .safetensors, .pt or .gguf, or else a folder. It appears whole or not at all.
         reverse: Runs the recipe backwards. `like` is then the original model, and a list as `source` its shards.
         config: A dict or a path, in place of the model's config.json.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
@@ -69,7 +71,7 @@ def prepare(
             its new values. It runs after the adapter, and before any rule.
         device: The device to record in the manifest. It moves nothing.
         alignment: Makes a safetensors file a bundle, in which each tensor starts on a multiple of this many bytes.
-        format: "safetensors", "bundle", "pytorch" or "folder". By default the output's name says which.
+        format: "safetensors", "bundle", "pytorch", "gguf" or "folder". By default the output's name says which.
         max_bucket_size: Makes a bundle too. A bucket ends before it would outgrow this many bytes.
         max_file_size: A folder's weights are written as shards above this many bytes. The default is 5 GB.
         key: The entry of a PyTorch checkpoint that holds the model.
@@ -120,7 +122,7 @@ def prepare(
                 if not reverse or companions.paths[name] != model.companions.paths[name]
             }
             check_copies_fit(manifest, checked.message.recipe, suspects, planned.conversion.tensor_map)
-            contents = destination.contents(manifest, recipe, _readers(companions))
+            contents = destination.contents(manifest, recipe, _readers(companions), checked.like)
         if destination.path is not None:
             if not reverse:
                 model.check_has_data(planned.conversion.tensor_map)
@@ -141,6 +143,7 @@ def prepare(
             mark_shard(manifest, planned.conversion, recipe)
             opened = (model, *planned.sources)
             runner = Runner(session.engine(), session.cancellation, copies=any(own.given for own in opened))
+            measure_error(manifest, planned.conversion, session.engine(), session.cancellation)
             destination.write(runner, planned.conversion, manifest, contents, watching_tensors(opened, progress))
     return manifest
 
@@ -188,7 +191,7 @@ def restore(
 
     Args:
         prepared: A file or folder that `prepare` wrote.
-        output: A name that ends in .safetensors or .pt, or else a folder.
+        output: A name that ends in .safetensors, .pt or .gguf, or else a folder.
         format: As in `prepare`.
         max_file_size: As in `prepare`.
         progress: Called with the bytes that are done and the bytes in all.
@@ -213,7 +216,10 @@ def restore(
     located = find_model(prepared)
     stored = open_prepared(located.path)
     with error_context(stored.path):
-        conversion = Conversion(invert(stored.tensor_map), stored.open)
+        check_nothing_computed(stored.manifest)
+        inverse = invert(stored.tensor_map)
+    # What was copied from `like` is no part of the original.
+    conversion = Conversion(inverse._replace(outputs=inverse.outputs[: len(stored.manifest.sources)]), stored.open)
     stored.check_padding()
     # A lone file may give way to its original, but a folder's file goes with its config and its other files.
     is_lone = len(stored.files) == 1 and not stored.manifest.file.folder_files and destination.format is SAFETENSORS

@@ -344,7 +344,9 @@ def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _quantized() -> InputError:
-    return unsupported("the source has it quantized. Add dequantize, or quantize to encode the merged weights again.")
+    return unsupported(
+        "the source has it quantized. Give convert or prepare dequantize, or quantize to encode it again."
+    )
 
 
 def _is_counter(tensor: StoredTensor) -> bool:

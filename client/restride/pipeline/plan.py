@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from restride import arguments
+from restride.cancellation import Cancellation
 from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
+from restride.pipeline.decode import decoded
+from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.adapter import AdapterArgument, merged
 from restride.pipeline.apply import ApplyArgument, applied
-from restride.pipeline.describe import describe, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import CheckedOptions
 from restride.pipeline.reverse import plan_backwards
 from restride.pipeline.sinks import Into
-from restride.pipeline.targets import check_fits, open_target
+from restride.pipeline.targets import check_like, open_target, tensors_of, with_copies
 from restride.reasons import Reason
+from restride.recipes.rules import dequantizes, quantizes
 from restride.remote.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest, PackOptions
 
@@ -69,8 +73,7 @@ def plan_conversion(
     message = options.message
     files: Sequence[Path] = ()
     if given.reverse:
-        _check_no_arithmetic(given)
-        _check_reversible(message, options.like, into)
+        _check_reversible(given, message, options.like, into)
         shards = given.source if isinstance(given.source, list | tuple) else [given.source]
         if len({shard.version for shard in shards if isinstance(shard, dict) and hasattr(shard, "version")}) > 1:
             raise InputError(
@@ -78,24 +81,30 @@ def plan_conversion(
             )
         sources = [open_source(session, shard, key=given.key) for shard in shards]
         model = open_model(into.given if options.like is None and into else options.like, None, prefer_unprepared=False)
+        if into:
+            sources, model = [into.guarded(shard) for shard in sources], into.guarded(model, at_once=False)
         with error_context(options.recipe_title):
             conversion, manifest = plan_backwards(sources, model, message, into.dtypes if into else {})
     else:
         model = open_model(given.source, given.key, prefer_unprepared=True)
-        if into and model.given and (given.adapter is not None or given.apply):
-            model = replace(model, tensors=[own._replace(open=into.sheltering(own.open)) for own in model.tensors])
-        model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
-        sources = [model := applied(model, given.apply)]
         if into:
             into.describe(message)
-        evidence = evidence_of(model) if message.recipe.preset or model.manifest else None
+            model = into.guarded(model)
+        model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
+        model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
+        sources = [model := applied(model, given.apply)]
+        evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
         with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
-            tensor_map, manifest, warnings = plan_model(describe(model, evidence), message)
-        for warning in warnings:
+            plan = plan_model(describe(model, evidence), message)
+        for warning in plan.warnings:
             warn(warning)
-        conversion = model.conversion(tensor_map)
+        manifest, conversion = plan.manifest, plan.conversion(model.conversion(plan.moves).open)
+        note_sources(manifest, model)
         if options.like is not None:
-            check_fits(manifest, open_target(session, options.like), "the result", "`like`")
+            lacking = check_like(manifest, open_target(session, options.like), "the result")
+            if lacking and not into:
+                copied = tensors_of(session, options.like, lacking)
+                conversion = with_copies(manifest, conversion, copied, message.max_bucket_bytes)
     if into:
         into.check_fits(manifest, "the result")
     return PlannedConversion(conversion, manifest, model, sources, files)
@@ -113,18 +122,16 @@ def _noting_conversion(model: Source) -> Iterator[None]:
         raise InputError(error.reason, f"{cause} {error.message}") from None
 
 
-def _check_no_arithmetic(given: Given) -> None:
-    if given.adapter is not None:
-        cause = "reverse cannot take an adapter out again. Run reverse without it, and then merge it into the result."
-        raise InputError(Reason.NOT_REVERSIBLE, cause)
-    if given.apply:
-        cause = (
-            "reverse cannot undo apply. Run reverse without it, and then convert with apply and the inverse functions."
-        )
-        raise InputError(Reason.NOT_REVERSIBLE, cause)
-
-
-def _check_reversible(options: PackOptions, like: Any, into: Into | None) -> None:
+def _check_reversible(given: Given, options: PackOptions, like: Any, into: Into | None) -> None:
+    for key, is_used, advice in (
+        ("quantize", quantizes(options), "Run prepare with dequantize first, and then the recipe without quantize"),
+        ("dequantize", dequantizes(options), "Run the recipe without it, and then prepare with quantize"),
+        ("fold", any(rule.fold for rule in options.recipe.rules), "Run the recipe without it, on a folded original"),
+        ("an adapter", given.adapter is not None, "Run reverse without it, and then merge it into the result"),
+        ("apply", given.apply, "Run reverse without it, and then convert with apply and the inverse functions"),
+    ):
+        if is_used:
+            raise InputError(Reason.NOT_REVERSIBLE, f"reverse cannot undo {key}. {advice}.")
     if like is None and into is None:
         raise InputError(
             Reason.INVALID_ARGUMENT,

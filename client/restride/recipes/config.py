@@ -19,6 +19,8 @@ from restride.v1.recipe_pb2 import Recipe
 _OPERATOR = re.compile(r"([*/])")
 _INTEGER = re.compile(r"[0-9]{1,19}")
 _DECIMAL = re.compile(r"[0-9]{1,19}(\.[0-9]{1,19})?(e-?[0-9]{1,2})?")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_ROOT = re.compile(r"sqrt\( ?(\S+) ?\)")
 _CONDITIONAL = re.compile(r"when\.([^.]+)\.(.+)")
 _REFERENCE = re.compile(r"\{([^{}]+)\}")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -26,8 +28,8 @@ _MISSING = object()
 _MOST_FAULTS = 3
 
 
-def parse_config_json(text: str) -> dict[str, Any]:
-    with error_context("config.json"):
+def parse_config_json(text: str, title: str = "config.json") -> dict[str, Any]:
+    with error_context(title):
         RECIPE_BYTES.check(len(text))
         try:
             root = json.loads(text.removeprefix("\ufeff"))
@@ -41,12 +43,13 @@ def parse_config_json(text: str) -> dict[str, Any]:
 
 
 def cast_dtype(manifest: Manifest) -> str:
-    """The dtype that most of a model's float elements were cast to. Empty if most were not cast."""
+    """The dtype that most of a model's float elements were cast or decoded to. Empty if most were not."""
     elements: Counter[str] = Counter()
-    for entry in manifest.tensors:
-        first = next((part.source for part in entry.parts if part.HasField("source")), None)
-        if first is not None and casts.is_wide_float(own := dtypes.of_message(manifest.sources[first].tensor)):
-            elements["" if entry.dtype == own.code else dtypes.of_message(entry).name] += math.prod(entry.shape)
+    for entry in (*manifest.tensors, *(encoding.weight for encoding in manifest.encodings)):
+        first = next((manifest.sources[part.source] for part in entry.parts if part.HasField("source")), None)
+        if first is not None and casts.is_wide_float(own := dtypes.of_message(first.tensor)):
+            is_kept = entry.dtype == own.code and not first.decoded_from
+            elements["" if is_kept else dtypes.of_message(entry).name] += math.prod(entry.shape)
     return max(elements, key=elements.__getitem__, default="")
 
 
@@ -78,7 +81,29 @@ class ModelConfig:
                 unset.append(missing[0])
             raise self._unknown(unset)
 
-    def _unmet(self, recipe: Recipe) -> list[str]:
+    def number(self, subject: str, expression: str) -> float:
+        """The value of numbers, keys and sqrt(key) that are joined by * and /, such as "1 / sqrt(head_dim)"."""
+        with error_context(subject):
+            terms, result = _terms(expression), 1.0
+            for operator, term in zip(["*", *terms[1::2]], terms[::2], strict=True):
+                key = root[1] if (root := _ROOT.fullmatch(term)) else term
+                value = float(key) if _NUMBER.fullmatch(key) else self._value(key)
+                if value in (None, _MISSING):
+                    raise self._unknown([key])
+                try:
+                    factor = math.sqrt(value) if root else value if type(value) in (int, float) else math.nan
+                    result = result * factor if operator == "*" else result / factor
+                except (ArithmeticError, TypeError, ValueError):
+                    result = math.nan
+                if not abs(result) <= casts.largest_value("float32"):
+                    raise InputError(
+                        Reason.INVALID_RECIPE,
+                        f"'{sanitize(expression)}' gives no number that float32 holds, since {sanitize(key)} is "
+                        f"{_shown(value)}.",
+                    )
+        return result
+
+    def _unmet(self, recipe: Recipe, waived: Sequence[str]) -> list[str]:
         """In words, each of the recipe's requirements that this config does not meet."""
         faults = []
         with error_context("[require]"):
@@ -87,15 +112,25 @@ class ModelConfig:
                     model_type, key = conditional.groups()
                     if self._value("model_type") != model_type:
                         continue
+                if key.partition(".")[0] in waived:
+                    continue
                 found, allowed = self._value(key), self._allowed(listed)
                 if not any(_meets(found, value) for value in allowed):
                     faults.append(f"{sanitize(key)} is {_shown(found)}, not {' or '.join(map(_shown, allowed))}")
         return faults
 
+    def check_meets(self, recipe: Recipe, waived: Sequence[str] = ()) -> None:
+        """Refuses a config that `[require]` does not allow. What it asks of the `waived` keys does not count."""
+        if faults := self._unmet(recipe, waived):
+            raise self._not_met(faults, recipe)
+
+    def gguf_table(self, recipe: Recipe) -> dict[str, Any]:
+        with error_context("[gguf]"):
+            return dict(self._filled(parse_config_json(recipe.gguf_json or "{}")))
+
     def converted(self, recipe: Recipe, dtype: str) -> dict[str, Any] | None:
         """The config of a converted model, if it has one. `dtype` is the one that its floats were cast to, if any."""
-        if faults := self._unmet(recipe):
-            raise self._not_met(faults)
+        self.check_meets(recipe)
         config = self.root if self._text else None
         if recipe.HasField("config_json"):
             with error_context("[config]"):
@@ -166,14 +201,16 @@ class ModelConfig:
                 allowed.append(value)
         return allowed
 
-    def _not_met(self, faults: Sequence[str]) -> InputError:
+    def _not_met(self, faults: Sequence[str], recipe: Recipe) -> InputError:
         found = f"its config's {'; '.join(faults[:_MOST_FAULTS])}"
         advice = "Use a recipe that was made for this model"
+        if recipe.HasField("gguf_json") and all(fault.startswith(("rope_", "sliding_window")) for fault in faults):
+            advice = "Pass like= with a GGUF file of the same model, which says how positions are treated"
         if not self._text:
             found, advice = f"it has no config, so {faults[0]}", "Pass config= or --config"
         return InputError(
             Reason.REQUIREMENT_NOT_MET,
-            f"the model is not one that the recipe's [require] allows: {found}. The folder could load as another "
+            f"the model is not one that the recipe's [require] allows: {found}. The result could load as another "
             f"model. {advice}, or write a .safetensors file if you need only the tensors.",
         )
 
