@@ -13,10 +13,10 @@ from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
-from restride.pipeline.decode import decoded
-from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.adapter import AdapterArgument, merged
 from restride.pipeline.apply import ApplyArgument, applied
+from restride.pipeline.decode import decoded
+from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import CheckedOptions
