@@ -91,7 +91,7 @@ def plan_conversion(
             into.describe(message)
             model = into.guarded(model)
         model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
-        model, files = merged(model, given.adapter, with_companions=with_companions)
+        model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
         sources = [model := applied(model, given.apply)]
         evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
         with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
