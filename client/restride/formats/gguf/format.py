@@ -31,13 +31,7 @@ _MOST_AXES = 4
 def read(path: Path, opening: Opening) -> Source:
     parts = list(_open_parts(path))
     tensors = [
-        StoredTensor(
-            entry.name,
-            entry.dtype,
-            entry.shape,
-            loading(partial(np.ndarray, entry.shape, entry.dtype.carrier, data[entry.offset_bytes :])),
-            format=entry.format,
-        )
+        StoredTensor(entry.name, entry.dtype, entry.shape, loading(partial(_bits, entry, data)), format=entry.format)
         for parsed, data in parts
         for entry in parsed.entries
     ]
@@ -86,6 +80,10 @@ def _open(path: Path) -> tuple[Header, Array]:
         data = map_read_only(file)
         parsed = header.parse_header(data.data)
     return parsed, data[parsed.data_start :]
+
+
+def _bits(entry: Entry, data: Array) -> Array:
+    return np.ndarray(entry.shape, entry.dtype.carrier, data[entry.offset_bytes :])
 
 
 def _place(parsed: Header) -> tuple[object, object]:

@@ -164,7 +164,7 @@ def _special_keys(
     """The ids of the special tokens, and whether a text gets one at its start and at its end."""
     ids, keys = {text: id for id, text in enumerate(tokens)}, dict[str, Any]()
     for short, name in _SPECIAL.items():
-        token = settings.get(f"{short}_token")
+        token: Any = settings.get(f"{short}_token")
         id = ids.get(token["content"] if isinstance(token, dict) else token, config.get(f"{short}_token_id"))
         id = id[0] if id and isinstance(id, list) else id
         if type(id) is int and 0 <= id < len(tokens):
