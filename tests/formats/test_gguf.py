@@ -257,6 +257,10 @@ def test_llama_quantize_and_restride_read_each_others_files(embedded, program, t
     assert (tmp_path / "copy.gguf").read_bytes() == quantized.read_bytes()
 
 
+def test_a_vocabulary_alone_is_no_model(embedded, tmp_path):
+    assert refused(embedded.convert, write_gguf(tmp_path / "m.gguf", {}, some_keys)).reason == "NOT_A_MODEL"
+
+
 def test_a_file_that_is_cut_anywhere_is_refused(embedded, tmp_path):
     whole = write_gguf(tmp_path / "m.gguf", {"w": MATRIX[:1, :8]}, some_keys).read_bytes()
     for length in range(len(whole)):

@@ -42,6 +42,8 @@ def read(path: Path, opening: Opening) -> Source:
             f"{sanitize(path)}: the model has {sanitize(stated)} tensors, but its parts hold {len(tensors)}. Get all "
             "the parts again.",
         )
+    if not tensors:
+        raise InputError(Reason.NOT_A_MODEL, f"{sanitize(path)}: the GGUF file holds no tensors.")
     return Source(tensors, metadata=carried(metadata))
 
 
