@@ -261,6 +261,18 @@ def test_a_vocabulary_alone_is_no_model(embedded, tmp_path):
     assert refused(embedded.convert, write_gguf(tmp_path / "m.gguf", {}, some_keys)).reason == "NOT_A_MODEL"
 
 
+@pytest.mark.parametrize(("options", "kind"), [({"dequantize": True}, "F32"), ({"quantize": "q4_0"}, "Q4_0")])
+def test_the_file_type_follows_a_change_of_blocks(embedded, tmp_path, options, kind):
+    blocks = gguf.quantize(MATRIX, TYPES.Q5_1)
+    source = write_gguf(
+        tmp_path / "m.gguf", {"blk.0.ffn_up.weight": (blocks, TYPES.Q5_1)}, lambda to: to.add_file_type(9)
+    )
+    embedded.prepare(source, path := tmp_path / "new.gguf", **options)
+    expected = gguf.quantize(gguf.dequantize(blocks, TYPES.Q5_1), TYPES[kind])
+    assert tensors_of(path) == {"blk.0.ffn_up.weight": (kind, MATRIX.shape, expected.tobytes())}
+    assert gguf.LlamaFileType(keys_of(path)["general.file_type"][0]).name.endswith(kind)
+
+
 def test_a_file_that_is_cut_anywhere_is_refused(embedded, tmp_path):
     whole = write_gguf(tmp_path / "m.gguf", {"w": MATRIX[:1, :8]}, some_keys).read_bytes()
     for length in range(len(whole)):

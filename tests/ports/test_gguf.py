@@ -130,8 +130,20 @@ def test_pull_writes_the_file_that_prepare_does(to_gguf, tmp_path):
     folder = save("qwen3", tmp_path / "original")
     with restride.connect(store=tmp_path / "store") as client:
         client.publish("m", folder)
-        client.pull("m", tmp_path / "pulled.gguf", recipe="qwen-gguf")
-    assert (tmp_path / "pulled.gguf").read_bytes() == to_gguf(folder).read_bytes()
+        client.pull("m", tmp_path / "pulled.gguf", recipe="qwen-gguf", quantize="q8_0")
+    assert (tmp_path / "pulled.gguf").read_bytes() == to_gguf(folder, "--quantize", "q8_0").read_bytes()
+
+
+@pytest.mark.parametrize("format", ["fp8-row", "int4:32", "mlx4:32"])
+@pytest.mark.parametrize("member", ["llama", "qwen3"])
+def test_a_quantized_folder_must_be_decoded_on_its_way(embedded, to_gguf, tmp_path, member, format):
+    embedded.prepare(save(member, tmp_path / "original"), folder := tmp_path / "quantized", quantize=format)
+    with pytest.raises(restride.Error) as caught:
+        embedded.prepare(folder, tmp_path / "m.gguf", recipe=recipe_for(folder))
+    assert caught.value.reason in ("INVALID_QUANTIZATION", "QUANTIZED_LAYER_CUT", "RULE_MATCHES_NOTHING")
+    embedded.prepare(folder, tmp_path / "decoded", dequantize=True)
+    direct, stepwise = (to_gguf(source, "--quantize", "q8_0") for source in (folder, tmp_path / "decoded"))
+    assert direct.read_bytes() == stepwise.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -168,7 +180,11 @@ def test_llama_3_1_takes_its_scaled_positions_from_like(embedded, to_gguf, asser
     zeros = {name: np.zeros(shape, np.float16) for name, (_, shape, _) in tensors_of(unscaled).items()}
     base = write_gguf(tmp_path / "base.gguf", {"rope_freqs.weight": factors} | zeros, copy_keys)
     (tuned / "tokenizer.json").unlink()
-    assert_runs(to_gguf(tuned, "--like", base), load(tuned))
+    assert_runs(path := to_gguf(tuned, "--like", base), load(tuned))
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", tuned)
+        client.pull("m", tmp_path / "pulled.gguf", recipe="llama-gguf", like=base)
+    assert (tmp_path / "pulled.gguf").read_bytes() == path.read_bytes()
 
     with pytest.raises(restride.Error, match="rope_type"):
         embedded.prepare(tuned, tmp_path / "m.gguf", recipe="llama-gguf", like=unscaled)
