@@ -8,6 +8,7 @@ nav:
   - Home: index.md
   - Tutorials:
       - Installing: install.md
+      - From a fine-tune to a model that runs: tutorial-tune.md
       - Port a model: tutorial-port.md
       - Shard a model for serving: tutorial-shard.md
       - Push weights to workers: tutorial-push.md
@@ -15,6 +16,8 @@ nav:
       - Converting a model: converting.md
       - Shipped recipes: shipped-recipes.md
       - Preparing a model: prepare.md
+      - Quantizing: quantizing.md
+      - Arithmetic and adapters: arithmetic.md
       - Publishing and fetching: store.md
       - Changing layouts: layouts.md
       - Packing: packing.md
@@ -29,7 +32,7 @@ nav:
       - The command line: cli.md
       - Recipes: recipes.md
       - Presets: presets.md
-      - Quantized layers: quantized.md
+      - Moving quantized layers: quantized.md
       - Model files: model-files.md
       - GGUF: gguf.md
       - Model folders: model-folders.md

@@ -161,3 +161,12 @@ def test_blocks_of_onednn_with_ragged_channels_load_and_restore(client, tmp_path
     assert stored_version(sample) == 1
     assert_same(restride.load(sample), source | {"conv.weight": blocked})
     assert_same(restored_from(client, sample, tmp_path), source)
+
+
+def test_a_bundle_in_version_3_loads_decodes_and_says_what_was_computed(embedded, tmp_path):
+    sample, weight = SAMPLES / "v3/bundle.safetensors", iota(2, 32) % 8 - 4
+    assert list(restride.load(sample)) == ["fc.weight_packed", "fc.weight_scale", "fc.weight_shape", "norm.weight"]
+    weight[:, 0] = -8  # It was -7.5, which made each scale 1.
+    assert_same(embedded.convert(sample, dequantize=True, dtype="float32"), {"fc.weight": weight, "norm.weight": iota(2) + 1})
+    with refused("NOT_REVERSIBLE"):
+        embedded.restore(sample, tmp_path / "restored.safetensors")

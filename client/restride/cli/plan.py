@@ -236,6 +236,7 @@ def rows(changes: Sequence[Change]) -> Iterator[list[str]]:
         sources = [pattern(each) + f" x{counts[kind]}" * (counts[kind] > 1) for kind, each in by_kind.items()]
         what = ", ".join(filter(None, [first.steps, first.cast and f"cast to {first.cast}"])) or "unchanged"
         why = pattern([change.reason for change in group])
+        what = "" if first.is_left_alone and not first.is_change else what
         lines = [what, why] if len(sources) > 1 else [": ".join(filter(None, [what, why]))]
         columns = [f"{len(group):,}"], sources, [pattern([change.result for change in group])], lines
         yield from map(list, zip_longest(*columns, fillvalue=""))

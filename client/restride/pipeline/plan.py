@@ -112,10 +112,16 @@ def plan_conversion(
 
 @contextmanager
 def _noting_conversion(model: Source) -> Iterator[None]:
-    """An earlier conversion is the likeliest cause of a rule that finds nothing."""
+    """An earlier conversion, or a quantized layer, is the likeliest cause of a rule that finds nothing."""
     try:
         yield
     except InputError as error:
+        if error.reason not in (Reason.RULE_MATCHES_NOTHING, Reason.MISSING_PART, Reason.QUANTIZED_LAYER_CUT):
+            raise
+        is_quantized = any(tensor.format for tensor in model.tensors) or '"quantization_config"' in model.config_json
+        if is_quantized and "dequantize" not in error.message:
+            advice = "The model is quantized: if the recipe is for plain weights, add dequantize."
+            raise InputError(error.reason, f"{error.message} {advice}") from None
         if error.reason != Reason.RULE_MATCHES_NOTHING or not model.made_by or keeps_tensors(model.made_by):
             raise
         cause = "its manifest shows that it was converted already. Convert its original, or go back with restore."
