@@ -12,6 +12,7 @@ from types import FunctionType
 import atheris
 import numpy as np
 
+from fuzz.quantized import decode_changed
 from fuzz.requests import VALID, mutated
 from restride import Error
 from restride.remote.protocol import frames
@@ -73,7 +74,11 @@ def _chunks(data: atheris.FuzzedDataProvider) -> None:
         assert peeked == (chunk.buffer, chunk.offset_bytes, chunk.data), "the shortcut disagrees with protobuf"
 
 
-_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks]
+def _quantized(data: atheris.FuzzedDataProvider) -> None:
+    decode_changed(lambda count: data.ConsumeIntInRange(0, count - 1))
+
+
+_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks, _quantized]
 
 
 def try_input(given: bytes) -> None:

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from restride.cancellation import Cancellation
-from restride.errors import InputError, error_context, prefixed, sanitize
+from restride.errors import Error, InputError, error_context, prefixed, sanitize
 from restride.formats.source import Source, StoredTensor
 from restride.mapping.interfaces import Engine
 from restride.pipeline.describe import describe
@@ -32,7 +32,9 @@ _ACTIVATION_ENDINGS = (
 _STACKS_ACTIVATION = re.compile(r"(.*)_(activation|input)_scale")
 _CACHE_SCALE = re.compile(r"(q|k|v|kv|prob)_(scale|zero_point)")
 # Wherever one of these is left, some layer's values are not what they seem.
-_WEIGHTS_PART = re.compile(r"(weight_(scale|scale_2|global_scale|zero_point|packed)|_scale_inv|qzeros|quant_scale)$")
+_WEIGHTS_PART = re.compile(r"(weight_(scale|scale_2|global_scale|zero_point)|_scale_inv|qzeros|quant_scale)$")
+_PLURAL_SCALES = ("mlx", "gptq", "awq", "mxfp4")
+"""The methods in which a tensor named "scales" is such a part. In another model it may be learned."""
 _LAYERS_PART = re.compile(r"scale|zero|quant|g_idx|biases|^weight[._]")
 _METADATA_KEY = re.compile(r"gptq|quantiz", re.I)
 
@@ -179,10 +181,15 @@ class _Finder:
         weights = [at for at in narrow if len(tensors[at].shape) > 1 and is_modules_weight(tensors[at].name)]
         wide = [at for at, tensor in enumerate(tensors) if "scale" in tensor.name]
         suspects += [weight for _, weight in stray_scales(named, found, weights, wide)]
-        if suspects:
+        if suspects := [at for at in suspects if not self._is_weights_part(tensors[at].name)]:
             raise self._unexplained(tensors[min(suspects)])
 
-    def _unexplained(self, tensor: StoredTensor) -> InputError:
+    def _is_weights_part(self, name: str) -> bool:
+        if name.endswith((".scales", "_scales")):
+            return self._settings.get("quant_method") in _PLURAL_SCALES
+        return bool(_WEIGHTS_PART.search(name) and self._settings)
+
+    def _unexplained(self, tensor: StoredTensor) -> Error:
         if tensor.quantization is not None:
             cause = "it has scales of its own, as torch's and Caffe2's quantized tensors do. Decode it in that library."
         elif isinstance(self._schemes, InputError):
@@ -208,7 +215,6 @@ class _Finder:
                     Reason.INVALID_QUANTIZATION,
                     f"{sanitize(codes)} decodes to {sanitize(layer.name)}, which the model has already. Remove one.",
                 )
-        has_scales = any(layer.scheme.scales == ("scales",) for layer in layers.values())
         # GGUF's blocks are complete, but for the scale that llama.cpp keeps beside NVFP4.
         open_ended = {layer.name for layer in layers.values() if layer.scheme.scales or "nvfp4" in layer.scheme.name}
         for name in others:
@@ -216,7 +222,7 @@ class _Finder:
             weight = f"{module}{dot}weight"
             if weight in open_ended and _LAYERS_PART.search(own):
                 reason, cause = Reason.UNKNOWN_QUANTIZATION, f"is no part of {layers[weights[weight]].scheme.name}"
-            elif (has_scales and own == "scales") or (_WEIGHTS_PART.search(own) and (layers or self._settings)):
+            elif self._is_weights_part(name) or (layers and _WEIGHTS_PART.search(own)):
                 reason, cause = Reason.INVALID_QUANTIZATION, "belongs to no codes that the config explains"
             else:
                 continue
@@ -279,5 +285,5 @@ def _layouts_manifest(manifest: Manifest, layers: Mapping[str, StoredLayer], oth
             own.CopyFrom(weights.get(index, entry))
             own.name = layer.name if layer else entry.name
             for field in ("parts", "format", "digest", *(("dtype", "shape", "size_bytes") if layer else ())):
-                own.ClearField(field)  # type: ignore[arg-type]
+                own.ClearField(field)
     return kept

@@ -74,6 +74,8 @@ class _Decoder:
         self._has_column_blocks = self._groups is None and scheme.block[1] != WHOLE
         self._step = math.lcm(_WORD_VALUES, self._block[1] if self._has_column_blocks else 1)
         self._band_values = min(_BAND_VALUES, engine.call_bytes // _MOST_BYTES_PER_VALUE)
+        if scheme.order == GPTQ and scheme.zero and layer.outputs and layer.inputs:
+            self._check_version()
 
     def compute(self, rows: range, columns: range, out: Array) -> None:
         """The rows are counted through the whole stack."""
@@ -193,6 +195,17 @@ class _Decoder:
         if scheme.are_zeros_one_less:
             zeros = (zeros + np.uint8(1)) & np.uint8((1 << scheme.bits) - 1)
         return np.ascontiguousarray(zeros[:, rows.start - first : rows.stop - first].T, np.int16)
+
+    def _check_version(self) -> None:
+        """Some symmetric models state the wrong version of GPTQ, which would shift every weight by one step."""
+        zeros, middle = self._zeros(0, range(self._layer.outputs), range(1)), self._scheme.zero
+        is_first = self._scheme.are_zeros_one_less
+        if (zeros == middle + (1 if is_first else -1)).all():
+            raise InputError(
+                Reason.INVALID_QUANTIZATION,
+                f"{sanitize(self._layer.parts['zeros'].name)} gives zero points of {zeros[0, 0]}, but the config says "
+                f"sym, which means {middle}. Set its checkpoint_format to {'gptq_v2' if is_first else 'gptq'}.",
+            )
 
     def _read_groups(self) -> Array | None:
         """None if the inputs lie in the order of their groups. compressed-tensors may say that with -1 throughout."""

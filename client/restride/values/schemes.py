@@ -52,7 +52,7 @@ class Scheme(NamedTuple):
     """The dtype that uint8 scales stand for."""
     order: str = ROWS
     zero: int = 0
-    """The zero point, or what is added to those that are stored one to an element."""
+    """The zero point of a symmetric layer. It is added to zero points that are stored unpacked."""
     zeros: str = ""
     are_zeros_one_less: bool = False
     biases: str = ""
@@ -312,7 +312,8 @@ def _read_gptq(settings: _Settings) -> Schemes:
 
     def scheme_of(own: _Settings) -> Scheme:
         return _GPTQ._replace(
-            bits=own.choice("bits", (2, 3, 4, 8)),
+            bits=(bits := own.choice("bits", (2, 3, 4, 8))),
+            zero=1 << bits - 1 if own.flag("sym") else 0,
             block=own.group(),
             are_zeros_one_less=own.choice("checkpoint_format format", ("gptq", "gptq_v2"), "gptq") == "gptq",
             groups="g_idx",
