@@ -268,7 +268,7 @@ def test_layers_of_other_kinds_are_refused():
     with refused("UNKNOWN_QUANTIZATION", "q.linear.weight"):
         planned({"q.linear.weight": weight(64, 64).to(torch.float8_e4m3fn), "q.scale": torch.ones(2, 2)})
     with refused("UNKNOWN_QUANTIZATION", "fc.weight", "scales of its own"):
-        planned({"fc.weight": restride.Tensor(np.zeros((4, 4), np.int8), quantization=restride.Quantization(scale=0.1))})
+        planned({"fc.weight": restride.Tensor(np.zeros((4, 4), np.int8), quantization=restride.Quantization(0.1, 0))})
     with refused("UNKNOWN_QUANTIZATION", "experts.0.w1.weight"):
         planned(encoded("fp4 experts").tensors, fp8_config())
     with refused("UNKNOWN_QUANTIZATION", "fc.pre_quant_scale"):

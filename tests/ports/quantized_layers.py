@@ -11,7 +11,7 @@ from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
 from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
-OUTPUTS, INPUTS, GROUP = 384, 256, 64
+OUTPUTS, INPUTS, GROUP = 128, 256, 64
 
 
 def scales_and_zeros(weight, bits):

@@ -160,14 +160,13 @@ class _Decoder:
         """Two inputs trade nibbles, so that each byte is one output's. The bytes can then be transposed."""
         words = _words(outputs, 4)
         stored, low = self._rectangle("codes", inputs, words).view(np.uint32), np.uint32(0x0F0F0F0F)
-        even, odd = stored[0::2], stored[1::2]
-        traded = np.empty((2, *even.shape), np.uint32)
-        difference = np.right_shift(even, 4, out=traded[1])
+        even, odd = traded = self._permute(stored.reshape(-1, 2, len(words)), (1, 0, 2))
+        difference = even >> 4
         difference ^= odd
         difference &= low
-        np.left_shift(difference, 4, out=traded[0])
-        traded[0] ^= even
-        traded[1] ^= odd
+        odd ^= difference
+        difference <<= 4
+        even ^= difference
         # Nibble n of byte 2a + b is output 4b + 2n + a of its word.
         codes = self._permute(traded.view(np.uint8).reshape(2, len(even), len(words), 2, 2), (2, 4, 0, 3, 1))
         return codes.reshape(-1, len(even))[outputs.start % 8 :][: len(outputs)]
