@@ -220,6 +220,17 @@ def test_a_stated_format_needs_no_config(embedded, case, format):
     assert_decoded(torch.from_numpy(tensor.read()), layer)
 
 
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-row", "int4:32", "mxfp4", "mlx4"])
+def test_a_file_that_restride_quantized_is_decoded_by_its_manifest(tmp_path, format):
+    tensors = {"mlp.up_proj.weight": weight(128, 256), "norm.weight": torch.ones(256)}
+    output = tmp_path / "q.safetensors"
+    restride.prepare(tensors, output, quantize=format)
+    result = restride.convert(output, dequantize=True, dtype="float32", framework="torch")
+    assert result.keys() == tensors.keys()
+    error = (result["mlp.up_proj.weight"] - tensors["mlp.up_proj.weight"]).norm() / tensors["mlp.up_proj.weight"].norm()
+    assert 0 < error < (0.03 if "8" in format else 0.15)
+
+
 def test_a_preset_still_knows_what_an_earlier_one_permuted(tmp_path):
     layer = encoded("mlx4")
     tensors = layer.tensors | {"conv.weight": weight(8, 4, 3, 5), "conv.bias": torch.ones(8)}
@@ -357,3 +368,28 @@ def test_a_decoded_folder_runs_in_transformers_as_the_quantized_one_does(tmp_pat
     tokens = torch.arange(10)[None]
     expected = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(tokens).logits
     torch.testing.assert_close(plain(tokens).logits, expected)
+
+
+@pytest.mark.real_model
+def test_a_model_that_mlx_lm_quantized_is_decoded_as_mlx_lm_does(hub, tmp_path):
+    import mlx.core as mx
+    from mlx_lm.utils import dequantize_model, load_model, quantize_model, save_config, save_model
+
+    hub("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    original = hub("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors").parent
+    model, config = quantize_model(
+        *load_model(original),
+        64,
+        4,
+        quant_predicate=lambda path, _: "v_proj" not in path or {"bits": 6, "group_size": 32},
+    )
+    save_model(source := tmp_path / "mlx", model)
+    save_config(config, source / "config.json")
+    model.set_dtype(mx.float32)
+    save_model(tmp_path / "expected", dequantize_model(model))
+    expected = load_file(tmp_path / "expected" / "model.safetensors")
+    restride.prepare(source, tmp_path / "out", dequantize=True)
+    result = load_file(tmp_path / "out" / "model.safetensors")
+    assert result.keys() == expected.keys()
+    for name, tensor in result.items():
+        assert torch.equal(tensor, expected[name].bfloat16()), name

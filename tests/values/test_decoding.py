@@ -117,6 +117,19 @@ def test_ggufs_blocks_have_the_values_that_its_package_gives(session, kind):
     np.testing.assert_array_equal(narrow, expected.astype(narrow.dtype))
 
 
+def test_a_gguf_file_is_decoded_by_its_types(tmp_path):
+    writer, expected = gguf.GGUFWriter(path := tmp_path / "model.gguf", "llama"), {}
+    for name, kind in (("a.weight", "Q4_0"), ("b.weight", "Q5_1"), ("c.weight", "MXFP4")):
+        blocks = gguf.quantize(weight(4, 64).numpy(), kind := gguf.GGMLQuantizationType[kind])
+        writer.add_tensor(name, blocks, raw_dtype=kind)
+        expected[name] = gguf.dequantize(blocks, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    np.testing.assert_equal(dict(restride.convert(path, dequantize=True)), expected)
+
+
 def test_a_vector_of_blocks_is_decoded(session):
     blocks = gguf.quantize(weight(1, 64).numpy()[0], gguf.GGMLQuantizationType.Q8_0)
     expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)
