@@ -274,6 +274,8 @@ def test_layers_of_other_kinds_are_refused():
     nf4 = {"weight": torch.zeros(512, 1, dtype=torch.uint8), "weight.absmax": torch.ones(16)}
     with refused("UNKNOWN_QUANTIZATION", "fc.weight", "bitsandbytes"):
         planned(in_module(nf4), {"quantization_config": {"quant_method": "bitsandbytes"}})
+    with refused("UNKNOWN_QUANTIZATION", "fc.trellis", "exl3"):
+        planned({"fc.trellis": torch.zeros(4, 4, 48, dtype=torch.int16)}, fp8_config(quant_method="exl3"))
     with refused("UNKNOWN_QUANTIZATION", "fc.weight"):
         planned({"fc.weight": torch.zeros(4, 34, dtype=torch.uint8)})
     with refused("UNKNOWN_QUANTIZATION", "q.linear.weight"):

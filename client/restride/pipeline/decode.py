@@ -15,7 +15,7 @@ from restride.mapping.interfaces import Engine
 from restride.pipeline.describe import describe
 from restride.reasons import Reason
 from restride.recipes.config import parse_config_json, stating_dtype
-from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, stray_scales
+from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, siblings, stray_scales
 from restride.recipes.rules import dequantizes, quantizes
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
@@ -179,6 +179,8 @@ class _Finder:
         weights = [at for at in narrow if len(tensors[at].shape) > 1 and is_modules_weight(tensors[at].name)]
         wide = [at for at, tensor in enumerate(tensors) if "scale" in tensor.name]
         suspects += [weight for _, weight in stray_scales(named, found, weights, wide)]
+        if isinstance(self._schemes, InputError):  # An unknown format may have any names.
+            suspects += siblings(named)
         if suspects := [at for at in suspects if not self._is_weights_part(tensors[at].name)]:
             raise self._unexplained(tensors[min(suspects)])
 
