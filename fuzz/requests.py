@@ -19,11 +19,27 @@ def _tensor(*shape: int, **fields: object) -> dict[str, object]:
     return {"dtype": "DATA_TYPE_INT16", "shape": list(shape), "size_bytes": size_bytes, **fields}
 
 
+def _floats(*shape: int) -> dict[str, object]:
+    return _tensor(*shape, dtype="DATA_TYPE_FLOAT16")
+
+
 def _value(name: str, dtype: str, *shape: int | str) -> dict[str, object]:
     dimensions = [{"name" if isinstance(size, str) else "size": size} for size in shape]
     return {"name": name, "dtype": f"DATA_TYPE_{dtype}", "shape": {"dimensions": dimensions}}
 
 
+_DECODING = {
+    "element": "uint",
+    "bits": 4,
+    "codes": _tensor(2, 4, dtype="DATA_TYPE_UINT8", size_bytes=8),
+    "result": _floats(2, 8),
+    "block_rows": 1,
+    "block_columns": 4,
+    "scales": _floats(2, 2),
+    "zeros": _tensor(2, 2),
+    "biases": _floats(2, 2),
+    "groups": _tensor(8, dtype="DATA_TYPE_INT32", size_bytes=32),
+}
 _CHANGE = {"source_layout": "OIHW", "target_layout": "OHWI2i", "sizes": {"O": 2, "I": 3, "H": 2, "W": 2}, "flip": ["H"]}
 _ASSUMING = {"require_json": '{"a.b": ["unset", 2]}', "config_json": '{"n": "{c | a.b * 2 | 1e-6}"}'}
 _NAMED = [
@@ -110,6 +126,8 @@ VALID = [
         {"pack": {"tensors": _NAMED[:2], "manifest": _MANIFEST}},
         {"split": {"manifest": _MANIFEST, "buckets": [_tensor(34)]}},
         {"apply_map": _MAP},
+        {"encode": {"calls": [{"format": name, "values": _floats(2, 32)} for name in ("fp8-block", "mlx4:32")]}},
+        {"decode": {"calls": [_DECODING]}},
         {"fill_inputs": {"model": {"graph": _ONNX}, "options": {"dims": {"batch": 2}}}},
         {"fill_inputs": {"data_net": {"graph": _CAFFE2}}},
         {"fill_parameters": {"model": {"graph": _ONNX}}},

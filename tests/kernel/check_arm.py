@@ -1,5 +1,6 @@
-"""The cases of test_kernels.py and test_casts.py on an Arm build. scripts/check-arm.sh runs this."""
+"""The cases of test_kernels.py, test_casts.py and test_codecs.py on an Arm build. scripts/check-arm.sh runs this."""
 
+import io
 import os
 import shlex
 import subprocess
@@ -8,6 +9,8 @@ import zlib
 import numpy as np
 import pytest
 
+from restride_server import kernel
+from tests.kernel import test_codecs
 from tests.kernel.casts import SOURCES, TARGETS, flat_case, hard_values, with_a_cast
 from tests.kernel.copies import KINDS
 
@@ -70,3 +73,52 @@ def test_every_narrow_value_and_every_rounding_edge_matches_ml_dtypes(source, ta
     check([flat_case(given, target, overflow) for overflow, given in policies.items()])
     if overflows.any():
         assert run([flat_case(values, target, "refuse")])[0][0]
+
+
+def names(*texts):
+    return b"".join(numbers(len(text)) + text.encode() for text in texts)
+
+
+def encoding_fields(encoder, group, dtype, values, results):
+    return b"e" + names(encoder, dtype) + numbers(group), [values, *results, None], results
+
+
+def decoding_fields(element, bits, codes, dtype, result, block, scale_dtype, scales, factor, zero, *others):
+    head = names(element, dtype, scale_dtype or "") + numbers(bits, *block, zero) + names(repr(factor))
+    return b"d" + head, [codes, result, scales, *others], [result]
+
+
+def emulated(fields_of):
+    """Stands in for `kernel.encode` or `kernel.decode`."""
+
+    def matrix(array):
+        return (
+            numbers(0, 0, 0)
+            if array is None
+            else numbers(*np.atleast_2d(array).shape, array.itemsize) + array.tobytes()
+        )
+
+    def run_calls(calls, cancel):
+        fields = [fields_of(*call) for call in calls]
+        output = subprocess.check_output(
+            [*shlex.split(os.environ["RESTRIDE_TEST_RUNNER"]), "codecs"],
+            input=b"".join(head + b"".join(map(matrix, arrays)) for head, arrays, _ in fields),
+            env={**os.environ, "RESTRIDE_KERNEL": "neon"},
+        )
+        stream, faults = io.BytesIO(output), []
+        for _, arrays, results in fields:
+            faults += stream.read(1)
+            for array in arrays:
+                data = b"" if array is None else stream.read(array.nbytes)
+                if any(array is result for result in results):
+                    array[:] = np.frombuffer(data, array.dtype).reshape(array.shape)
+        return faults
+
+    return run_calls
+
+
+class TestCodecs(test_codecs.TestOnEveryPath):
+    @pytest.fixture
+    def path(self, monkeypatch):
+        monkeypatch.setattr(kernel, "encode", emulated(encoding_fields))
+        monkeypatch.setattr(kernel, "decode", emulated(decoding_fields))

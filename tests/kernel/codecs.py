@@ -210,7 +210,9 @@ def decode_call(rng, element, bits, dtype, shape, block=(1, 32), scale_dtype="fl
         fields |= {name: placed(rng, array) for name, array in arrays.items() if name in ("scales", *extras)}
         fields |= {"block": block, "scale_dtype": dtypes.from_name(scale_dtype)}
         if "groups" in extras:
-            fields["groups"] = rng.integers(0, grid[1], columns, np.int32)
+            fields["groups"] = rng.integers(0, grid[1], columns, np.int32).repeat(rng.choice([1, 24, 96, 128]))[
+                :columns
+            ]
     result = placed(rng, np.ones(shape, numpy_dtype(dtype)))
     return DecodeCall("w", element, bits, placed(rng, codes), dtypes.from_name(dtype), result, **fields)
 
@@ -227,6 +229,9 @@ def decode_cases(rng, element, bits, dtype):
         extras = [name for name in ("zeros", "biases", "groups") if not is_plain and rng.random() < 0.4]
         fields = {"factor": rng.choice([1, 0.37]), "zero": 0 if is_plain else int(rng.choice([0, 8, -3]))}
         calls.append(decode_call(rng, element, bits, dtype, shape, block, rng.choice(SCALE_DTYPES), extras, **fields))
+    if (element, bits) == ("uint", 4):  # Spans that are long enough for tables.
+        calls.append(decode_call(rng, element, bits, dtype, (9, 2304), (1, 64), "bfloat16", ["biases"]))
+        calls.append(decode_call(rng, element, bits, dtype, (9, 2336), (1, 384), "float16", ["zeros"]))
     if element == "e2m1":  # MXFP4 and NVFP4, large enough for tables.
         calls.append(decode_call(rng, element, bits, dtype, (33, 2880), (1, 32), "float8_e8m0fnu"))
         calls.append(decode_call(rng, element, bits, dtype, (33, 2096), (1, 16), "float8_e4m3fn", factor=0.013))

@@ -1,3 +1,4 @@
+from restride.v1 import codec_pb2 as _codec_pb2
 from restride.v1 import device_pb2 as _device_pb2
 from restride.v1 import fill_pb2 as _fill_pb2
 from restride.v1 import layout_pb2 as _layout_pb2
@@ -37,7 +38,7 @@ class ExchangeResponse(_message.Message):
     def __init__(self, header: _Optional[_Union[ResponseHeader, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., failure_message: _Optional[str] = ...) -> None: ...
 
 class RequestHeader(_message.Message):
-    __slots__ = ("device_to_option", "option_to_device", "convert_device", "convert_layout", "relayout", "plan_offsets", "pack_flat", "split_flat", "plan_pack", "pack", "split", "fill_inputs", "fill_parameters", "apply_map", "accepts_shared_memory")
+    __slots__ = ("device_to_option", "option_to_device", "convert_device", "convert_layout", "relayout", "plan_offsets", "pack_flat", "split_flat", "plan_pack", "pack", "split", "fill_inputs", "fill_parameters", "apply_map", "encode", "decode", "accepts_shared_memory")
     DEVICE_TO_OPTION_FIELD_NUMBER: _ClassVar[int]
     OPTION_TO_DEVICE_FIELD_NUMBER: _ClassVar[int]
     CONVERT_DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +53,8 @@ class RequestHeader(_message.Message):
     FILL_INPUTS_FIELD_NUMBER: _ClassVar[int]
     FILL_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     APPLY_MAP_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     device_to_option: _device_pb2.DeviceToOptionRequest
     option_to_device: _device_pb2.OptionToDeviceRequest
@@ -67,11 +70,13 @@ class RequestHeader(_message.Message):
     fill_inputs: _fill_pb2.FillInputsRequest
     fill_parameters: _fill_pb2.FillParametersRequest
     apply_map: _map_pb2.ApplyMapRequest
+    encode: _codec_pb2.EncodeRequest
+    decode: _codec_pb2.DecodeRequest
     accepts_shared_memory: bool
-    def __init__(self, device_to_option: _Optional[_Union[_device_pb2.DeviceToOptionRequest, _Mapping]] = ..., option_to_device: _Optional[_Union[_device_pb2.OptionToDeviceRequest, _Mapping]] = ..., convert_device: _Optional[_Union[_device_pb2.ConvertDeviceRequest, _Mapping]] = ..., convert_layout: _Optional[_Union[_layout_pb2.ConvertLayoutRequest, _Mapping]] = ..., relayout: _Optional[_Union[_layout_pb2.RelayoutRequest, _Mapping]] = ..., plan_offsets: _Optional[_Union[_pack_pb2.PlanOffsetsRequest, _Mapping]] = ..., pack_flat: _Optional[_Union[_pack_pb2.PackFlatRequest, _Mapping]] = ..., split_flat: _Optional[_Union[_pack_pb2.SplitFlatRequest, _Mapping]] = ..., plan_pack: _Optional[_Union[_pack_pb2.PlanPackRequest, _Mapping]] = ..., pack: _Optional[_Union[_pack_pb2.PackRequest, _Mapping]] = ..., split: _Optional[_Union[_pack_pb2.SplitRequest, _Mapping]] = ..., fill_inputs: _Optional[_Union[_fill_pb2.FillInputsRequest, _Mapping]] = ..., fill_parameters: _Optional[_Union[_fill_pb2.FillParametersRequest, _Mapping]] = ..., apply_map: _Optional[_Union[_map_pb2.ApplyMapRequest, _Mapping]] = ..., accepts_shared_memory: bool = ...) -> None: ...
+    def __init__(self, device_to_option: _Optional[_Union[_device_pb2.DeviceToOptionRequest, _Mapping]] = ..., option_to_device: _Optional[_Union[_device_pb2.OptionToDeviceRequest, _Mapping]] = ..., convert_device: _Optional[_Union[_device_pb2.ConvertDeviceRequest, _Mapping]] = ..., convert_layout: _Optional[_Union[_layout_pb2.ConvertLayoutRequest, _Mapping]] = ..., relayout: _Optional[_Union[_layout_pb2.RelayoutRequest, _Mapping]] = ..., plan_offsets: _Optional[_Union[_pack_pb2.PlanOffsetsRequest, _Mapping]] = ..., pack_flat: _Optional[_Union[_pack_pb2.PackFlatRequest, _Mapping]] = ..., split_flat: _Optional[_Union[_pack_pb2.SplitFlatRequest, _Mapping]] = ..., plan_pack: _Optional[_Union[_pack_pb2.PlanPackRequest, _Mapping]] = ..., pack: _Optional[_Union[_pack_pb2.PackRequest, _Mapping]] = ..., split: _Optional[_Union[_pack_pb2.SplitRequest, _Mapping]] = ..., fill_inputs: _Optional[_Union[_fill_pb2.FillInputsRequest, _Mapping]] = ..., fill_parameters: _Optional[_Union[_fill_pb2.FillParametersRequest, _Mapping]] = ..., apply_map: _Optional[_Union[_map_pb2.ApplyMapRequest, _Mapping]] = ..., encode: _Optional[_Union[_codec_pb2.EncodeRequest, _Mapping]] = ..., decode: _Optional[_Union[_codec_pb2.DecodeRequest, _Mapping]] = ..., accepts_shared_memory: bool = ...) -> None: ...
 
 class ResponseHeader(_message.Message):
-    __slots__ = ("device_to_option", "option_to_device", "convert_device", "convert_layout", "relayout", "plan_offsets", "pack_flat", "split_flat", "plan_pack", "pack", "split", "fill_inputs", "fill_parameters", "apply_map", "shared_memory", "chunk_bytes")
+    __slots__ = ("device_to_option", "option_to_device", "convert_device", "convert_layout", "relayout", "plan_offsets", "pack_flat", "split_flat", "plan_pack", "pack", "split", "fill_inputs", "fill_parameters", "apply_map", "encode", "decode", "shared_memory", "chunk_bytes")
     DEVICE_TO_OPTION_FIELD_NUMBER: _ClassVar[int]
     OPTION_TO_DEVICE_FIELD_NUMBER: _ClassVar[int]
     CONVERT_DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +91,8 @@ class ResponseHeader(_message.Message):
     FILL_INPUTS_FIELD_NUMBER: _ClassVar[int]
     FILL_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     APPLY_MAP_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
     device_to_option: _device_pb2.DeviceToOptionResponse
@@ -102,9 +109,11 @@ class ResponseHeader(_message.Message):
     fill_inputs: _fill_pb2.FillInputsResponse
     fill_parameters: _fill_pb2.FillParametersResponse
     apply_map: _map_pb2.ApplyMapResponse
+    encode: _codec_pb2.EncodeResponse
+    decode: _codec_pb2.DecodeResponse
     shared_memory: SharedMemoryOffer
     chunk_bytes: int
-    def __init__(self, device_to_option: _Optional[_Union[_device_pb2.DeviceToOptionResponse, _Mapping]] = ..., option_to_device: _Optional[_Union[_device_pb2.OptionToDeviceResponse, _Mapping]] = ..., convert_device: _Optional[_Union[_device_pb2.ConvertDeviceResponse, _Mapping]] = ..., convert_layout: _Optional[_Union[_layout_pb2.ConvertLayoutResponse, _Mapping]] = ..., relayout: _Optional[_Union[_layout_pb2.RelayoutResponse, _Mapping]] = ..., plan_offsets: _Optional[_Union[_pack_pb2.PlanOffsetsResponse, _Mapping]] = ..., pack_flat: _Optional[_Union[_pack_pb2.PackFlatResponse, _Mapping]] = ..., split_flat: _Optional[_Union[_pack_pb2.SplitFlatResponse, _Mapping]] = ..., plan_pack: _Optional[_Union[_pack_pb2.PlanPackResponse, _Mapping]] = ..., pack: _Optional[_Union[_pack_pb2.PackResponse, _Mapping]] = ..., split: _Optional[_Union[_pack_pb2.SplitResponse, _Mapping]] = ..., fill_inputs: _Optional[_Union[_fill_pb2.FillInputsResponse, _Mapping]] = ..., fill_parameters: _Optional[_Union[_fill_pb2.FillParametersResponse, _Mapping]] = ..., apply_map: _Optional[_Union[_map_pb2.ApplyMapResponse, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemoryOffer, _Mapping]] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, device_to_option: _Optional[_Union[_device_pb2.DeviceToOptionResponse, _Mapping]] = ..., option_to_device: _Optional[_Union[_device_pb2.OptionToDeviceResponse, _Mapping]] = ..., convert_device: _Optional[_Union[_device_pb2.ConvertDeviceResponse, _Mapping]] = ..., convert_layout: _Optional[_Union[_layout_pb2.ConvertLayoutResponse, _Mapping]] = ..., relayout: _Optional[_Union[_layout_pb2.RelayoutResponse, _Mapping]] = ..., plan_offsets: _Optional[_Union[_pack_pb2.PlanOffsetsResponse, _Mapping]] = ..., pack_flat: _Optional[_Union[_pack_pb2.PackFlatResponse, _Mapping]] = ..., split_flat: _Optional[_Union[_pack_pb2.SplitFlatResponse, _Mapping]] = ..., plan_pack: _Optional[_Union[_pack_pb2.PlanPackResponse, _Mapping]] = ..., pack: _Optional[_Union[_pack_pb2.PackResponse, _Mapping]] = ..., split: _Optional[_Union[_pack_pb2.SplitResponse, _Mapping]] = ..., fill_inputs: _Optional[_Union[_fill_pb2.FillInputsResponse, _Mapping]] = ..., fill_parameters: _Optional[_Union[_fill_pb2.FillParametersResponse, _Mapping]] = ..., apply_map: _Optional[_Union[_map_pb2.ApplyMapResponse, _Mapping]] = ..., encode: _Optional[_Union[_codec_pb2.EncodeResponse, _Mapping]] = ..., decode: _Optional[_Union[_codec_pb2.DecodeResponse, _Mapping]] = ..., shared_memory: _Optional[_Union[SharedMemoryOffer, _Mapping]] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
 
 class HeaderPart(_message.Message):
     __slots__ = ("total_bytes", "data")

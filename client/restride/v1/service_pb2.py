@@ -12,6 +12,7 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from restride.v1 import codec_pb2 as restride_dot_v1_dot_codec__pb2
 from restride.v1 import device_pb2 as restride_dot_v1_dot_device__pb2
 from restride.v1 import exchange_pb2 as restride_dot_v1_dot_exchange__pb2
 from restride.v1 import fill_pb2 as restride_dot_v1_dot_fill__pb2
@@ -20,7 +21,7 @@ from restride.v1 import map_pb2 as restride_dot_v1_dot_map__pb2
 from restride.v1 import pack_pb2 as restride_dot_v1_dot_pack__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19restride/v1/service.proto\x12\x0brestride.v1\x1a\x18restride/v1/device.proto\x1a\x1arestride/v1/exchange.proto\x1a\x16restride/v1/fill.proto\x1a\x18restride/v1/layout.proto\x1a\x15restride/v1/map.proto\x1a\x16restride/v1/pack.proto\"\x16\n\x14GetServerInfoRequest\"\xeb\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12>\n\x06limits\x18\x02 \x03(\x0b\x32..restride.v1.GetServerInfoResponse.LimitsEntry\x12\x1a\n\x12memory_limit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0bkernel_path\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\x05\x12\x10\n\x08\x66\x65\x61tures\x18\x06 \x03(\t\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\x85\n\n\x0fRestrideService\x12Y\n\x0e\x44\x65viceToOption\x12\".restride.v1.DeviceToOptionRequest\x1a#.restride.v1.DeviceToOptionResponse\x12Y\n\x0eOptionToDevice\x12\".restride.v1.OptionToDeviceRequest\x1a#.restride.v1.OptionToDeviceResponse\x12V\n\rConvertDevice\x12!.restride.v1.ConvertDeviceRequest\x1a\".restride.v1.ConvertDeviceResponse\x12V\n\rConvertLayout\x12!.restride.v1.ConvertLayoutRequest\x1a\".restride.v1.ConvertLayoutResponse\x12G\n\x08Relayout\x12\x1c.restride.v1.RelayoutRequest\x1a\x1d.restride.v1.RelayoutResponse\x12P\n\x0bPlanOffsets\x12\x1f.restride.v1.PlanOffsetsRequest\x1a .restride.v1.PlanOffsetsResponse\x12G\n\x08PackFlat\x12\x1c.restride.v1.PackFlatRequest\x1a\x1d.restride.v1.PackFlatResponse\x12J\n\tSplitFlat\x12\x1d.restride.v1.SplitFlatRequest\x1a\x1e.restride.v1.SplitFlatResponse\x12G\n\x08PlanPack\x12\x1c.restride.v1.PlanPackRequest\x1a\x1d.restride.v1.PlanPackResponse\x12;\n\x04Pack\x12\x18.restride.v1.PackRequest\x1a\x19.restride.v1.PackResponse\x12>\n\x05Split\x12\x19.restride.v1.SplitRequest\x1a\x1a.restride.v1.SplitResponse\x12G\n\x08\x41pplyMap\x12\x1c.restride.v1.ApplyMapRequest\x1a\x1d.restride.v1.ApplyMapResponse\x12M\n\nFillInputs\x12\x1e.restride.v1.FillInputsRequest\x1a\x1f.restride.v1.FillInputsResponse\x12Y\n\x0e\x46illParameters\x12\".restride.v1.FillParametersRequest\x1a#.restride.v1.FillParametersResponse\x12V\n\rGetServerInfo\x12!.restride.v1.GetServerInfoRequest\x1a\".restride.v1.GetServerInfoResponse\x12K\n\x08\x45xchange\x12\x1c.restride.v1.ExchangeRequest\x1a\x1d.restride.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19restride/v1/service.proto\x12\x0brestride.v1\x1a\x17restride/v1/codec.proto\x1a\x18restride/v1/device.proto\x1a\x1arestride/v1/exchange.proto\x1a\x16restride/v1/fill.proto\x1a\x18restride/v1/layout.proto\x1a\x15restride/v1/map.proto\x1a\x16restride/v1/pack.proto\"\x16\n\x14GetServerInfoRequest\"\xeb\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12>\n\x06limits\x18\x02 \x03(\x0b\x32..restride.v1.GetServerInfoResponse.LimitsEntry\x12\x1a\n\x12memory_limit_bytes\x18\x03 \x01(\x03\x12\x13\n\x0bkernel_path\x18\x04 \x01(\t\x12\x0f\n\x07threads\x18\x05 \x01(\x05\x12\x10\n\x08\x66\x65\x61tures\x18\x06 \x03(\t\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\x8b\x0b\n\x0fRestrideService\x12Y\n\x0e\x44\x65viceToOption\x12\".restride.v1.DeviceToOptionRequest\x1a#.restride.v1.DeviceToOptionResponse\x12Y\n\x0eOptionToDevice\x12\".restride.v1.OptionToDeviceRequest\x1a#.restride.v1.OptionToDeviceResponse\x12V\n\rConvertDevice\x12!.restride.v1.ConvertDeviceRequest\x1a\".restride.v1.ConvertDeviceResponse\x12V\n\rConvertLayout\x12!.restride.v1.ConvertLayoutRequest\x1a\".restride.v1.ConvertLayoutResponse\x12G\n\x08Relayout\x12\x1c.restride.v1.RelayoutRequest\x1a\x1d.restride.v1.RelayoutResponse\x12P\n\x0bPlanOffsets\x12\x1f.restride.v1.PlanOffsetsRequest\x1a .restride.v1.PlanOffsetsResponse\x12G\n\x08PackFlat\x12\x1c.restride.v1.PackFlatRequest\x1a\x1d.restride.v1.PackFlatResponse\x12J\n\tSplitFlat\x12\x1d.restride.v1.SplitFlatRequest\x1a\x1e.restride.v1.SplitFlatResponse\x12G\n\x08PlanPack\x12\x1c.restride.v1.PlanPackRequest\x1a\x1d.restride.v1.PlanPackResponse\x12;\n\x04Pack\x12\x18.restride.v1.PackRequest\x1a\x19.restride.v1.PackResponse\x12>\n\x05Split\x12\x19.restride.v1.SplitRequest\x1a\x1a.restride.v1.SplitResponse\x12G\n\x08\x41pplyMap\x12\x1c.restride.v1.ApplyMapRequest\x1a\x1d.restride.v1.ApplyMapResponse\x12\x41\n\x06\x45ncode\x12\x1a.restride.v1.EncodeRequest\x1a\x1b.restride.v1.EncodeResponse\x12\x41\n\x06\x44\x65\x63ode\x12\x1a.restride.v1.DecodeRequest\x1a\x1b.restride.v1.DecodeResponse\x12M\n\nFillInputs\x12\x1e.restride.v1.FillInputsRequest\x1a\x1f.restride.v1.FillInputsResponse\x12Y\n\x0e\x46illParameters\x12\".restride.v1.FillParametersRequest\x1a#.restride.v1.FillParametersResponse\x12V\n\rGetServerInfo\x12!.restride.v1.GetServerInfoRequest\x1a\".restride.v1.GetServerInfoResponse\x12K\n\x08\x45xchange\x12\x1c.restride.v1.ExchangeRequest\x1a\x1d.restride.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,12 +30,12 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._options = None
   _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_options = b'8\001'
-  _globals['_GETSERVERINFOREQUEST']._serialized_start=193
-  _globals['_GETSERVERINFOREQUEST']._serialized_end=215
-  _globals['_GETSERVERINFORESPONSE']._serialized_start=218
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=453
-  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_start=408
-  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_end=453
-  _globals['_RESTRIDESERVICE']._serialized_start=456
-  _globals['_RESTRIDESERVICE']._serialized_end=1741
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=218
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=240
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=243
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=478
+  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_start=433
+  _globals['_GETSERVERINFORESPONSE_LIMITSENTRY']._serialized_end=478
+  _globals['_RESTRIDESERVICE']._serialized_start=481
+  _globals['_RESTRIDESERVICE']._serialized_end=1900
 # @@protoc_insertion_point(module_scope)

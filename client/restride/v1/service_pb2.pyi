@@ -1,3 +1,4 @@
+from restride.v1 import codec_pb2 as _codec_pb2
 from restride.v1 import device_pb2 as _device_pb2
 from restride.v1 import exchange_pb2 as _exchange_pb2
 from restride.v1 import fill_pb2 as _fill_pb2

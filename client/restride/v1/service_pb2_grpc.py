@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from restride.v1 import codec_pb2 as restride_dot_v1_dot_codec__pb2
 from restride.v1 import device_pb2 as restride_dot_v1_dot_device__pb2
 from restride.v1 import exchange_pb2 as restride_dot_v1_dot_exchange__pb2
 from restride.v1 import fill_pb2 as restride_dot_v1_dot_fill__pb2
@@ -81,6 +82,16 @@ class RestrideServiceStub(object):
                 '/restride.v1.RestrideService/ApplyMap',
                 request_serializer=restride_dot_v1_dot_map__pb2.ApplyMapRequest.SerializeToString,
                 response_deserializer=restride_dot_v1_dot_map__pb2.ApplyMapResponse.FromString,
+                )
+        self.Encode = channel.unary_unary(
+                '/restride.v1.RestrideService/Encode',
+                request_serializer=restride_dot_v1_dot_codec__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=restride_dot_v1_dot_codec__pb2.EncodeResponse.FromString,
+                )
+        self.Decode = channel.unary_unary(
+                '/restride.v1.RestrideService/Decode',
+                request_serializer=restride_dot_v1_dot_codec__pb2.DecodeRequest.SerializeToString,
+                response_deserializer=restride_dot_v1_dot_codec__pb2.DecodeResponse.FromString,
                 )
         self.FillInputs = channel.unary_unary(
                 '/restride.v1.RestrideService/FillInputs',
@@ -193,6 +204,20 @@ class RestrideServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Encode(self, request, context):
+        """Quantizes matrices.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Decode(self, request, context):
+        """Gives the values of quantized matrices.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FillInputs(self, request, context):
         """Makes inputs that a model runs on.
         """
@@ -283,6 +308,16 @@ def add_RestrideServiceServicer_to_server(servicer, server):
                     servicer.ApplyMap,
                     request_deserializer=restride_dot_v1_dot_map__pb2.ApplyMapRequest.FromString,
                     response_serializer=restride_dot_v1_dot_map__pb2.ApplyMapResponse.SerializeToString,
+            ),
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=restride_dot_v1_dot_codec__pb2.EncodeRequest.FromString,
+                    response_serializer=restride_dot_v1_dot_codec__pb2.EncodeResponse.SerializeToString,
+            ),
+            'Decode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Decode,
+                    request_deserializer=restride_dot_v1_dot_codec__pb2.DecodeRequest.FromString,
+                    response_serializer=restride_dot_v1_dot_codec__pb2.DecodeResponse.SerializeToString,
             ),
             'FillInputs': grpc.unary_unary_rpc_method_handler(
                     servicer.FillInputs,
@@ -517,6 +552,40 @@ class RestrideService(object):
         return grpc.experimental.unary_unary(request, target, '/restride.v1.RestrideService/ApplyMap',
             restride_dot_v1_dot_map__pb2.ApplyMapRequest.SerializeToString,
             restride_dot_v1_dot_map__pb2.ApplyMapResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/restride.v1.RestrideService/Encode',
+            restride_dot_v1_dot_codec__pb2.EncodeRequest.SerializeToString,
+            restride_dot_v1_dot_codec__pb2.EncodeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Decode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/restride.v1.RestrideService/Decode',
+            restride_dot_v1_dot_codec__pb2.DecodeRequest.SerializeToString,
+            restride_dot_v1_dot_codec__pb2.DecodeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -13,7 +13,7 @@ from restride.v1.service_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from restride.version import __version__
 from restride_server.devices.dialects import respell
 from restride_server.kernel import kernel_path, thread_count
-from restride_server.service import fill, flat, layouts, maps
+from restride_server.service import codecs, fill, flat, layouts, maps
 from restride_server.service.job import Job, cached_job
 
 _LONGEST_CACHED_REQUEST_BYTES = 256 << 10
@@ -58,6 +58,8 @@ _HANDLERS: dict[Operation[Any, Any], Callable[[Any], Job[Any]]] = {
     operations.PACK: maps.pack,
     operations.SPLIT: maps.split,
     operations.APPLY_MAP: maps.apply_map,
+    operations.ENCODE: codecs.encode,
+    operations.DECODE: codecs.decode,
     operations.DEVICE_TO_OPTION: device_to_option,
     operations.OPTION_TO_DEVICE: option_to_device,
     operations.CONVERT_DEVICE: convert_device,

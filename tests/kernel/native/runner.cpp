@@ -1,12 +1,15 @@
 // The executor without Python, for a processor that is only emulated. Reads the copies that check_arm.py encodes, and
-// writes for each whether it overflowed, and its destination.
+// writes for each whether it overflowed, and its destination. With an argument, it runs one call of a codec after
+// another.
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <string>
 
+#include "codecs.h"
 #include "program.h"
 
 using namespace restride;
@@ -53,9 +56,41 @@ class Guarded {
   Index mapped_bytes_;
 };
 
+std::string read_name() {
+  std::string name(read_number(), 0);
+  read_exactly(name.data(), name.size());
+  return name;
+}
+
+// Writes each call's faults, and then all its arrays.
+void run_codecs() {
+  for (int kind; (kind = std::getchar()) != EOF;) {
+    std::deque<Guarded> arrays;
+    const auto matrix = [&]() -> std::optional<Matrix> {
+      const Index rows = read_number(), columns = read_number(), width_bytes = read_number();
+      if (!width_bytes) return {};
+      return Matrix{arrays.emplace_back(rows * columns * width_bytes).span.data, rows, columns, width_bytes,
+                    columns * width_bytes};
+    };
+    CodecBatch batch;
+    if (kind == 'e') {
+      EncodeCall call{read_name(), read_name(), read_number(), *matrix(), {}};
+      while (matrix()) call.results.push_back(arrays.back().span);
+      batch.add(call);
+    } else {
+      batch.add(DecodeCall{read_name(), read_name(), read_name(), read_number(), read_number(), read_number(),
+                           read_number(), std::stof(read_name()), *matrix(), *matrix(), matrix(), matrix(), matrix(),
+                           matrix()});
+    }
+    std::putchar(batch.run(CancelFlag{false})[0]);
+    for (const Guarded& array : arrays) std::fwrite(array.span.data, array.span.size_bytes, 1, stdout);
+  }
+}
+
 }  // namespace
 
-int main() {
+int main(int argument_count, char**) {
+  if (argument_count > 1) run_codecs();
   struct {
     Index width_bytes, source_offset, destination_offset, source_bytes, destination_bytes, rank;
   } header;

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
 
-from restride.v1 import device_pb2, fill_pb2, layout_pb2, map_pb2, pack_pb2, service_pb2
+from restride.v1 import codec_pb2, device_pb2, fill_pb2, layout_pb2, map_pb2, pack_pb2, service_pb2
 from restride.v1.tensor_pb2 import Tensor
 
 Request = TypeVar("Request", bound=Message)
@@ -15,6 +15,9 @@ Response = TypeVar("Response", bound=Message)
 # Each partial block in a layout doubles the copies of its plan.
 _QUICK_LAYOUT_LETTERS = 24
 _SHORT_GRAPH_BYTES = 8 << 10
+
+DECODING_INPUTS = ("codes", "scales", "zeros", "biases", "groups")
+"""The fields of a `DecodeCall` that may have buffers, in their order."""
 
 
 def _none(message: Any) -> tuple[()]:
@@ -146,6 +149,24 @@ APPLY_MAP = Operation(
     tensor_count=lambda request: max(len(request.sources), len(request.results)),
     slow_to_plan=_always,
     cached=True,
+)
+ENCODE = Operation(
+    "Encode",
+    codec_pb2.EncodeRequest,
+    codec_pb2.EncodeResponse,
+    inputs=lambda request: [call.values for call in request.calls],
+    outputs=lambda response: response.tensors,
+    tensor_count=lambda request: len(request.calls),
+)
+DECODE = Operation(
+    "Decode",
+    codec_pb2.DecodeRequest,
+    codec_pb2.DecodeResponse,
+    inputs=lambda request: [
+        getattr(call, field) for call in request.calls for field in DECODING_INPUTS if call.HasField(field)
+    ],
+    outputs=lambda response: response.tensors,
+    tensor_count=lambda request: len(request.calls),
 )
 FILL_INPUTS = Operation(
     "FillInputs",

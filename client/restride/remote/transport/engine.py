@@ -1,4 +1,4 @@
-"""A server as the engine of a conversion: each batch is one ApplyMap call."""
+"""A server as the engine of a conversion: each batch is one call of ApplyMap, Encode or Decode."""
 
 import sys
 from collections.abc import Sequence
@@ -7,8 +7,10 @@ import numpy as np
 
 from restride.cancellation import Cancellation
 from restride.manifest.entries import PartWriter
+from restride.mapping.interfaces import DecodeCall, EncodeCall
 from restride.mapping.tensor_map import TensorMap
 from restride.remote.protocol.operations import APPLY_MAP, GET_SERVER_INFO
+from restride.remote.transport import codecs
 from restride.remote.transport.interface import Session
 from restride.tensors import views
 from restride.tensors.dtypes import Array
@@ -50,3 +52,9 @@ class RemoteEngine:
         ]
         Session(self._transport, stop).invoke(APPLY_MAP, request, arrays, results)
         return results
+
+    def encode(self, calls: Sequence[EncodeCall], stop: Cancellation) -> None:
+        codecs.encode(Session(self._transport, stop), calls, self.call_bytes)
+
+    def decode(self, calls: Sequence[DecodeCall], stop: Cancellation) -> None:
+        codecs.decode(Session(self._transport, stop), calls, self.call_bytes)

@@ -75,6 +75,18 @@ int span_shift_of(Index block_columns, Index columns) {
   return span < kStepColumns ? 0 : __builtin_ctzll(span);
 }
 
+// Keeps one of each column's places for each span, and returns the spans' shift. GPTQ's groups are often in order.
+int merge_into_spans(std::vector<std::int32_t>& places) {
+  const Index columns = places.size();
+  Index changes = kChunkColumns;
+  for (Index column = 1; column < columns; ++column) changes |= places[column] == places[column - 1] ? 0 : column;
+  const int shift = span_shift_of(changes & -changes, columns);
+  const Index spans = divide_up(columns, Index{1} << shift);
+  for (Index span = 0; span < spans; ++span) places[span] = places[span << shift];
+  places.resize(spans);
+  return shift;
+}
+
 }  // namespace
 
 void CodecBatch::add(const EncodeCall& call) {
@@ -132,9 +144,7 @@ void CodecBatch::add(const DecodeCall& call) {
   decoding.zero = decoding.element == Element::kQ4 ? 8 : is_gguf ? 0 : call.zero;
   decoding.block_rows = std::min(call.block_rows, std::max<Index>(rows, 1));
   const Index block_columns = std::min(call.scales ? call.block_columns : columns, columns);
-  decoding.span_shift = is_gguf       ? __builtin_ctzll(kGgufColumns)
-                        : call.groups ? 0
-                                      : span_shift_of(block_columns, columns);
+  decoding.span_shift = is_gguf ? __builtin_ctzll(kGgufColumns) : span_shift_of(block_columns, columns);
 
   Step step{};
   if (call.scales && rows && columns) {
@@ -150,6 +160,7 @@ void CodecBatch::add(const DecodeCall& call) {
       const auto [least, most] = std::minmax_element(step.places.begin(), step.places.end());
       require(*least >= 0, "a group cannot be negative");
       blocks = Index{*most} + 1;
+      decoding.span_shift = merge_into_spans(step.places);
     } else if (const Index span = Index{1} << decoding.span_shift; span != block_columns) {
       for (Index column = 0; column < columns; column += span) step.places.push_back(column / block_columns);
     }
@@ -169,9 +180,9 @@ void CodecBatch::add(const DecodeCall& call) {
     const bool is_scaled_only = decoding.span_shift && !decoding.places && !call.zero && !call.zeros && !call.biases;
     if (decoding.element == Element::kE2M1 && is_scaled_only && scale_bytes == 1 && result.width_bytes == 2 &&
         rows * columns >= kLeastLookedUp && machine_.codec_kernels.fill_tables) {
-      step.tables.reset(new CodeTables);
-      machine_.codec_kernels.fill_tables(decoding, *step.tables);
-      decoding.tables = step.tables.get();
+      step.tables.resize(kTableCount);
+      machine_.codec_kernels.fill_tables(decoding, step.tables.data());
+      decoding.tables = step.tables.data();
     }
   }
   const bool is_aligned = (reinterpret_cast<std::uintptr_t>(result.data) | result.step_bytes) % kLineBytes == 0;

@@ -3,7 +3,6 @@
 // the calls mean.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -51,7 +50,7 @@ class CodecBatch {
   struct Step {
     std::variant<Encoding, Decoding> call;
     std::vector<std::int32_t> places = {};
-    std::unique_ptr<CodeTables> tables = {};
+    std::vector<CodeTable> tables = {};
   };
   // Some rows of a step: what a thread takes at a time.
   struct Piece {

@@ -33,10 +33,11 @@ constexpr Index kChunkColumns = 2048;
 // The columns that it finishes in one step. A narrower span must be one column.
 constexpr Index kStepColumns = 16;
 
-// For each scale of one byte, the low bytes and then the high bytes of what the 16 codes of E2M1 become.
-struct CodeTables {
-  Byte bytes[256][2][kLaneBytes];
+// The bytes of the 16-bit values that the codes of 4 bits stand for, under one scale.
+struct CodeTable {
+  Byte low[kLaneBytes], high[kLaneBytes];
 };
+constexpr Index kTableCount = 256;
 
 struct Decoding {
   Element element;
@@ -48,7 +49,7 @@ struct Decoding {
   float factor, zero;
   int span_shift;              // A span is 2^span_shift columns that are sure to share a scale. It is at most a chunk.
   const std::int32_t* places;  // For each span, its column of `scales`. Null if the spans are the blocks.
-  const CodeTables* tables;    // Null unless they apply.
+  const CodeTable* tables;     // For E2M1, one for each value of a scale of one byte. May be null.
   bool is_nontemporal;         // The rows of `result` then start on cache lines.
 };
 
@@ -56,7 +57,7 @@ struct Decoding {
 struct CodecKernels {
   Faults (*encode)(const Encoding& call, Index begin, Index end);
   Faults (*decode)(const Decoding& call, Index begin, Index end);
-  void (*fill_tables)(const Decoding& call, CodeTables& tables);  // Null without a fast shuffle of bytes.
+  void (*fill_tables)(const Decoding& call, CodeTable* tables);  // Null without a fast shuffle of bytes.
 };
 
 extern const CodecKernels portable_codec_kernels, avx2_codec_kernels, avx512_codec_kernels;

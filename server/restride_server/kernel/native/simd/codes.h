@@ -30,7 +30,6 @@ constexpr bool kHasFastShuffle = false;
 template <DType kType>
 constexpr Index kWidth = kFormats[kType].width_bytes;
 
-// Both give `b` if either is NaN.
 template <class Value>
 RESTRIDE_INLINE Value larger(Value a, Value b) {
   return a > b ? a : b;
@@ -76,7 +75,7 @@ RESTRIDE_INLINE SignedWords nearest(Floats values) {
 #if RESTRIDE_LANES == 2
   return SignedWords(_mm256_cvtps_epi32(values));
 #else
-  return SignedWords(values + 0x1.8p23f) - 0x4b400000;  // Right below 2^22.
+  return SignedWords(Words(values + 0x1.8p23f) - 0x4b400000);  // Right below 2^22.
 #endif
 }
 
@@ -128,9 +127,16 @@ template <DType kType>
 RESTRIDE_INLINE void store_floats(Byte* to, const Floats (&values)[kStepVectors], bool is_nontemporal) {
 #if RESTRIDE_LANES == 2
   if constexpr (kType == kBFloat16) {
-    const auto rounded = [&](int i) RESTRIDE_LAMBDA { return __m256i(Narrow<kType>::rounded(Words(values[i]))); };
-    return store_vector(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(rounded(0), rounded(1)), 0xd8),
-                        is_nontemporal);
+    // With the floats' halves apart, one rounding serves both vectors. It goes up if the low half, with the last bit of
+    // the high one joined to it, is above 0x8000.
+    using Halves = Packed<std::uint16_t>::Type;
+    constexpr Words kLowFirst = {0x5040100, 0xd0c0908, 0x7060302, 0xf0e0b0a,
+                                 0x5040100, 0xd0c0908, 0x7060302, 0xf0e0b0a};
+    const __m256i a = Widest::shuffle(__m256i(values[0]), __m256i(kLowFirst));
+    const __m256i b = Widest::shuffle(__m256i(values[1]), __m256i(kLowFirst));
+    const auto low = Halves(Widest::zip_low<8>(a, b)), high = Halves(Widest::zip_high<8>(a, b));
+    const auto rounded = __m256i(high - Halves(_mm256_cmpgt_epi16(__m256i((low | (high & 1)) ^ 0x8000), __m256i{})));
+    return store_vector(to, _mm256_permute4x64_epi64(rounded, 0xd8), is_nontemporal);
   }
 #endif
   constexpr Index kBytes = kWordCount * kWidth<kType>;
@@ -156,6 +162,7 @@ RESTRIDE_INLINE void for_each_vector(const Byte* from, Index size_bytes, Take ta
                              : __builtin_memcpy(&padded, from, size_bytes);
     return take(padded);
   }
+  _Pragma("GCC unroll 4")
   for (Index i = 0; i < size_bytes - kBytes; i += kBytes) take(load_as<Value>(from + i));
   take(load_as<Value>(from + size_bytes - kBytes));
 }

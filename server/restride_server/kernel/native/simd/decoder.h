@@ -5,7 +5,9 @@
 //      the values themselves are checked only where they might overflow.
 //   2. Its codes become one byte each: a signed or an unsigned integer, or E4M3, which holds every E2M1.
 //   3. The bytes are scaled, rounded and stored.
-// E2M1 with scales of one byte has only 256 * 16 different values, so a large call looks them up instead of 2 and 3.
+// Codes of 4 bits have only 16 values under one scale, so results of 16 bits are looked up in place of 2 and 3.
+// Integers get a table for each span. E2M1 has short spans but scales of one byte, and gets all 256 tables once for the
+// call.
 #pragma once
 
 #include "codes.h"
@@ -16,16 +18,20 @@ namespace {
 constexpr Lane::Type kE2M1AsE4M3 = {0,    0x30, 0x38, 0x3c, 0x40, 0x44, 0x48, 0x4c,
                                     0x80, 0xb0, 0xb8, 0xbc, 0xc0, 0xc4, 0xc8, 0xcc};
 constexpr Index kCodesAheadBytes = 2048;
+constexpr int kLeastTabledShift = 6;  // A shorter span is computed sooner than its table is.
 
 struct Chunk {
   alignas(kLineBytes) float scales[kChunkColumns], zeros[kChunkColumns], biases[kChunkColumns];
   alignas(kLineBytes) Byte bytes[kChunkColumns * sizeof(float)];  // What step 1 gathers, and then the codes.
 };
 
+// What a loaded 1 is worth. Shifted into a float16, an E4M3 code is its value over 256, subnormals included.
+template <DType kCode>
+constexpr float kCodeUnit = kCode == kFloat8E4M3 ? 256 : 1;
+
 template <DType kCode>
 RESTRIDE_INLINE void load_codes(const Byte* from, Floats (&codes)[kStepVectors]) {
   if constexpr (kCode == kFloat8E4M3) {
-    // Shifted into a float16, a code is its value over 256, subnormals included.
     using Halves = Packed<std::uint16_t, 2 * kStepColumns>::Type;
 #if RESTRIDE_LANES >= 2
     const auto widened = Halves(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
@@ -35,7 +41,7 @@ RESTRIDE_INLINE void load_codes(const Byte* from, Floats (&codes)[kStepVectors])
     const Halves halves = (widened << 7) & 0xbfff;
     RESTRIDE_UNROLL
     for (Index i = 0; i < kStepVectors; ++i) {
-      codes[i] = decode<kFloat16>(reinterpret_cast<const Byte*>(&halves) + 2 * i * kWordCount) * 256;
+      codes[i] = decode<kFloat16>(reinterpret_cast<const Byte*>(&halves) + 2 * i * kWordCount);
     }
   } else {
     RESTRIDE_UNROLL
@@ -51,11 +57,13 @@ RESTRIDE_INLINE Floats load_e8m0(const Byte* from) {
 // apart.
 template <Index kBytes, Floats (*kLoad)(const Byte*)>
 void widen(const Byte* from, Index step_bytes, const std::int32_t* places, Index count, Byte* buffer, float* to) {
-  if (places || step_bytes != kBytes) {
-    for (Index i = 0; i < count; ++i)
-      __builtin_memcpy(buffer + i * kBytes, from + (places ? places[i] : i) * step_bytes, kBytes);
+  const auto gather = [&](auto offset_of) RESTRIDE_LAMBDA {
+    _Pragma("GCC unroll 8")
+    for (Index i = 0; i < count; ++i) __builtin_memcpy(buffer + i * kBytes, from + offset_of(i), kBytes);
     from = buffer;
-  }
+  };
+  if (places) gather([&](Index i) RESTRIDE_LAMBDA { return places[i] * kBytes; });
+  if (step_bytes != kBytes) gather([&](Index i) RESTRIDE_LAMBDA { return i * step_bytes; });
   Index i = 0;
   for (; i + kWordCount <= count; i += kWordCount) store_as(to + i, kLoad(from + i * kBytes));
   if (i == count) return;
@@ -167,81 +175,99 @@ RESTRIDE_INLINE bool has_nan(const Byte* e4m3_codes, Index count) {
   return any_above(SignedWords(largest == 0xff) & 0x01010101, 0);
 }
 
-// kScaled has neither zeros nor biases, and kByColumn has spans of one column.
+// kScaled has no zeros or biases, and no value that might overflow. kByColumn has spans of one column.
 enum Arithmetic { kScaled, kAffine, kByColumn };
 
-template <DType kCode, Arithmetic kArithmetic>
-RESTRIDE_INLINE void compute_step(const Byte* codes, const Chunk& chunk, Index column, int span_shift,
-                                  Floats (&values)[kStepVectors]) {
-  load_codes<kCode>(codes + column, values);
-  RESTRIDE_UNROLL
-  for (Index i = 0; i < kStepVectors; ++i) {
-    const auto of = [&](const float* spans) RESTRIDE_LAMBDA {
-      return kArithmetic == kByColumn ? load_as<Floats>(spans + column + i * kWordCount)
-                                      : splat(spans[column >> span_shift]);
-    };
-    values[i] = kArithmetic == kScaled ? values[i] * of(chunk.scales)
-                                       : (values[i] - of(chunk.zeros)) * of(chunk.scales) + of(chunk.biases);
+// Step 3, for one span, or with kByColumn for many. Gives `take` each step's first column and its values.
+template <DType kCode, Arithmetic kArithmetic, class Take>
+RESTRIDE_INLINE void scale_span(const Chunk& chunk, const Byte* codes, Index span, Index begin, Index end, Take take) {
+  const Floats scale = splat(chunk.scales[span]), zero = splat(chunk.zeros[span]), bias = splat(chunk.biases[span]);
+  _Pragma("GCC unroll 2")
+  for (Index column = begin; column < end; column += kStepColumns) {
+    Floats values[kStepVectors];
+    load_codes<kCode>(codes + column, values);
+    RESTRIDE_UNROLL
+    for (Index i = 0; i < kStepVectors; ++i) {
+      const auto of = [&](const float* spans, Floats same) RESTRIDE_LAMBDA {
+        return kArithmetic == kByColumn ? load_as<Floats>(spans + column + i * kWordCount) : same;
+      };
+      const Floats code = values[i] * kCodeUnit<kCode>;
+      values[i] = kArithmetic == kScaled
+                      ? values[i] * (scale * kCodeUnit<kCode>)
+                      : (code - of(chunk.zeros, zero)) * of(chunk.scales, scale) + of(chunk.biases, bias);
+    }
+    take(column, values);
   }
 }
 
-// Step 3. Returns whether a value overflows, which it looks for only if `may_overflow`. The codes of a later chunk are
+// Returns whether a value overflows, which it looks for only if `may_overflow`. The codes of a later chunk are
 // prefetched from `stored`, where these came from.
 template <DType kCode, Arithmetic kArithmetic, DType kType>
 bool scale_codes(const Decoding& call, const Chunk& chunk, const Byte* codes, Index count, bool may_overflow,
                  const Byte* stored, Byte* to) {
-  const int span_shift = call.span_shift;
-  const bool is_nontemporal = call.is_nontemporal;
-  const Index stored_bytes = 2 * call.bits + (gguf_block_bytes(call.element) ? 1 : 0);
-  Floats values[kStepVectors];
-  float spilled[kStepColumns];
-  for (Index column = 0; may_overflow && column < count; column += kStepColumns) {
-    compute_step<kCode, kArithmetic>(codes, chunk, column, span_shift, values);
-    store_floats<kFloat32>(reinterpret_cast<Byte*>(spilled), values, false);
-    for (Index i = 0; i < smaller(kStepColumns, count - column); ++i) {
-      if ((load_as<std::uint32_t>(spilled + i) & kMagnitude) > std::uint32_t(finite_limit<kType>())) return true;
+  const Index span_columns = kArithmetic == kByColumn ? kChunkColumns : Index{1} << call.span_shift;
+  const Index step_bytes = 2 * call.bits + (gguf_block_bytes(call.element) ? 1 : 0);
+  const Index unchecked = may_overflow ? 0 : count / kStepColumns * kStepColumns;
+  const auto store_all = [&](bool is_nontemporal) RESTRIDE_LAMBDA {
+    for (Index span = 0, begin = 0, ahead_bytes = kCodesAheadBytes; begin < unchecked; ++span, begin += span_columns) {
+      const Index end = smaller(begin + span_columns, unchecked);
+      scale_span<kCode, kArithmetic>(chunk, codes, span, begin, end, [&](Index column, auto& values) RESTRIDE_LAMBDA {
+        prefetch(stored, ahead_bytes += step_bytes);
+        store_floats<kType>(to + column * kWidth<kType>, values, is_nontemporal);
+      });
     }
+  };
+  call.is_nontemporal ? store_all(true) : store_all(false);
+
+  bool overflows = false;
+  for (Index begin = unchecked; begin < count; begin += kStepColumns) {
+    const Index span = begin >> call.span_shift, columns = smaller(kStepColumns, count - begin);
+    scale_span<kCode, kArithmetic>(chunk, codes, span, begin, begin + 1, [&](Index, auto& values) RESTRIDE_LAMBDA {
+      for (Index i = 0; i < columns; ++i) {
+        overflows |= SignedWords(magnitude(values[i / kWordCount]))[i % kWordCount] > finite_limit<kType>();
+      }
+      Byte rounded[kStepColumns * kWidth<kType>];
+      store_floats<kType>(rounded, values, false);
+      __builtin_memcpy(to + begin * kWidth<kType>, rounded, columns * kWidth<kType>);
+    });
   }
-  Index column = 0;
-  _Pragma("GCC unroll 2")
-  for (Index ahead = kCodesAheadBytes; column < count / kStepColumns * kStepColumns;
-       column += kStepColumns, ahead += stored_bytes) {
-    prefetch(stored, ahead);
-    compute_step<kCode, kArithmetic>(codes, chunk, column, span_shift, values);
-    store_floats<kType>(to + column * kWidth<kType>, values, is_nontemporal);
-  }
-  if (column < count) {
-    compute_step<kCode, kArithmetic>(codes, chunk, column, span_shift, values);
-    store_floats<kType>(reinterpret_cast<Byte*>(spilled), values, false);
-    __builtin_memcpy(to + column * kWidth<kType>, spilled, (count - column) * kWidth<kType>);
-  }
-  return false;
+  return overflows;
 }
 
-void fill_tables(const Decoding& call, CodeTables& tables) {
-  Byte bytes[256], results[2 * kStepColumns];
-  float scales[256];
-  for (int i = 0; i < 256; ++i) bytes[i] = i;
-  kScaleWideners[int(call.scale_type)].convert(bytes, 1, nullptr, 256, nullptr, scales);
+template <DType kType>
+RESTRIDE_INLINE void store_table(const Floats (&values)[kStepVectors], CodeTable& table) {
+  constexpr Lane::Type kLowFirst = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+  Byte rounded[kStepColumns * kWidth<kType>];
+  store_floats<kType>(rounded, values, false);
+  const Lane::Type first = Lane::shuffle(Lane::load(rounded), kLowFirst);
+  const Lane::Type second = Lane::shuffle(Lane::load(rounded + kLaneBytes), kLowFirst);
+  Lane::store(table.low, Lane::zip_low<8>(first, second)), Lane::store(table.high, Lane::zip_high<8>(first, second));
+}
+
+void fill_tables(const Decoding& call, CodeTable* tables) {
+  Byte bytes[kTableCount];
+  float scales[kTableCount];
+  for (Index i = 0; i < kTableCount; ++i) bytes[i] = i;
+  kScaleWideners[int(call.scale_type)].convert(bytes, 1, nullptr, kTableCount, nullptr, scales);
   Floats codes[kStepVectors], values[kStepVectors];
   load_codes<kFloat8E4M3>(reinterpret_cast<const Byte*>(&kE2M1AsE4M3), codes);
-  for (int scale = 0; scale < 256; ++scale) {
-    for (Index i = 0; i < kStepVectors; ++i) values[i] = codes[i] * (scales[scale] * call.factor);
-    (call.dtype == kBFloat16 ? store_floats<kBFloat16> : store_floats<kFloat16>)(results, values, false);
-    for (int i = 0; i < kLaneBytes; ++i)
-      tables.bytes[scale][0][i] = results[2 * i], tables.bytes[scale][1][i] = results[2 * i + 1];
+  for (Index scale = 0; scale < kTableCount; ++scale) {
+    for (Index i = 0; i < kStepVectors; ++i)
+      values[i] = codes[i] * kCodeUnit<kFloat8E4M3> * (scales[scale] * call.factor);
+    call.dtype == kBFloat16 ? store_table<kBFloat16>(values, tables[scale])
+                            : store_table<kFloat16>(values, tables[scale]);
   }
 }
 
 // Memory is the limit here, so one lane is enough. `count` is a multiple of two lanes.
-RESTRIDE_INLINE void look_up(const Decoding& call, const Byte* from, const Byte* scales, Index count, Byte* to) {
-  const CodeTables& tables = *call.tables;
+template <class TableOf>
+RESTRIDE_INLINE void look_up(const Decoding& call, const Byte* from, Index count, Byte* to, TableOf table_of) {
   const int span_shift = call.span_shift;
   const bool is_nontemporal = call.is_nontemporal;
   const auto step = [&](Lane::Type codes, Index column) RESTRIDE_LAMBDA {
-    const auto& table = tables.bytes[scales[column >> span_shift]];
-    const Lane::Type low = Lane::shuffle(Lane::load(table[0]), codes),
-                     high = Lane::shuffle(Lane::load(table[1]), codes);
+    const CodeTable& table = *table_of(column >> span_shift);
+    const Lane::Type low = Lane::shuffle(Lane::load(table.low), codes),
+                     high = Lane::shuffle(Lane::load(table.high), codes);
     store_vector(to + 2 * column, Lane::zip_low<1>(low, high), is_nontemporal);
     store_vector(to + 2 * column + kLaneBytes, Lane::zip_high<1>(low, high), is_nontemporal);
   };
@@ -253,6 +279,17 @@ RESTRIDE_INLINE void look_up(const Decoding& call, const Byte* from, const Byte*
   }
 }
 
+template <DType kType>
+void look_up_integers(const Decoding& call, const Chunk& chunk, const Byte* from, Index count, Byte* to) {
+  constexpr Byte kCodes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  CodeTable tables[kChunkColumns >> kLeastTabledShift];
+  for (Index span = 0; span << call.span_shift < count; ++span) {
+    scale_span<kUint8, kAffine>(chunk, kCodes, span, 0, kStepColumns,
+                                [&](Index, auto& values) RESTRIDE_LAMBDA { store_table<kType>(values, tables[span]); });
+  }
+  look_up(call, from, count, to, [&](Index span) RESTRIDE_LAMBDA { return tables + span; });
+}
+
 template <DType kCode, DType kType>
 constexpr decltype(&scale_codes<kCode, kScaled, kType>) kScalers[] = {
     scale_codes<kCode, kScaled, kType>, scale_codes<kCode, kAffine, kType>, scale_codes<kCode, kByColumn, kType>};
@@ -261,11 +298,11 @@ template <DType kType>
 Faults decode_to(const Decoding& call, Index begin, Index end) {
   const bool is_float = call.element == Element::kE4M3 || call.element == Element::kE2M1;
   const bool is_signed = call.element == Element::kInt8 || call.element == Element::kQ8;
-  const bool is_affine = call.zero != 0 || call.zeros.data || call.biases.data;
+  // kScaled would multiply E2M1's scales by 256, which is more than they are bounded for.
+  const bool is_affine = call.zero != 0 || call.zeros.data || call.biases.data || call.element == Element::kE2M1;
   const auto* scalers = is_float    ? kScalers<kFloat8E4M3, kType>
                         : is_signed ? kScalers<kInt8, kType>
                                     : kScalers<kUint8, kType>;
-  const auto scale = scalers[call.span_shift == 0 ? kByColumn : is_affine ? kAffine : kScaled];
   const Index block_bytes = gguf_block_bytes(call.element);
   Chunk chunk;
   Faults faults = 0;
@@ -278,10 +315,18 @@ Faults decode_to(const Decoding& call, Index begin, Index end) {
       const Byte* stored =
           call.codes.data + row * call.codes.step_bytes + (block_bytes ? first * block_bytes : column / 8 * call.bits);
       Byte* to = call.result.data + row * call.result.step_bytes + column * kWidth<kType>;
-      if (call.tables && !found && count % (2 * kLaneBytes) == 0) {
-        look_up(call, stored, call.scales.data + scales_row * call.scales.step_bytes + first, count, to);
+      const bool may_look_up = kHasFastShuffle && kWidth<kType> == 2 && !found && count % (2 * kLaneBytes) == 0;
+      if (may_look_up && call.tables) {
+        const Byte* scales = call.scales.data + scales_row * call.scales.step_bytes + first;
+        look_up(call, stored, count, to,
+                [tables = call.tables, scales](Index span) RESTRIDE_LAMBDA { return tables + scales[span]; });
         continue;
       }
+      if (may_look_up && call.element == Element::kUint && call.bits == 4 && call.span_shift >= kLeastTabledShift) {
+        look_up_integers<kType>(call, chunk, stored, count, to);
+        continue;
+      }
+      const auto scale = scalers[call.span_shift == 0 ? kByColumn : is_affine || found ? kAffine : kScaled];
       if (scale(call, chunk, unpack(call, stored, count, chunk.bytes), count, found, stored, to)) faults |= kOverflow;
       if (found == kNotFinite || (call.element == Element::kE4M3 && has_nan(stored, count))) faults |= kNotFinite;
     }

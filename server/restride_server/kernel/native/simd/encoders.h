@@ -60,7 +60,7 @@ RESTRIDE_INLINE SignedWords stays_negative(Floats values) {
 template <int kMantissaBits, int kLeastExponent>
 RESTRIDE_INLINE SignedWords small_float(Floats magnitudes, float largest) {
   constexpr int kDropped = 23 - kMantissaBits, kLeast = (127 + kLeastExponent) << 23;
-  const Floats clamped = smaller(magnitudes, splat(largest));
+  const auto clamped = Floats(smaller(SignedWords(magnitudes), SignedWords(splat(largest))));
   const SignedWords power = larger(SignedWords(Words(clamped) & kInfinity), SignedWords{} + kLeast);
   const SignedWords base = power + (kDropped << 23);
   return (SignedWords(clamped + Floats(base)) - base) + ((power - kLeast) >> kDropped);
@@ -116,7 +116,7 @@ struct Int4 : Plain<kType> {
   static RESTRIDE_INLINE Scaling scaling(Extremes block) { return symmetric_scaling<kType>(block.high, 7.5f); }
   static RESTRIDE_INLINE Codes codes(const Run& values, Floats scale, Floats) {
     return bytes_of<false>(values, [&](Floats x) RESTRIDE_LAMBDA {
-      return smaller(nearest(shortened_to<kType>(x / scale)) + 8, SignedWords{} + 15);
+      return smaller(nearest(shortened_to<kType>(x / scale)), SignedWords{} + 7) + 8;
     });
   }
 };
@@ -240,7 +240,9 @@ RESTRIDE_INLINE Extremes extremes_of(const Tile& tile) {
   constexpr Key kUnsigned = kMagnitude >> (32 - 8 * kBytes);
   // A key is a float's bits, with a negative one's magnitude inverted. The complement of a key is that of -x.
   const auto key_of = [](auto bits, int sign_bit) RESTRIDE_LAMBDA { return bits ^ ((bits >> sign_bit) & kUnsigned); };
-  SignedWords highs[kWordCount] = {}, negated_lows[kWordCount] = {};
+  SignedWords highs[kWordCount], negated_lows[kWordCount];
+  RESTRIDE_UNROLL
+  for (Index i = 0; i < kWordCount; ++i) highs[i] = negated_lows[i] = SignedWords{};
   for (Index row = 0; row < tile.rows; ++row) {
     for (Index block = 0, column = 0; column < tile.columns; ++block, column += tile.block_columns) {
       Keys high = Format::kNeedsSigns ? Keys{} + Key(~kUnsigned) : Keys(highs[block]), low = Keys{} + kUnsigned;
@@ -355,7 +357,11 @@ RESTRIDE_INLINE Faults encode_tile(const Tile& tile, Index blocks, Rows codes, B
         encode_run<Format>(from, operand, offset, to);
       }
       if (left) {
-        encode_short_run<Format>(from, left, operands[block], to);
+        // A whole run may reach into the next block, which then writes its own codes over these.
+        prefetch(from, tile.ahead_bytes);
+        const bool has_room = (block + 2) * tile.block_columns <= tile.columns;
+        has_room ? encode_run<Format>(from, operand, offset, to)
+                 : encode_short_run<Format>(from, left, operands[block], to);
         from += left * kBytes, to += left * Format::kBits / 8;
       }
     }
