@@ -13,10 +13,10 @@ from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
 from restride.mapping.tensor_map import keeps_tensors
-from restride.pipeline.decode import decoded
-from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.adapter import AdapterArgument, merged
 from restride.pipeline.apply import ApplyArgument, applied
+from restride.pipeline.decode import decoded
+from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.evidence import evidence_of
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import CheckedOptions
@@ -91,7 +91,7 @@ def plan_conversion(
             into.describe(message)
             model = into.guarded(model)
         model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
-        model, files = merged(model, given.adapter, with_companions=with_companions)
+        model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
         sources = [model := applied(model, given.apply)]
         evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
         with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
