@@ -120,11 +120,12 @@ def load(client: restride.Client, folder: Path) -> None:
     )
 
 
-def write_zeros(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-    """A float32 model whose data is a hole in the file, so that it takes no time to make."""
+def write_zeros(path: Path, shapes: dict[str, tuple[int, ...]], dtypes: dict[str, str] | None = None) -> None:
+    """A model whose data is a hole in the file, so that it takes no time to make. By default it is float32."""
     entries, end = {}, 0
     for name, shape in shapes.items():
-        entries[name] = own_format.entry_for(restride.tensors.dtypes.from_name("float32"), shape, end)
+        dtype = restride.tensors.dtypes.from_name((dtypes or {}).get(name, "float32"))
+        entries[name] = own_format.entry_for(dtype, shape, end)
         end = entries[name].end
     header = own_format.header_json(entries, {})
     data_start = len(header) + -len(header) % 8 + own_format.LENGTH_BYTES
