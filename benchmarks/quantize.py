@@ -114,7 +114,7 @@ def time_codec(client: restride.Client, action: str, format: str, options: argpa
     for name in options.peers:
         if name == "MLX" and (run := peers.with_mlx(job)):
             notes[name] = checked(name, lambda run=run: peers.copy_from_mlx(job, run()))
-            runs[name], seconds[name] = run, take_turns({name: run}, rounds=1)[name]
+            runs[name], seconds[name] = run, take_turns({name: run}, rounds=1, before=lambda _: None)[name]
         elif name != "MLX" and (settings := peers.SLAB_PEERS[name](job)):
             seconds[name], setting = best_setting(job, settings)
             runs[name] = setting.bound(job)

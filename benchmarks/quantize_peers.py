@@ -9,6 +9,7 @@ import importlib
 import os
 import shutil
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -19,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int16, int32, uint8
+from torch._inductor.inductor_prims import force_stride_order
 
 from restride.values.table import FORMATS, GGUF
 
@@ -26,10 +28,12 @@ Codec = Callable[..., object]
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else int(os.getenv("OMP_NUM_THREADS", "1"))
 _POOL = ThreadPoolExecutor(CORES)
-_SLAB_ROWS = (8, 16, 32, 64, 128, 256, 1024)
-_COMPILED_SLAB_ROWS = (32, 256, 1024)
+_SLAB_ROWS = (16, 32, 64, 128, 256, 512)
+_COMPILED_SLAB_ROWS = (64, 256, 1024)
 
+warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")
 torch.set_num_threads(1)
+torch._dynamo.config.automatic_dynamic_shapes = False  # Only a slab's height varies.
 
 
 def _largest(values: Tensor, axes: int | tuple[int, ...] = -1) -> Tensor:
@@ -39,8 +43,18 @@ def _largest(values: Tensor, axes: int | tuple[int, ...] = -1) -> Tensor:
     return (values.view(int16) & 0x7FFF).amax(axes, keepdim=True).view(bfloat16)
 
 
+def _integers(values: Tensor) -> Tensor:
+    """Eager torch is faster with int16, but the compiler does not vectorize a loop that has one."""
+    return values.to(int32 if torch.compiler.is_compiling() else int16)
+
+
+def _once(per_block: Tensor) -> Tensor:
+    """Has the compiler store it, and not compute it again for each element."""
+    return force_stride_order(per_block, per_block.stride()) if torch.compiler.is_compiling() else per_block
+
+
 def _pack_nibbles(codes: Tensor, out: Tensor) -> None:
-    pairs = codes.to(int16).to(uint8).view(int16)
+    pairs = _integers(codes).to(uint8).view(int16)
     out.copy_(pairs | pairs >> 4)
 
 
@@ -76,7 +90,7 @@ def _to_e4m3_by_bits(values: Tensor, out: Tensor) -> None:
 
 def encode_fp8_block(values: Tensor, codes: Tensor, scales: Tensor, cast: Codec = _to_e4m3) -> None:
     largest = _largest(values, (1, 3)).float()
-    factor = torch.where(largest > 0, 448 / largest, 1)
+    factor = _once(torch.where(largest > 0, 448 / largest, 1))
     scales.copy_(1 / factor)
     cast(values.float().mul_(factor), codes)
 
@@ -87,7 +101,7 @@ def encode_fp8_row(values: Tensor, codes: Tensor, scales: Tensor, cast: Codec = 
 
 
 def _nonzero(scale: Tensor) -> Tensor:
-    return torch.where(scale > 0, scale, torch.finfo(bfloat16).eps)
+    return _once(torch.where(scale > 0, scale, torch.finfo(bfloat16).eps))
 
 
 def decode_fp8(values: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -115,17 +129,18 @@ def decode_int4_by_table(values: Tensor, codes: Tensor, scales: Tensor) -> None:
 def encode_mxfp4(values: Tensor, codes: Tensor, scales: Tensor) -> None:
     exponent = (((_largest(values).float().view(int32) + (1 << 21)) >> 23) - 2).clamp_(min=0)
     scales.copy_(exponent)
-    size = values.float().abs_().mul_(((254 - exponent) << 23).view(float32))
+    size = values.float().abs_().mul_(_once((254 - exponent) << 23).view(float32))
     # A code is a concave function of the magnitude, with three straight pieces.
     code = torch.minimum(torch.minimum(size * 2, size + 2), size.mul(0.5).add_(4)).round_().clamp_(max=7)
-    _pack_nibbles(code.to(int16).bitwise_or_(values.view(int16) >> 12 & 8), codes)
+    sign = torch.where(values < 0, 8.0, 0.0) if torch.compiler.is_compiling() else values.view(int16) >> 12 & 8
+    _pack_nibbles(_integers(code).bitwise_or_(_integers(sign)), codes)
 
 
 def decode_mxfp4(values: Tensor, codes: Tensor, scales: Tensor) -> None:
-    """As with E4M3, a code's bits make a small float16."""
-    bits = _nibbles(codes).to(int16)
-    small = ((bits & 7) << 9 | (bits & 8) << 12).view(float16)
-    values.copy_(small.float().mul_((scales.int() << 23).view(float32) * 2**14))
+    code = _nibbles(codes).float()
+    size = torch.where(code < 8, code, code - 8)
+    size = torch.maximum(torch.maximum(size / 2, size - 2), size * 2 - 8)
+    values.copy_(torch.where(code < 8, size, -size).mul_(_once(scales.int() << 23).view(float32)))
 
 
 def decode_mxfp4_by_table(values: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -138,13 +153,13 @@ def encode_affine(values: Tensor, codes: Tensor, scales: Tensor, biases: Tensor)
     is_low, scale = low.abs() > high.abs(), ((high - low) / top).clamp_(min=1e-7)
     edge, scale = torch.where(is_low, low, high), torch.where(is_low, scale, -scale)
     steps = (edge / scale).round_()
-    scales.copy_(scale := torch.where(steps != 0, edge / steps, scale))
-    biases.copy_(bias := torch.where(steps != 0, edge, 0))
+    scales.copy_(scale := _once(torch.where(steps != 0, edge / steps, scale)))
+    biases.copy_(bias := _once(torch.where(steps != 0, edge, 0)))
     wide = wide.sub_(bias).div_(scale).round_().clamp_(0, top)
     if top == 15:
         _pack_nibbles(wide, codes)
     else:
-        codes.copy_(wide.to(int16))
+        codes.copy_(_integers(wide))
 
 
 def decode_affine(values: Tensor, codes: Tensor, scales: Tensor, biases: Tensor) -> None:
@@ -156,17 +171,21 @@ def decode_affine_by_table(values: Tensor, codes: Tensor, scales: Tensor, biases
     torch.addcmul(biases, _look_up(_UINT4_PAIRS, codes).view(bfloat16), scales, out=values)
 
 
+def _reciprocal(scale: Tensor) -> Tensor:
+    return _once(torch.where(scale != 0, 1 / scale, 0))
+
+
 def _write_blocks(blocks: Tensor, scale: Tensor, codes: Tensor) -> None:
     blocks[:, :2], blocks[:, 2:] = scale.half().view(uint8), codes
 
 
 def _block_scales(blocks: Tensor) -> Tensor:
-    return blocks[:, :2].contiguous().view(float16).float()
+    return _once(blocks[:, :2].contiguous().view(float16).float())
 
 
 def encode_q8_0(values: Tensor, blocks: Tensor) -> None:
     scale = _largest(values).float() / 127
-    _write_blocks(blocks, scale, values.float().mul_(torch.where(scale > 0, 1 / scale, 0)).round_().to(int16))
+    _write_blocks(blocks, scale, _integers(values.float().mul_(_reciprocal(scale)).round_()))
 
 
 def decode_q8_0(values: Tensor, blocks: Tensor) -> None:
@@ -177,7 +196,7 @@ def encode_q4_0(values: Tensor, blocks: Tensor) -> None:
     wide = values.float()
     low, high = wide.amin(-1, keepdim=True), wide.amax(-1, keepdim=True)
     scale = torch.where(-low > high, low, high) / -8
-    codes = wide.mul_(torch.where(scale != 0, 1 / scale, 0)).add_(8.5).clamp_(max=15).to(int16)
+    codes = _integers(wide.mul_(_reciprocal(scale)).add_(8.5).clamp_(max=15))
     _write_blocks(blocks, scale, codes[:, :16] | codes[:, 16:] << 4)
 
 
@@ -285,6 +304,8 @@ def _ggml() -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(str(path))
     library.ggml_cpu_init()
+    if not (library.ggml_cpu_has_avx2() or library.ggml_cpu_has_neon()):
+        print("This build of ggml has neither AVX2 nor NEON, so a build for this CPU would be faster.\n", flush=True)
     return library
 
 
