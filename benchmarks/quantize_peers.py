@@ -48,9 +48,9 @@ def _integers(values: Tensor) -> Tensor:
     return values.to(int32 if torch.compiler.is_compiling() else int16)
 
 
-def _once(per_block: Tensor) -> Tensor:
-    """Has the compiler store it, and not compute it again for each element."""
-    return force_stride_order(per_block, per_block.stride()) if torch.compiler.is_compiling() else per_block
+def _once(values: Tensor) -> Tensor:
+    """Has the compiler store it, and not compute it again wherever it is used."""
+    return force_stride_order(values, values.stride()) if torch.compiler.is_compiling() else values
 
 
 def _pack_nibbles(codes: Tensor, out: Tensor) -> None:
@@ -176,7 +176,7 @@ def _reciprocal(scale: Tensor) -> Tensor:
 
 
 def _write_blocks(blocks: Tensor, scale: Tensor, codes: Tensor) -> None:
-    blocks[:, :2], blocks[:, 2:] = scale.half().view(uint8), codes
+    blocks[:, :2], blocks[:, 2:] = scale.half().view(uint8), _once(codes.to(uint8))
 
 
 def _block_scales(blocks: Tensor) -> Tensor:
