@@ -395,3 +395,13 @@ def test_a_model_that_mlx_lm_quantized_is_decoded_as_mlx_lm_does(hub, tmp_path):
     assert result.keys() == expected.keys()
     for name, tensor in result.items():
         assert torch.equal(tensor, expected[name].bfloat16()), name
+
+
+def test_versions_that_differ_only_in_a_side_file_are_decoded_apart(tmp_path):
+    layer = encoded("gptq")
+    with restride.connect(store=tmp_path / "store") as client:
+        for version in ("gptq_v2", "gptq"):
+            settings = {"bits": 4, "group_size": 64, "checkpoint_format": version}
+            client.publish("m", saved(tmp_path / version, layer.tensors, config={"a": 1}, quantize_config=settings))
+            found = client.fetch("m", dequantize=True, dtype="float32", framework="torch")
+    assert_decoded(found["fc.weight"], layer)

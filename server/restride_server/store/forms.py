@@ -193,7 +193,8 @@ class Forms:
         self, session: Session, version: Version, published: PagedBundle, plan: Plan, source: Source, recipe: Recipe
     ) -> Entry:
         manifest = plan.manifest
-        variant = _variant(manifest)
+        # A side file may say how the same tensors are decoded, and the manifest does not repeat that.
+        variant = _variant(manifest, version.record.files_digest if source.stored_bytes else "")
         if variant == _variant(published.manifest):
             return self._local_copy(version, session.check)
         if manifest.shard.world:  # Its room is set aside, since only a build reads the data.
@@ -280,14 +281,15 @@ def _header_bytes(length: bytes, record: records.Record) -> int:
     return stated_bytes if stated_bytes <= min(record.size_bytes, limits.HEADER_BYTES.most) else 0
 
 
-def _variant(manifest: Manifest) -> str:
+def _variant(manifest: Manifest, files_digest: str = "") -> str:
     """Equal for manifests that plan the same file. Another release may cast or lay it out differently."""
     planned = Manifest()
     planned.CopyFrom(manifest)
     planned.file.digest = ""
     for entry in planned.tensors:
         entry.digest = ""
-    return hashlib.sha256(__version__.encode() + planned.SerializeToString(deterministic=True)).hexdigest()[:32]
+    serialized = planned.SerializeToString(deterministic=True)
+    return hashlib.sha256((__version__ + files_digest).encode() + serialized).hexdigest()[:32]
 
 
 @contextmanager
