@@ -405,3 +405,13 @@ def test_versions_that_differ_only_in_a_side_file_are_decoded_apart(tmp_path):
             client.publish("m", saved(tmp_path / version, layer.tensors, config={"a": 1}, quantize_config=settings))
             found = client.fetch("m", dequantize=True, dtype="float32", framework="torch")
     assert_decoded(found["fc.weight"], layer)
+
+
+def test_a_side_file_does_not_carry_over_to_plain_weights(tmp_path):
+    norm, config = {"norm.weight": torch.ones(4)}, {"model_type": "a"}
+    files = {"config": config, "tokenizer": {}, "hf_quant_config": {"quantization": {"quant_algo": "NVFP4"}}}
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", saved(tmp_path / "in", encoded("modelopt").tensors | norm, **files))
+        client.publish("m", {"fc.weight": weight(8, 8)} | norm, config=config)
+        client.pull("m", output := tmp_path / "out")
+    assert {path.name for path in output.iterdir()} == {"config.json", "tokenizer.json", "model.safetensors"}

@@ -16,6 +16,7 @@ from restride.tensors.spec import spec_of
 from restride.v1.evidence_pb2 import RoleEvidence
 from restride.v1.model_pb2 import ModelFiles, PublishHeader
 from restride.v1.tensor_pb2 import NamedTensor
+from restride.values.schemes import SIDE_FILES
 from restride_server.store import targets
 from restride_server.store.catalog import Version
 from restride_server.store.forms import Forms, Planner
@@ -92,6 +93,7 @@ class Predecessor:
             return
         before, after = _by_name(self._model.tensors), _by_name(header.tensors)
         cause, is_renamed = _difference(before, after), before.keys().isdisjoint(after)
+        outdated = SIDE_FILES.keys() if cause else set[str]()  # They say how the earlier tensors were quantized.
         advice = "Publish the model's folder or its module, or pass the config of a changed model"
         if own_config:
             cause = _other_kind(own_config, config, cause, is_renamed=is_renamed)
@@ -99,7 +101,7 @@ class Predecessor:
         # Without keep, what describes another model stays with its own version.
         if cause and not header.keep and (own_config or (is_renamed and _sizes(before).isdisjoint(_sizes(after)))):
             return
-        taken = sorted(files.keys() - own_files.keys()) if takes_files else []
+        taken = sorted(files.keys() - own_files.keys() - outdated) if takes_files else []
         if not cause and (weights := [name for name in taken if name.endswith(_WEIGHT_SUFFIXES)]):
             cause = f"{sanitize(weights[0])} holds weights that were trained with that version"
             advice = "Publish the model's folder"
