@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import restride
-from tests.formats.gguf_files import TYPES, keys_of, run, tensors_of, write_gguf
+from tests.formats.gguf_files import TYPES, keys_of, run, tensors_of, trained_tokenizer, write_gguf
 
 RANDOM = np.random.default_rng(0)
 MATRIX = RANDOM.standard_normal((6, 64), np.float32)
@@ -310,3 +310,13 @@ def test_a_damaged_header_is_refused(embedded, tmp_path, after, skip, new, words
     content[start : start + len(new)] = new
     (tmp_path / "m.gguf").write_bytes(content)
     assert words in refused(embedded.convert, tmp_path / "m.gguf").message
+
+
+def test_a_dry_run_of_pull_finds_the_versions_tokenizer(embedded, tmp_path):
+    embedded.prepare({"w": MATRIX}, source := tmp_path / "in", config={"model_type": "mine"})
+    trained_tokenizer("gpt-2").save(str(source / "tokenizer.json"))
+    recipe = {"gguf": RECIPE["gguf"] | {"tokenizer.ggml.model": "gpt2"}}
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", source)
+        _, manifest = client.pull("m", tmp_path / "out.gguf", recipe=recipe, dry_run=True)
+    assert manifest.file.format == "gguf"

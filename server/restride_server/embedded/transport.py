@@ -65,7 +65,7 @@ class EmbeddedModels:
         self._check_open()
         (version, options), forms = self._store.resolve(request), self._store.forms
         if request.dry_run:
-            yield Fetched(forms.planned_header(session, version, options, Planner()))
+            yield Fetched(forms.planned_header(session, version, options, request, Planner()))
             return
         form = forms.obtain(session, version, options, Planner())
         with form.entry.file as file:

@@ -25,7 +25,7 @@ from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.manifest.text import BLANK_DIGEST
 from restride.manifest.write import Plan
-from restride.pipeline.decode import decoded
+from restride.pipeline.decode import decoded, wants_decoding
 from restride.pipeline.describe import Description, describe, note_sources, original_of, plan_model
 from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Runner
@@ -35,6 +35,7 @@ from restride.remote.transport.interface import Session
 from restride.v1.model_pb2 import FetchHeader, FetchRequest, ModelFiles
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.v1.recipe_pb2 import Recipe
+from restride.values.schemes import SIDE_FILES
 from restride.version import __version__
 from restride_server.store import records
 from restride_server.store.bundles import PagedBundle, open_bundle
@@ -117,17 +118,24 @@ class Forms:
         header.size_bytes = os.fstat(form.entry.file.fileno()).st_size
         if not request.with_manifest:
             header.ClearField("manifest")
-        if request.with_files:
-            header.files.CopyFrom(self.files(version))
-            header.recipe.CopyFrom(options.recipe)
-        return header
+        return self._with_files(header, version, options) if request.with_files else header
 
-    def planned_header(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> FetchHeader:
+    def planned_header(
+        self, session: Session, version: Version, options: PackOptions, request: FetchRequest, planner: Planner
+    ) -> FetchHeader:
         """For a dry run."""
         plan, _ = self._plan(session, version, self._published(session, version, planner), options, planner)
-        return FetchHeader(
+        header = FetchHeader(
             version=version.number, manifest=plan.manifest, warnings=plan.warnings, recipe=options.recipe
         )
+        return self._with_files(header, version, options) if request.with_files else header
+
+    def _with_files(self, header: FetchHeader, version: Version, options: PackOptions) -> FetchHeader:
+        header.files.CopyFrom(self.files(version))
+        header.recipe.CopyFrom(options.recipe)
+        for name in SIDE_FILES if wants_decoding(options) else ():
+            header.files.contents.pop(name, None)
+        return header
 
     def stored_manifest(self, version: Version, step: Step, planner: Planner) -> Manifest:
         """Reads only the bundle's header, into a file that has a hole in place of the data."""

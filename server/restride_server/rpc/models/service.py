@@ -185,7 +185,7 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
         call.release()
         async with serving.turn(request_key(version, options)), serving.converting(call):
             header = await serving.work_on(
-                call, lambda session, planner: store.forms.planned_header(session, version, options, planner)
+                call, lambda session, planner: store.forms.planned_header(session, version, options, request, planner)
             )
         await replies.send(FetchResponse(header=header).SerializeToString())
         return await replies.finish(frames.end_frame(0))
