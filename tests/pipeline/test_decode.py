@@ -415,3 +415,18 @@ def test_a_side_file_does_not_carry_over_to_plain_weights(tmp_path):
         client.publish("m", {"fc.weight": weight(8, 8)} | norm, config=config)
         client.pull("m", output := tmp_path / "out")
     assert {path.name for path in output.iterdir()} == {"config.json", "tokenizer.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"), [({"dequantize": True}, []), ({"quantize": "int4"}, ["quantization_config"])]
+)
+def test_plain_weights_lose_the_entries_of_the_model_that_they_were_decoded_from(tmp_path, options, keys):
+    files = {"config": {"quantization": {"bits": 4, "group_size": 64}}, "quantize_config": {"bits": 4}}
+    source = saved(tmp_path / "in", {"fc.weight": weight(8, 128)}, **files)
+    restride.prepare(source, tmp_path / "prepared", **options)
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", source)
+        client.pull("m", tmp_path / "pulled", **options)
+    for output in (tmp_path / "prepared", tmp_path / "pulled"):
+        assert {path.name for path in output.iterdir()} == {"config.json", "model.safetensors"}
+        assert list(json.loads((output / "config.json").read_text())) == keys

@@ -46,7 +46,7 @@ def wants_decoding(options: PackOptions) -> bool:
 
 
 def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], stop: Cancellation) -> Source:
-    """The source itself, unless the options ask to decode and it has a quantized layer.
+    """The source itself, unless the options ask to decode and it has a quantized layer, or its config says so.
 
     `engine` is called whenever a decoded tensor is opened, and never while planning.
     """
@@ -55,7 +55,7 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
     finder = _Finder(source)
     with error_context(source.title):
         layers, others = finder.split()
-        if not layers:
+        if not (layers or finder.states_format):
             return source
         config = finder.config
     asked, stated = _asked_dtype(options), _stated_dtype(config)
@@ -93,8 +93,6 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
 
 
 class _Finder:
-    """The config and the side files are read only once a tensor needs them."""
-
     def __init__(self, source: Source) -> None:
         self._source = source
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
@@ -116,6 +114,11 @@ class _Finder:
         except InputError as error:
             return error
 
+    @property
+    def states_format(self) -> bool:
+        """A trainer may save plain weights with the config of the quantized model that it loaded."""
+        return not isinstance(self._schemes, InputError) and bool(self._settings)
+
     def split(self) -> tuple[dict[str, StoredLayer], dict[str, StoredTensor]]:
         """The layers by the names of their codes, and the tensors that have nothing to do with quantization."""
         layers, others = dict[str, StoredLayer](), dict(self.tensors)
@@ -132,7 +135,7 @@ class _Finder:
             for ending in layer.scheme.unused:
                 others.pop(beside(layer.name, ending), None)
         weights = {layer.name for layer in layers.values()}
-        for name in list(others) if layers else ():
+        for name in list(others) if layers or self.states_format else ():
             if self._is_for_activations(others[name], weights):
                 del others[name]
         self._check_none_is_quantized(list(others.values()))
