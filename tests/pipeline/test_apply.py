@@ -105,3 +105,9 @@ def test_a_function_that_does_not_fit_is_refused(functions, reason, word):
 def test_reverse_is_refused():
     with refused("NOT_REVERSIBLE", "inverse"):
         restride.convert({"w": _VALUES}, apply={"w": np.exp}, reverse=True, like={"w": _VALUES})
+
+
+def test_a_head_that_a_file_holds_as_a_copy_is_untied_when_it_changes(tmp_path):
+    save_file({"wte.weight": _VALUES, "lm_head.weight": _VALUES.copy()}, source := tmp_path / "in.safetensors")
+    restride.prepare(source, tmp_path / "out", config={"tie_word_embeddings": True}, apply={"lm_head.*": np.negative})
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {"tie_word_embeddings": False}

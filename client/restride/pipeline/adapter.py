@@ -148,7 +148,7 @@ class _Merge:
     def __init__(
         self, source: Source, config: LoraConfig, changes: Mapping[str, _Change], engine: Callable[[], Engine]
     ) -> None:
-        if any(map(_is_table, changes)):
+        if any(map(is_token_table, changes)):
             source = with_tied_head(source)
         self._source, self._config, self._model = source, config, ModelConfig(source.config_json).root
         self._tensors, self._engine = {tensor.name: tensor for tensor in source.tensors}, engine
@@ -243,8 +243,8 @@ class _Merge:
             return tensor._replace(open=copy.open, is_merged=True)
         self._check_base(tensor)
         if copy:
-            is_table = any(map(_is_table, names))
-            if copy.shape != tensor.shape and not (is_table and copy.shape and copy.shape[1:] == tensor.shape[1:]):
+            has_tokens = any(map(is_token_table, names))
+            if copy.shape != tensor.shape and not (has_tokens and copy.shape and copy.shape[1:] == tensor.shape[1:]):
                 raise mismatch(f"its shape is {tensor.shape}, but the adapter's copy has {copy.shape}. {_OTHER_BASE}")
             tensor = tensor._replace(shape=copy.shape)
             tensor = tensor._replace(open=partial(self._open, tensor, _checked_float(copy), ()))
@@ -298,7 +298,7 @@ class _Merge:
 
     def _with_vocabulary(self, source: Source) -> Source:
         """An adapter that was trained with added tokens brings longer embeddings."""
-        tables = [own for own in source.tensors if _is_table(own.name)]
+        tables = [own for own in source.tensors if is_token_table(own.name)]
         resized = next((own for own in tables if own.shape != self._tensors[own.name].shape), None)
         if resized is None:
             return source
@@ -334,7 +334,7 @@ def _is_head_weight(name: str) -> bool:
     return name.endswith("weight") and _HEAD.fullmatch(name) is not None
 
 
-def _is_table(name: str) -> bool:
+def is_token_table(name: str) -> bool:
     """Whether it has a row for each token."""
     return bool(_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name))
 

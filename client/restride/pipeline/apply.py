@@ -13,8 +13,9 @@ from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import Source, StoredTensor
 from restride.mapping.interfaces import Reader, Window
 from restride.mapping.windows import ArrayReader
-from restride.pipeline.adapter import is_embedding, with_tensors
+from restride.pipeline.adapter import is_embedding, is_token_table, with_tensors
 from restride.pipeline.describe import describe
+from restride.pipeline.heads import with_tied_head
 from restride.reasons import Reason
 from restride.recipes.parse import did_you_mean
 from restride.recipes.patterns import PATTERN_TRIES, NameIndex, Pattern, as_glob
@@ -41,6 +42,8 @@ def applied(source: Source, functions: ApplyArgument) -> Source:
     with error_context("apply"):
         chosen = _chosen(functions, [tensor.name for tensor in source.tensors])
         _check_not_codes(source, chosen)
+    if source.config_json and any(is_token_table(source.tensors[position].name) for position in chosen):
+        source = with_tied_head(source)
     lock, kept = threading.Lock(), dict[int, ArrayReader]()
 
     def result(position: int, given: Reader) -> Reader:
