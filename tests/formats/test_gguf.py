@@ -320,3 +320,10 @@ def test_a_dry_run_of_pull_finds_the_versions_tokenizer(embedded, tmp_path):
         client.publish("m", source)
         _, manifest = client.pull("m", tmp_path / "out.gguf", recipe=recipe, dry_run=True)
     assert manifest.file.format == "gguf"
+
+
+def test_reverse_does_not_give_blocks_the_type_of_the_originals(embedded, mixed, tmp_path):
+    like = write_gguf(tmp_path / "like.gguf", {"k": (np.zeros((3, 288), np.uint8), TYPES.Q4_0), "w": MATRIX})
+    error = refused(embedded.prepare, mixed, tmp_path / "out.gguf", reverse=True, like=like)
+    assert error.reason == "TARGET_MISMATCH"
+    assert "k is quantized as q4_k" in error.message

@@ -62,6 +62,12 @@ def plan_backwards(
         for (output, tensor), entry in zip(pairs, manifest.tensors, strict=True):
             if error := shard.without_data.get(tensor.name):
                 raise error
+            if tensor.format and entry.format not in ("", tensor.format):  # A row of q4_k is as long as one of q4_0.
+                raise InputError(
+                    Reason.TARGET_MISMATCH,
+                    f"{sanitize(tensor.name)} is quantized as {sanitize(tensor.format)}, but like has it as "
+                    f"{sanitize(entry.format)}. Dequantize both first.",
+                )
             if entry.HasField("arithmetic"):
                 undone[len(given)] = _undoing(entry, len(given))
             name = f"{output.name} of rank {rank}" if len(shards) > 1 else output.name
