@@ -327,3 +327,11 @@ def test_reverse_does_not_give_blocks_the_type_of_the_originals(embedded, mixed,
     error = refused(embedded.prepare, mixed, tmp_path / "out.gguf", reverse=True, like=like)
     assert error.reason == "TARGET_MISMATCH"
     assert "k is quantized as q4_k" in error.message
+
+
+def test_the_integer_codes_of_another_format_are_refused(embedded, tmp_path):
+    layer = {"fc.weight": np.ones((6, 64), np.int8), "fc.weight_scale": MATRIX[:, :1]}
+    config = {"quantization_config": {"quant_method": "compressed-tensors"}}
+    error = refused(embedded.prepare, layer, tmp_path / "out.gguf", recipe=RECIPE, config=config)
+    assert error.reason == "INVALID_QUANTIZATION"
+    assert "fc.weight holds the codes" in error.message

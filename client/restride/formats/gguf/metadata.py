@@ -20,7 +20,7 @@ from restride.recipes.config import ModelConfig
 from restride.tensors import dtypes
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
-from restride.values import ggml, table
+from restride.values import ggml, schemes, table
 
 _CARRIED_KEY = "restride.gguf"
 _ARCHITECTURE, _FILE_TYPE, _TOKENIZER = "general.architecture", "general.file_type", "tokenizer.ggml.model"
@@ -58,6 +58,7 @@ def _inherited(manifest: Manifest) -> Metadata:
 def metadata_of(manifest: Manifest, recipe: Recipe, files: Files, like: Header | None) -> Metadata:
     """Refuses a model that the recipe's `[require]` does not allow."""
     config = ModelConfig(manifest.file.config_json)
+    _check_no_codes(manifest, config)
     if like is None:
         config.check_meets(recipe)
         metadata = _described(manifest, config, recipe, files)
@@ -75,6 +76,17 @@ def metadata_of(manifest: Manifest, recipe: Recipe, files: Files, like: Header |
     metadata = {key: value for key, value in metadata.items() if not key.startswith(_ABOUT_BLOCKS)}
     version = {"general.quantization_version": packed(UINT32, _gguf().GGML_QUANT_VERSION)}
     return metadata | version | _file_type(manifest)
+
+
+def _check_no_codes(manifest: Manifest, config: ModelConfig) -> None:
+    """GGUF has types for integers, but no place for the config that makes them a layer's codes."""
+    for entry in manifest.tensors if schemes.stated_settings(config.root, {}) else ():
+        if len(entry.shape) > 1 and dtypes.of_message(entry).name in ("int8", "int32"):
+            raise InputError(
+                Reason.INVALID_QUANTIZATION,
+                f"{sanitize(entry.name)} holds the codes of a quantized model, which llama.cpp cannot read. Quantize "
+                "to q8_0 or q4_0, or dequantize.",
+            )
 
 
 def _settled_by(like: Header) -> tuple[str, ...]:
