@@ -355,3 +355,8 @@ def test_a_merged_file_cannot_be_restored_or_replace_its_base(tmp_path):
     restride.prepare(base, tmp_path / "out.safetensors", adapter=lora)
     with restride.connect() as client, refused("NOT_REVERSIBLE"):
         client.restore(tmp_path / "out.safetensors", tmp_path / "back.safetensors")
+
+
+def test_a_patterns_control_characters_do_not_reach_the_message(tmp_path):
+    with refused("INVALID_CONFIG", r"unknown extension ?\x1b"):
+        restride.convert(_WEIGHTS, adapter=_written(tmp_path, rank_pattern={"(?\x1b)": 2}), dry_run=True)

@@ -257,6 +257,7 @@ def test_shapes_alone_explain_nothing(case):
         ("int4", {"ignore": ["re:f"]}, "do not cover"),
         ("int4", {"ignore": ["re:("]}, "regular expression"),
         ("int4", {"ignore": ["re:(.*)*x"]}, "repeated group"),
+        ("int4", {"ignore": ["re:" + r"\S*" * 20 + "x"]}, "fewer wildcards"),
         ("int4", {"format": "marlin-24"}, "marlin-24"),
         ("int4", {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}, "location"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
@@ -430,3 +431,9 @@ def test_plain_weights_lose_the_entries_of_the_model_that_they_were_decoded_from
     for output in (tmp_path / "prepared", tmp_path / "pulled"):
         assert {path.name for path in output.iterdir()} == {"config.json", "model.safetensors"}
         assert list(json.loads((output / "config.json").read_text())) == keys
+
+
+def test_the_patterns_that_configs_really_have_are_tried_on_long_names():
+    layer, module = encoded("int4"), "model.language_model.layers.10.block_sparse_moe.experts.100.down_proj"
+    ignore = ["re:.*lm_head", r"re:.*layers.*\.mlp.*shared_experts.*", r"re:model\.layers\.\d+\..*\.(q|k|v)_proj$"]
+    assert len(planned(renamed(layer, module), with_settings(layer.config, ignore=ignore)).tensors) == 1

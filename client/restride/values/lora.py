@@ -5,11 +5,11 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
+from restride.values import expressions
 
 _UNMERGEABLE = {
     "use_dora": "DoRA also rescales each row",
@@ -41,7 +41,7 @@ _RENAMES = (
     ("model.visual.", "visual."),
 )
 _PLAIN_PATTERN = re.compile(r"\^?(\w+(?:\.\w+)*)")
-_MOST_PATTERN_STEPS, _MOST_PATTERN_SECONDS, _MOST_NAME_CHARACTERS = 2e9, 10, 1000
+_MOST_PATTERN_SECONDS, _MOST_NAME_CHARACTERS = 10, 1000
 
 
 def unsupported(cause: str) -> InputError:
@@ -100,7 +100,6 @@ class _PerModule:
             if type(value) not in (int, float) or not abs(value) < 2**63:
                 raise _invalid(f"the value of {sanitize(name)} is {sanitize(repr(value))}. Expected a number.")
         self._patterns: list[tuple[str, float]] = list(patterns.items())
-        self._compiled: dict[tuple[str, int, int], re.Pattern[str]] = {}
         self._spent_seconds = 0.0
         # Some methods list every module, so plain names are looked up. All other patterns are under "".
         self._by_ending = defaultdict(list)
@@ -117,45 +116,19 @@ class _PerModule:
         return self._default  # type: ignore[no-any-return]
 
     def _matches(self, pattern: str, module: str) -> bool:
-        """A match cannot be interrupted, so its cost is bounded before it starts."""
         if f".{module}".endswith(f".{pattern}") and _PLAIN_PATTERN.fullmatch(pattern):
             return True
-        began, length, dots = time.thread_time(), len(module) + -len(module) % 16, module.count(".")
-        is_affordable = self._spent_seconds < _MOST_PATTERN_SECONDS
-        if (pattern, length, dots) not in self._compiled:
-            try:
-                self._compiled[pattern, length, dots] = re.compile(text := rf"(.*\.)?({pattern})$")
-                is_affordable &= length * _ways(_parser.parse(text), length, dots) < _MOST_PATTERN_STEPS
-            except (re.error, RecursionError, OverflowError) as error:
-                raise _invalid(
-                    f"{self._key} has {sanitize(pattern)}, which is no regular expression: {error}."
-                ) from None
-        if not is_affordable:
+        began = time.thread_time()
+        try:
+            compiled = expressions.affordable(rf"(.*\.)?({pattern})$", *expressions.name_size(module))
+        except expressions.INVALID as error:
+            cause = f"{self._key} has {sanitize(pattern)}, which is no regular expression: {sanitize(error)}."
+            raise _invalid(cause) from None
+        if compiled is None or self._spent_seconds > _MOST_PATTERN_SECONDS:
             raise unsupported(f"{self._key} could take too long to match, at {sanitize(pattern)}. Use plain names.")
-        found = self._compiled[pattern, length, dots].match(module)
+        found = compiled.match(module)
         self._spent_seconds += time.thread_time() - began
         return found is not None
-
-
-def _ways(nodes: Any, length: int, dots: int) -> float:
-    """The most ways in which a parsed regular expression can be tried on a text of this length and so many dots."""
-    ways = 1.0
-    for position, (operator, operand) in enumerate(nodes):
-        if operator.name == "BRANCH":
-            ways *= sum(_ways(branch, length, dots) for branch in operand[1])
-        elif operator.name.endswith("_REPEAT"):
-            least, most, body = operand
-            most = least + min(most - least, length)
-            once, stops = _ways(body, length, dots), most - least + 1
-            if list(nodes[position + 1 : position + 2]) == [(_parser.LITERAL, ord("."))]:
-                stops = min(stops, dots + 1)
-            ways *= max(least, 1) * stops * (once ** min(most, 30) if once > 1 else 1)
-        elif operator.name in ("SUBPATTERN", "ASSERT", "ASSERT_NOT"):
-            ways *= _ways(operand[-1], length, dots)
-        elif operator.name in ("ATOMIC_GROUP", "GROUPREF_EXISTS"):
-            ways = math.inf
-        ways = min(ways, _MOST_PATTERN_STEPS)
-    return ways
 
 
 def parse_key(key: str) -> tuple[str, str, str]:

@@ -5,14 +5,13 @@ Nothing here looks at a shape: two block sizes can give the same grid of scales.
 
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
-from restride.values import ggml, table
+from restride.values import expressions, ggml, table
 
 SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
@@ -31,8 +30,7 @@ outputs. Or an output's row is cut into blocks, and the decoded tensor has its i
 
 _E8M0 = "float8_e8m0fnu"
 _LARGEST_BLOCK = 1 << 30
-_MOST_PATTERNS, _MOST_WILDCARDS = 2000, 6
-_REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]")
+_MOST_PATTERNS = 2000
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens\w*|embed_in|embed|\w*embeddings?|wte|wpe|shared)")
 
 
@@ -182,18 +180,24 @@ def _first_match(patterns: Sequence[str]) -> Callable[[str], int | None]:
     """Gives the position of the first regular expression that a name starts with."""
     if len(patterns) > _MOST_PATTERNS:
         raise _unknown("number of patterns", len(patterns), f"at most {_MOST_PATTERNS}")
-    compiled = []
-    for pattern in patterns:
-        # These can take years to fail on a name.
-        wildcards = max(part.count(".*") + part.count(".+") for part in pattern.split("|"))
-        if wildcards > _MOST_WILDCARDS or _REPEATED_GROUP.search(pattern):
-            raise _unknown("pattern", pattern, f"no repeated group, and at most {_MOST_WILDCARDS} of .*")
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                compiled.append(re.compile(pattern).match)
-        except (re.error, ValueError, OverflowError, RecursionError):
-            raise _unknown("pattern", pattern, "a regular expression") from None
-    return lambda name: next((at for at, match in enumerate(compiled) if match(name)), None)
+
+    @cache
+    def compiled(length: int, dots: int) -> list[re.Pattern[str]]:
+        return [_compiled(pattern, length, dots) for pattern in patterns]
+
+    return lambda name: next(
+        (at for at, own in enumerate(compiled(*expressions.name_size(name))) if own.match(name)), None
+    )
+
+
+def _compiled(pattern: str, length: int, dots: int) -> re.Pattern[str]:
+    try:  # A wildcard at the end decides nothing.
+        compiled = expressions.affordable(re.sub(r"(?<!\\)\.\*$", "", pattern), length, dots)
+    except expressions.INVALID:
+        raise _unknown("pattern", pattern, "a regular expression") from None
+    if compiled is None:
+        raise _unknown("pattern", pattern, "no repeated group, and fewer wildcards")
+    return compiled
 
 
 def _read_fp8(settings: _Settings) -> Schemes:
