@@ -285,3 +285,8 @@ def test_the_commands_say_what_is_decoded_encoded_and_left_alone(embedded, run_c
         assert "1 weight (its blocks do not divide it)" in text
         assert "384.3 KiB from 346.4 KiB" in text
     assert "Relative error, in a sample: mean 2." in written
+
+
+def test_a_format_has_few_spellings_since_a_server_remembers_each():
+    with refused("UNKNOWN_QUANTIZATION"):
+        format_named("int4" + " " * 1000)

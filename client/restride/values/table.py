@@ -97,7 +97,7 @@ FORMATS = {
 @cache
 def format_named(name: str) -> QuantizedFormat:
     """The format that a value of `quantize` names, such as "int4:32". Case does not count, since GGUF's is upper."""
-    encoder, has_group, group = name.strip().lower().partition(":")
+    encoder, has_group, group = name.lower().partition(":")
     if (format := FORMATS.get(encoder)) is None:
         cause = f"quantize is {sanitize(name)}, which is not one of {', '.join(FORMATS)}."
         advice = " For K-quants, write a GGUF file and run llama-quantize on it." if "_k" in encoder else ""
