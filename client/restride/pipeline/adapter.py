@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,7 @@ from restride.manifest.marks import stored_for
 from restride.mapping.interfaces import Engine, Reader
 from restride.pipeline.evidence import remembered_manifest
 from restride.pipeline.heads import are_equal, with_tied_head
-from restride.reasons import Reason
-from restride.recipes.config import ModelConfig
+from restride.recipes.config import ModelConfig, parse_config_json, sections_of
 from restride.tensors.casts import is_wide_float
 from restride.tensors.spec import checked_spec
 from restride.values.lora import USE_PEFT, LoraConfig, base_names, mismatch, parse_key, unsupported
@@ -78,7 +77,7 @@ def merged(
     located = find_model(adapter)
     with error_context(f"the adapter {os.fspath(adapter)}"):
         files = _files(located)
-        config = LoraConfig(_json_object(read_config(files[0])))
+        config = LoraConfig(parse_config_json(read_config(files[0]), _CONFIG))
         changes = _changes(open_model(files[1], lambda _: {}).tensors)
         result = _Merge(source, config, changes, engine).result()
     if with_companions:
@@ -99,16 +98,6 @@ def _files(located: Located) -> list[Path]:
     if detect(path := listing.fetch(weights)) not in (SAFETENSORS, PYTORCH):
         raise unsupported(f"{sanitize(weights)} is neither safetensors nor a PyTorch file. Name the adapter's folder.")
     return [listing.fetch(_CONFIG), path]
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(root := json.loads(text.removeprefix("\ufeff")), dict):
-            return root
-        cause = "holds no JSON object"
-    except (ValueError, RecursionError) as error:
-        cause = f"is not valid JSON: {sanitize(error)}"
-    raise InputError(Reason.INVALID_CONFIG, f"{_CONFIG} {cause}. Repair it.")
 
 
 def _changes(tensors: Sequence[StoredTensor]) -> dict[str, _Change]:
@@ -173,7 +162,7 @@ class _Merge:
 
     def _imply_head(self, changes: Mapping[str, _Change]) -> str | None:
         """Adds the head that a file leaves out because it is tied, and gives its name."""
-        sections, classes = _sections(self._model), str(self._model.get("architectures"))
+        sections, classes = sections_of(self._model), str(self._model.get("architectures"))
         ties = [section.get("tie_word_embeddings") for section in sections]
         if any(map(_is_head_weight, self._tensors)) or (False in ties and True not in ties):
             return None
@@ -308,7 +297,7 @@ class _Merge:
             if self._tensors[table.name].shape[:1] == (before,) and table.shape[0] != after:
                 raise mismatch(f"{found}, but not {sanitize(table.name)}. Save it with save_embedding_layers=True.")
         config = ModelConfig(source.config_json).root
-        stating = [section for section in _sections(config) if section.get("vocab_size") == before]
+        stating = [section for section in sections_of(config) if section.get("vocab_size") == before]
         if config and not stating:
             raise mismatch(f"{found}, but the source's config has no vocab_size of {before} to change. {_OTHER_BASE}")
         for section in stating:
@@ -320,7 +309,7 @@ def with_tensors(source: Source, tensors: Sequence[StoredTensor], *, is_untied: 
     """The source with other values. Its manifest stays, as evidence of the layouts."""
     text = source.config_json
     if is_untied and text:
-        for section in _sections(config := ModelConfig(text).root):
+        for section in sections_of(config := ModelConfig(text).root):
             section["tie_word_embeddings"] = False
         text = json.dumps(config, indent=2)
     return replace(source, tensors=tensors, config_json=text, safetensors_header=None, made_by=None)
@@ -337,10 +326,6 @@ def _is_head_weight(name: str) -> bool:
 def is_token_table(name: str) -> bool:
     """Whether it has a row for each token."""
     return bool(_EMBEDDING.fullmatch(name) or _HEAD.fullmatch(name))
-
-
-def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
-    return [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
 
 
 def _quantized() -> InputError:

@@ -14,7 +14,7 @@ from restride.formats.source import Source, StoredTensor
 from restride.mapping.interfaces import Engine
 from restride.pipeline.describe import describe
 from restride.reasons import Reason
-from restride.recipes.config import parse_config_json, stating_dtype
+from restride.recipes.config import parse_config_json, sections_of, stating_dtype
 from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, siblings, stray_scales
 from restride.recipes.rules import dequantizes, quantizes
 from restride.tensors import dtypes
@@ -249,8 +249,8 @@ def _asked_dtype(options: PackOptions) -> DType | None:
 
 
 def _stated_dtype(config: Mapping[str, Any]) -> DType:
-    holders = (holder for holder in (config, config.get("text_config")) if isinstance(holder, dict))
-    names = (str(holder.get(key)).removeprefix("torch.") for holder in holders for key in ("dtype", "torch_dtype"))
+    stated = (section.get(key) for section in sections_of(config) for key in ("dtype", "torch_dtype"))
+    names = (str(name).removeprefix("torch.") for name in stated)
     return dtypes.from_name(next((name for name in names if name in _RESULT_DTYPES), "bfloat16"))
 
 

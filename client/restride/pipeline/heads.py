@@ -15,7 +15,7 @@ from restride.formats.source import Source, StoredTensor
 from restride.mapping.boxes import run
 from restride.mapping.tensor_map import slabs
 from restride.mapping.windows import gather
-from restride.recipes.config import ModelConfig
+from restride.recipes.config import ModelConfig, sections_of
 
 _TABLE = re.compile(r"embed|(^|\.)(wte|shared|lm_head|output|proj_out|decoder|head)\.weight$")
 _MOST_TABLES, _SLAB_ELEMENTS = 32, 1 << 20
@@ -26,8 +26,7 @@ def with_tied_head(model: Source) -> Source:
     tables = [tensor for tensor in model.tensors if len(tensor.shape) == 2 and _TABLE.search(tensor.name)]
     if len(tables) < 2:
         return model
-    config = ModelConfig(model.config_json).root
-    sections = (section for section in (config, config.get("text_config")) if isinstance(section, dict))
+    sections = sections_of(ModelConfig(model.config_json).root)
     if any(section.get("tie_word_embeddings") is False for section in sections):
         return model
     firsts: dict[str, str] = {}

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -40,6 +40,11 @@ def parse_config_json(text: str, title: str = "config.json") -> dict[str, Any]:
         if not isinstance(root, dict):
             raise InputError(Reason.INVALID_CONFIG, "it holds no JSON object. Repair or remove it.")
     return root
+
+
+def sections_of(config: Mapping[str, Any]) -> list[Any]:
+    """The config, and that of its language model if it is composite."""
+    return [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
 
 
 def cast_dtype(manifest: Manifest) -> str:
