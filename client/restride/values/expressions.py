@@ -1,4 +1,4 @@
-"""Bounds the cost of a regular expression from a model's config before it is tried, since nothing interrupts a match."""
+"""Bounds the cost of a regular expression from a config before it is tried, since nothing interrupts a match."""
 
 import math
 import re
