@@ -217,3 +217,15 @@ def test_the_store_computes_arithmetic_and_the_reader_adds_from_like(target, tmp
     for result in (fetched, into, restride.load(tmp_path / "out")):
         assert (result["w"].tolist(), result["attn.mask"].sum()) == ([4, 4, 4], 10)
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"factor": 4}
+
+
+@pytest.mark.parametrize("rule", [{"shift": 1}, {"rename": "fc.weight", "quantize": "int4"}])
+def test_a_lone_file_whose_changed_tensors_are_all_computed_has_the_converted_config(embedded, rule, tmp_path):
+    model, lone, source_config = {"w": normal(4, 128)}, tmp_path / "lone.safetensors", {"model_type": "gemma"}
+    recipe = one_rule(**rule) | {"config": {"model_type": "llama"}}
+    embedded.prepare(model, lone, config=source_config, recipe=recipe)
+    embedded.prepare(lone, tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "llama"
+    embedded.prepare(model, lone, config=source_config, recipe=recipe | {"require": {"model_type": ["other"]}})
+    with refused("REQUIREMENT_NOT_MET", "no config fits"):
+        embedded.prepare(lone, tmp_path / "unfit")

@@ -106,7 +106,7 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
         file.ClearField(field)
     if plan.computed or plan.encodings:
         file.ClearField("source_header")
-    if options.recipe.HasField("config_json") and not keeps_tensors(plan.tensor_map):
+    if options.recipe.HasField("config_json") and (plan.computed or not keeps_tensors(plan.moves)):
         try:
             file.converted_config_json = json.dumps(ModelConfig(file.config_json).converted(options.recipe, ""))
         except InputError as error:  # Only a folder needs a config, and it is refused then.
