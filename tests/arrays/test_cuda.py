@@ -112,7 +112,12 @@ def test_a_layout_call_refuses_a_tensor_on_the_gpu(embedded):
 
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-row", "int4", "mxfp4", "mlx4", "mlx8", "q8_0", "q4_0"])
 def test_weights_are_encoded_from_the_gpu_and_decoded_onto_it(embedded, format):
-    expected = embedded.convert(model_on("cpu"), quantize=format)
+    from tests.kernel.codecs import expected_encoding
+
+    expected = embedded.convert(model := model_on("cpu"), quantize=format)
+    weight = model["up_proj"].weight.detach().float().numpy().astype("bfloat16")
+    for tensor, bits in zip(expected.values(), expected_encoding(format, weight), strict=False):
+        assert tensor.view(torch.uint8).numpy().tobytes() == bits.tobytes()
     into = {name: torch.empty_like(tensor, device="cuda") for name, tensor in expected.items()}
     assert_same(embedded.convert(model_on("cuda"), quantize=format, into=into), expected)
     decoded = embedded.convert(into, dequantize=True, dtype="bfloat16", into=model_on("cuda", seed=1))

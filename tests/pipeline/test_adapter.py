@@ -360,3 +360,23 @@ def test_a_merged_file_cannot_be_restored_or_replace_its_base(tmp_path):
 def test_a_patterns_control_characters_do_not_reach_the_message(tmp_path):
     with refused("INVALID_CONFIG", r"unknown extension ?\x1b"):
         restride.convert(_WEIGHTS, adapter=_written(tmp_path, rank_pattern={"(?\x1b)": 2}), dry_run=True)
+
+
+def test_an_adapter_is_not_carried_beside_weights_that_a_rule_scales(tmp_path):
+    save_file(_WEIGHTS, _written(tmp_path / "base") / "model.safetensors")
+    with refused("REQUIREMENT_NOT_MET", "adapter_model.safetensors"):
+        restride.prepare(tmp_path / "base", tmp_path / "out", recipe={"rule": [{"match": "fc.weight", "scale": 2}]})
+
+
+def test_an_adapter_on_fetched_weights_unties_their_config_and_brings_its_tokenizer(tmp_path):
+    table, base = np.ones((8, 4), np.float32), tmp_path / "base"
+    restride.prepare({"model.embed_tokens.weight": table}, base, config={"tie_word_embeddings": True})
+    (base / "tokenizer.json").write_text("{}")
+    saved = {"fc.lora_A.weight": None, "fc.lora_B.weight": None, "lm_head.weight": 2 * table}
+    (_written(tmp_path / "lora", saved, modules_to_save=["lm_head"]) / "tokenizer.json").write_text('{"tuned": 1}')
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("base", base)
+        client.publish("tuned", client.fetch("base"), adapter=tmp_path / "lora")
+        client.pull("tuned", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"] is False
+    assert json.loads((tmp_path / "out/tokenizer.json").read_text()) == {"tuned": 1}

@@ -437,3 +437,25 @@ def test_the_patterns_that_configs_really_have_are_tried_on_long_names():
     layer, module = encoded("int4"), "model.language_model.layers.10.block_sparse_moe.experts.100.down_proj"
     ignore = ["re:.*lm_head", r"re:.*layers.*\.mlp.*shared_experts.*", r"re:model\.layers\.\d+\..*\.(q|k|v)_proj$"]
     assert len(planned(renamed(layer, module), with_settings(layer.config, ignore=ignore)).tensors) == 1
+
+
+def test_a_layer_is_rounded_once_to_the_dtype_of_its_destination(embedded):
+    encoded = embedded.convert(
+        {"up.weight": np.linspace(-1, 1, 256, dtype=np.float32).reshape(2, 128)}, quantize="int4"
+    )
+    expected = embedded.convert(encoded, dequantize=True, dtype="float32")["up.weight"]
+    for name in ("up.weight", "renamed"):
+        into, recipe = {name: np.empty((2, 128), np.float32)}, {"rule": [{"match": "up.weight", "rename": name}]}
+        np.testing.assert_array_equal(
+            embedded.convert(encoded, dequantize=True, recipe=recipe, into=into)[name], expected
+        )
+
+
+def test_decoded_weights_that_are_published_again_keep_their_tokenizer(embedded, tmp_path):
+    embedded.prepare({"up.weight": np.ones((2, 128), np.float32)}, tmp_path / "int4", quantize="int4", config={"a": 1})
+    (tmp_path / "int4/tokenizer.json").write_text("{}")
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("int4", tmp_path / "int4")
+        client.publish("plain", client.fetch("int4", dequantize=True))
+        client.pull("plain", tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").exists()

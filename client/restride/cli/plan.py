@@ -122,6 +122,8 @@ def _computed(manifest: Manifest) -> Iterator[str]:
         yield f"Encoded: {encoded}."
     if left := by_kind((entry.left_alone for entry in manifest.tensors), "weight", "{} ({})"):
         yield f"Left alone: {left}."
+    if not manifest.encodings and '"quantization_config"' in manifest.file.config_json:
+        yield "The model is quantized, and its codes are kept. --dequantize makes plain weights of them."
     if manifest.HasField("encoding_error"):
         error = manifest.encoding_error
         worst = f"{error.worst:.2%} ({sanitize(error.worst_name)})"

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,7 +18,7 @@ from restride.reasons import Reason
 from restride.recipes.config import parse_config_json, sections_of, stating_dtype
 from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, siblings, stray_scales
 from restride.recipes.rules import dequantizes, quantizes
-from restride.tensors import dtypes
+from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.values import schemes
@@ -58,11 +59,16 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
         if not (layers or finder.states_format):
             return source
         config = finder.config
-    asked, stated = _asked_dtype(options), _stated_dtype(config)
+    asked, stated = _rounded_to(options.dtype or options.recipe.dtype, options), _stated_dtype(config)
+    destinations = {} if quantizes(options) else {name: dtypes.from_code(code) for name, code in options.dtypes.items()}
+    # A rule may rename a layer, so its own destination is not always known.
+    usual = Counter(filter(casts.is_wide_float, destinations.values())).most_common(1)
     tensors, tie_keys = list[StoredTensor](), list[Hashable]()
     for tensor in source.tensors:
         if layer := layers.get(tensor.name):
-            dtype = asked or (stated if layer.scheme.scales else dtypes.from_name("float32"))
+            destination = destinations.get(layer.name) or (usual[0][0] if usual else None)
+            dtype = _rounded_to(destination.name, options) if destination else asked
+            dtype = dtype or (stated if layer.scheme.scales else dtypes.from_name("float32"))
             tensors.append(_plain(layer, tensor, dtype, engine, stop))
             parts = (finder.tensors[part.name] for role, part in layer.parts.items() if role != "shape")
             tie_keys.append((layer.scheme, layer.shape, *(part.tied_to or part.name for part in parts)))
@@ -240,9 +246,9 @@ def _is_integer_weight(tensor: StoredTensor) -> bool:
     return len(tensor.shape) > 1 and "float8" not in tensor.dtype.name and is_modules_weight(tensor.name)
 
 
-def _asked_dtype(options: PackOptions) -> DType | None:
+def _rounded_to(name: str, options: PackOptions) -> DType | None:
     """What the engine cannot round to, or only with another rule for overflow, is cast from float32 afterwards."""
-    name, overflow = options.dtype or options.recipe.dtype, options.overflow or options.recipe.overflow
+    overflow = options.overflow or options.recipe.overflow
     if name == "float64" or (name == "float16" and overflow not in ("", "refuse")):
         name = "float32"
     return dtypes.from_name(name) if name in _RESULT_DTYPES else None

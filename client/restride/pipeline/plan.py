@@ -27,6 +27,12 @@ from restride.reasons import Reason
 from restride.recipes.rules import dequantizes, quantizes
 from restride.remote.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest, PackOptions
+from restride.values.table import is_gguf_type
+
+_IN_STEPS = (
+    "Take steps: prepare a quantized source with dequantize alone, run reverse on that without either, and prepare "
+    "its result with quantize if you want one"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +87,9 @@ def plan_conversion(
             )
         sources = [open_source(session, shard, key=given.key) for shard in shards]
         model = open_model(into.given if options.like is None and into else options.like, None, prefer_unprepared=False)
+        has_blocks = [any(is_gguf_type(tensor.format) for tensor in own.tensors) for own in (*sources, model)]
+        if any(has_blocks) and not has_blocks[-1]:
+            raise InputError(Reason.NOT_REVERSIBLE, f"the source is quantized, and like is not. {_IN_STEPS}.")
         if into:
             sources, model = [into.guarded(shard) for shard in sources], into.guarded(model, at_once=False)
         with error_context(options.recipe_title):
@@ -130,8 +139,8 @@ def _noting_conversion(model: Source) -> Iterator[None]:
 
 def _check_reversible(given: Given, options: PackOptions, like: Any, into: Into | None) -> None:
     for key, is_used, advice in (
-        ("quantize", quantizes(options), "Run prepare with dequantize first, and then the recipe without quantize"),
-        ("dequantize", dequantizes(options), "Run the recipe without it, and then prepare with quantize"),
+        ("quantize", quantizes(options), _IN_STEPS),
+        ("dequantize", dequantizes(options), _IN_STEPS),
         ("fold", any(rule.fold for rule in options.recipe.rules), "Run the recipe without it, on a folded original"),
         ("an adapter", given.adapter is not None, "Run reverse without it, and then merge it into the result"),
         ("apply", given.apply, "Run reverse without it, and then convert with apply and the inverse functions"),

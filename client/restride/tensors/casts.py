@@ -49,8 +49,9 @@ def is_exact(source: DType, target: DType) -> bool:
 
 def check_target(target: DType) -> None:
     if target.name not in _FLOATS:
+        advice = " For a model's weights in few bits, use quantize." if target.width_bytes == 1 else ""
         raise InputError(
-            Reason.UNSUPPORTED_CAST, f"there is no cast to {target.name}. The targets are {', '.join(_FLOATS)}."
+            Reason.UNSUPPORTED_CAST, f"there is no cast to {target.name}. The targets are {', '.join(_FLOATS)}.{advice}"
         )
 
 

@@ -3,6 +3,7 @@
 from restride import limits
 from restride.api.store.fetching import Weights
 from restride.errors import InputError, sanitize
+from restride.formats.folder.listing import VOCABULARY
 from restride.formats.source import Source
 from restride.io.memory_map import read_chunks
 from restride.manifest.marks import SHARD_KEY, UNFIT_CONFIG_KEY, stated_metadata
@@ -12,6 +13,8 @@ from restride.recipes.config import cast_dtype, stating_dtype
 from restride.remote.transport.interface import Session
 from restride.tensors.spec import spec_of
 from restride.v1.model_pb2 import FetchRequest, PublishHeader
+from restride.v1.pack_pb2 import Manifest
+from restride.values.schemes import SIDE_FILES
 
 
 def attach(model: Source, header: PublishHeader) -> None:
@@ -37,16 +40,28 @@ def attach(model: Source, header: PublishHeader) -> None:
         files.contents[name] = b"".join(chunks)
 
 
-def attach_origin(session: Session, weights: Weights, header: PublishHeader) -> None:
-    """Fetched tensors keep the config and the files of their own version, which need not be the newest."""
+def origin_config(weights: Weights, model: Source) -> str | None:
+    """None unless the model is still the one that was fetched, and has no config of its own."""
     manifest, file = weights.manifest, weights.manifest.file
-    shapes = {named.name: tuple(named.tensor.shape) for named in header.tensors}
-    if shapes != {entry.name: spec_of(entry).shape for entry in manifest.tensors}:
-        return
-    if header.file.config_json:
-        return
+    shapes = {tensor.name: tensor.shape for tensor in model.tensors}
+    if model.config_json or shapes != {entry.name: spec_of(entry).shape for entry in manifest.tensors}:
+        return None
     config = file.converted_config_json if file.HasField("converted_config_json") else file.config_json
-    header.file.config_json = stating_dtype(config, cast_dtype(manifest))
+    return stating_dtype(config, cast_dtype(manifest))
+
+
+def _is_made_from(manifest: Manifest, stored: Manifest) -> bool:
+    if not any(source.decoded_from for source in manifest.sources):
+        return (stored.sources, stored.file.config_json) == (manifest.sources, manifest.file.config_json)
+    plain = {source.name for source in manifest.sources if not source.decoded_from}
+    return plain <= {source.name for source in stored.sources} and manifest.source_bytes == sum(
+        entry.size_bytes for entry in stored.tensors if not entry.HasField("tied_to")
+    )
+
+
+def attach_origin(session: Session, weights: Weights, header: PublishHeader) -> None:
+    """Fetched tensors keep the files of their own version, which need not be the newest. An adapter's files win."""
+    manifest, file = weights.manifest, weights.manifest.file
     request = FetchRequest(
         name=weights.name or header.name, version=weights.version, length_bytes=0, with_files=True, with_manifest=True
     )
@@ -58,8 +73,12 @@ def attach_origin(session: Session, weights: Weights, header: PublishHeader) -> 
             raise
         return
     # The weights may come from another store, whose version has the same name and number.
-    if (stored.manifest.sources, stored.manifest.file.config_json) == (manifest.sources, file.config_json):
-        header.files.contents.update(stored.files.contents)
+    if _is_made_from(manifest, stored.manifest):
+        own, is_decoded = header.files.contents, any(source.decoded_from for source in manifest.sources)
+        has_tokenizer = "tokenizer.json" in own
+        for name, content in stored.files.contents.items():
+            if not (name in own or (is_decoded and name in SIDE_FILES) or (has_tokenizer and VOCABULARY.match(name))):
+                own[name] = content
         header.file.file_stem = file.file_stem
         if stored.digest == file.digest:
             header.file.graph = file.graph

@@ -26,7 +26,6 @@ from restride.remote.transport.interface import Session
 from restride.tensors.device import device_of
 from restride.tensors.spec import checked_spec
 from restride.v1.pack_pb2 import Manifest
-from restride.values.schemes import SIDE_FILES
 
 
 class Weights(dict[str, Any]):
@@ -217,6 +216,5 @@ def pull(
 
 def _companions(form: Form) -> dict[str, Callable[[], list[bytes]]]:
     files = form.header.files.contents
-    outdated = SIDE_FILES if any(source.decoded_from for source in form.manifest.sources) else ()
-    names = (name for name in sorted(map(check_file_name, files)) if not is_main(name) and name not in outdated)
+    names = (name for name in sorted(map(check_file_name, files)) if not is_main(name))
     return {name: partial(list, [files[name]]) for name in names}

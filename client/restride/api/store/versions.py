@@ -5,10 +5,11 @@ import secrets
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 
 from restride import arguments
-from restride.api.store.attaching import attach, attach_origin
+from restride.api.store.attaching import attach, attach_origin, origin_config
 from restride.api.store.fetching import Weights
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.source import within_memory
@@ -82,13 +83,15 @@ def publish(
             session, source, config=config, module=module, key=key, prefer_unprepared=True, with_companions=True
         )
         report = watching_tensors([model], progress)
+        origin = origin_config(source, model) if isinstance(source, Weights) else None
+        model = model if origin is None else replace(model, config_json=origin)
         model = with_tied_head(model) if model.given else model
         model = merged(model, adapter, session.engine, with_companions=True).source
         tensors, file, _ = describe(model)
         header.tensors.extend(tensors)
         header.file.CopyFrom(file)
         attach(model, header)
-        if isinstance(source, Weights):
+        if origin is not None:
             attach_origin(session, source, header)
         conversion = model.conversion(identity(inputs_of(tensors)))
         # The bytes may be read in another thread, and which files are watched is known only in this one.

@@ -174,8 +174,11 @@ def check_copies_fit(
     `tensor_map` is the manifest's by default. In reverse that is not the one that runs.
     """
     for name in sorted(name for name in files if "/" not in name):
-        if _ADAPTERS.match(name) and not keeps_tensors(tensor_map or read_manifest(manifest).tensor_map):
-            cause = "is an adapter for tensors that this conversion renames, rearranges or shards"
+        if _ADAPTERS.match(name) and (
+            any(entry.HasField("arithmetic") for entry in manifest.tensors)
+            or not keeps_tensors(tensor_map or read_manifest(manifest).tensor_map)
+        ):
+            cause = "is an adapter for tensors that this conversion renames, rearranges, scales or shards"
         elif name.endswith(".safetensors") and _would_change(manifest, recipe, _header_in(files[name]())):
             cause = "holds further weights that the recipe or preset would change"
         else:
