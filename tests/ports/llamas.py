@@ -55,3 +55,13 @@ def stored_frequencies(folder):
 @torch.no_grad()
 def logits_of(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(TOKENS).logits
+
+
+def save_wide(folder, model_type, auto=transformers.AutoModelForCausalLM, **changes):
+    """A tiny model in bfloat16 whose layers every quantized format's blocks divide."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **_SIZES | sizes | counts | changes)
+    randomized(auto.from_config(config)).bfloat16().save_pretrained(folder)
+    return folder

@@ -8,6 +8,7 @@ from typing import Any
 from restride.errors import InputError, sanitize
 from restride.manifest.entries import unencoded
 from restride.reasons import Reason
+from restride.recipes.quantized.loaders import model_types, unreadable_layers
 from restride.tensors import casts, dtypes
 from restride.v1.pack_pb2 import Manifest
 from restride.values import table
@@ -15,9 +16,19 @@ from restride.values.table import QuantizedFormat
 
 _KEY = "quantization_config"
 _EXPERTS = re.compile(r"(.*?\.)?experts(?=\.)")
-_HEADS = {"gpt_neox": "embed_out", "whisper": "proj_out"}
-"""By model_type, where a tied head is not lm_head."""
-_STACKS_ONLY_WEIGHTS = ("qwen3_moe",)
+_GRANITE_EXPERTS = re.compile(r"(?<=_moe\.)input_linear$")
+_STEADY = re.compile(r"lm_head|model\.(embed_tokens|layers\.\d+\.(self_attn\.._proj|mlp\..*))")
+"""Names that are the same in a checkpoint and in the loader's model."""
+_UNSTORED = (
+    *("lm_head", "lm_head.out_proj", "decoder", "embed_out", "proj_out", "output_projection", "vocab_projector"),
+    *("lm_loss", "router"),
+)
+"""How the names end of linear layers that a checkpoint may lack: tied heads, and routers that it calls gate."""
+_WORD_START = re.compile(r"^|(?<=[._])")
+_STACKS_ONLY_WEIGHTS = {
+    *("ernie4_5_moe", "kimi_linear", "lfm2_moe", "mellum", "minimax", "minimax_m2", "nemotron_h", "qwen3_moe"),
+    "qwen3_next",
+}
 """The model types for which mlx-lm stacks the experts' weights as it loads them, but not their scales."""
 
 _STATIC = {"symmetric": True, "dynamic": False}
@@ -51,7 +62,8 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
         if ending != format.tensors[0][0] or (len(entry.shape) > 2 and format.family != table.MLX):
             raise _unreadable(
                 f"{sanitize(entry.name)} {tuple(entry.shape)} is no matrix named weight, so loaders would not find "
-                f'its {format.name} scales. Give each expert a tensor, with unstack, or give it quantize = "none"'
+                f"its {format.name} scales. Start from the folder that save_pretrained writes, if that has a tensor "
+                'for each expert, or make those with unstack, or give it quantize = "none"'
             )
         modules[format].append(module)
     layers = dict(sorted(modules.items(), key=lambda item: -len(item[1])))
@@ -59,14 +71,24 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
     for other in others:
         if other.family != first.family:
             raise _unreadable(f"no loader reads both {first.name} and {other.name}. Use formats of one family")
+    for format, names in layers.items():
+        for limit, advice in unreadable_layers(config, format).items():
+            if name := next(filter(limit.search, names), None):
+                raise _unreadable(f"this family's loader cannot read {sanitize(name)} in {format.name}. {advice}")
     if first.family == table.MLX:
         entries = _mlx(layers, config)
         return config | {"quantization": entries, _KEY: entries}
-    left = _left_alone(manifest, layers, _HEADS.get(str(config.get("model_type")), "lm_head"))
-    return config | {_KEY: _fp8(left) if first.family == table.FP8 else _compressed_tensors(layers, left)}
+    left = _left_alone(manifest, layers)
+    if first.family == table.FP8:
+        return config | {_KEY: _fp8(layers[first], left)}
+    if "llama4_text" in model_types(config) and any(entry.name.endswith("experts.down_proj") for entry in manifest.tensors):
+        raise _unreadable(
+            f"with {first.name}, transformers takes Llama 4's experts only as a linear layer for each. Use fp8-block"
+        )
+    return config | {_KEY: _compressed_tensors(layers, left)}
 
 
-def _left_alone(manifest: Manifest, layers: _Layers, head: str) -> list[str]:
+def _left_alone(manifest: Manifest, layers: _Layers) -> list[str]:
     """The modules with a plain matrix, and the head, which a loader makes even if it is tied and not in the file."""
     formats = {module: format for format, modules in layers.items() for module in modules}
     plain = (
@@ -76,7 +98,8 @@ def _left_alone(manifest: Manifest, layers: _Layers, head: str) -> list[str]:
         and casts.is_wide_float(dtypes.of_message(entry))
         and (entry.name.endswith(".weight") or _EXPERTS.match(entry.name))
     )
-    left = [module for module in dict.fromkeys([*plain, head]) if module not in formats]
+    left = [module for module in dict.fromkeys([*plain, "lm_head"]) if module not in formats]
+    left += [renamed for module in left if (renamed := _GRANITE_EXPERTS.sub("experts", module)) != module]
     experts: dict[str, QuantizedFormat | None] = {}
     for module in (*formats, *left):
         if (found := _EXPERTS.match(f"{module}.")) and experts.setdefault(found[0], formats.get(module)) != formats.get(
@@ -86,20 +109,53 @@ def _left_alone(manifest: Manifest, layers: _Layers, head: str) -> list[str]:
     return list(dict.fromkeys([*left, *(module for module, format in experts.items() if format is None)]))
 
 
-def _fp8(left: Sequence[str]) -> dict[str, Any]:
+def _by_endings(modules: Sequence[str], others: Sequence[str]) -> str:
+    """A regular expression for the modules under any prefix, since a loader may have other prefixes than the file.
+
+    Each is known by the shortest ending that none of the others has.
+    """
+    taken = {name[start.start() :] for name in others for start in _WORD_START.finditer(name)}
+    endings = set()
+    for parts in (module.split(".") for module in modules):
+        own = (".".join(parts[start:]) for start in reversed(range(len(parts))) if not parts[start].isdigit())
+        endings.add(next((ending for ending in own if ending not in taken), ""))
+    return rf"(.*[._])?({'|'.join(map(re.escape, sorted(endings - {''})))})$"
+
+
+def _renamed(coded: Sequence[str], left: Sequence[str]) -> list[str]:
+    """A pattern for what is left alone, unless the names alone are sure to do."""
+    if all(map(_STEADY.fullmatch, left)):
+        return []
+    experts = {found[0] for found in map(_EXPERTS.match, coded) if found}
+    return [_by_endings([*left, *_UNSTORED], [*coded, *experts])]
+
+
+def _fp8(coded: Sequence[str], left: Sequence[str]) -> dict[str, Any]:
+    """transformers also skips a module whose name starts or ends with an entry, so such an entry is anchored."""
+    starts = {name[: dot.start()] for name in coded for dot in re.finditer(r"\.", name)}
+    lengths = {len(module) for module in left}
+    overlaps = starts | {name[-length:] for name in coded for length in lengths}
+    entries = [f"{re.escape(module)}$" if module in overlaps else module for module in left]
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": list(table.FORMATS["fp8-block"].block),
-        "modules_to_not_convert": left,
+        "modules_to_not_convert": [*entries, *_renamed(coded, left)],
     }
 
 
 def _compressed_tensors(layers: _Layers, left: Sequence[str]) -> dict[str, Any]:
-    groups = {}
-    for number, (format, modules) in enumerate(layers.items()):
-        scheme = _SCHEMES[format.encoder]
+    """The first group takes every linear layer that no other names. transformers decodes all experts by that one."""
+    with_experts = [format for format, modules in layers.items() if any(map(_EXPERTS.match, modules))]
+    if with_experts[1:]:
+        raise _unreadable(f"transformers reads all experts in one format, not {' and '.join(own.name for own in with_experts)}")
+    coded, groups = [module for modules in layers.values() for module in modules], {}
+    for number, format in enumerate(dict.fromkeys([*with_experts, *layers])):
+        scheme, modules = _SCHEMES[format.encoder], list(layers[format])
+        if number and not all(map(_STEADY.fullmatch, [*left, *modules])):
+            others = [module for other in layers if other != format for module in layers[other]]
+            modules.append(f"re:{_by_endings(modules, [*others, *left])}")
         weights = scheme["weights"] | ({"group_size": format.block[1]} if format.block[1] else {})
         groups[f"group_{number}"] = {"targets": modules if number else ["Linear"], **scheme, "weights": weights}
     formats = {group["format"] for group in groups.values()}
@@ -107,7 +163,7 @@ def _compressed_tensors(layers: _Layers, left: Sequence[str]) -> dict[str, Any]:
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "ignore": left,
+        "ignore": [*left, *(f"re:{pattern}" for pattern in _renamed(coded, left))],
         "config_groups": groups,
     }
 
@@ -115,10 +171,9 @@ def _compressed_tensors(layers: _Layers, left: Sequence[str]) -> dict[str, Any]:
 def _mlx(layers: _Layers, config: Mapping[str, Any]) -> dict[str, Any]:
     """A layer counts as quantized if it has scales, so only those of another format than the first are listed."""
     experts = (module for modules in layers.values() for module in modules if _EXPERTS.match(module))
-    if config.get("model_type") in _STACKS_ONLY_WEIGHTS and (expert := next(experts, None)):
-        raise _unreadable(
-            f"mlx-lm takes quantized experts, such as {sanitize(expert)}, only as stacks. Add the recipe qwen-moe-mlx"
-        )
+    if str(config.get("model_type")) in _STACKS_ONLY_WEIGHTS and (expert := next(experts, None)):
+        advice = "Add the recipe qwen-moe-mlx" if config["model_type"] == "qwen3_moe" else "Use mlx_lm.convert"
+        raise _unreadable(f"mlx-lm takes quantized experts, such as {sanitize(expert)}, only as stacks. {advice}")
     first, *others = layers
     entries = {format: {"group_size": format.block[1], "bits": format.bits, "mode": "affine"} for format in layers}
     return entries[first] | {module: entries[format] for format in others for module in layers[format]}

@@ -5,14 +5,16 @@ from the roles of their sources and from where the map has put the axis of their
 """
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum, auto
+from typing import Any
 
 from restride.errors import InputError, sanitize
 from restride.mapping.tensor_map import Output, with_dtype
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.recipes.quantized.companions import Made
+from restride.recipes.quantized.loaders import unreadable_layers
 from restride.recipes.roles import Role, vocabulary
 from restride.recipes.roles.inference import RoleInference
 from restride.recipes.roles.layers import split_name
@@ -27,6 +29,7 @@ from restride.values.table import QuantizedFormat
 
 UNDIVIDED = "its blocks do not divide it"
 FUSED = "runtimes fuse it with a weight that is left alone"
+UNREADABLE = "its loader cannot read it quantized"
 
 _HEAD = re.compile(
     r"(.*\.)?(lm_head(\..+)?|embed_out|output_layer|predictions\.decoder)|(\D*\.)?(head|classifier|score)(\..+)?|"
@@ -79,7 +82,19 @@ def with_encodings(
             output, explanation, rule = results[position]
             output = with_dtype(output, FLOAT32) if output.spec.dtype.width_bytes > 4 else output
             chosen[position] = Made(output, explanation._replace(quantize=format.name), rule)
+    if any(format and format.family == table.MLX for format in formats.values()) and _is_tied(config.root):
+        return [made for made in chosen if not _is_tied_head(made, tensors)]
     return chosen
+
+
+def _is_tied(config: Mapping[str, Any]) -> bool:
+    return config.get("tie_word_embeddings") is True
+
+
+def _is_tied_head(made: Made, tensors: Sequence[NamedTensor]) -> bool:
+    """A model in memory has this second name for its embedding, at which many of mlx-lm's classes would stop."""
+    output, _, rule = made
+    return output.name == "lm_head.weight" and not rule and all(tensors[at].tied_to for at in output.sources)
 
 
 def _by_rule(made: Made) -> QuantizedFormat | None:
@@ -119,7 +134,7 @@ class _Chooser:
         wanted = {_Kind.LINEAR}
         if format.family in (table.MLX, table.GGUF):
             # mlx-lm drops the weight of a tied head, but would stop at its scales.
-            drops_head = format.family == table.MLX and self._config.get("tie_word_embeddings") is True
+            drops_head = format.family == table.MLX and _is_tied(self._config)
             wanted |= {_Kind.EMBEDDING} if drops_head else {_Kind.EMBEDDING, _Kind.HEAD}
         taken, left_alone, undecided = [], {}, []
         whole = {_fused_key(self._results[at].output.name) for at, own in by_rules.items() if own is None}
@@ -140,8 +155,14 @@ class _Chooser:
                 undecided.append(name)
         if undecided:
             raise _undecided(undecided, format)
-        fused = {position for position in taken if _fused_key(self._results[position].output.name) in whole}
-        return [at for at in taken if at not in fused], left_alone | dict.fromkeys(fused, FUSED)
+        names = {position: self._results[position].output.name for position in taken}
+        limits = unreadable_layers(self._config, format)
+        unreadable = [at for at, name in names.items() if any(limit.search(split_name(name)[0]) for limit in limits)]
+        if len(unreadable) < len(taken):  # Otherwise only a folder is refused.
+            left_alone |= dict.fromkeys(unreadable, UNREADABLE)
+            whole.update(_fused_key(names.pop(position)) for position in unreadable)
+        left_alone |= {position: FUSED for position, name in names.items() if _fused_key(name) in whole}
+        return [position for position in taken if position not in left_alone], left_alone
 
     def _kinds(self, made: Made) -> list[_Kind]:
         """All that the evidence allows."""
