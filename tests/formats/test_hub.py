@@ -133,6 +133,16 @@ def test_a_model_folder_gets_the_repositorys_tokenizer(embedded, mock_hub, tmp_p
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"model.safetensors", "tokenizer.json"}
 
 
+def test_a_side_file_is_downloaded_to_decode_a_model(embedded, mock_hub):
+    layer = {"fc.weight": np.full((2, 8), 0x42, np.uint8), "fc.weight_scale": np.full((2, 1), 0x40, np.uint8)}
+    layer["fc.weight_scale_2"] = np.array(0.25, np.float32)
+    side_file = b'{"quantization": {"quant_algo": "NVFP4"}}'
+    mock_hub.files.update({"model.safetensors": save(layer), "hf_quant_config.json": side_file})
+    embedded.convert("hf:a/b")
+    assert mock_hub.downloaded == {"model.safetensors"}
+    assert embedded.convert("hf:a/b", dequantize=True)["fc.weight"].tolist() == [[0.5, 1] * 8] * 2
+
+
 MODULES = {"modules.json": b'[{"path": "1_Pooling"}]', "1_Pooling/config.json": b"{}"}
 
 
