@@ -62,6 +62,7 @@ def save_wide(folder, model_type, auto=transformers.AutoModelForCausalLM, **chan
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
     counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **_SIZES | sizes | counts | changes)
+    keys = {key: value for key, value in (_SIZES | sizes | counts | changes).items() if value is not None}
+    config = transformers.AutoConfig.for_model(model_type, **keys)
     randomized(auto.from_config(config)).bfloat16().save_pretrained(folder)
     return folder

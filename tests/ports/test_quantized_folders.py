@@ -12,6 +12,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AutoModelForCausalLM
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 import restride
 from tests.ports.checkpoints import assert_close, read_config, read_weights, write_weights
@@ -119,10 +120,82 @@ def swapping_layers(monkeypatch):
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
 
 
+def assert_holds_the_codes(folder, auto=AutoModelForCausalLM):
+    held = sum(own.numel() for own in load(folder, auto).parameters() if own.dtype == torch.float8_e4m3fn)
+    assert held == sum(own.numel() for own in read_weights(folder).values() if own.element_size() == 1) > 0
+
+
 @pytest.mark.parametrize("member", MEMBERS)
 @pytest.mark.parametrize("exempt", ["*.0.self_attn.o_proj.weight", "*.1.*.experts.*"])
 def test_transformers_swaps_exactly_the_layers_in_fp8(originals, swapping_layers, member, exempt, tmp_path):
     recipe = {"rule": [{"match": exempt, "quantize": "none", "optional": True}]}
     restride.prepare(originals[member], tmp_path / "out", recipe=recipe, quantize="fp8-block")
-    held = sum(own.numel() for own in load(tmp_path / "out").parameters() if own.dtype == torch.float8_e4m3fn)
-    assert held == sum(own.numel() for own in read_weights(tmp_path / "out").values() if own.element_size() == 1) > 0
+    assert_holds_the_codes(tmp_path / "out")
+
+
+TEXT = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 64}
+TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+VISION = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
+FAMILIES = {
+    # The loader has other names than the file for the head, and for a vision tower that is left alone.
+    "gemma3": (transformers.AutoModelForImageTextToText, {"text_config": TEXT, "vision_config": VISION}),
+    "gpt_neox": (AutoModelForCausalLM, {}),
+    # The file lacks a tied head that is not lm_head.
+    "bert": (transformers.AutoModelForMaskedLM, {"tie_word_embeddings": True}),
+    # The router is a Linear, and is renamed.
+    "phimoe": (AutoModelForCausalLM, {"num_local_experts": 3}),
+    # The loader touches the weight of out_proj.
+    "mamba": (AutoModelForCausalLM, {}),
+    # The experts are left alone: stacks under another name, and stacks that are inputs first.
+    "granitemoe": (AutoModelForCausalLM, {"num_local_experts": 3}),
+    "gpt_oss": (AutoModelForCausalLM, {"num_local_experts": 4}),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_load_as_their_decoded_models(family, request, tmp_path):
+    auto, keys = FAMILIES[family]
+    original = save_wide(tmp_path / "original", family, auto, **keys)
+    restride.prepare(original, tmp_path / "int4", quantize="int4")
+    restride.prepare(tmp_path / "int4", tmp_path / "decoded", dequantize=True)
+    assert_close(load(tmp_path / "int4", auto)(TOKENS).logits, load(tmp_path / "decoded", auto)(TOKENS).logits, 0)
+    restride.prepare(original, tmp_path / "fp8", quantize="fp8-block")
+    request.getfixturevalue("swapping_layers")
+    assert_holds_the_codes(tmp_path / "fp8", auto)
+
+
+def test_an_entry_that_ends_another_layers_name_skips_only_its_own(tmp_path):
+    weights = {f"{name}.weight": torch.ones(128, 128) for name in ("layers.0.up_proj", "audio.layers.0.up_proj")}
+    recipe = {"quantize": "fp8-block", "rule": [{"match": "layers.*", "quantize": "none"}]}
+    restride.prepare(weights, tmp_path / "out", recipe=recipe, config={"model_type": "new"})
+    entries = read_config(tmp_path / "out")["quantization_config"]["modules_to_not_convert"]
+    assert [should_convert_module(name.removesuffix(".weight"), entries) for name in weights] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "format", "words"),
+    [
+        ("falcon", {"head_dim": None}, "fp8-block", "Use fp8-row"),
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 128}, "int4", "Use fp8-block"),
+    ],
+)
+def test_a_family_that_transformers_would_misread_is_refused(family, keys, format, words, tmp_path):
+    original = save_wide(tmp_path / "original", family, **keys)
+    with refused("REQUIREMENT_NOT_MET", words):
+        restride.prepare(original, tmp_path / "out", quantize=format)
+    restride.prepare(original, tmp_path / "out", quantize=words.removeprefix("Use "))
+    load(tmp_path / "out")
+
+
+def test_experts_in_memory_are_unstacked_as_save_pretrained_does(originals, tmp_path):
+    model = load(original := originals["tied-experts"])
+    with refused("REQUIREMENT_NOT_MET", "experts-unstacked"):
+        restride.prepare(model, tmp_path / "out", quantize="int4")
+    restride.prepare(model, tmp_path / "out", recipe="experts-unstacked", quantize="int4")
+    assert_gives_the_references_logits(tmp_path / "out", original, {LINEAR: "int4"})
+
+
+def test_experts_in_two_formats_are_refused(originals, tmp_path):
+    recipe = {"quantize": "int4", "rule": [{"match": "*.1.mlp.experts.*", "quantize": "mxfp4"}]}
+    with refused("REQUIREMENT_NOT_MET", "all experts in one format"):
+        restride.prepare(originals["tied-experts"], tmp_path / "out", recipe=recipe)

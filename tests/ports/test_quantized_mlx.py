@@ -58,3 +58,12 @@ def test_smollm2_is_what_mlx_lm_makes(download, hub, bits, tmp_path):
     hub(SMOLLM2, "tokenizer.json")
     hub(SMOLLM2, "tokenizer_config.json")
     assert_same_as_mlx_lms(download(SMOLLM2), tmp_path, "One, two,", {"quantize": f"mlx{bits}"}, q_bits=bits)
+
+
+def test_a_tied_model_in_memory_gives_the_folder_of_its_files(tmp_path):
+    original = save_wide(tmp_path / "original", "gemma", tie_word_embeddings=True)
+    restride.prepare(original, tmp_path / "expected", quantize="mlx4")
+    restride.prepare(transformers.AutoModelForCausalLM.from_pretrained(original), tmp_path / "found", quantize="mlx4")
+    assert_equal(read_weights(tmp_path / "found"), read_weights(tmp_path / "expected"))
+    restride.verify(tmp_path / "found")
+    mlx_lm.utils.load_model(tmp_path / "found", strict=True)

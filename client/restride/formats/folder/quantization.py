@@ -62,8 +62,8 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
         if ending != format.tensors[0][0] or (len(entry.shape) > 2 and format.family != table.MLX):
             raise _unreadable(
                 f"{sanitize(entry.name)} {tuple(entry.shape)} is no matrix named weight, so loaders would not find "
-                f"its {format.name} scales. Start from the folder that save_pretrained writes, if that has a tensor "
-                'for each expert, or make those with unstack, or give it quantize = "none"'
+                f"its {format.name} scales. Give each expert a tensor, with the recipe experts-unstacked, a rule's "
+                'unstack or the model\'s save_pretrained, or give it quantize = "none"'
             )
         modules[format].append(module)
     layers = dict(sorted(modules.items(), key=lambda item: -len(item[1])))
@@ -81,7 +81,9 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
     left = _left_alone(manifest, layers)
     if first.family == table.FP8:
         return config | {_KEY: _fp8(layers[first], left)}
-    if "llama4_text" in model_types(config) and any(entry.name.endswith("experts.down_proj") for entry in manifest.tensors):
+    if "llama4_text" in model_types(config) and any(
+        entry.name.endswith("experts.down_proj") for entry in manifest.tensors
+    ):
         raise _unreadable(
             f"with {first.name}, transformers takes Llama 4's experts only as a linear layer for each. Use fp8-block"
         )
@@ -122,26 +124,20 @@ def _by_endings(modules: Sequence[str], others: Sequence[str]) -> str:
     return rf"(.*[._])?({'|'.join(map(re.escape, sorted(endings - {''})))})$"
 
 
-def _renamed(coded: Sequence[str], left: Sequence[str]) -> list[str]:
-    """A pattern for what is left alone, unless the names alone are sure to do."""
-    if all(map(_STEADY.fullmatch, left)):
-        return []
-    experts = {found[0] for found in map(_EXPERTS.match, coded) if found}
-    return [_by_endings([*left, *_UNSTORED], [*coded, *experts])]
-
-
 def _fp8(coded: Sequence[str], left: Sequence[str]) -> dict[str, Any]:
-    """transformers also skips a module whose name starts or ends with an entry, so such an entry is anchored."""
+    """transformers renames the entries as it renames tensors, and skips a module that starts or ends with one."""
     starts = {name[: dot.start()] for name in coded for dot in re.finditer(r"\.", name)}
     lengths = {len(module) for module in left}
     overlaps = starts | {name[-length:] for name in coded for length in lengths}
     entries = [f"{re.escape(module)}$" if module in overlaps else module for module in left]
+    if not all(map(_STEADY.fullmatch, left)):
+        entries.append(_by_endings(_UNSTORED, coded))
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": list(table.FORMATS["fp8-block"].block),
-        "modules_to_not_convert": [*entries, *_renamed(coded, left)],
+        "modules_to_not_convert": entries,
     }
 
 
@@ -149,7 +145,9 @@ def _compressed_tensors(layers: _Layers, left: Sequence[str]) -> dict[str, Any]:
     """The first group takes every linear layer that no other names. transformers decodes all experts by that one."""
     with_experts = [format for format, modules in layers.items() if any(map(_EXPERTS.match, modules))]
     if with_experts[1:]:
-        raise _unreadable(f"transformers reads all experts in one format, not {' and '.join(own.name for own in with_experts)}")
+        raise _unreadable(
+            f"transformers reads all experts in one format, not {' and '.join(own.name for own in with_experts)}"
+        )
     coded, groups = [module for modules in layers.values() for module in modules], {}
     for number, format in enumerate(dict.fromkeys([*with_experts, *layers])):
         scheme, modules = _SCHEMES[format.encoder], list(layers[format])
@@ -158,12 +156,13 @@ def _compressed_tensors(layers: _Layers, left: Sequence[str]) -> dict[str, Any]:
             modules.append(f"re:{_by_endings(modules, [*others, *left])}")
         weights = scheme["weights"] | ({"group_size": format.block[1]} if format.block[1] else {})
         groups[f"group_{number}"] = {"targets": modules if number else ["Linear"], **scheme, "weights": weights}
+    renamed = [] if all(map(_STEADY.fullmatch, left)) else [f"re:{_by_endings([*left, *_UNSTORED], coded)}"]
     formats = {group["format"] for group in groups.values()}
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "ignore": [*left, *(f"re:{pattern}" for pattern in _renamed(coded, left))],
+        "ignore": [*left, *renamed],
         "config_groups": groups,
     }
 
