@@ -195,7 +195,10 @@ def test_experts_in_memory_are_unstacked_as_save_pretrained_does(originals, tmp_
     assert_gives_the_references_logits(tmp_path / "out", original, {LINEAR: "int4"})
 
 
-def test_experts_in_two_formats_are_refused(originals, tmp_path):
-    recipe = {"quantize": "int4", "rule": [{"match": "*.1.mlp.experts.*", "quantize": "mxfp4"}]}
-    with refused("REQUIREMENT_NOT_MET", "all experts in one format"):
+@pytest.mark.parametrize(
+    ("pattern", "words"), [("*.1.mlp.experts.*", "all experts in one format"), ("*.embed_tokens.*", "embed_tokens")]
+)
+def test_a_rule_that_transformers_would_misread_is_refused(originals, pattern, words, tmp_path):
+    recipe = {"quantize": "int4", "rule": [{"match": pattern, "quantize": "mxfp4"}]}
+    with refused("REQUIREMENT_NOT_MET", words):
         restride.prepare(originals["tied-experts"], tmp_path / "out", recipe=recipe)

@@ -81,9 +81,8 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
     left = _left_alone(manifest, layers)
     if first.family == table.FP8:
         return config | {_KEY: _fp8(layers[first], left)}
-    if "llama4_text" in model_types(config) and any(
-        entry.name.endswith("experts.down_proj") for entry in manifest.tensors
-    ):
+    has_stacks = any(entry.name.endswith("experts.down_proj") for entry in manifest.tensors)
+    if has_stacks and "llama4_text" in model_types(config):
         raise _unreadable(
             f"with {first.name}, transformers takes Llama 4's experts only as a linear layer for each. Use fp8-block"
         )
@@ -104,9 +103,8 @@ def _left_alone(manifest: Manifest, layers: _Layers) -> list[str]:
     left += [renamed for module in left if (renamed := _GRANITE_EXPERTS.sub("experts", module)) != module]
     experts: dict[str, QuantizedFormat | None] = {}
     for module in (*formats, *left):
-        if (found := _EXPERTS.match(f"{module}.")) and experts.setdefault(found[0], formats.get(module)) != formats.get(
-            module
-        ):
+        found, format = _EXPERTS.match(f"{module}."), formats.get(module)
+        if found and experts.setdefault(found[0], format) != format:
             raise _unreadable(f"loaders hold {sanitize(found[0])} as one module, so all its weights need one format")
     return list(dict.fromkeys([*left, *(module for module, format in experts.items() if format is None)]))
 

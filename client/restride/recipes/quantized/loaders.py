@@ -20,7 +20,7 @@ def model_types(config: Mapping[str, Any]) -> set[str]:
 
 def unreadable_layers(config: Mapping[str, Any], format: QuantizedFormat) -> dict[re.Pattern[str], str]:
     """Patterns to search a module's name for, each with what to do instead."""
-    types = model_types(config)
+    types = {"*", *model_types(config)} if "model_type" in config else set()
     return {
         re.compile(pattern): limit["advice"]
         for limit in _limits()
