@@ -290,3 +290,8 @@ def test_the_commands_say_what_is_decoded_encoded_and_left_alone(embedded, run_c
 def test_a_format_has_few_spellings_since_a_server_remembers_each():
     with refused("UNKNOWN_QUANTIZATION"):
         format_named("int4" + " " * 1000)
+
+
+def test_an_adapter_is_not_quantized_into_a_folder(embedded, tmp_path):
+    with refused("REQUIREMENT_NOT_MET", "adapter"):
+        embedded.prepare({"q_proj.lora_A.weight": normal(8, 128)}, tmp_path / "out", quantize="int4")

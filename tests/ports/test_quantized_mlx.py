@@ -2,8 +2,10 @@
 
 import mlx.core as mx
 import mlx_lm
+import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 
 import restride
@@ -67,3 +69,15 @@ def test_a_tied_model_in_memory_gives_the_folder_of_its_files(tmp_path):
     assert_equal(read_weights(tmp_path / "found"), read_weights(tmp_path / "expected"))
     restride.verify(tmp_path / "found")
     mlx_lm.utils.load_model(tmp_path / "found", strict=True)
+
+
+@pytest.mark.parametrize("scaling", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 8.0}])
+def test_mlx_lm_rotates_positions_as_the_source_does(scaling, tmp_path):
+    """transformers 5 states them under a key that mlx-lm's Llama does not read."""
+    original = save_wide(tmp_path / "original", "llama", rope_parameters={"rope_theta": 3.0, **scaling})
+    restride.prepare(original, tmp_path / "found", quantize="mlx8", dtype="float32")
+    restride.prepare(tmp_path / "found", tmp_path / "plain", dequantize=True)
+    tokens = torch.arange(40)[None]
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")(tokens).logits.detach()
+    found = mlx_lm.utils.load_model(tmp_path / "found")[0](mx.array(tokens.numpy()))
+    np.testing.assert_allclose(np.array(found), expected, atol=1e-4)

@@ -31,6 +31,9 @@ _STACKS_ONLY_WEIGHTS = {
 }
 """The model types for which mlx-lm stacks the experts' weights as it loads them, but not their scales."""
 
+_ADAPTERS_LAYER = re.compile(r"\.lora_[AB](\.|$)")
+_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+
 _STATIC = {"symmetric": True, "dynamic": False}
 _FP8 = {"num_bits": 8, "type": "float"}
 _SCHEMES: dict[str, dict[str, Any]] = {
@@ -65,6 +68,8 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
                 f"its {format.name} scales. Give each expert a tensor, with the recipe experts-unstacked, a rule's "
                 'unstack or the model\'s save_pretrained, or give it quantize = "none"'
             )
+        if _ADAPTERS_LAYER.search(module):
+            raise _unreadable(f"{sanitize(module)} is an adapter's. Give the base as the source, and this as adapter")
         modules[format].append(module)
     layers = dict(sorted(modules.items(), key=lambda item: -len(item[1])))
     first, *others = layers
@@ -77,7 +82,7 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
                 raise _unreadable(f"this family's loader cannot read {sanitize(name)} in {format.name}. {advice}")
     if first.family == table.MLX:
         entries = _mlx(layers, config)
-        return config | {"quantization": entries, _KEY: entries}
+        return _with_flat_rope(config) | {"quantization": entries, _KEY: entries}
     left = _left_alone(manifest, layers)
     if first.family == table.FP8:
         return config | {_KEY: _fp8(layers[first], left)}
@@ -174,6 +179,23 @@ def _mlx(layers: _Layers, config: Mapping[str, Any]) -> dict[str, Any]:
     first, *others = layers
     entries = {format: {"group_size": format.block[1], "bits": format.bits, "mode": "affine"} for format in layers}
     return entries[first] | {module: entries[format] for format in others for module in layers[format]}
+
+
+def _with_flat_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Adds transformers 4's keys for rotary positions. Most of mlx-lm's models read only those, and else guess."""
+    if isinstance(inner := config.get("text_config"), dict):
+        config = config | {"text_config": _with_flat_rope(inner)}
+    if not isinstance(rope := config.get("rope_parameters"), dict):
+        return config
+    flat = {}
+    if isinstance(full := rope.get("full_attention"), dict) and isinstance(
+        local := rope.get("sliding_attention"), dict
+    ):
+        rope, flat = full, {"rope_local_base_freq": local.get("rope_theta")}
+    flat |= {key: rope.get(key) for key in _ROPE_KEYS}
+    if rope.get("rope_type", rope.get("type")) not in (None, "default"):
+        flat["rope_scaling"] = {key: value for key, value in rope.items() if key not in _ROPE_KEYS}
+    return config | {key: value for key, value in flat.items() if value is not None and config.get(key) is None}
 
 
 def _unreadable(cause: str) -> InputError:
