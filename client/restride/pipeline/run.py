@@ -157,7 +157,11 @@ class Runner:
         tensor_map, open_input = conversion.tensor_map, _reading_ahead(conversion, order)
         held: dict[int, _Once] = {}
         wanted = set(order) if conversion.encodings else set()
-        for batch in _batches(conversion, order, self.engine.call_bytes if self.engine else sys.maxsize):
+
+        def is_in_place(position: int) -> bool:
+            return bool(self.engine and self.engine.is_local) and buffer(position, 0, 0) is not None
+
+        for batch in _batches(conversion, order, self.engine.call_bytes if self.engine else sys.maxsize, is_in_place):
             # Opening may check a digest or inflate, so a reader is kept for as long as each next batch needs it.
             needed = {tensor_map.untied(source) for slab in batch for source in slab.output.sources}
             held = {index: held.get(index) or _Once(partial(open_input, index)) for index in needed}
@@ -227,7 +231,9 @@ def _work(conversion: Conversion, order: Iterable[int]) -> Iterator[_Slab]:
             yield _Slab(position, 0, encoding.weight, encoding)
 
 
-def _batches(conversion: Conversion, order: Iterable[int], call_bytes: int) -> Iterator[list[_Slab]]:
+def _batches(
+    conversion: Conversion, order: Iterable[int], call_bytes: int, is_in_place: Callable[[int], bool]
+) -> Iterator[list[_Slab]]:
     """Neighbouring outputs together, or one slab of a large output. With its inputs, each fits in `call_bytes`."""
     tensor_map, batch, opened = conversion.tensor_map, list[_Slab](), set[int]()
     batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
@@ -256,6 +262,8 @@ def _batches(conversion: Conversion, order: Iterable[int], call_bytes: int) -> I
             opened.update(specs)
             continue
         slab_bytes = min(max(size_bytes // _SLABS, _BATCH_BYTES), _LARGEST_SLAB_BYTES)
+        if is_in_place(position):  # Nothing is held or handed on, so small slabs would only cost time.
+            slab_bytes = _LARGEST_SLAB_BYTES
         most_elements = min(slab_bytes // width_bytes, call_bytes // element_cost_bytes)
         shape = output.spec.addressable().shape
         for elements in bands(encoding, most_elements) if encoding else slabs(shape, most_elements):

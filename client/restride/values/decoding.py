@@ -27,6 +27,8 @@ from restride.values.schemes import AWQ, GPT_OSS, GPTQ, ROWS, WHOLE
 
 _NATIVE_BLOCKS = ("q8_0", "q4_0")
 _BAND_VALUES = 1 << 22
+_DIRECT_BAND_VALUES = 1 << 24
+"""Where the engine reads the stored codes as they lie, and no temporary need fit the cache."""
 _MOST_BYTES_PER_VALUE = 16
 """In a call: its result, its code, and a scale and a bias of its own."""
 _WORD_VALUES = 32
@@ -73,7 +75,10 @@ class _Decoder:
         self._groups, self._factors = self._read_groups(), self._read_factors()
         self._has_column_blocks = self._groups is None and scheme.block[1] != WHOLE
         self._step = math.lcm(_WORD_VALUES, self._block[1] if self._has_column_blocks else 1)
-        self._band_values = min(_BAND_VALUES, engine.call_bytes // _MOST_BYTES_PER_VALUE)
+        is_direct = scheme.order == ROWS and (bool(scheme.scales) or scheme.name in _NATIVE_BLOCKS)
+        self._band_values = min(
+            _DIRECT_BAND_VALUES if is_direct else _BAND_VALUES, engine.call_bytes // _MOST_BYTES_PER_VALUE
+        )
         if scheme.order == GPTQ and scheme.zero and layer.outputs and layer.inputs:
             self._check_version()
 
