@@ -63,7 +63,7 @@ def validate(tensor_map: TensorMap) -> None:
             if key not in passed:
                 for part in subject.parts:
                     _check_part(part, subject.spec, inputs)
-                if not _tile([part.boxes for part in subject.parts], subject.spec.length):
+                if not tile([part.boxes for part in subject.parts], subject.spec.length):
                     raise inconsistent("its parts do not write each of its elements exactly once")
                 passed.add(key)
     except InputError as error:
@@ -87,7 +87,7 @@ def readers(tensor_map: TensorMap) -> dict[int, list[tuple[int, Boxes]]]:
 @lru_cache(maxsize=1024)
 def is_read_once(source: TensorSpec, padding: tuple[Boxes, ...], reads: tuple[Boxes, ...]) -> bool:
     """Whether each element of an input is either padding or read by exactly one of `reads`."""
-    return _tile([*padding, *map(inverses, reads)], source.length)
+    return tile([*padding, *map(inverses, reads)], source.length)
 
 
 def padding_of(source: Input) -> tuple[Part, ...]:
@@ -166,7 +166,7 @@ def _lies_in(box: Box, length: int) -> bool:
     return extent.start >= 0 and extent.stop <= length
 
 
-def _tile(groups: Sequence[Boxes], length: int) -> bool:
+def tile(groups: Sequence[Boxes], length: int) -> bool:
     """Whether nested boxes that lie in a tensor name each of its elements exactly once."""
     boxes = [box for group in groups for box in group]
     if sum(box.elements for box in boxes) != length:

@@ -5,6 +5,7 @@ A slab of a weight that is quantized is encoded as soon as it is made, into a ra
 Threads make the next batches while the caller's thread hands the finished ones to the sink, in order.
 """
 
+import math
 import sys
 import threading
 from collections import deque
@@ -19,9 +20,10 @@ import numpy as np
 
 from restride.cancellation import Cancellation
 from restride.io import memory_map
-from restride.mapping.boxes import Box
+from restride.mapping.boxes import Box, Boxes
 from restride.mapping.checks import check_inputs
 from restride.mapping.interfaces import Conversion, EncodeCall, Encoding, Engine, Reader, Sink, Window
+from restride.mapping.pieces import located
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap, restrict, slabs
 from restride.mapping.windows import ArrayReader, gather, windows
 from restride.tensors.dtypes import Array
@@ -186,7 +188,8 @@ class Runner:
         made: dict[int, Array] = {}
         if changed:
             assert engine is not None
-            restricted, sources = _restricted(tensor_map, [batch[at].output for at in changed], reader_of)
+            outputs = [batch[at].output for at in changed]
+            restricted, sources = _restricted(tensor_map, outputs, reader_of, in_pieces=is_local)
             results = engine.apply(restricted, sources, [buffers[at] for at in changed], stop)
             made = dict(zip(changed, results, strict=True))
         chunks, calls = list[Chunk](), list[EncodeCall]()
@@ -276,38 +279,46 @@ def _keeps_order(tensor_map: TensorMap, output: Output) -> bool:
 
 def _gains_from_engine(output: Output, reader_of: _ReaderOf, *, has_buffer: bool) -> bool:
     """Of an output that keeps its order. A reader that computes its values writes them into the buffer itself."""
-    is_in_memory = has_buffer and any(isinstance(reader_of(source), ArrayReader) for source in output.sources)
-    return is_in_memory or not _is_contiguous(output, reader_of)
+    reads = _reads(output, reader_of)
+    return (has_buffer and any(isinstance(reader, ArrayReader) for reader, _ in reads)) or not _are_runs(reads)
 
 
-def _is_contiguous(output: Output, reader_of: _ReaderOf) -> bool:
-    return all(reader_of(source).strides_elements is None for source in output.sources)
+def _reads(output: Output, reader_of: _ReaderOf) -> list[tuple[Reader, Boxes]]:
+    """Where the elements lie, of an output that has no constant."""
+    return [read for source, boxes in output.parts for read in located(reader_of(int(source)), boxes)]
+
+
+def _are_runs(reads: Iterable[tuple[Reader, Boxes]]) -> bool:
+    return all(reader.strides_elements is None and all(box.is_run for box in boxes) for reader, boxes in reads)
 
 
 def _copied(output: Output, reader_of: _ReaderOf, buffer: Array | None) -> list[Array]:
     """The bytes of an output that keeps its order: in `buffer`, or else where they lie if that is possible."""
-    carrier = output.spec.dtype.carrier
-    if not _is_contiguous(output, reader_of):
+    carrier, reads = output.spec.dtype.carrier, _reads(output, reader_of)
+    if not _are_runs(reads):
         values = np.empty(output.spec.length, carrier) if buffer is None else buffer.view(carrier)
-        for source, boxes in output.parts:
-            gather(reader_of(int(source)), boxes, values)
+        for reader, boxes in reads:
+            gather(reader, boxes, values)
         return [as_bytes(values)]
-    runs = sorted((box.offset, box.elements, int(at), box.source_offset) for at, boxes in output.parts for box in boxes)
+    runs = sorted(((box, reader) for reader, boxes in reads for box in boxes), key=lambda run: run[0].offset)
     return [
         as_bytes(
-            reader_of(source).read(
-                Window((length,), source_offset, (1,)),
-                None if buffer is None else buffer.view(carrier)[offset : offset + length],
+            reader.read(
+                Window((box.elements,), box.source_offset, (1,)),
+                None if buffer is None else buffer.view(carrier)[box.offset : box.offset + box.elements],
             )
         )
-        for offset, length, source, source_offset in runs
+        for box, reader in runs
     ]
 
 
 def _restricted(
-    tensor_map: TensorMap, outputs: Sequence[Output], reader_of: _ReaderOf
+    tensor_map: TensorMap, outputs: Sequence[Output], reader_of: _ReaderOf, *, in_pieces: bool
 ) -> tuple[TensorMap, list[Array]]:
-    """A map of these outputs alone, and its inputs: each tensor that a part reads whole, and else a window a box."""
+    """A map of these outputs alone, and its inputs: each tensor that a part reads whole, and else a window a box.
+
+    With `in_pieces`, each stored piece counts as a tensor. A server is sent one window, since parts cost it memory.
+    """
     inputs, arrays, made = list[Input](), list[Array](), []
     for name, spec, parts in outputs:
         own_parts = []
@@ -315,15 +326,16 @@ def _restricted(
             if isinstance(source, bytes):
                 own_parts.append(Part(source, boxes))
                 continue
-            reader, whole = reader_of(source), tensor_map.inputs[source].spec.addressable()
-            if sum(box.elements for box in boxes) == whole.length:
-                reads = [(reader.read(), boxes)]
-            else:
-                reads = [(reader.read(window), (box,)) for window, box in windows(reader, boxes)]
-            for array, own_boxes in reads:
-                own_parts.append(Part(len(arrays), own_boxes))
-                inputs.append(Input("", TensorSpec(whole.dtype, array.shape, array.size)))
-                arrays.append(array)
+            whole, dtype = reader_of(source), tensor_map.inputs[source].spec.addressable().dtype
+            for reader, taken in located(whole, boxes) if in_pieces else [(whole, boxes)]:
+                if sum(box.elements for box in taken) == math.prod(reader.shape):
+                    reads = [(reader.read(), taken)]
+                else:
+                    reads = [(reader.read(window), (box,)) for window, box in windows(reader, taken)]
+                for array, own_boxes in reads:
+                    own_parts.append(Part(len(arrays), own_boxes))
+                    inputs.append(Input("", TensorSpec(dtype, array.shape, array.size)))
+                    arrays.append(array)
         made.append(Output(name, spec.addressable(), tuple(own_parts)))
     return TensorMap(inputs, made, tensor_map.overflow), arrays
 
@@ -338,10 +350,11 @@ def _reading_ahead(conversion: Conversion, order: Iterable[int]) -> Callable[[in
 
     def open_input(index: int) -> Reader:
         reader, boxes = conversion.open(index), tuple(taken.get(index, ()))
-        is_mappable = bool(boxes) and isinstance(reader, ArrayReader) and reader.strides_elements is None
-        if is_mappable and sum(box.elements for box in boxes) < tensor_map.inputs[index].spec.length:
-            for window, _ in windows(reader, boxes):
-                memory_map.read_ahead(reader.read(window))
+        if 0 < sum(box.elements for box in boxes) < tensor_map.inputs[index].spec.length:
+            for piece, own in located(reader, boxes):
+                if isinstance(piece, ArrayReader) and piece.strides_elements is None:
+                    for window, _ in windows(piece, own):
+                        memory_map.read_ahead(piece.read(window))
         return reader
 
     return open_input
