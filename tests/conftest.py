@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 import restride
 from restride.remote.protocol import memfd
-from tests.s3 import start_s3
+from tests.s3 import environment_for, start_proxy, start_s3
 from tests.servers import start_server
 
 settings.register_profile(
@@ -122,6 +122,15 @@ def s3(s3_server, monkeypatch):
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return s3_server
+
+
+@pytest.fixture
+def s3_proxy(s3, monkeypatch):
+    """A proxy before the S3 server, with this process and its children pointed at it."""
+    with start_proxy(s3.endpoint) as proxy:
+        for name, value in environment_for(proxy.endpoint).items():
+            monkeypatch.setenv(name, value)
+        yield proxy
 
 
 class Outcome(NamedTuple):

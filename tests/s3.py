@@ -1,11 +1,15 @@
 """A real S3 server on loopback: SeaweedFS, with made-up keys."""
 
+import http.client
 import json
 import secrets
 import subprocess
 import tempfile
-from contextlib import contextmanager
+import threading
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.servers import free_ports, wait_until
@@ -25,6 +29,17 @@ class S3:
 
     def new_store(self):
         return f"s3://{BUCKET}/{secrets.token_hex(4)}"
+
+    def upload(self, path, url=None):
+        """Copies a file or a folder, and gives its URL."""
+        from obstore.store import S3Store
+
+        settings = {"endpoint": self.endpoint, "access_key_id": KEY, "secret_access_key": SECRET, "region": REGION}
+        store = S3Store(BUCKET, config=settings, client_options={"allow_http": True})
+        url = url or f"{self.new_store()}/{path.name}"
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            store.put(Path(url.removeprefix(f"s3://{BUCKET}/"), file.relative_to(path)).as_posix(), file)
+        return url
 
 
 def environment_for(endpoint):
@@ -63,3 +78,67 @@ def start_s3(weed="weed"):
                 yield S3(process, endpoint)
             finally:
                 process.kill()
+
+
+class Proxy(ThreadingHTTPServer):
+    """Stands before the server, counts what is read, and can add latency or answer in its place."""
+
+    request_queue_size = 256
+
+    def __init__(self, endpoint):
+        super().__init__(("127.0.0.1", 0), _Forwarder)
+        self.behind, self.endpoint = endpoint.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
+        self.latency_seconds, self.lock = 0, threading.Lock()
+        self.intercept = lambda request: None
+        """May change the request, or give a status and a body to answer with."""
+        self.reset()
+
+    def reset(self):
+        self.requests = self.read_bytes = self.in_flight = self.most_in_flight = 0
+
+    def handle_error(self, request, address):
+        """A client may hang up at any time."""
+
+
+class _Forwarder(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm, behind = "HTTP/1.1", True, None
+
+    def do_GET(self):
+        proxy = self.server
+        with proxy.lock:
+            proxy.requests, proxy.in_flight = proxy.requests + 1, proxy.in_flight + 1
+            proxy.most_in_flight = max(proxy.most_in_flight, proxy.in_flight)
+        time.sleep(proxy.latency_seconds)
+        if own := proxy.intercept(self):
+            (status, body), headers = own, [("Content-Length", len(own[1]))]
+        else:
+            self.behind = self.behind or http.client.HTTPConnection(proxy.behind)
+            self.behind.request(self.command, self.path, headers=dict(self.headers))
+            answer = self.behind.getresponse()
+            status, body = answer.status, answer.read()
+            headers = [(name, value) for name, value in answer.getheaders() if name != "Transfer-Encoding"]
+            headers += [("Content-Length", len(body))] if answer.chunked else []
+        with proxy.lock:
+            proxy.read_bytes, proxy.in_flight = proxy.read_bytes + len(body), proxy.in_flight - 1
+        self.send_response_only(status)
+        for header in headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    do_HEAD = do_GET
+
+    def finish(self):
+        with suppress(AttributeError):
+            self.behind.close()
+        super().finish()
+
+
+@contextmanager
+def start_proxy(endpoint):
+    with Proxy(endpoint) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()

@@ -16,10 +16,12 @@ from restride.formats.safetensors import bundle, prepared
 from restride.formats.safetensors.header import open_file
 from restride.formats.safetensors.prepared import open_prepared
 from restride.io.memory_map import map_copy_on_write
+from restride.io.s3 import is_folder, is_s3, source_path
 from restride.io.watching import watching_sources
 from restride.pipeline.evidence import remember
 from restride.pipeline.results import named_results
 from restride.pipeline.run import Progress
+from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import TensorSpec, checked_spec, spec_of
@@ -55,6 +57,10 @@ def load(path: str | os.PathLike[str], *, framework: str = "numpy", device: Any 
         {'bias': array([0., 0., 0.], dtype=float32)}
     """
     check_framework(framework, device)
+    if isinstance(path, str | os.PathLike) and is_s3(path):
+        raise InputError(
+            Reason.INVALID_SOURCE, "load maps a local file. To read a model on S3 into memory, use convert."
+        )
     located = locate(path)
     if is_index(located):
         return _load_shards(read_index(located), framework, device)
@@ -154,7 +160,7 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
     done_bytes, total_bytes = 0, sum(entry.size_bytes for entry in entries)
     for index, entry in enumerate(entries):
         try:
-            prepared.checked_bytes(index)
+            prepared.check(index)
         except InputError as error:
             damaged.append((entry.name, error))
         done_bytes += entry.size_bytes
@@ -168,6 +174,6 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
             first.reason, first.message + (f" Also damaged: {names}{more}." if others else ""), first.status
         )
     prepared.check_padding()
-    if os.path.isdir(path):
-        check_companions(Path(path), prepared.manifest)
+    if is_folder(folder := source_path(path)):
+        check_companions(folder, prepared.manifest)
     return prepared.manifest

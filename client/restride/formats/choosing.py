@@ -13,7 +13,6 @@ count only if there are none of these. For example:
 """
 
 import fnmatch
-import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -265,7 +264,7 @@ def _may_be_stray(listing: Listing, best: _Candidate, other: _Candidate) -> bool
     if header is None or MANIFEST_KEY in header.metadata:
         return False
     with suppress(InputError), open_weights(listing.fetch(other.name)) as file:
-        size_bytes = os.fstat(file.fileno()).st_size - (0 if other.format == _SAFETENSORS else _ARCHIVE_BYTES)
+        size_bytes = listing.fetch(other.name).stat().st_size - (0 if other.format == _SAFETENSORS else _ARCHIVE_BYTES)
         is_larger = size_bytes > _MOST_COPY_RATIO * listing.fetch(best.name).stat().st_size
         if is_larger == (other.stem == best.stem):
             return is_larger

@@ -1,4 +1,4 @@
-"""Turns what a user typed for a model into a local file or folder, which it downloads from Hugging Face if need be."""
+"""Turns what a user typed for a model into a file or a folder: on disk, on S3, or downloaded from Hugging Face."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from restride.formats.folder.listing import CONFIG, Listing, on_disk
 from restride.formats.table import FOLDER, GGUF, ONNX, detect
 from restride.io.atomic import is_inner_name, partial_path
 from restride.io.memory_map import reading
+from restride.io.s3 import is_s3, source_path
 from restride.reasons import Reason
 
 _HUB_PREFIX = "hf:"
@@ -61,23 +62,27 @@ def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer
 def find_model(
     source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer_unprepared: bool = False
 ) -> Located:
-    """The model that `source` means: a file, a folder or `hf:owner/name[@revision][/file]`.
+    """The model that `source` means: a file, a folder, `s3://bucket/key` or `hf:owner/name[@revision][/file]`.
 
     With `prefer_unprepared`, earlier outputs that lie in a folder don't hide the model that they were made from.
     """
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str):
         raise InputError(
-            Reason.INVALID_SOURCE, f"the source is {sanitize(repr(source))}. Expected a path, or hf:owner/name."
+            Reason.INVALID_SOURCE,
+            f"the source is {sanitize(repr(source))}. Expected a path, s3://bucket/key or hf:owner/name.",
         )
     if text.startswith(_HUB_PREFIX):
         return _download(text, prefer_graph)
-    path = Path(text)
+    path = source_path(text)
     if not _is_folder(text):
         check_not_a_rank(os.fspath(path.parent), path.name)
         listing = Listing(text, (), path.parent.joinpath, root=path.parent)
-        with suppress(OSError):
-            listing = listing._replace(names=os.listdir(path.parent))
+        try:
+            listing = listing._replace(names=[sibling.name for sibling in path.parent.iterdir()])
+        except (OSError, Error) as error:  # A user may have the right to read a file, but not to list its folder.
+            if isinstance(error, Error) and error.status != "PERMISSION_DENIED":
+                raise
         return Located(path, listing, path.name, is_folder=False)
     listing = on_disk(text, path)
     name = choose_model(listing, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
@@ -86,6 +91,9 @@ def find_model(
 
 def _is_folder(text: str) -> bool:
     """Refuses a path that does not exist, or that cannot be looked at."""
+    if is_s3(text):
+        with reading(path := source_path(text)):
+            return stat.S_ISDIR(path.stat().st_mode)
     try:
         os.lstat(text and Path(text))
     except PermissionError:

@@ -16,6 +16,7 @@ from restride import limits
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.formats.source import StoredTensor
 from restride.io.memory_map import check_start, map_read_only, open_weights
+from restride.io.s3 import source_path
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType
@@ -130,7 +131,8 @@ def opened(model: ModelFile) -> Iterator[Content]:
     """The model's content, never empty. A refusal from inside the block gets the file's name."""
     with ExitStack() as stack:
         if isinstance(model, str | os.PathLike):
-            content = Content(map_read_only(stack.enter_context(open_weights(Path(model)))), Path(model).parent)
+            path = source_path(model)
+            content = Content(map_read_only(stack.enter_context(open_weights(path))), path.parent)
         elif isinstance(model, bytes | bytearray | memoryview):
             stack.enter_context(error_context("the model's bytes"))
             data = bytes(model)

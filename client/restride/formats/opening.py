@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from restride.errors import InputError, error_context, sanitize
+from restride.errors import InputError, error_context, prefixed, sanitize
 from restride.formats.choosing import one_rank
 from restride.formats.folder.index import read_index
 from restride.formats.safetensors.header import open_file
 from restride.formats.safetensors.prepared import has_manifest, of_file, of_index
 from restride.formats.source import Opening, Source, StoredTensor
-from restride.formats.table import FOLDER, PYTORCH, SAFETENSORS, Format, detect
+from restride.formats.table import CAFFE2, FOLDER, GGUF, NUMPY, ONNX, PYTORCH, SAFETENSORS, Format, detect
+from restride.io.s3 import is_s3, not_on_s3
 from restride.reasons import Reason
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
@@ -32,6 +33,8 @@ def open_model(
     """The model at a path that `locate` gave. `key` chooses an entry of a checkpoint."""
 
     def read(path: Path, format: Format, key: str | None) -> Source:
+        if is_s3(path) and format in (CAFFE2, GGUF, NUMPY, ONNX, PYTORCH):
+            raise prefixed(path, not_on_s3())
         try:
             return format.module.read(path, Opening(run_init_net, read_shard, key))
         except InputError as error:

@@ -1,6 +1,5 @@
 """The table of formats. A format is one row here, and one module that is imported when it is first needed."""
 
-import os
 import re
 import zipfile
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from restride.formats.folder.index import INDEX_NAME, is_index
 from restride.formats.numpy_files import NPY_MAGIC, NPY_SUFFIX, array_members
 from restride.formats.source import Contents, Opening, Source
 from restride.io.memory_map import open_weights
+from restride.io.s3 import is_folder
 from restride.mapping.interfaces import Fill
 from restride.reasons import Reason
 from restride.v1.pack_pb2 import Manifest
@@ -67,7 +67,7 @@ def _is_numpy(path: Path, start: bytes) -> bool:
     if not start.startswith(b"PK"):
         return start.startswith(NPY_MAGIC)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             return all(member.filename.endswith(NPY_SUFFIX) for member in array_members(archive))
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         raise InputError(
@@ -103,7 +103,7 @@ FORMATS = (SAFETENSORS, GGUF, NUMPY, PYTORCH, FOLDER, ONNX, CAFFE2)
 
 def detect(path: Path) -> Format:
     """The format of the file or folder that `locate` gave: by its content, and else by its name."""
-    if os.path.isdir(path):
+    if is_folder(path):
         return CAFFE2
     if INDEX_NAME.fullmatch(path.name):
         return FOLDER

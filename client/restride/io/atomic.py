@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from restride.errors import Error, InputError, sanitize
+from restride.io.s3 import is_s3
 from restride.io.watching import finish_watching
 from restride.reasons import Reason
 
@@ -37,6 +38,12 @@ def is_inner_name(name: str) -> bool:
 def as_path(path: str | os.PathLike[str]) -> Path:
     """Refuses an output that cannot be a path."""
     with suppress(TypeError, UnicodeError):
+        if is_s3(path):
+            raise InputError(
+                Reason.CANNOT_WRITE,
+                "the output is on S3, where Restride only reads. Write it to a disk and upload it, or publish it to a "
+                "store on S3.",
+            )
         if b"\0" not in os.fsencode(target := Path(path)):
             return target
     raise InputError(Reason.CANNOT_WRITE, f"the output is {sanitize(repr(path))}. Expected a path.")

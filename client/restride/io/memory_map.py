@@ -12,6 +12,7 @@ import mmap
 import os
 import stat
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -20,14 +21,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from restride.errors import InputError, error_context, sanitize
+from restride.errors import Error, InputError, error_context, sanitize
 from restride.io import libc
 from restride.io.watching import watch_file, watch_mapping
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 
 _LFS_POINTER = b"version https://git-lfs"
-_CHUNK_BYTES = 1 << 20
+_FIRST_CHUNK_BYTES, _CHUNK_BYTES = 64 << 10, 8 << 20
+_SCRATCH_IN_MEMORY_BYTES = 256 << 10
 _HUGE_PAGE_BYTES = 2 << 20
 # Without it, Linux refuses a copy-on-write mapping that is larger than memory.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -70,8 +72,10 @@ def read_chunks(path: Path) -> Iterator[bytes]:
             raise InputError(Reason.INVALID_FILE, "expected a regular file.")
         watch_file(path)
         with path.open("rb") as file:
-            while chunk := file.read(_CHUNK_BYTES):
+            size_bytes = _FIRST_CHUNK_BYTES  # A caller may want only a header.
+            while chunk := file.read(size_bytes):
                 yield chunk
+                size_bytes = min(4 * size_bytes, _CHUNK_BYTES)
 
 
 def check_start(start: bytes) -> None:
@@ -95,6 +99,23 @@ def map_copy_on_write(file: BinaryIO, alignment_bytes: int) -> Array:
     return _map(file, mmap.ACCESS_COPY, alignment_bytes)
 
 
+def scratch(size_bytes: int) -> Array:
+    """Bytes to fill, which take no memory of the process: they lie in a temporary file that has no name."""
+    if size_bytes <= _SCRATCH_IN_MEMORY_BYTES:
+        return np.empty(size_bytes, np.uint8)
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.truncate(size_bytes)
+            if hasattr(os, "posix_fallocate"):  # A full disk would otherwise be a bus error.
+                os.posix_fallocate(file.fileno(), 0, size_bytes)
+            return _map(file, mmap.ACCESS_WRITE, 1)
+    except OSError as error:
+        message = (
+            f"a temporary file of {size_bytes} bytes cannot be made: {error.strerror}. Set TMPDIR to a disk with room."
+        )
+        raise Error(Reason.DISK_FULL, message, "RESOURCE_EXHAUSTED") from None
+
+
 def _map(file: BinaryIO, access: int, alignment_bytes: int) -> Array:
     if not hasattr(mmap, "MAP_PRIVATE"):  # Windows
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), np.uint8)
@@ -103,13 +124,13 @@ def _map(file: BinaryIO, access: int, alignment_bytes: int) -> Array:
     # aligned to a page only. So the file is laid over an aligned part of an anonymous mapping.
     size_bytes = os.fstat(file.fileno()).st_size
     alignment_bytes = max(alignment_bytes, _HUGE_PAGE_BYTES if size_bytes >= _HUGE_PAGE_BYTES else mmap.PAGESIZE)
-    is_writable = access == mmap.ACCESS_COPY
-    protection = mmap.PROT_READ | (mmap.PROT_WRITE if is_writable else 0)
+    is_private = access == mmap.ACCESS_COPY
+    protection = mmap.PROT_READ | (0 if access == mmap.ACCESS_READ else mmap.PROT_WRITE)
     private = mmap.MAP_PRIVATE | _MAP_NORESERVE
     room = np.frombuffer(mmap.mmap(-1, size_bytes + alignment_bytes - mmap.PAGESIZE, private, protection), np.uint8)
     data = room[-room.ctypes.data % alignment_bytes :][:size_bytes]
     libc.map_file_at(
-        data.ctypes.data, size_bytes, protection, private if is_writable else mmap.MAP_SHARED, file.fileno()
+        data.ctypes.data, size_bytes, protection, private if is_private else mmap.MAP_SHARED, file.fileno()
     )
     return data
 

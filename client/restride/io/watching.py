@@ -109,6 +109,7 @@ class _Watch:
         self.guard = guard
         self.statuses: dict[Path, os.stat_result] = {}
         self.changed: list[Path] = []
+        self.notes: dict[object, Any] = {}
 
     def check(self) -> None:
         for path, before in list(self.statuses.items()):
@@ -117,12 +118,12 @@ class _Watch:
                 if os.path.samestat(before, now) and _was_written(before, now):
                     self.changed.append(path)
         if self.changed:
-            raise Error(
-                Reason.SOURCE_CHANGED,
-                f"{sanitize(self.changed[0])}: the file changed while it was being read. Try again once nothing is "
-                "writing to it.",
-                "ABORTED",
-            ) from None
+            raise source_changed(self.changed[0]) from None
+
+
+def source_changed(path: Path) -> Error:
+    message = f"{sanitize(path)}: the file changed while it was being read. Try again once nothing is writing to it."
+    return Error(Reason.SOURCE_CHANGED, message, "ABORTED")
 
 
 _current: ContextVar[_Watch | None] = ContextVar("watch", default=None)
@@ -177,6 +178,12 @@ def watched_files() -> dict[Path, os.stat_result]:
     """The files that the job has opened so far."""
     watch = _current.get()
     return watch.statuses if watch else {}
+
+
+def job_notes() -> dict[object, Any]:
+    """What the job has learnt of its sources on S3. Outside a job, nothing is kept."""
+    watch = _current.get()
+    return watch.notes if watch else {}
 
 
 def watch_mapping(path: Path, owner: object, address: int, size_bytes: int) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from restride.cancellation import Cancellation
 from restride.formats.source import Source, StoredTensor
+from restride.io.s3 import reads_s3
 from restride.manifest.entries import sources_of
 from restride.mapping.boxes import Box, chained
 from restride.mapping.interfaces import Conversion, EncodeCall, Encoding, Engine
@@ -22,6 +23,7 @@ from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.values.table import QuantizedFormat, format_named
 
 _WEIGHTS, _ROWS, _COLUMNS = 64, 16, 256
+_SHARE_OF_SHARD = 1 / 16
 
 
 def measure_error(manifest: Manifest, conversion: Conversion, engine: Engine, stop: Cancellation | None) -> None:
@@ -35,7 +37,12 @@ def measure_error(manifest: Manifest, conversion: Conversion, engine: Engine, st
         return
     # A fixed step could meet the same weight of every layer.
     chosen = np.random.default_rng(0).choice(len(encodings), min(len(encodings), _WEIGHTS), replace=False)
-    encodings = [encodings[index] for index in sorted(chosen)]
+    if manifest.shard.world and reads_s3():
+        # A corner costs its whole rows, which the rank then fetches again.
+        costs = np.cumsum([_extent_elements(_corner(encodings[index])) for index in chosen])
+        chosen = chosen[costs <= _SHARE_OF_SHARD * sum(encoding.weight.spec.length for encoding in encodings)]
+    if not (encodings := [encodings[index] for index in sorted(chosen)]):
+        return
     inputs = [source._replace(checks=()) for source in conversion.tensor_map.inputs]
     corners = conversion.tensor_map._replace(inputs=inputs, outputs=list(map(_corner, encodings)))
     samples = new_arrays(Runner(engine, stop), Conversion(corners, conversion.open), range(len(encodings)))
@@ -48,6 +55,10 @@ def measure_error(manifest: Manifest, conversion: Conversion, engine: Engine, st
     error = manifest.encoding_error
     error.mean, error.worst = round(float(np.mean(errors)), 6), round(max(errors), 6)
     error.worst_name = encodings[int(np.argmax(errors))].weight.name
+
+
+def _extent_elements(output: Output) -> int:
+    return sum(len(box.inverse().extent()) for _, boxes in output.parts for box in boxes)
 
 
 def _corner(encoding: Encoding) -> Output:

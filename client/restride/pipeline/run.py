@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from itertools import chain, islice, starmap
 from typing import NamedTuple, TypeVar
@@ -19,7 +20,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from restride.cancellation import Cancellation
-from restride.io import memory_map
+from restride.io import memory_map, ranges, s3
 from restride.mapping.boxes import Box, Boxes
 from restride.mapping.checks import check_inputs
 from restride.mapping.interfaces import Conversion, EncodeCall, Encoding, Engine, Reader, Sink, Window
@@ -42,6 +43,8 @@ _AT_ONCE_TENSORS = 3000
 # About what the description of a part costs a server.
 _PART_BYTES = 1024
 _READAHEAD_BYTES = 1 << 20
+# A batch from S3 waits for most of its time, and holds its inputs in memory. So there are more, and smaller ones.
+_S3_BATCHES, _S3_CALL_BYTES = 8, 16 << 20
 
 Progress = Callable[[int, int], object]
 """Takes the bytes that are done, and the bytes in all."""
@@ -79,13 +82,17 @@ class _Slab(NamedTuple):
 
 
 class Runner:
-    """Runs one job. Without an engine, it takes only maps that keep their elements in order, and starts no thread."""
+    """Runs one job. Without an engine, it takes only maps that keep their elements in order, and starts no thread.
+
+    A job that reads from S3 always has threads. Make its runner in the thread that opened the sources.
+    """
 
     def __init__(
         self, engine: Engine | None, cancellation: Cancellation | None = None, *, copies: bool = False
     ) -> None:
         """With `copies`, no chunk is a view of an input, so it cannot change between its digest and its write."""
         self.engine, self._cancellation, self._copies = engine, cancellation or Cancellation(), copies
+        self._s3_job = copy_context() if s3.reads_s3() else None
         self._has_checked_inputs = False
         self._progress: Progress | None = None
         self._done_bytes = self._total_bytes = 0
@@ -134,15 +141,16 @@ class Runner:
         """The bytes and the chunks of each batch in turn."""
         tasks = self._tasks(conversion, order, buffer, stop)
         firsts = list(islice(tasks, 2))
-        if self.engine is None or len(firsts) < 2:
+        threads = _S3_BATCHES if self._s3_job else self.engine.concurrency if self.engine else 0
+        if not threads or len(firsts) < 2:
             yield from ((size_bytes, task()) for size_bytes, task in chain(_emptying(firsts), tasks))
             return
         ahead: deque[tuple[int, Future[list[Chunk]]]] = deque()
-        with ThreadPoolExecutor(self.engine.concurrency, "restride-batch") as pool:
+        with ThreadPoolExecutor(threads, "restride-batch") as pool:
             try:
                 for size_bytes, task in chain(_emptying(firsts), tasks):
                     while ahead and (
-                        len(ahead) > self.engine.concurrency
+                        len(ahead) > threads
                         or sum(held_bytes for held_bytes, _ in ahead) + size_bytes > _IN_FLIGHT_BYTES
                     ):
                         yield ahead[0][0], ahead.popleft()[1].result()
@@ -159,11 +167,15 @@ class Runner:
         tensor_map, open_input = conversion.tensor_map, _reading_ahead(conversion, order)
         held: dict[int, _Once] = {}
         wanted = set(order) if conversion.encodings else set()
-        for batch in _batches(conversion, order, self.engine.call_bytes if self.engine else sys.maxsize):
+        call_bytes = self.engine.call_bytes if self.engine else sys.maxsize
+        for batch in _batches(conversion, order, min(call_bytes, _S3_CALL_BYTES) if self._s3_job else call_bytes):
             # Opening may check a digest or inflate, so a reader is kept for as long as each next batch needs it.
             needed = {tensor_map.untied(source) for slab in batch for source in slab.output.sources}
             held = {index: held.get(index) or _Once(partial(open_input, index)) for index in needed}
-            make = partial(self._make, tensor_map, batch, partial(_held, tensor_map, held), buffer, wanted, stop)
+            reader_of = partial(_held, tensor_map, held)
+            make = partial(self._make, tensor_map, batch, reader_of, buffer, wanted, stop)
+            if self._s3_job:
+                make = partial(s3.stoppable(stop, self._s3_job).run, _fetched, tensor_map, batch, reader_of, make)
             yield sum(slab.result_bytes for slab in batch), make
 
     def _make(
@@ -213,6 +225,17 @@ class Runner:
         return chunks
 
 
+def _fetched(
+    tensor_map: TensorMap, batch: Sequence[_Slab], reader_of: _ReaderOf, make: Callable[[], list[Chunk]]
+) -> list[Chunk]:
+    """Makes a batch once all that it takes from S3 has come."""
+    position, _, output, encoding = batch[0]
+    is_slab = output.spec.length < (encoding.weight if encoding else tensor_map.outputs[position]).spec.length
+    parts = (part for slab in batch for part in slab.output.parts)
+    with ranges.fetching(((reader_of(at), boxes) for at, boxes in parts if isinstance(at, int)), is_slab=is_slab):
+        return make()
+
+
 def _emptying(items: list[Item]) -> Iterator[Item]:
     """A task holds its readers, which must not outlive it."""
     while items:
@@ -246,7 +269,7 @@ def _batches(conversion: Conversion, order: Iterable[int], call_bytes: int) -> I
             batch_bytes + size_bytes > _BATCH_BYTES
             or batch_cost_bytes + cost_bytes > call_bytes
             or parts >= _BATCH_PARTS
-            or (opened_bytes >= _OPENED_BYTES and not opened.issuperset(specs))
+            or (opened_bytes >= min(_OPENED_BYTES, call_bytes) and not opened.issuperset(specs))
         ):
             yield batch
             batch, opened = [], set()

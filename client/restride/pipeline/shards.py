@@ -12,8 +12,9 @@ import xxhash
 from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.io.memory_map import read_ahead
+from restride.io.ranges import each_read, fetching
 from restride.manifest.marks import SHARD_KEY, stated_metadata
-from restride.mapping.boxes import Box, run
+from restride.mapping.boxes import run
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.windows import ArrayReader, gather, windows
 from restride.pipeline.evidence import remembered_manifest
@@ -25,7 +26,7 @@ from restride.v1.recipe_pb2 import Recipe
 
 FINGERPRINT_KEY = "restride.shard_of"
 """In the metadata of a shard. It is equal for the shards of one model."""
-_SAMPLES, _SAMPLE_ELEMENTS = 64, 1024
+_RUNS, _RUNS_IN_ALL, _RUN_ELEMENTS, _LEAST_ELEMENTS, _SHARE = 64, 1024, 1024, 256, 32
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
@@ -33,28 +34,38 @@ def mark_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> No
     """Gives the manifest of a shard the fingerprint of the tensors that are divided. Replicas can be compared.
 
     A digest of all of them would have each rank read the whole model. Training changes values throughout a tensor, so
-    runs from all over each tell two versions apart.
+    runs from all over each tell two versions apart. On S3 each run is a request, so they are few, and small
+    beside a shard.
     """
     if not manifest.shard.world:
         return
-    inputs, digest = conversion.tensor_map.inputs[: len(manifest.sources)], xxhash.xxh3_64()
+    inputs = conversion.tensor_map.inputs[: len(manifest.sources)]
     divided = matched_names(recipe, "shard", [source.name for source in inputs])
-    for index, source in enumerate(inputs):
-        if source.name in divided:
-            with suppress(InputError):  # If this rank needs the tensor, the run refuses it.
-                digest.update(_sample(conversion.open(conversion.tensor_map.untied(index)), source.spec.addressable()))
-    manifest.file.metadata[FINGERPRINT_KEY] = digest.hexdigest()
+    indices = [index for index, source in enumerate(inputs) if source.name in divided]
+    most_runs = min(max(_RUNS_IN_ALL // max(len(indices), 1), 1), _RUNS)
+
+    def sample(index: int) -> bytes:
+        with suppress(InputError):  # If this rank needs the tensor, the run refuses it.
+            reader, spec = conversion.open(conversion.tensor_map.untied(index)), inputs[index].spec.addressable()
+            return xxhash.xxh3_64_digest(_sample(reader, spec, manifest.shard.world, most_runs))
+        return b""
+
+    # A caller's function holds its whole tensor, so those go one at a time.
+    digests = map(sample, indices) if any(own.is_applied for own in manifest.sources) else each_read(sample, indices)
+    manifest.file.metadata[FINGERPRINT_KEY] = xxhash.xxh3_64_hexdigest(b"".join(digests))
 
 
-def _sample(reader: Reader, spec: TensorSpec) -> bytes:
-    boxes, length = run(0, 0, spec.length), spec.length
-    if length > _SAMPLES * _SAMPLE_ELEMENTS:
-        step, length = (length - _SAMPLE_ELEMENTS) // (_SAMPLES - 1), _SAMPLES * _SAMPLE_ELEMENTS
-        boxes = (Box((_SAMPLES, _SAMPLE_ELEMENTS), 0, (step, 1), 0, (_SAMPLE_ELEMENTS, 1)),)
-        if isinstance(reader, ArrayReader) and reader.strides_elements is None:
-            for window, _ in windows(reader, boxes):
-                read_ahead(reader.read(window))
-    return gather(reader, boxes, np.empty(length, spec.dtype.carrier)).tobytes()
+def _sample(reader: Reader, spec: TensorSpec, world: int, most_runs: int) -> bytes:
+    """A run from the middle of each of some equal parts of a tensor."""
+    elements = min(max(spec.length // (_SHARE * world), _LEAST_ELEMENTS), spec.length)
+    count, length = min(max(elements // _RUN_ELEMENTS, 1), most_runs), min(elements, _RUN_ELEMENTS)
+    step = spec.length // count
+    boxes = tuple(box for at in range(count) for box in run(at * step + (step - length) // 2, at * length, length))
+    if count > 1 and isinstance(reader, ArrayReader) and reader.strides_elements is None:
+        for window, _ in windows(reader, boxes):
+            read_ahead(reader.read(window))
+    with fetching([(reader, boxes)]):
+        return gather(reader, boxes, np.empty(count * length, spec.dtype.carrier)).tobytes()
 
 
 def check_belong_together(shards: Sequence[Source]) -> None:

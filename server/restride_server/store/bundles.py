@@ -162,7 +162,7 @@ class PagedBundle(Prepared):
     def check_all(self) -> None:
         for index, entry in enumerate(self.manifest.tensors):
             if not entry.HasField("tied_to"):
-                self.checked_bytes(index)
+                self.check(index)
         self.check_padding()
 
 

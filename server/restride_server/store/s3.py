@@ -4,71 +4,29 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, BinaryIO
 
-from restride.errors import Error, InputError, printable, sanitize
+from restride.errors import Error, InputError, sanitize
+from restride.io.s3 import Client
 from restride.reasons import Reason
 from restride_server.store.objects import Listed, Step
 
 _PART_BYTES = 8 << 20
 _PARTS_IN_FLIGHT = 4
 _MOST_PARTS = 10_000
-_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_CAUSES = {
-    "NoSuchBucket": " The bucket does not exist.",
-    "403 Forbidden": " The keys were refused.",
-    "error sending request": " The endpoint does not answer.",
-}
-
-_used_by: int | None = None
-"""The process that started obstore's threads. In a child of that one, every call would hang."""
 
 
 class S3Objects:
-    """The endpoint, the region and the keys come from the `AWS_*` variables."""
-
     def __init__(self, url: str) -> None:
-        try:
-            from obstore import exceptions
-            from obstore.store import S3Store
-        except ModuleNotFoundError:
-            raise Error(Reason.MISSING_DEPENDENCY, "a store on S3 needs obstore. Install restride[s3].") from None
-        self._url, self._exceptions = url, exceptions
-        endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), "")
-        with self._errors(starts_threads=False):
-            self._store = S3Store.from_url(
-                url,
-                config={"endpoint": endpoint} if endpoint else None,
-                client_options={"allow_http": endpoint.startswith("http://"), "timeout": timedelta(seconds=60)},
-                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=30)},
-            )
+        self._subject = f"the store at {sanitize(url)} cannot be used."
+        self._client = Client(url, lambda cause: InputError(Reason.INVALID_STORE, f"{self._subject} {cause}"))
+        self._store, self._exceptions = self._client.store, self._client.exceptions
 
-    @contextmanager
-    def _errors(self, starts_threads: bool = True) -> Iterator[None]:
-        global _used_by
-        if _used_by not in (None, os.getpid()):
-            raise Error(
-                Reason.STORE_AFTER_FORK,
-                "a store on S3 cannot be used in a process that was forked after its parent had used one. Start the "
-                'process with the "spawn" method, or connect to a server.',
-            )
-        if starts_threads:
-            _used_by = os.getpid()
-        try:
-            yield
-        except Error:
-            raise
-        except (self._exceptions.BaseError, OSError, ValueError) as error:
-            details = printable(str(error).partition("\n")[0][:600])
-            cause = "".join(cause for sign, cause in _CAUSES.items() if sign in str(error))
-            message = (
-                f"the store at {sanitize(self._url)} cannot be used.{cause} Check the AWS_* variables. ({details})"
-            )
-            if not starts_threads:
-                raise InputError(Reason.INVALID_STORE, message) from None
-            raise Error(Reason.STORE_UNAVAILABLE, message, "UNAVAILABLE") from None
+    def _errors(self) -> AbstractContextManager[None]:
+        return self._client.errors(
+            lambda cause, _: Error(Reason.STORE_UNAVAILABLE, f"{self._subject} {cause}", "UNAVAILABLE")
+        )
 
     @contextmanager
     def _unless_absent(self) -> Iterator[None]:

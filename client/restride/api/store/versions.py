@@ -95,7 +95,7 @@ def publish(
         context = copy_context()
 
         def data() -> Generator[memoryview, None, None]:
-            yield from _bytes_of(Runner(None, session.cancellation), conversion, report)
+            yield from _bytes_of(context.run(Runner, None, session.cancellation), conversion, report)
             context.run(check_sources)
 
         version = models.publish(session, header, data)

@@ -35,6 +35,7 @@ from restride.formats.safetensors.header import LENGTH_BYTES, Header, parse_head
 from restride.formats.source import Companions
 from restride.io.atomic import is_inner_name
 from restride.io.memory_map import read_chunks
+from restride.io.s3 import is_s3
 from restride.manifest.marks import stored_for
 from restride.manifest.read import read_manifest
 from restride.manifest.text import from_text
@@ -362,7 +363,7 @@ class _Search:
 
     def _check_link(self, name: str) -> None:
         """A folder from elsewhere could hold a link to any private file of this user."""
-        if (root := self._listing.root) is None:
+        if (root := self._listing.root) is None or is_s3(root):
             return
         target, base = Path(os.path.realpath(root / name)), posixpath.basename(name)
         homes, user = [Path(os.path.realpath(root))], Path(os.path.realpath(os.path.expanduser("~")))

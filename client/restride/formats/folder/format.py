@@ -26,6 +26,8 @@ from restride.formats.source import Contents, Opening, Source
 from restride.io.appending import write_at_start
 from restride.io.atomic import is_inner_name, new_file, replacing_folder
 from restride.io.memory_map import read_chunks, reading
+from restride.io.ranges import each_read
+from restride.io.s3 import is_file
 from restride.io.watching import watching_sources
 from restride.manifest import text as manifest_text
 from restride.mapping.interfaces import Fill
@@ -42,8 +44,8 @@ def read(path: Path, opening: Opening) -> Source:
     index = read_index(path)
     if prepared.has_manifest(index.metadata):
         return prepared.of_index(index).source()
-    paths = {file: index.shard(file) for file in index.files}
-    shards = {file: opening.open_shard(path) for file, path in paths.items()}
+    paths = [index.shard(file) for file in index.files]
+    shards = dict(zip(index.files, each_read(opening.open_shard, paths), strict=True))
     counted = {file: index.counted(file, [tensor.name for tensor in shard.tensors]) for file, shard in shards.items()}
     tensors = [tensor for file, shard in shards.items() for tensor in shard.tensors if tensor.name in counted[file]]
     left_out = [name for shard in shards.values() for name in shard.left_out]
@@ -240,7 +242,7 @@ def _own_files(folder: Path, names: list[str]) -> tuple[set[str], set[str]]:
 def _changed_weights(prepared: Prepared) -> Iterator[str]:
     for index, home in enumerate(prepared.homes):
         try:
-            prepared.checked_bytes(index)
+            prepared.check(index)
         except InputError:
             yield prepared.files[home].path.name
 
@@ -250,7 +252,7 @@ def _changed_companions(folder: Path, manifest: Manifest) -> Iterator[str]:
     # A manifest must never make us read outside the folder.
     for name in sorted(name for name in listed if listed[name] and is_inner_name(name)):
         digest = xxhash.xxh3_64()
-        if exists := os.path.isfile(folder / name):
+        if exists := is_file(folder / name) and (folder / name).is_file():
             for chunk in read_chunks(folder / name):
                 digest.update(chunk)
         if not exists or digest.hexdigest() != listed[name]:

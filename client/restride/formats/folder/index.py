@@ -84,7 +84,7 @@ def is_index(path: Path) -> bool:
 
 def read_index(path: Path) -> Index:
     with open_weights(path) as file:
-        _INDEX_BYTES.check(os.fstat(file.fileno()).st_size)
+        _INDEX_BYTES.check(path.stat().st_size)
         try:
             fields = json.loads(file.read(), object_pairs_hook=_consistent_keys)
         except InputError:

@@ -1,7 +1,6 @@
-"""The files of a model's folder, on disk or on the Hugging Face Hub, and what their names say."""
+"""The files of a model's folder, on disk, on S3 or on the Hugging Face Hub, and what their names say."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from restride import limits
 from restride.errors import Error, InputError, sanitize
 from restride.io.memory_map import read_chunks, reading
+from restride.io.s3 import is_file, is_folder
 from restride.reasons import Reason
 
 CONFIG = "config.json"
@@ -52,7 +52,7 @@ class Listing(NamedTuple):
     is_local: bool = True
     """False if `fetch` may have to download the file."""
     root: Path | None = None
-    """Set for a folder on disk."""
+    """Set for a folder on disk or on S3."""
     doubt: Error | None = None
     """Why `names` may lack some of the folder's files."""
 
@@ -61,17 +61,17 @@ class Listing(NamedTuple):
         if self.root is None:
             inside = (name.removeprefix(folder).partition("/") for name in self.names if name.startswith(folder))
             return sorted({folder + first + slash for first, slash, _ in inside})
-        if folder and not os.path.isdir(self.root / folder):
+        if folder and not is_folder(self.root / folder):
             return []
         with reading(path := self.root / folder):
-            names = os.listdir(path)
-        return sorted(f"{folder}{name}/" if os.path.isdir(path / name) else folder + name for name in names)
+            paths = list(path.iterdir())
+        return sorted(f"{folder}{own.name}/" if is_folder(own) else folder + own.name for own in paths)
 
     def has(self, name: str) -> bool:
         """Whether there is such a file. A link that leads nowhere counts, so that reading it says so."""
         if self.root is None:
             return name in self.names
-        return os.path.lexists(self.root / name) and not os.path.isdir(self.root / name)
+        return is_file(self.root / name)
 
     def subfolder(self, folder: str) -> "Listing":
         """Of a repository."""

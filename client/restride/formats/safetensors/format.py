@@ -11,7 +11,7 @@ import xxhash
 
 from restride.errors import error_context
 from restride.formats.safetensors import bundle, header, prepared
-from restride.formats.source import Contents, Opening, Source, StoredTensor, loading
+from restride.formats.source import Contents, Opening, Source, StoredTensor
 from restride.io.appending import Appender, write_at_start
 from restride.io.atomic import replacing
 from restride.mapping.interfaces import Fill
@@ -31,7 +31,7 @@ def read(path: Path, opening: Opening) -> Source:
         is_bundle = stored.manifest.file.format == "bundle"
         return replace(stored.source(), safetensors_header=None if is_bundle else file.header.text)
     tensors = [
-        StoredTensor(name, entry.dtype, entry.shape, loading(partial(file.bits, entry)))
+        StoredTensor(name, entry.dtype, entry.shape, partial(file.open, entry))
         for name, entry in file.header.entries.items()
     ]
     return Source(tensors, safetensors_header=file.header.text, metadata=file.header.metadata)

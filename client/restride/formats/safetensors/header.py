@@ -9,9 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
 from restride import limits
 from restride.errors import InputError, prefixed, sanitize
 from restride.io.memory_map import map_read_only, open_weights
+from restride.io.ranges import S3File
+from restride.io.s3 import S3Stream
+from restride.mapping.interfaces import Reader
+from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType
@@ -76,7 +82,14 @@ class File(NamedTuple):
     path: Path
     header: Header
     data: Array
-    """All that follows the header, mapped."""
+    """All that follows the header, mapped. Empty if the file is on S3."""
+    on_s3: S3File | None = None
+
+    def open(self, entry: Entry) -> Reader:
+        if self.on_s3 is None:
+            return ArrayReader(self.bits(entry))
+        spec = checked_spec(entry.dtype, entry.shape).addressable()
+        return self.on_s3.tensor(self.header.data_start + entry.begin, spec.dtype.carrier, spec.shape)
 
     def bits(self, entry: Entry) -> Array:
         """A tensor in its dtype's carrier, which needs no import of ml_dtypes. For a dtype with blocks, its bytes."""
@@ -96,6 +109,8 @@ def open_file(path: Path, map_file: MapFile = map_read_only) -> File:
 def read_file(file: BinaryIO, path: Path, map_file: MapFile) -> File:
     """The one way to open a safetensors file. Its data is as well aligned in memory as it is in the file."""
     header = _read_header(file)
+    if isinstance(file, S3Stream):
+        return File(path, header, np.empty(0, np.uint8), S3File(file.stored))
     return File(path, header, map_file(file, header.data_start & -header.data_start)[header.data_start :])
 
 
@@ -135,7 +150,8 @@ def framed(header: bytes, data_start: int) -> bytes:
 
 def _read_header(file: BinaryIO) -> Header:
     """The header of a file, checked against the file's size."""
-    file_bytes = os.fstat(file.fileno()).st_size
+    file_bytes = file.seek(0, os.SEEK_END)
+    file.seek(0)
     start = file.read(LENGTH_BYTES)
     if (length := int.from_bytes(start, "little")) >> 32:
         cause = "it does not start with a header's length"

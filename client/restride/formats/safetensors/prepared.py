@@ -1,5 +1,7 @@
 """Opens what Restride wrote, one file or the shards of a folder, and checks that it still agrees with its manifest."""
 
+import heapq
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +17,7 @@ from restride.formats.safetensors.bundle import MANIFEST_KEY
 from restride.formats.safetensors.header import Entry, File, Header, MapFile, open_file, parse_header
 from restride.formats.source import Source, StoredTensor, described_source
 from restride.io.memory_map import map_read_only
+from restride.io.ranges import Covered, MappedFile, S3File, each_read
 from restride.manifest import text as manifest_text
 from restride.manifest.entries import stored_ties
 from restride.manifest.read import read_manifest
@@ -25,10 +28,43 @@ from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import Manifest
 
+_HASHED_BYTES, _EARLY_BYTES = 32 << 20, 96 << 20
+
+
+class _RunningDigest:
+    """Of a tensor on S3, from the reads that a job makes anyway. It is known once they have covered the tensor."""
+
+    def __init__(self, file: S3File, offset_bytes: int, size_bytes: int) -> None:
+        self._file, self._offset_bytes, self._size_bytes = file, offset_bytes, size_bytes
+        self._lock, self._covered, self._hash, self._hashed_bytes = threading.RLock(), Covered(), xxhash.xxh3_64(), 0
+
+    def add(self, early: list[tuple[int, int, Array]], begin: int, data: Array) -> str | None:
+        """Threads read a little out of order. `early` is a reader's heap of the bytes that wait for their turn."""
+        with self._lock:
+            self._covered.add(begin, begin + len(data))
+            if begin < self._hashed_bytes + _EARLY_BYTES:
+                heapq.heappush(early, (begin, id(own := data[:]), own))
+            while early and early[0][0] <= self._hashed_bytes:
+                begin, _, data = heapq.heappop(early)
+                self._update(data[self._hashed_bytes - begin :])
+            return self.finish() if self._covered.edges == [0, self._size_bytes] else None
+
+    def finish(self) -> str:
+        """Fetches whatever has not been hashed."""
+        with self._lock:
+            end = self._offset_bytes + self._size_bytes
+            for begin in range(self._offset_bytes + self._hashed_bytes, end, _HASHED_BYTES):
+                self._update(*self._file.read([(begin, min(begin + _HASHED_BYTES, end))]))
+            return self._hash.hexdigest()
+
+    def _update(self, data: Array) -> None:
+        self._hash.update(data.data)
+        self._hashed_bytes += len(data)
+
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """Its files are mapped. Their headers are checked, and their data not yet."""
+    """Its files are open. Their headers are checked, and their data not yet."""
 
     path: Path
     manifest: Manifest
@@ -40,6 +76,7 @@ class Prepared:
     """Where each tensor starts in its file's data."""
     checked: set[int] = field(default_factory=set, kw_only=True)
     """The tensors whose digests were right. A stack is opened again for each of its members."""
+    running: dict[int, _RunningDigest] = field(default_factory=dict, kw_only=True)
 
     def source(self) -> Source:
         entries, outputs = self.manifest.tensors, self.tensor_map.outputs
@@ -59,16 +96,33 @@ class Prepared:
         return described_source(tensors, self.manifest, self.tensor_map)
 
     def open(self, index: int) -> Reader:
-        """A tensor, if it matches its digest."""
-        spec = self.tensor_map.outputs[index].spec.addressable()
-        return ArrayReader(np.ndarray(spec.shape, spec.dtype.carrier, self.checked_bytes(index)))
+        """A tensor, if it matches its digest. On S3, the read that completes the tensor checks it."""
+        spec, file = self.tensor_map.outputs[index].spec.addressable(), self.files[self.homes[index]]
+        if file.on_s3 is None:
+            self.check(index)
+            return ArrayReader(np.ndarray(spec.shape, spec.dtype.carrier, file.data[self.offsets_bytes[index] :]))
+        offset_bytes = file.header.data_start + self.offsets_bytes[index]
+        reader = file.on_s3.tensor(offset_bytes, spec.dtype.carrier, spec.shape)
+        if index not in self.checked:
+            add = partial(
+                self.running.setdefault(index, _RunningDigest(file.on_s3, offset_bytes, spec.size_bytes)).add, []
+            )
+            reader.seen = lambda begin, data: self._compare(index, add(begin, data))
+        return reader
 
-    def checked_bytes(self, index: int) -> Array:
-        """The bytes of one tensor, if they match its digest."""
-        entry = self.manifest.tensors[index]
-        path, _, data = self.files[self.homes[index]]
-        stored = data[self.offsets_bytes[index] :][: entry.size_bytes]
-        if index not in self.checked and (found := self.digest_of(stored)) != entry.digest:
+    def check(self, index: int) -> None:
+        """Refuses a tensor that does not match its digest."""
+        if index not in self.checked:
+            _, header, data, on_s3 = self.files[self.homes[index]]
+            begin, size_bytes = self.offsets_bytes[index], self.manifest.tensors[index].size_bytes
+            running = on_s3 and _RunningDigest(on_s3, header.data_start + begin, size_bytes)
+            self._compare(index, running.finish() if running else self.digest_of(data[begin : begin + size_bytes]))
+
+    def _compare(self, index: int, found: str | None) -> None:
+        if found is None:
+            return
+        entry, path = self.manifest.tensors[index], self.files[self.homes[index]].path
+        if found != entry.digest:
             raise InputError(
                 Reason.DAMAGED_TENSOR,
                 f"{sanitize(path)}: the tensor {sanitize(entry.name)} is damaged: its digest is {found}, "
@@ -76,7 +130,7 @@ class Prepared:
                 "DATA_LOSS",
             )
         self.checked.add(index)
-        return stored
+        self.running.pop(index, None)
 
     def digest_of(self, stored: Array) -> str:
         return xxhash.xxh3_64_hexdigest(stored.data)
@@ -84,9 +138,11 @@ class Prepared:
     def check_padding(self) -> None:
         if self.manifest.file.format != "bundle":  # Only buckets have gaps.
             return
-        [(_, _, data)] = self.files
-        for begin, end in self._gaps(len(data)):
-            if data[begin:end].any():
+        [(path, header, data, on_s3)] = self.files
+        gaps, start = list(self._gaps(header.data_bytes)), header.data_start if on_s3 else 0
+        held = (on_s3 or MappedFile(path, data)).read([(start + begin, start + end) for begin, end in gaps])
+        for (begin, end), padding in zip(gaps, held, strict=True):
+            if padding.any():
                 raise InputError(
                     Reason.DAMAGED_PADDING,
                     f"{sanitize(self.path)}: the file is damaged: bytes {begin} to {end} of its data should be zeros.",
@@ -134,13 +190,11 @@ def of_index(index: Index, map_file: MapFile = map_read_only) -> Prepared:
     wanted: dict[str, dict[str, Entry]] = {name: {} for name in index.files}
     for name, home in index.homes.items():
         wanted[home][name] = expected[name]
-    files, places = list[File](), {}
-    for home in index.files:
-        file = open_file(index.shard(home), map_file)
+    files, places = each_read(lambda home: open_file(index.shard(home), map_file), index.files), {}
+    for number, (home, file) in enumerate(zip(index.files, files, strict=True)):
         with error_context(file.path):
             _check_header(file.header, manifest, wanted[home])
-        places.update({name: (len(files), entry.begin) for name, entry in file.header.entries.items()})
-        files.append(file)
+        places.update({name: (number, entry.begin) for name, entry in file.header.entries.items()})
     homes, offsets_bytes = zip(*(places[entry.name] for entry in manifest.tensors), strict=True)
     return Prepared(index.path, manifest, tensor_map, files, homes, offsets_bytes)
 
