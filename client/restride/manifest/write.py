@@ -11,6 +11,7 @@ from restride.mapping.tensor_map import Input, Output, TensorMap, check_names, w
 from restride.mapping.validate import LossKind, losses, padding_of
 from restride.reasons import Reason
 from restride.recipes.arranging import Explanation
+from restride.recipes.cropping import with_crops
 from restride.recipes.planner import ExplainedMap, plan_map
 from restride.recipes.rules import dequantizes, quantizes
 from restride.tensors.device import to_device
@@ -47,7 +48,8 @@ def plan_tensors(tensors: Sequence[NamedTensor], options: PackOptions) -> Plan:
         raise InputError(Reason.INVALID_ARGUMENT, f"max_bucket_bytes is {options.max_bucket_bytes}, which is negative.")
     if options.HasField("device"):
         to_device(options.device)
-    return to_plan(plan_map(tensors, options), tensors, options)
+    explained = plan_map(tensors, options)
+    return to_plan(with_crops(explained, options) if options.crops else explained, tensors, options)
 
 
 def to_plan(explained: ExplainedMap, tensors: Sequence[NamedTensor], options: PackOptions) -> Plan:
@@ -60,6 +62,8 @@ def to_plan(explained: ExplainedMap, tensors: Sequence[NamedTensor], options: Pa
 
 def plan_pack(tensors: Sequence[NamedTensor], options: PackOptions) -> Plan:
     """A pack is one copy of its tensors, which `split` can undo."""
+    if options.crops:
+        raise InputError(Reason.INVALID_ARGUMENT, "a pack holds whole tensors, so it takes no crops.")
     if (
         quantizes(options)
         or dequantizes(options)
@@ -156,6 +160,7 @@ def _fields(output: Output, explanation: Explanation) -> dict[str, Any]:
         "format": explanation.format or None,
         "arithmetic": explanation.arithmetic and explanation.arithmetic._asdict(),
         "left_alone": explanation.left_alone or None,
+        "whole_shape": explanation.whole_shape or None,
     }
 
 

@@ -49,6 +49,8 @@ class Explanation(NamedTuple):
     """The format that it is to be encoded in."""
     left_alone: str = ""
     """Why a model-wide `quantize` did not take it."""
+    whole_shape: tuple[int, ...] = ()
+    """Set if it is cropped."""
 
 
 class Arrangement(NamedTuple):

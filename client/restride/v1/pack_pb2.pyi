@@ -63,8 +63,22 @@ class SplitFlatResponse(_message.Message):
     parts: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     def __init__(self, parts: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ...) -> None: ...
 
+class CropAxis(_message.Message):
+    __slots__ = ("size", "bounds")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    bounds: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, size: _Optional[int] = ..., bounds: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Crop(_message.Message):
+    __slots__ = ("axes",)
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    axes: _containers.RepeatedCompositeFieldContainer[CropAxis]
+    def __init__(self, axes: _Optional[_Iterable[_Union[CropAxis, _Mapping]]] = ...) -> None: ...
+
 class PackOptions(_message.Message):
-    __slots__ = ("alignment_bytes", "device", "recipe", "max_bucket_bytes", "graph", "config_json", "dtype", "overflow", "shard", "dtypes", "quantize", "dequantize", "evidence")
+    __slots__ = ("alignment_bytes", "device", "recipe", "max_bucket_bytes", "graph", "config_json", "dtype", "overflow", "shard", "dtypes", "quantize", "dequantize", "crops", "evidence")
     class DtypesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +86,13 @@ class PackOptions(_message.Message):
         key: str
         value: _tensor_pb2.DataType
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.DataType, str]] = ...) -> None: ...
+    class CropsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Crop
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Crop, _Mapping]] = ...) -> None: ...
     ALIGNMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +105,7 @@ class PackOptions(_message.Message):
     DTYPES_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     DEQUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    CROPS_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     alignment_bytes: int
     device: _device_pb2.DeviceOption
@@ -97,8 +119,9 @@ class PackOptions(_message.Message):
     dtypes: _containers.ScalarMap[str, _tensor_pb2.DataType]
     quantize: str
     dequantize: bool
+    crops: _containers.MessageMap[str, Crop]
     evidence: _evidence_pb2.RoleEvidence
-    def __init__(self, alignment_bytes: _Optional[int] = ..., device: _Optional[_Union[_device_pb2.DeviceOption, _Mapping]] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., max_bucket_bytes: _Optional[int] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., config_json: _Optional[str] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., shard: _Optional[_Union[_map_pb2.Shard, _Mapping]] = ..., dtypes: _Optional[_Mapping[str, _tensor_pb2.DataType]] = ..., quantize: _Optional[str] = ..., dequantize: bool = ..., evidence: _Optional[_Union[_evidence_pb2.RoleEvidence, _Mapping]] = ...) -> None: ...
+    def __init__(self, alignment_bytes: _Optional[int] = ..., device: _Optional[_Union[_device_pb2.DeviceOption, _Mapping]] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., max_bucket_bytes: _Optional[int] = ..., graph: _Optional[_Union[_graph_pb2.Graph, _Mapping]] = ..., config_json: _Optional[str] = ..., dtype: _Optional[str] = ..., overflow: _Optional[str] = ..., shard: _Optional[_Union[_map_pb2.Shard, _Mapping]] = ..., dtypes: _Optional[_Mapping[str, _tensor_pb2.DataType]] = ..., quantize: _Optional[str] = ..., dequantize: bool = ..., crops: _Optional[_Mapping[str, Crop]] = ..., evidence: _Optional[_Union[_evidence_pb2.RoleEvidence, _Mapping]] = ...) -> None: ...
 
 class Bucket(_message.Message):
     __slots__ = ("dtype", "size_bytes")
@@ -109,7 +132,7 @@ class Bucket(_message.Message):
     def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class ManifestEntry(_message.Message):
-    __slots__ = ("name", "source_name", "source", "shape", "transform", "quantization", "role", "reason", "bucket", "offset_bytes", "size_bytes", "tied_to", "digest", "dtype", "packed_bits", "layout", "parts", "steps", "sizes", "groups", "format", "arithmetic", "left_alone")
+    __slots__ = ("name", "source_name", "source", "shape", "transform", "quantization", "role", "reason", "bucket", "offset_bytes", "size_bytes", "tied_to", "digest", "dtype", "packed_bits", "layout", "parts", "steps", "sizes", "groups", "format", "arithmetic", "left_alone", "whole_shape")
     class SizesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +163,7 @@ class ManifestEntry(_message.Message):
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     LEFT_ALONE_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_SHAPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     source_name: str
     source: _tensor_pb2.Tensor
@@ -163,7 +187,8 @@ class ManifestEntry(_message.Message):
     format: str
     arithmetic: Arithmetic
     left_alone: str
-    def __init__(self, name: _Optional[str] = ..., source_name: _Optional[str] = ..., source: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., transform: _Optional[_Union[_recipe_pb2.Transform, _Mapping]] = ..., quantization: _Optional[_Union[_tensor_pb2.Quantization, _Mapping]] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., bucket: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tied_to: _Optional[str] = ..., digest: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., packed_bits: _Optional[int] = ..., layout: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[_map_pb2.Part, _Mapping]]] = ..., steps: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., groups: _Optional[int] = ..., format: _Optional[str] = ..., arithmetic: _Optional[_Union[Arithmetic, _Mapping]] = ..., left_alone: _Optional[str] = ...) -> None: ...
+    whole_shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., source_name: _Optional[str] = ..., source: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., transform: _Optional[_Union[_recipe_pb2.Transform, _Mapping]] = ..., quantization: _Optional[_Union[_tensor_pb2.Quantization, _Mapping]] = ..., role: _Optional[str] = ..., reason: _Optional[str] = ..., bucket: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tied_to: _Optional[str] = ..., digest: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., packed_bits: _Optional[int] = ..., layout: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[_map_pb2.Part, _Mapping]]] = ..., steps: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., groups: _Optional[int] = ..., format: _Optional[str] = ..., arithmetic: _Optional[_Union[Arithmetic, _Mapping]] = ..., left_alone: _Optional[str] = ..., whole_shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Arithmetic(_message.Message):
     __slots__ = ("scale", "shift", "magnitudes")

@@ -56,7 +56,8 @@ class CallPlanner(Planner):
         description_bytes = sum(message.ByteSize() for message in messages if message is not None)
         count = len(model.tensors)
         self._wait_for(self._grow(form_bytes(count, 0, description_bytes)))
-        if _is_small(options.recipe, count) and description_bytes <= MOST_DESCRIPTION_BYTES:
+        is_strided = any(len(axis.bounds) > 2 for crop in options.crops.values() for axis in crop.axes)
+        if _is_small(options.recipe, count) and not is_strided and description_bytes <= MOST_DESCRIPTION_BYTES:
             return plan_model(model, options)
         plan: Plan = pickle.loads(self._wait_for(self._in_worker(pickle.dumps((model, options)), plan_bytes(0, count))))
         return plan
