@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from restride.arrays.distributed import is_dtensor
 from restride.arrays.pytorch import StagedTensor, is_torch
 from restride.errors import InputError, prefixed, sanitize
 from restride.reasons import Reason
@@ -44,6 +45,8 @@ def lack_of_data(tensor: Any) -> InputError | None:
         advice = "Expected a plain tensor, with its own data."
         if kind.__module__.startswith("torch.distributed."):
             advice = "Gather it first, as get_model_state_dict does with full_state_dict=True."
+        if is_dtensor(tensor):
+            advice += " Or save it with torch.distributed.checkpoint, and convert that folder."
         return _unsupported(f"it is a {sanitize(kind.__name__)}, which only stands for other tensors. {advice}")
     if tensor.is_meta:
         return _unsupported("it is a meta tensor, which has a shape but no data.")
@@ -110,6 +113,9 @@ def _is_carrier(array: Array, tensor: Any) -> bool:
 def _torch_tie_key(tensor: Any) -> Hashable:
     """Only an address that holds data shows a tie, or else a storage of the meta device."""
     try:
+        if is_dtensor(tensor):  # A rank whose part is empty must see the same ties as the others.
+            place = storage_key(tensor), tensor._local_tensor.storage_offset(), tensor._local_tensor.stride()
+            return place, tensor.dtype, tensor.shape, tensor.placements
         if not tensor.numel():
             return id(tensor)
         if lack_of_data(tensor) is None:
@@ -121,6 +127,11 @@ def _torch_tie_key(tensor: Any) -> Hashable:
         return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     except RuntimeError:  # It has no storage, or no strides.
         return id(tensor)
+
+
+def storage_key(tensor: Any) -> int:
+    """Equal for the views of one storage, which for a DTensor is this rank's."""
+    return int((tensor._local_tensor if is_dtensor(tensor) else tensor).untyped_storage()._cdata)
 
 
 def is_copied_by_torch(value: Any) -> bool:

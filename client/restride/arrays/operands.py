@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride.arrays import gate
+from restride.arrays.distributed import is_dtensor
 from restride.arrays.gate import is_copied_by_torch as is_copied_by_torch
 from restride.arrays.pytorch import from_torch, is_torch, to_quantized, to_torch, torch_quantization
 from restride.errors import Error, InputError, prefixed, sanitize
@@ -146,6 +147,8 @@ def mark_written(value: Any) -> None:
         value = value.array
     if is_torch(value) and not value.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(value)
+        if is_dtensor(value):
+            mark_written(value._local_tensor)
 
 
 def typed(buffer: Array, message: tensor_pb2.Tensor) -> Array:

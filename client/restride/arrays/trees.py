@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,15 +28,43 @@ _PARALLEL = frozenset(("DataParallel", "DistributedDataParallel", "DeepSpeedEngi
 
 
 def is_tree(value: object) -> bool:
+    """Whether this is a model in memory."""
+    return _is_branch(value) or is_pairs(value)
+
+
+def is_pairs(value: Any) -> bool:
+    """Whether this gives (name, tensor) pairs. A list of anything else is a branch, whose indices are its names."""
+    if isinstance(value, list | tuple):
+        return bool(value) and _is_pair(value[0])
+    is_other = isinstance(value, str | bytes | bytearray | io.IOBase | Mapping) or hasattr(value, "shape")
+    return isinstance(value, Iterable) and not (is_other or is_module(value))
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def _checked_pair(item: Any) -> Any:
+    if not _is_pair(item):
+        raise arguments.wrong_type("one of the pairs", type(item), "a name and a tensor, as named_parameters() gives")
+    return item
+
+
+def _is_branch(value: object) -> bool:
     """A named tuple with a shape describes one tensor."""
     is_sequence = isinstance(value, list | tuple) and not hasattr(value, "shape")
     return is_sequence or isinstance(value, Mapping) or is_module(value)
 
 
-def flattened(subject: str, tree: Any, left_out: list[str] | None = None) -> dict[str, Any]:
-    """Keys and indices are joined with dots. None is left out, as is extra state, whose names go to `left_out`."""
+def flattened(
+    subject: str, tree: Any, left_out: list[str] | None = None, taken: Callable[[str, Any], Any] | None = None
+) -> dict[str, Any]:
+    """Keys and indices are joined with dots. None is left out, as is extra state, whose names go to `left_out`.
+
+    `taken` gives what to keep of a named tensor, before the next is asked for.
+    """
     if not is_tree(tree):
-        raise arguments.wrong_type(subject, tree, "a mapping from names to tensors, or a torch.nn.Module")
+        raise arguments.wrong_type(subject, tree, "a mapping from names to tensors, such pairs, or a torch.nn.Module")
     tensors, left_out = {}, [] if left_out is None else left_out
     for name, value, is_of_module in _leaves("", tree, 0, is_of_module=False):
         if name in tensors:
@@ -54,7 +82,7 @@ def flattened(subject: str, tree: Any, left_out: list[str] | None = None) -> dic
             continue
         elif value is None:
             continue
-        tensors[name] = value
+        tensors[name] = taken(name, value) if taken else value
         limits.TENSORS.check(len(tensors))
     # Bytes offer a buffer, but beside torch's tensors they are a checkpoint's other state, as they are in its file.
     if (blobs := [name for name, value in tensors.items() if type(value) is bytes]) and any(
@@ -78,10 +106,12 @@ def _leaves(prefix: str, tree: Any, depth: int, *, is_of_module: bool) -> Iterat
     if is_module(tree):
         plain, is_of_module = _plain_names(tree), True
         children: Any = ((plain(name), value) for name, value in tree.state_dict(keep_vars=True).items())
+    elif is_pairs(tree):
+        children = map(_checked_pair, tree)
     else:
         children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
     for key, child in children:
-        if type(child) is np.ndarray or is_torch(child) or not is_tree(child):
+        if type(child) is np.ndarray or is_torch(child) or not _is_branch(child):
             yield prefix + str(key), child, is_of_module
         else:
             yield from _leaves(f"{prefix}{key!s}.", child, depth + 1, is_of_module=is_of_module)

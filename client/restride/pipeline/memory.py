@@ -1,28 +1,38 @@
 """Tensors that are already in memory, as a `Source`."""
 
 import sys
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Hashable, ItemsView, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from restride.arrays import gate, operands
+from restride.arrays.distributed import is_on_several_devices, jax_reader
 from restride.arrays.pytorch import is_on_device, is_torch
-from restride.arrays.trees import flattened, is_module, unwrapped
+from restride.arrays.trees import flattened, is_module, is_pairs, unwrapped
 from restride.errors import InputError, error_context, prefixed
 from restride.formats.opening import noting_placeholders
 from restride.formats.source import Source, StoredTensor
+from restride.mapping.interfaces import Reader
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.evidence import remembered_labels, remembered_marks
+from restride.pipeline.heads import are_equal
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
-from restride.tensors.tensor import quantization_message
+from restride.tensors.tensor import Tensor, quantization_message
+
+# torch's own generators give tensors that stay as they are.
+_LASTING = ("Module.named_parameters", "Module.named_buffers")
 
 
 def tree_source(tree: Any) -> Source:
     """A module, or mappings and lists of tensors. It is checked and labelled as its file would be."""
     left_out: list[str] = []
-    source = checked_source(flattened("the model", tree, left_out))
+    source = checked_source(settled("the model", tree, left_out))
     labels = remembered_labels(source.given.items())
     return replace(
         source,
@@ -33,6 +43,45 @@ def tree_source(tree: Any) -> Source:
         left_out=left_out,
         module=unwrapped(tree) if is_module(tree) else None,
     )
+
+
+def settled(subject: str, tree: Any, left_out: list[str] | None = None) -> dict[str, Any]:
+    """As `flattened`, with the values that the tensors had when they came.
+
+    A generator may reuse or free a tensor's memory for the next, so each is copied as it comes. One that proves to
+    last unchanged then takes its place back, with its ties and all that is remembered of it.
+    """
+    if not is_pairs(tree) or isinstance(tree, Sequence | ItemsView) or getattr(tree, "__qualname__", "") in _LASTING:
+        return flattened(subject, tree, left_out)
+    references: dict[str, weakref.ref[Any]] = {}
+
+    def taken(name: str, value: Any) -> Any:
+        if (copy := _copy(value)) is not value and type(value).__weakrefoffset__:
+            references[name] = weakref.ref(value)
+        return copy
+
+    tensors = flattened(subject, tree, left_out, taken)
+    lasting = {name: value for name, reference in references.items() if (value := reference()) is not None}
+    changed = {id(value) for name, value in lasting.items() if not _are_same(value, tensors[name])}
+    return tensors | {name: value for name, value in lasting.items() if id(value) not in changed}
+
+
+def _copy(value: Any) -> Any:
+    """On the host. What cannot change, or cannot be read, is given back as it is."""
+    if isinstance(value, Tensor):
+        return replace(value, array=_copy(value.array))
+    if is_torch(value):
+        return value if gate.lack_of_data(value) else value.detach().to("cpu", copy=True)
+    with suppress(InputError):
+        if not (type(value) is bytes or hasattr(value, "sharding")):
+            return np.array(operands.as_array(value).array)
+    return value
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    with suppress(InputError):
+        return are_equal(_stored("", first)[0], _stored("", second)[0])
+    return False
 
 
 def checked_source(tensors: Mapping[str, Any]) -> Source:
@@ -82,6 +131,6 @@ def _is_mlx(value: Any) -> bool:
     return "mlx.core" in sys.modules and isinstance(value, sys.modules["mlx.core"].array)
 
 
-def _open(name: str, value: Any) -> ArrayReader:
+def _open(name: str, value: Any) -> Reader:
     with error_context(name):
-        return ArrayReader(operands.as_array(value).array)
+        return jax_reader(value) if is_on_several_devices(value) else ArrayReader(operands.as_array(value).array)

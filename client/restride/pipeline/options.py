@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from restride import arguments
+from restride.arrays.trees import is_pairs
+from restride.pipeline.memory import settled
 from restride.recipes.parse import RecipeArgument, load_recipe
 from restride.tensors import dtypes
 from restride.tensors.device import as_device, as_option, is_option, to_option
@@ -85,4 +87,6 @@ def checked_options(
     if (quantize := options.get("quantize")) is not None:
         is_none = arguments.text("quantize", quantize) == table.NONE
         message.quantize = table.NONE if is_none else table.format_named(quantize).name
+    if is_pairs(options.get("like")):  # It is read more than once.
+        options = {**options, "like": settled("like", options["like"])}
     return CheckedOptions(message, options)

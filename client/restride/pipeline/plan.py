@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from restride import arguments
+from restride.arrays.trees import is_pairs
 from restride.cancellation import Cancellation
 from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
@@ -74,7 +75,8 @@ def plan_conversion(
     files: Sequence[Path] = ()
     if given.reverse:
         _check_reversible(given, message, options.like, into)
-        shards = given.source if isinstance(given.source, list | tuple) else [given.source]
+        is_list = isinstance(given.source, list | tuple) and not is_pairs(given.source)
+        shards = given.source if is_list else [given.source]
         if len({shard.version for shard in shards if isinstance(shard, dict) and hasattr(shard, "version")}) > 1:
             raise InputError(
                 Reason.SHARDS_MISMATCH, "the shards were fetched from different versions. Use one for all."

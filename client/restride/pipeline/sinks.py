@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride.arrays import gate, operands
+from restride.arrays.distributed import is_dtensor, local_part
 from restride.arrays.pytorch import StagedTensor, is_on_device, is_torch
 from restride.arrays.trees import flattened, is_module
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
@@ -16,12 +17,14 @@ from restride.formats.source import Source, StoredTensor
 from restride.io.aliases import FileMapping, aliases, is_mapped, written_files
 from restride.io.watching import watched_files
 from restride.mapping import windows
+from restride.mapping.crops import Crop, cropped
 from restride.mapping.interfaces import Conversion, Reader
-from restride.mapping.tensor_map import TensorMap
+from restride.mapping.tensor_map import Output, TensorMap
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.run import Runner
 from restride.pipeline.targets import TargetTensor, check_fits, with_wrapped_names
 from restride.reasons import Reason
+from restride.recipes.cropping import write_crop
 from restride.tensors import dtypes, views
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.overlaps import AddressedView, Extent, are_apart, nearness, overlapping_pair
@@ -111,7 +114,9 @@ class Into:
     """The caller's tensors, checked to be writable. `subject` is the keyword that they were given as."""
 
     def __init__(self, into: Any, subject: str = "into") -> None:
-        self.given, self.tensors, self._subject = into, flattened(subject, into), subject
+        self.tensors, self._subject = flattened(subject, into), subject
+        self.given = into if is_module(into) else self.tensors
+        self._crops: dict[str, Crop] = {}
         self.target: dict[str, TargetTensor] = {}
         self._untied: dict[str, Destination] = {}
         self._quantized: dict[str, Quantization] = {}
@@ -121,17 +126,24 @@ class Into:
                 destination, dtype, key = self._writable(name, value)
                 if (first := firsts.setdefault(key, name)) == name:
                     self._untied[name] = destination
-                self.target[name] = TargetTensor(destination.shape, first, dtype)
+                shape = self._crops[name].whole_shape if name in self._crops else destination.shape
+                self.target[name] = TargetTensor(shape, first, dtype)
             self._extents = sorted(map(_extent, self._untied.values()))
             if not are_apart(self._extents):
                 _check_apart(self._untied)
             if is_module(into):
                 _check_own(into, self.tensors)
                 self.target = with_wrapped_names(self.target, into)
+                self._crops = with_wrapped_names(self._crops, into)
 
     def _writable(self, name: str, value: Any) -> tuple[Destination, DType, Hashable]:
         """With its dtype and its tie key."""
         try:
+            if type(value) is not np.ndarray and is_dtensor(value):
+                local, crop = local_part(value)
+                if crop.shape != crop.whole_shape:
+                    self._crops[name] = crop
+                return *self._writable("", local)[:2], gate.tie_key(value)
             if type(value) is not np.ndarray and is_on_device(value):
                 staged = gate.stager("", value)()
                 if staged.strides_elements:
@@ -149,8 +161,10 @@ class Into:
         return {name: tensor.dtype for name, tensor in self.target.items() if tensor.dtype}
 
     def describe(self, options: PackOptions) -> None:
-        """Has floats cast to the dtypes of their destinations."""
+        """Has floats cast to the dtypes of their destinations, and only this rank's part made of each DTensor."""
         options.dtypes.update({name: dtype.code for name, dtype in self.dtypes.items()})
+        for name, crop in self._crops.items():
+            write_crop(crop, options.crops[name])
 
     def check_fits(self, manifest: Manifest, title: str) -> None:
         check_fits(manifest, self.target, title, f"`{self._subject}`")
@@ -244,12 +258,20 @@ class Into:
 
     def write_checked(self, runner: Runner, conversion: Conversion, ties: Ties | None = None) -> None:
         """As `write`, and rivals must be equal. `ties` are those of the outputs, if they are known already."""
+        if self._crops:
+            outputs = [self._cropped(output) for output in conversion.tensor_map.outputs]
+            conversion, ties = conversion._replace(tensor_map=conversion.tensor_map._replace(outputs=outputs)), None
         tensor_map = conversion.tensor_map
         for pair in self.rivals(tensor_map):
             first, second = new_arrays(runner, conversion, pair).values()
             if not np.array_equal(views.as_bytes(first), views.as_bytes(second)):
                 raise self.differ(*(tensor_map.outputs[index].name for index in pair))
         self.write(runner, conversion, range(len(tensor_map.outputs)), ties)
+
+    def _cropped(self, output: Output) -> Output:
+        """A map that runs backwards was planned without `describe`, so its outputs are still whole."""
+        crop = self._crops.get(output.name)
+        return cropped(output, crop) if crop and crop.whole_shape == output.spec.shape else output
 
     def differ(self, first: str, second: str) -> InputError:
         return InputError(
@@ -282,9 +304,9 @@ def _has_windows(array: Array) -> bool:
 def _check_own(module: Any, tensors: Mapping[str, Any]) -> None:
     """A hook can make a state_dict of copies, and writing to those would change nothing."""
     own = [*module.parameters(), *module.buffers()]
-    storages = {each.untyped_storage()._cdata for each in own if not each.is_sparse}
+    storages = {gate.storage_key(tensor) for tensor in own if not tensor.is_sparse}
     for name, tensor in tensors.items():
-        if not is_torch(tensor) or tensor.untyped_storage()._cdata not in storages:
+        if not is_torch(tensor) or gate.storage_key(tensor) not in storages:
             raise InputError(
                 Reason.OUT_NOT_WRITABLE,
                 f"{sanitize(name)}: the module's state_dict() gives a copy of it. Convert without into, and call "

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from restride import arguments
 from restride.arrays.gate import tie_key
@@ -26,11 +26,12 @@ from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import checked_spec
 from restride.tensors.tensor import Tensor
-from restride.v1.pack_pb2 import Manifest
+from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.values.ggml import value_shape
 from restride.values.table import is_gguf_type
 
 COPIED = "copied from like"
+Value = TypeVar("Value")
 _LISTED = 20
 _NAMES_TO_COMPARE = 10_000
 
@@ -59,7 +60,7 @@ def open_target(session: Session, like: Any) -> Target:
     return with_wrapped_names(target, like)
 
 
-def with_wrapped_names(target: dict[str, TargetTensor], tree: Any) -> dict[str, TargetTensor]:
+def with_wrapped_names(target: dict[str, Value], tree: Any) -> dict[str, Value]:
     """A module in a wrapper also takes the names of its own state dict, as if they were tied to the plain ones."""
     return {key: target[name] for key, name in wrapped_names(tree).items() if name in target} | target
 
@@ -70,9 +71,7 @@ def target_of(source: Source) -> Target:
 
 def check_like(manifest: Manifest, like: Target, subject: str) -> set[str]:
     """Compares the result before it is encoded. Gives the names that `from_like` takes from the target."""
-    found = {
-        entry.name: TargetTensor(_shape(entry.format, entry.shape[:]), entry.name) for entry in unencoded(manifest)
-    }
+    found = {own.name: TargetTensor(_shape(own.format, _whole(own)), own.name) for own in unencoded(manifest)}
     lacking = _from_like(manifest, like, found)
     check_same(found, {name: like[name] for name in like if name not in lacking}, subject, "`like`")
     return lacking
@@ -94,7 +93,7 @@ def check_fits(manifest: Manifest, target: Target, subject: str, reference: str)
             for output, entry in zip(uncast, entries, strict=True)
         ]
     found = {
-        entry.name: TargetTensor(tuple(entry.shape[:]), key, dtypes.of_message(entry))
+        entry.name: TargetTensor(_whole(entry), key, dtypes.of_message(entry))
         for entry, key in zip(entries, keys, strict=True)
     }
     lacking = _from_like(manifest, target, found)
@@ -107,6 +106,10 @@ def _from_like(manifest: Manifest, target: Target, found: Target) -> set[str]:
         return set()
     covered = {target[name].tie_key for name in found if name in target}
     return matching_any(manifest.from_like, [name for name in target if target[name].tie_key not in covered])
+
+
+def _whole(entry: ManifestEntry) -> tuple[int, ...]:
+    return tuple(entry.whole_shape[:] or entry.shape[:])
 
 
 def _shape(format: str, shape: Sequence[int]) -> tuple[int, ...]:
