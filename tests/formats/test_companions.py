@@ -216,10 +216,10 @@ def test_one_ranks_file_of_a_distributed_checkpoint_is_refused(embedded, tmp_pat
     pieces = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [2, 0]}})}
     make(tmp_path, {"renamed.safetensors": save({"w": ONES}, pieces)})
     [shard] = tmp_path.glob("ranks/shard-*")
-    for source in ("dcp/__0_0.distcp", "dcp", shard, "ranks", "renamed.safetensors"):
+    for source in ("dcp/__0_0.distcp", shard, "ranks", "renamed.safetensors"):
         with refused("PARTIAL_CHECKPOINT", "whole folder"):
             embedded.convert(tmp_path / source)
-    assert list(embedded.convert(tmp_path / "whole")) == ["w"]
+    assert list(embedded.convert(tmp_path / "whole")) == list(embedded.convert(tmp_path / "dcp")) == ["w"]
 
 
 @pytest.mark.parametrize(

@@ -124,20 +124,12 @@ def test_what_is_no_plain_set_of_weights_is_refused(embedded, tmp_path, make, re
     assert caught.value.reason == reason
 
 
-def test_without_torch_the_message_gives_the_install_command(embedded, tmp_path, monkeypatch):
-    torch.save({"w": torch.ones(1)}, tmp_path / "m.pt")
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(restride.Error, match="pip install") as caught:
+def test_a_checkpoint_is_read_without_torch(embedded, tmp_path, monkeypatch):
+    torch.save(weights(), tmp_path / "m.pt")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", None)
         embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
-    assert caught.value.reason == "MISSING_DEPENDENCY"
-
-
-@pytest.mark.parametrize("version", ["2.5.1", "2.9.1+cpu"])
-def test_a_torch_whose_safe_loader_is_not_safe_is_refused(embedded, tmp_path, monkeypatch, version):
-    torch.save({"w": torch.ones(1)}, tmp_path / "m.pt")
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    with pytest.raises(restride.Error, match=r"torch 2\.10 or later"):
-        embedded.prepare(tmp_path / "m.pt", tmp_path / "p.safetensors")
+    assert_equal(restride.load(tmp_path / "p.safetensors", framework="torch"), weights())
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4])

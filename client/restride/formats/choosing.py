@@ -24,6 +24,8 @@ from restride.formats.folder.index import INDEX_NAME, Index, is_index, read_inde
 from restride.formats.folder.listing import (
     CONFIG,
     GGUF_PART,
+    RANK_METADATA,
+    RANK_MODEL,
     SHARD_NAME,
     STANDARD_NAME,
     TRAINING_STATE,
@@ -46,7 +48,8 @@ _GRAPHS = ("predict_net.*", "model.onnx", "onnx/model.onnx", "*.onnx", "onnx/*.o
 _CAFFE2_NETS = ("init_net.*", "predict_net.*")
 _ADAPTER = re.compile(r"(adapter_model|(\d+_)?adapters?|pytorch_lora_weights)\..*")
 _BESIDE_GGUF = re.compile(r"mmproj|(^|\.)imatrix\.gguf$")
-_RANK_FILE = re.compile(r".*\.distcp|shard-\d+-model-\d+-of-\d+\.safetensors")
+_RANK_FILE = re.compile(rf".*\.distcp|{RANK_METADATA.pattern}|(?!model_world_size_1_){RANK_MODEL.pattern}")
+_SAFETENSORS_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 _RANK = re.compile(r"(?:(?<=consolidated\.)|(?<=rank)|(?<=rank[_-]))\d+")
 # A copy may have floats of twice the width, and repeat tied tensors.
 _MOST_COPY_RATIO = 3
@@ -127,6 +130,9 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
     last = {each.name for each in (*empty, *outputs, *adapters, *training_state)}
 
     models = [each for each in files + sharded if each.name not in last]
+    # Beside a checkpoint of many ranks lie the other files of its training, and perhaps the model that was made of it.
+    if not any(each.is_standard or each.shards for each in models) and (checkpoint := _choose_checkpoint(listing)):
+        return checkpoint
     # A file beside an adapter, such as a value head, is no base model if the folder has only the adapter's config.
     if adapters and "adapter_config.json" in names and CONFIG not in names:
         models = [each for each in models if each.is_standard] or adapters
@@ -145,9 +151,28 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
     if other := _choose_graph(listing) or _choose_gguf(listing, names):
         return other
     for name in names:
+        if name.endswith(".distcp"):
+            raise InputError(
+                Reason.PARTIAL_CHECKPOINT,
+                f"{sanitize(listing.subject)}: found {sanitize(name)}, but no .metadata, which is written last. The "
+                "save did not finish, or this hidden file was not copied with the whole folder.",
+            )
         check_not_a_rank(listing.subject, name)
     found = (_choose_weights(listing, group) for group in (empty, outputs, adapters, training_state))
     return next((each.name for each in found if each), None)
+
+
+def _choose_checkpoint(listing: Listing) -> str | None:
+    """The file that stands for a checkpoint of many ranks."""
+    if ".metadata" in listing.names and not any(map(_SAFETENSORS_RANK.fullmatch, listing.names)):
+        return ".metadata"
+    worlds = {found["world"]: name for name in sorted(listing.names)[::-1] if (found := RANK_MODEL.fullmatch(name))}
+    if len(worlds) > 1:
+        raise InputError(
+            Reason.AMBIGUOUS_SOURCE,
+            f"{sanitize(listing.subject)}: found the files of saves by {' and '.join(sorted(worlds))} ranks. Keep one.",
+        )
+    return min([*worlds.values(), *filter(RANK_METADATA.fullmatch, listing.names)], default=None)
 
 
 def part_of_model(listing: Listing, name: str) -> str | None:
@@ -176,6 +201,12 @@ def other_ranks(listing: Listing, name: str) -> list[str]:
 
 def check_not_a_rank(subject: str, name: str) -> None:
     if _RANK_FILE.fullmatch(name):
+        raise InputError(
+            Reason.PARTIAL_CHECKPOINT,
+            f"{sanitize(subject)}: {sanitize(name)} is only one rank's file of a distributed checkpoint. Name the "
+            "whole folder, with the files of all ranks.",
+        )
+    if _SAFETENSORS_RANK.fullmatch(name):
         raise one_rank(f"{sanitize(subject)}: {sanitize(name)}")
 
 
@@ -183,8 +214,8 @@ def one_rank(subject: str) -> InputError:
     return InputError(
         Reason.PARTIAL_CHECKPOINT,
         f"{subject} holds only one rank's pieces of a distributed checkpoint. The model is the whole folder, with the "
-        "files of all ranks. Consolidate it with torch.distributed.checkpoint (format_utils.dcp_to_torch_save, or "
-        "enable_consolidation=True for safetensors), and use the result.",
+        "files of all ranks, but nothing says how many those are. Save with enable_consolidation=True, or run torch."
+        "distributed.checkpoint._consolidate_hf_safetensors.consolidate_safetensors_files, and use the result.",
     )
 
 

@@ -13,8 +13,8 @@ from urllib.parse import unquote
 from restride.errors import Error, InputError, printable, sanitize, warn
 from restride.formats.choosing import check_not_a_rank, choose_model, is_caffe2, part_of_model
 from restride.formats.folder.index import read_index
-from restride.formats.folder.listing import CONFIG, Listing, on_disk
-from restride.formats.table import FOLDER, GGUF, ONNX, detect
+from restride.formats.folder.listing import CONFIG, RANK_MODEL, Listing, on_disk
+from restride.formats.table import DISTRIBUTED, DTENSORS, FOLDER, GGUF, ONNX, detect
 from restride.io.atomic import is_inner_name, partial_path
 from restride.io.memory_map import reading
 from restride.io.s3 import is_s3, source_path
@@ -26,6 +26,7 @@ _NAME = re.compile(
     r"hf:(?:/{1,2}(?:models/(?=[^/@]+/[^/@]))?)?"
     r"(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
+_VERL_FOLDER = "huggingface"
 _LISTING_SECONDS = 10
 _LISTINGS = "restride-listings"
 _SHOWN_CHARACTERS = 2000
@@ -86,7 +87,14 @@ def find_model(
         return Located(path, listing, path.name, is_folder=False)
     listing = on_disk(text, path)
     name = choose_model(listing, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
+    if name and RANK_MODEL.fullmatch(name) and _has_verl_folder(listing):
+        listing = on_disk(text, path / _VERL_FOLDER)
     return Located(path if name is None or is_caffe2(name) else path / name, listing, name or "", is_folder=True)
+
+
+def _has_verl_folder(listing: Listing) -> bool:
+    """verl keeps a model's config and tokenizer in a subfolder, unless they lie beside the ranks' files."""
+    return listing.has(f"{_VERL_FOLDER}/{CONFIG}") and not listing.has(CONFIG)
 
 
 def _is_folder(text: str) -> bool:
@@ -206,13 +214,16 @@ def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Locate
     listing = repository.subfolder(folder)
     if is_folder and not (name := choose_model(listing, prefer_graph=prefer_graph) or ""):
         return None
-    check_not_a_rank(listing.subject, name)
+    if not is_folder:
+        check_not_a_rank(listing.subject, name)
     path, parts = listing.fetch(name), set[str]()
     if is_caffe2(name):
         parts.update(file for file in listing.names if is_caffe2(file) and "/" not in file)
     elif (format := detect(path)) is FOLDER:
         parts.update(read_index(path).files)
-    elif format is GGUF:
+    elif format is DISTRIBUTED:
+        parts.update(file for file in listing.names if file.endswith((".distcp", ".metadata")) and "/" not in file)
+    elif format in (GGUF, DTENSORS):
         parts.update(part.name for part in format.module.files(path))
     elif format is ONNX:
         from restride.formats.onnx.format import external_locations
@@ -221,4 +232,6 @@ def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Locate
     beside = {CONFIG, *(str(PurePosixPath(name).parent / part) for part in parts)}
     for file in sorted(beside.intersection(listing.names)):
         listing.fetch(file)
+    if RANK_MODEL.fullmatch(name) and _has_verl_folder(listing):
+        listing = listing.subfolder(_VERL_FOLDER)
     return Located(path.parent if is_caffe2(name) else path, listing, name, is_folder)

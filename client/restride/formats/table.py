@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, cast
 
 from restride.errors import InputError, sanitize
 from restride.formats.folder.index import INDEX_NAME, is_index
+from restride.formats.folder.listing import RANK_METADATA, RANK_MODEL
 from restride.formats.numpy_files import NPY_MAGIC, NPY_SUFFIX, array_members
 from restride.formats.source import Contents, Opening, Source
 from restride.io.memory_map import open_weights
@@ -93,12 +94,14 @@ NUMPY = Format("NumPy", "numpy_files", _is_numpy, (".npy", ".npz"))
 PYTORCH = Format(
     "PyTorch", "pytorch.format", _starts(rb"PK|\x80"), (".pt", ".pth", ".bin", ".ckpt"), ("pytorch",), has_entries=True
 )
+DISTRIBUTED = Format("distributed checkpoint", "pytorch.distributed", lambda *_: False, has_entries=True)
+DTENSORS = Format("checkpoint of DTensors", "pytorch.dtensors", lambda *_: False, has_entries=True)
 FOLDER = Format("model folder", "folder.format", lambda path, _: is_index(path), (), ("folder",))
 ONNX = Format("ONNX", "onnx.format", _is_onnx)
 # A net has no signature, and may be text. Whatever no other row claims is tried as one.
 CAFFE2 = Format("Caffe2", "caffe2.format", lambda *_: False)
 
-FORMATS = (SAFETENSORS, GGUF, NUMPY, PYTORCH, FOLDER, ONNX, CAFFE2)
+FORMATS = (SAFETENSORS, GGUF, NUMPY, PYTORCH, DISTRIBUTED, DTENSORS, FOLDER, ONNX, CAFFE2)
 
 
 def detect(path: Path) -> Format:
@@ -107,6 +110,10 @@ def detect(path: Path) -> Format:
         return CAFFE2
     if INDEX_NAME.fullmatch(path.name):
         return FOLDER
+    if path.name == ".metadata" or RANK_METADATA.fullmatch(path.name):
+        return DISTRIBUTED
+    if RANK_MODEL.fullmatch(path.name):
+        return DTENSORS
     with open_weights(path) as file:
         start = file.read(_START_BYTES)
     by_content = (format for format in FORMATS if format.has_signature(path, start))

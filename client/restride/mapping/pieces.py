@@ -98,6 +98,9 @@ class Pieces:
     def __init__(self, tiling: Tiling, readers: Sequence[Reader], carrier: np.dtype[Any]) -> None:
         self.shape, self.tiling, self.readers, self.carrier = tiling.shape, tiling, readers, carrier
 
+    def readers_of(self, indices: Sequence[int]) -> list[Reader]:
+        return [self.readers[index] for index in indices]
+
     def read(self, window: Window | None = None, out: Array | None = None) -> Array:
         shape, offset, strides = window or Window(self.shape, 0, contiguous_strides(self.shape, 1))
         if 0 in shape:
@@ -120,16 +123,17 @@ def located(reader: Reader, boxes: Boxes) -> list[tuple[Reader, Boxes]]:
     """The readers that hold the boxes' sources, each with boxes from its own elements. Any reader may be given."""
     if not isinstance(reader, Pieces):
         return [(reader, boxes)]
-    return [(reader.readers[index], own) for index, own in _split(reader.tiling, boxes)]
+    split = _split(reader.tiling, boxes)
+    return list(zip(reader.readers_of(list(split)), split.values(), strict=True))
 
 
 @lru_cache(maxsize=256)
-def _split(tiling: Tiling, boxes: Boxes) -> list[tuple[int, Boxes]]:
+def _split(tiling: Tiling, boxes: Boxes) -> dict[int, Boxes]:
     near: dict[int, list[Box]] = {}
     for box in boxes:
         for index in tiling.meeting(*_bounds(box, tiling.shape)):
             near.setdefault(index, []).append(box)
-    return [(index, own) for index, seconds in near.items() if (own := chained([tiling.boxes[index]], seconds))]
+    return {index: own for index, seconds in near.items() if (own := chained([tiling.boxes[index]], seconds))}
 
 
 def _bounds(box: Box, shape: Shape) -> tuple[Shape, Shape]:

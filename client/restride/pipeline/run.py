@@ -231,8 +231,10 @@ def _fetched(
     """Makes a batch once all that it takes from S3 has come."""
     position, _, output, encoding = batch[0]
     is_slab = output.spec.length < (encoding.weight if encoding else tensor_map.outputs[position]).spec.length
-    parts = (part for slab in batch for part in slab.output.parts)
-    with ranges.fetching(((reader_of(at), boxes) for at, boxes in parts if isinstance(at, int)), is_slab=is_slab):
+    parts = ((at, boxes) for slab in batch for at, boxes in slab.output.parts if isinstance(at, int))
+    # Opening a stored piece may take a request of its own.
+    reads = ranges.each_read(lambda part: located(reader_of(part[0]), part[1]), parts)
+    with ranges.fetching(chain.from_iterable(reads), is_slab=is_slab):
         return make()
 
 

@@ -21,6 +21,8 @@ WEIGHTS_KEY = "transformers_weights"
 STANDARD_NAME = re.compile(r"(model|diffusion_pytorch_model|pytorch_model)(\.[\w-]+)?\.(safetensors|bin)(\.index.*)?")
 VARIANT = re.compile(r"\.(fp8|fp16|bf16|fp32|ema|non_ema)(?=[.-])")
 SHARD_NAME = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.")
+RANK_METADATA = re.compile(r"__\d+\.metadata")
+RANK_MODEL = re.compile(r"model_world_size_(?P<world>[1-9][0-9]{0,8})_rank_[0-9]+\.pt")
 TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|trainer_state|training_args)([_.-][\w-]+)?\.\w+"
 )

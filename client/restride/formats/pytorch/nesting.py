@@ -1,14 +1,15 @@
 """Finds a model's weights among the nested containers of a checkpoint, and gives them flat names."""
 
+import math
 import re
-import reprlib
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any
 
 from restride import limits
-from restride.arrays.pytorch import is_torch
 from restride.errors import InputError, sanitize
-from restride.formats.pytorch.loading import Opaque, needs_code
+from restride.formats.pytorch.loading import Saved
+from restride.formats.pytorch.unpickling import Key, Opaque, needs_code
 from restride.reasons import Reason
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
@@ -31,8 +32,37 @@ _LOOP_WORD = re.compile(
 _COPY = re.compile(r"ema($|[^a-z])|avg|average|swa|shadow|best|master|^(model_)?state_dict$|^model$", re.I)
 _DEEPEST_NESTING = 32
 _NAME_CHARACTERS = limits.Limit("name_characters", limits.HEADER_BYTES.most, "characters in a checkpoint's names")
-_SHORT = reprlib.Repr()
-_SHORT.maxlevel, _SHORT.maxstring = 2, 200
+# A pickle can hold one large object under each of many keys.
+_VISITS = limits.Limit("visits", 10 * limits.TENSORS.most, "objects beside the model")
+
+
+def model_tensors(checkpoint: Any, key: str | None) -> tuple[list[tuple[str, Saved]], list[str]]:
+    """The model's tensors with their flat names, and the names of all that is left out."""
+    weights, left_out = unwrap(checkpoint, key)
+    tensors, opaque = [], []
+    for name, value in leaves(weights):
+        if isinstance(value, Saved):
+            tensors.append((name, value))
+        else:
+            left_out.append(name)
+            opaque += [value] if isinstance(value, Opaque) else []
+    if any(value.name.endswith(".ShardedTensor") for value in opaque):
+        raise distributed_tensors("ShardedTensor")
+    # An object with tensors in it, such as a whole module, may be the model or a part of it.
+    if opaque and (not tensors or holds_tensors(opaque)):
+        raise needs_code(dict.fromkeys(value.name for value in opaque))
+    if not tensors:
+        raise InputError(Reason.INVALID_FILE, "the checkpoint holds no tensors.")
+    return tensors, left_out
+
+
+def distributed_tensors(kind: str) -> InputError:
+    return InputError(
+        Reason.UNSUPPORTED_TENSOR,
+        f"it holds {kind}s, each of which is one rank's share of a tensor. Save with torch.distributed.checkpoint.save "
+        "and name its folder, or save the whole model, from torch.distributed.checkpoint.state_dict."
+        "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)).",
+    )
 
 
 def unwrap(checkpoint: Any, key: str | None) -> tuple[Any, list[str]]:
@@ -44,7 +74,7 @@ def unwrap(checkpoint: Any, key: str | None) -> tuple[Any, list[str]]:
     if key == "":
         return checkpoint, left_out
     choices: list[str] = []
-    is_chosen = key is not None
+    is_chosen, visits = key is not None, count()
     for _ in range(_DEEPEST_NESTING):
         if not isinstance(checkpoint, Mapping):
             break
@@ -53,12 +83,13 @@ def unwrap(checkpoint: Any, key: str | None) -> tuple[Any, list[str]]:
                 checkpoint, key = chosen[0], None
                 left_out += chosen[1]
                 continue
-            choices += (_key_text(name).partition(".")[0] for name, value in checkpoint.items() if holds_tensors(value))
+            holding = (name for name, value in checkpoint.items() if holds_tensors(value, visits))
+            choices += (str(name).partition(".")[0] for name in holding)
         if (wrapper := _wrapper(checkpoint)) is None:
             break
         if not is_chosen:
-            _check_no_other_layers(checkpoint, wrapper)
-        left_out += [_key_text(name) for name in checkpoint if name != wrapper]
+            _check_no_other_layers(checkpoint, wrapper, visits)
+        left_out += [str(name) for name in checkpoint if name != wrapper]
         checkpoint = checkpoint[wrapper]
     if key is not None:
         raise InputError(
@@ -69,11 +100,13 @@ def unwrap(checkpoint: Any, key: str | None) -> tuple[Any, list[str]]:
     return checkpoint, left_out
 
 
-def holds_tensors(root: Any) -> bool:
+def holds_tensors(root: Any, visits: Iterator[int] | None = None) -> bool:
     """Whether there is a tensor anywhere inside, even in an object that was not made."""
     stack, seen = [root], set()
     while stack:
-        if is_torch(value := stack.pop()):
+        if visits:
+            _VISITS.check(next(visits))
+        if isinstance(value := stack.pop(), Saved):
             return True
         if id(value) not in seen:
             seen.add(id(value))
@@ -96,7 +129,7 @@ def leaves(root: Any) -> Iterator[tuple[str, Any]]:
         if holds_more[id(value)]:
             limits.TENSORS.check(visited := visited + len(value))
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            stack += reversed([((*keys, _key_text(key)), child) for key, child in items])
+            stack += reversed([((*keys, str(key)), child) for key, child in items])
         else:
             _NAME_CHARACTERS.check(characters := characters + sum(map(len, keys)))
             yield ".".join(keys), value
@@ -104,19 +137,19 @@ def leaves(root: Any) -> Iterator[tuple[str, Any]]:
 
 def _wrapper(checkpoint: Mapping[Any, Any]) -> str | None:
     """The key that holds the model, unless some of the model's tensors lie beside it."""
-    if any(is_torch(value) and not _is_training_state(_key_text(name), value) for name, value in checkpoint.items()):
+    if any(isinstance(value, Saved) and not _is_training_state(str(name), value) for name, value in checkpoint.items()):
         return None
     held = (key for key in _WRAPPERS if isinstance(checkpoint.get(key), Mapping) and holds_tensors(checkpoint[key]))
     return next(held, None)
 
 
-def _check_no_other_layers(checkpoint: Mapping[Any, Any], wrapper: str) -> None:
+def _check_no_other_layers(checkpoint: Mapping[Any, Any], wrapper: str, visits: Iterator[int]) -> None:
     """Layers' names prove nothing, since any two modules may have an `fc`. A copy says so by its key and its shapes."""
-    own = _layer_shapes(checkpoint[wrapper])
+    own = _layer_shapes(checkpoint[wrapper], visits)
     others = []
     for key, value in checkpoint.items():
-        if value is not checkpoint[wrapper] and not _LOOP_STATE.fullmatch(name := _key_text(key)):
-            shapes = _layer_shapes(value, only_certain=bool(_LOOP_WORD.search(name)))
+        if value is not checkpoint[wrapper] and not _LOOP_STATE.fullmatch(name := str(key)):
+            shapes = _layer_shapes(value, visits, only_certain=bool(_LOOP_WORD.search(name)))
             if shapes and not (_COPY.search(name) and shapes <= own):
                 others.append(name)
     if others:
@@ -127,7 +160,7 @@ def _check_no_other_layers(checkpoint: Mapping[Any, Any], wrapper: str) -> None:
         )
 
 
-def _layer_shapes(root: Any, *, only_certain: bool = False) -> set[tuple[int, ...]]:
+def _layer_shapes(root: Any, visits: Iterator[int], *, only_certain: bool = False) -> set[tuple[int, ...]]:
     """The shapes of the matrices, and of the tensors called weight, at any depth but not in an optimizer.
 
     With `only_certain`, a tensor must be both.
@@ -135,12 +168,13 @@ def _layer_shapes(root: Any, *, only_certain: bool = False) -> set[tuple[int, ..
     shapes, seen = set(), set()
     stack: list[tuple[Any, Any]] = [("", root)]
     while stack:
+        _VISITS.check(next(visits))
         key, value = stack.pop()
-        if is_torch(value):
-            own_name, is_matrix = _key_text(key).rpartition(".")[2], value.dim() > 1
+        if isinstance(value, Saved):
+            own_name, is_matrix = str(key).rpartition(".")[2], len(value.shape) > 1
             is_layer = is_matrix and "weight" in own_name if only_certain else is_matrix or own_name == "weight"
-            if is_layer and not value.is_nested:
-                shapes.add(tuple(value.shape))
+            if is_layer:
+                shapes.add(value.shape)
         elif id(value) not in seen:
             seen.add(id(value))
             if not isinstance(value, Mapping):
@@ -153,21 +187,23 @@ def _layer_shapes(root: Any, *, only_certain: bool = False) -> set[tuple[int, ..
 def _is_optimizer(entry: Mapping[Any, Any]) -> bool:
     """An optimizer's `state` is keyed by the numbers of the parameters."""
     state = entry.get("state")
-    return "param_groups" in entry or (isinstance(state, Mapping) and {*map(type, state)} == {int})
+    first = next(iter(state), None) if isinstance(state, Mapping) else None
+    return "param_groups" in entry or (isinstance(first, Key) and type(first.value) is int)
 
 
-def _is_training_state(name: str, tensor: Any) -> bool:
+def _is_training_state(name: str, tensor: Saved) -> bool:
     if "." in name:
         return False
-    return bool(_PROGRESS.search(name) if tensor.numel() == 1 else tensor.itemsize == 1 and _RANDOM_STATE.search(name))
+    is_number, is_bytes = math.prod(tensor.shape) == 1, tensor.dtype_name in ("uint8", "int8", "bool")
+    return bool(_PROGRESS.search(name) if is_number else is_bytes and _RANDOM_STATE.search(name))
 
 
 def _choose(checkpoint: Mapping[Any, Any], key: str) -> tuple[Any, list[str]] | None:
     """What lies under a dotted key, through nested mappings or as the prefix of flat names, and what lies beside it."""
-    entries = {_key_text(name): value for name, value in checkpoint.items()}
+    entries = {str(name): value for name, value in checkpoint.items()}
     for name, value in entries.items():
         inner = None
-        if name == key and not is_torch(value) and holds_tensors(value):
+        if name == key and not isinstance(value, Saved) and holds_tensors(value):
             inner = value, list[str]()
         elif name and key.startswith(f"{name}.") and isinstance(value, Mapping):
             inner = _choose(value, key.removeprefix(f"{name}."))
@@ -180,10 +216,10 @@ def _choose(checkpoint: Mapping[Any, Any], key: str) -> tuple[Any, list[str]] | 
 
 def _children(value: Any) -> Iterable[Any]:
     if isinstance(value, Opaque):
-        return value.contents
+        return value.arguments, value.state
     if isinstance(value, Mapping):
         return value.values()
-    return value if isinstance(value, list | tuple | set) else ()
+    return value if isinstance(value, list | tuple) else ()
 
 
 def _holds_more(value: Any) -> bool:
@@ -196,8 +232,3 @@ def _holds_more(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return not all(isinstance(item, int | float | str) for item in value)
     return False
-
-
-def _key_text(key: Any) -> str:
-    """The whole text of a tuple doubles with each level at which it holds another twice."""
-    return _SHORT.repr(key) if isinstance(key, tuple) else str(key)

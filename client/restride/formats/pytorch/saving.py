@@ -29,7 +29,7 @@ MANIFEST_MEMBER = "archive/restride.json"
 _ALIGNMENT_BYTES = 64
 # A member's header has 30 bytes, its name, 20 for sizes of 64 bits, and 4 that open the field which pads it.
 _HEADER_BYTES = 30 + 20 + 4
-_STORAGES = {
+STORAGES = {
     "bool": "Bool",
     "uint8": "Byte",
     "int8": "Char",
@@ -43,7 +43,7 @@ _STORAGES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
-_QUANTIZED_STORAGES = {"int8": "QInt8", "uint8": "QUInt8", "int32": "QInt32"}
+QUANTIZED_STORAGES = {"int8": "QInt8", "uint8": "QUInt8", "int32": "QInt32"}
 _UNTYPED = {
     *("uint16", "uint32", "uint64", "complex32", dtypes.FLOAT4_PAIR.name),
     *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
@@ -121,12 +121,12 @@ def _tensor(entry: ManifestEntry, key: str) -> bytes:
     view = [_plain(0), _plain(spec.shape), _plain(strides)]
     no_gradient = [_plain(False), _call("collections", "OrderedDict")]
     if entry.HasField("quantization"):
-        if name not in _QUANTIZED_STORAGES:
+        if name not in QUANTIZED_STORAGES:
             raise _cannot_hold(f"torch has no quantized tensors of {name}")
-        storage = _storage("torch", f"{_QUANTIZED_STORAGES[name]}Storage", key, spec.length)
+        storage = _storage("torch", f"{QUANTIZED_STORAGES[name]}Storage", key, spec.length)
         return _call("torch._utils", "_rebuild_qtensor", storage, *view, _quantizer(entry), *no_gradient)
-    if name in _STORAGES:
-        storage = _storage("torch", f"{_STORAGES[name]}Storage", key, spec.length)
+    if name in STORAGES:
+        storage = _storage("torch", f"{STORAGES[name]}Storage", key, spec.length)
         return _call("torch._utils", "_rebuild_tensor_v2", storage, *view, *no_gradient)
     if name not in _UNTYPED:
         raise _cannot_hold(f"torch has no dtype {name}")
