@@ -4,8 +4,9 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -71,7 +72,7 @@ def find_model(
             Reason.INVALID_SOURCE, f"the source is {sanitize(repr(source))}. Expected a path, or hf:owner/name."
         )
     if text.startswith(_HUB_PREFIX):
-        return _download(text, prefer_graph)
+        return _download(text, partial(_fetch_model, prefer_graph=prefer_graph))
     path = Path(text)
     if not _is_folder(text):
         check_not_a_rank(os.fspath(path.parent), path.name)
@@ -82,6 +83,14 @@ def find_model(
     listing = on_disk(text, path)
     name = choose_model(listing, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
     return Located(path if name is None or is_caffe2(name) else path / name, listing, name or "", is_folder=True)
+
+
+def find_config(config: str | os.PathLike[str]) -> Located:
+    """The file that `config` names, or the config.json of a folder, on disk or as `hf:`. No other is downloaded."""
+    if (text := os.fspath(config)).startswith(_HUB_PREFIX):
+        return _download(text, _fetch_config)
+    path = Path(text, CONFIG) if (is_folder := os.path.isdir(text)) else Path(text)
+    return Located(path, Listing(text, (), path.parent.joinpath, root=path.parent), path.name, is_folder)
 
 
 def _is_folder(text: str) -> bool:
@@ -100,8 +109,8 @@ def _is_folder(text: str) -> bool:
         return stat.S_ISDIR(Path(text).stat().st_mode)
 
 
-def _download(text: str, prefer_graph: bool) -> Located:
-    """Fetches the model's weights and its config.json. The listing fetches any other file, from the same commit."""
+def _download(text: str, find: Callable[[Listing, str], Located | None]) -> Located:
+    """`find` fetches what is wanted of the repository. The listing fetches any other file, from the same commit."""
     match = _NAME.fullmatch(text)
     if match is None:
         raise InputError(Reason.INVALID_SOURCE, f"{sanitize(text)}: expected hf:owner/name or hf:owner/name/file.")
@@ -121,9 +130,7 @@ def _download(text: str, prefer_graph: bool) -> Located:
             seconds = min(constants.HF_HUB_ETAG_TIMEOUT, _LISTING_SECONDS)
             info = hub.model_info(repository, revision=revision, timeout=seconds)
     except Error as error:
-        if (cached := _cached(cache, text, revision, error)) and (
-            located := _fetch_model(cached, wanted, prefer_graph)
-        ):
+        if (cached := _cached(cache, text, revision, error)) and (located := find(cached, wanted)):
             return located
         raise
     commit, names = info.sha or revision, [file.rfilename for file in info.siblings or ()]
@@ -135,7 +142,7 @@ def _download(text: str, prefer_graph: bool) -> Located:
         return fetched[name]
 
     fetched: dict[str, Path] = {}
-    if located := _fetch_model(Listing(text, names, fetch, is_local=False), wanted, prefer_graph):
+    if located := find(Listing(text, names, fetch, is_local=False), wanted):
         _remember(cache, revision, commit, names)
         return located
     raise InputError(
@@ -192,7 +199,16 @@ def _cached(cache: Path, text: str, revision: str, failure: Error) -> Listing | 
     return Listing(text, present, fetch, doubt=Error(failure.reason, f"{failure.message} {advice}", failure.status))
 
 
+def _fetch_config(repository: Listing, wanted: str) -> Located | None:
+    is_folder = wanted not in repository.names
+    folder, _, name = (wanted, "", CONFIG) if is_folder else wanted.rpartition("/")
+    listing = repository.subfolder(folder)
+    is_config = listing.has(name) and name.endswith(".json")
+    return Located(listing.fetch(name), listing, name, is_folder) if is_config else None
+
+
 def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Located | None:
+    """Fetches the model's weights and its config.json."""
     is_folder = wanted not in repository.names
     folder, _, name = (wanted, "", "") if is_folder else wanted.rpartition("/")
     listing = repository.subfolder(folder)
