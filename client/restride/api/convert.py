@@ -40,15 +40,16 @@ def convert(
     """Converts a model's names, layouts, dtypes and shards in one pass, and gives the tensors.
 
     Args:
-        source: A path that `prepare` reads, a mapping of tensors, nested mappings and lists, or a `torch.nn.Module`.
-            With `reverse`, a list is the shards in rank order.
+        source: A path that `prepare` reads, a mapping of tensors, nested mappings and lists, (name, tensor) pairs,
+            or a `torch.nn.Module`. With `reverse`, a list is the shards in rank order.
         reverse: Runs the recipe backwards. `like` is then the original model.
-        config: A dict or a path, in place of the model's config.json.
+        config: A dict, a file, a model's folder or `hf:owner/name`, in place of the model's config.json.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
         adapter: A PEFT LoRA folder or `hf:owner/name`, which is merged into the source before any rule.
         apply: From a pattern to a function, which gets each source tensor that matches as a NumPy array, and returns
             its new values. It runs after the adapter, and before any rule.
-        into: Existing tensors, or a module, to write into. Floats are cast to their dtypes.
+        into: Existing tensors, or a module, to write into. Floats are cast to their dtypes. Of a DTensor, only this
+            rank's part is read and written.
         framework: "numpy", "torch", "jax" or "mlx". By default torch tensors give torch, and all else NumPy.
         key: The entry of a PyTorch checkpoint that holds the model.
         dry_run: Plans and checks, but reads no data, and needs no engine.

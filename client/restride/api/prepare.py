@@ -24,6 +24,7 @@ from restride.mapping.tensor_map import keeps_tensors
 from restride.pipeline.adapter import AdapterArgument
 from restride.pipeline.apply import ApplyArgument
 from restride.pipeline.changes import watching_tensors
+from restride.pipeline.configs import config_files
 from restride.pipeline.describe import original_of, plan_model
 from restride.pipeline.open import ConfigArgument, companions_of
 from restride.pipeline.options import Options, checked_options
@@ -64,7 +65,8 @@ def prepare(
         source: A file, a folder, `hf:owner/name[/file]`, or tensors in memory as `convert` takes them.
         output: A name that ends in .safetensors, .pt or .gguf, or else a folder. It appears whole or not at all.
         reverse: Runs the recipe backwards. `like` is then the original model, and a list as `source` its shards.
-        config: A dict or a path, in place of the model's config.json.
+        config: A dict or a file, in place of the model's config.json. A model's folder or `hf:owner/name` also gives
+            its tokenizer and other small files.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
         adapter: A PEFT LoRA folder or `hf:owner/name`, which is merged into the source before any rule.
         apply: From a pattern to a function, which gets each source tensor that matches as a NumPy array, and returns
@@ -132,7 +134,7 @@ def prepare(
             is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
             files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
             path = destination.check_replaceable(
-                chain([checked.recipe_title, config, checked.like], planned.files, files)
+                chain([checked.recipe_title, checked.like], config_files(config, model.path), planned.files, files)
             )
             if dry_run:
                 destination.check_dry_run()

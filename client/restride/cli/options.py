@@ -78,7 +78,12 @@ Preset = Annotated[
 Recipe = Annotated[
     str | None, typer.Option(help="A TOML file of rules, or a name that `restride recipes` lists.", metavar="FILE")
 ]
-Config = Annotated[str | None, typer.Option(help="Use this in place of the model's config.json.", metavar="FILE")]
+Config = Annotated[
+    str | None,
+    typer.Option(
+        help="A config.json to use, or a model's folder or hf: name, which also gives its tokenizer.", metavar="PATH"
+    ),
+]
 Adapter = Annotated[
     str | None, typer.Option(help="Merge this PEFT LoRA adapter: a folder, or hf:owner/name.", metavar="FOLDER")
 ]

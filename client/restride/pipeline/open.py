@@ -14,8 +14,8 @@ from restride.arrays.trees import check_module, is_tree
 from restride.errors import InputError, sanitize
 from restride.formats.choosing import other_ranks, part_of_model
 from restride.formats.folder.companions import companions, file_stem, further_weights
-from restride.formats.folder.listing import CONFIG, Listing, read_config
-from restride.formats.locate import Located, find_model
+from restride.formats.folder.listing import Listing, read_config
+from restride.formats.locate import Located, find_config, find_model
 from restride.formats.opening import open_model
 from restride.formats.source import Companions, Source, StoredTensor
 from restride.formats.table import FOLDER, detect
@@ -23,6 +23,8 @@ from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.text import graph_of
 from restride.mapping.tensor_map import keeps_tensors
 from restride.mapping.windows import ArrayReader
+from restride.pipeline.configs import fitted, overlaid, small_files
+from restride.pipeline.describe import describe
 from restride.pipeline.memory import tree_source
 from restride.reasons import Reason
 from restride.recipes.config import cast_dtype, stating_dtype
@@ -52,7 +54,8 @@ def open_source(
     result stands for the whole model: it finds the model's other files, and refuses one file of several.
     """
     check_module(module)
-    listings = [_beside_config(Path(config))] if isinstance(config, str | os.PathLike) else []
+    base = find_config(config) if isinstance(config, str | os.PathLike) else None
+    config, listings = (base.path, [base.listing]) if base else (config, [])
     if is_tree(given):
         if key is not None:
             raise arguments.wrong_type("key", key, "left out, since the source is no checkpoint file")
@@ -85,13 +88,20 @@ def open_source(
             located.warn_if_part()
             if prefer_unprepared:
                 _check_no_further_weights(source, located)
+    if base and base.is_folder:
+        source = _with_base(source, base.listing, with_companions=with_companions)
     source = replace(source, side_file=partial(_side_file, listings))
     return source if module is None else replace(source, module=module)
 
 
-def _beside_config(config: Path) -> Listing:
-    folder = config if os.path.isdir(config) else config.parent
-    return Listing(os.fspath(config), (), folder.joinpath, root=folder)
+def _with_base(source: Source, base: Listing, *, with_companions: bool) -> Source:
+    """`base` is the model folder that its config comes from."""
+    tensors, own = describe(source).tensors, source.companions
+    if with_companions:
+        given = small_files(base, source.config_json, tensors)
+        paths = overlaid(own.paths, given.paths)
+        own = Companions(paths, sorted({*own.left_out, *own.paths, *given.left_out} - paths.keys()))
+    return replace(source, config_json=fitted(source.config_json, tensors), companions=own)
 
 
 def _side_file(listings: Sequence[Listing], name: str) -> str:
@@ -173,15 +183,14 @@ def _run_init_net(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
 
 def config_json(config: Any) -> str:
     if isinstance(config, str | os.PathLike):
-        path = Path(config) / CONFIG if os.path.isdir(config) else Path(config)
-        if text := read_config(path):
+        if text := read_config(path := Path(config)):
             return text
         raise InputError(Reason.INVALID_CONFIG, f"{sanitize(path)}: the file is empty. Repair or remove it.")
     try:
         return json.dumps(config.to_dict() if hasattr(config, "to_dict") else dict(config), default=_plain)
     except (TypeError, ValueError, RecursionError):
         raise arguments.wrong_type(
-            "config", config, "the path of a config.json, or a dict that JSON can hold"
+            "config", config, "a config.json, a model's folder, or a dict that JSON can hold"
         ) from None
 
 

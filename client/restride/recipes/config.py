@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from restride.recipes.parse import RECIPE_BYTES, did_you_mean, requirements
 from restride.tensors import casts, dtypes
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
+from restride.v1.tensor_pb2 import Tensor
 
 _OPERATOR = re.compile(r"([*/])")
 _INTEGER = re.compile(r"[0-9]{1,19}")
@@ -50,6 +51,15 @@ def cast_dtype(manifest: Manifest) -> str:
         if first is not None and casts.is_wide_float(own := dtypes.of_message(first.tensor)):
             is_kept = entry.dtype == own.code and not first.decoded_from
             elements["" if is_kept else dtypes.of_message(entry).name] += math.prod(entry.shape)
+    return max(elements, key=elements.__getitem__, default="")
+
+
+def main_float(tensors: Iterable[Tensor]) -> str:
+    """The dtype of most of the float elements that have 16 bits or more. Empty if there are none."""
+    elements: Counter[str] = Counter()
+    for tensor in tensors:
+        if casts.is_wide_float(dtype := dtypes.of_message(tensor)):
+            elements[dtype.name] += math.prod(tensor.shape)
     return max(elements, key=elements.__getitem__, default="")
 
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -11,7 +10,7 @@ from restride.formats.folder.listing import VOCABULARY
 from restride.manifest.marks import SHARD_KEY, UNFIT_CONFIG_KEY
 from restride.pipeline.describe import Description, original_of
 from restride.reasons import Reason
-from restride.recipes.config import ModelConfig, stating_dtype
+from restride.recipes.config import ModelConfig, main_float, stating_dtype
 from restride.tensors.spec import spec_of
 from restride.v1.evidence_pb2 import RoleEvidence
 from restride.v1.model_pb2 import ModelFiles, PublishHeader
@@ -113,8 +112,8 @@ class Predecessor:
         header.file.file_stem = header.file.file_stem or self._model.file.file_stem
         if not own_config and UNFIT_CONFIG_KEY in self._model.file.metadata:
             header.file.metadata[UNFIT_CONFIG_KEY] = "true"
-        dtype = _main_float(header.tensors)
-        is_cast = dtype != _main_float(self._model.tensors)
+        dtype = main_float(named.tensor for named in header.tensors)
+        is_cast = dtype != main_float(named.tensor for named in self._model.tensors)
         header.file.config_json = own_config or stating_dtype(config, dtype if is_cast else "")
 
 
@@ -183,14 +182,6 @@ def _other_kind(config: str, earlier: str, difference: str, *, is_renamed: bool)
 
 def _has_vocabulary(files: Iterable[str]) -> bool:
     return any(map(VOCABULARY.fullmatch, files))
-
-
-def _main_float(tensors: Iterable[NamedTensor]) -> str:
-    elements = Counter[str]()
-    for named in tensors:
-        if (name := spec_of(named.tensor).dtype.name) in _PLAIN_FLOATS:
-            elements[name] += _elements(named)
-    return max(elements, key=elements.__getitem__, default="")
 
 
 def _layouts(evidence: RoleEvidence) -> set[str]:

@@ -1,8 +1,9 @@
 """Fetches one form of a version: into memory, or into a file or a folder."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,7 +14,10 @@ from restride.api.store.form import Form, fetch_request, open_form
 from restride.arrays.frameworks import check_framework, to_framework
 from restride.errors import error_context
 from restride.formats.folder.companions import check_copies_fit, is_main
+from restride.formats.locate import find_config
 from restride.formats.source import StoredTensor, within_memory
+from restride.io.memory_map import read_chunks
+from restride.pipeline.configs import config_files, fitted, overlaid, small_files
 from restride.pipeline.evidence import remember
 from restride.pipeline.open import ConfigArgument, config_json
 from restride.pipeline.options import Options, checked_options
@@ -73,7 +77,8 @@ def fetch(
         name: The model.
         version: The default is the newest.
         device: With no `recipe` or `preset`, picks the version's target for its type. Torch tensors also move to it.
-        into: Existing tensors on any device, or a module, to write into. Floats are cast to their dtypes.
+        into: Existing tensors on any device, or a module, to write into. Floats are cast to their dtypes. Of a
+            DTensor, only this rank's part is downloaded.
         framework: "numpy" (the default), "torch", "jax" or "mlx".
         **options: `preset`, `recipe`, `dtype`, `overflow`, `dequantize`, `quantize`, `shard` and `like`. See `Options`.
 
@@ -158,7 +163,7 @@ def pull(
         output: As in `prepare`. A folder also gets the config and the model's other files.
         version: The default is the newest.
         device: The device to record in the manifest. With no `recipe` or `preset`, it picks the version's target.
-        config: A dict or a path, in place of the config that was published.
+        config: As in `prepare`, in place of the config that was published.
         alignment: As in `prepare`.
         format: As in `prepare`.
         max_bucket_size: As in `prepare`.
@@ -191,8 +196,9 @@ def pull(
     )
     device = None if device is None else device_of(device)
     checked = checked_options(options, device=device, alignment=alignment, max_bucket_size=max_bucket_size)
+    base = find_config(config) if isinstance(config, str | os.PathLike) else None
     if config is not None:
-        checked.message.config_json = config_json(config)
+        checked.message.config_json = config_json(base.path if base else config)
     request = fetch_request(name, version, device, checked)
     request.dry_run, request.with_files = dry_run, destination.has_companions
     with open_form(session, request, checked.like) as form:
@@ -203,11 +209,20 @@ def pull(
             conversion = with_copies(manifest, conversion, copied, checked.message.max_bucket_bytes)
         if device is not None:
             manifest.device_option = checked.message.device.SerializeToString()
+        companions = _companions(form)
+        if base and base.is_folder:
+            file, sources = manifest.file, manifest.sources
+            if destination.has_companions:
+                paths = small_files(base.listing, file.config_json, sources).paths
+                companions = overlaid(companions, {name: partial(read_chunks, path) for name, path in paths.items()})
+            file.config_json = fitted(file.config_json, sources)
+            if file.converted_config_json:
+                file.converted_config_json = fitted(file.converted_config_json, sources)
         with error_context(form.title):
-            check_copies_fit(manifest, form.header.recipe, companions := _companions(form))
+            check_copies_fit(manifest, form.header.recipe, companions)
             contents = destination.contents(manifest, form.header.recipe, companions, checked.like)
         if destination.path is not None:
-            destination.check_replaceable([checked.recipe_title, config, checked.like])
+            destination.check_replaceable(chain([checked.recipe_title, checked.like], config_files(config)))
             if dry_run:
                 destination.check_dry_run()
             else:
@@ -215,7 +230,7 @@ def pull(
     return form.header.version, manifest
 
 
-def _companions(form: Form) -> dict[str, Callable[[], list[bytes]]]:
+def _companions(form: Form) -> dict[str, Callable[[], Iterable[bytes]]]:
     files = form.header.files.contents
     outdated = SIDE_FILES if any(source.decoded_from for source in form.manifest.sources) else ()
     names = (name for name in sorted(map(check_file_name, files)) if not is_main(name) and name not in outdated)

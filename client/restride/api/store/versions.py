@@ -48,8 +48,8 @@ def publish(
     Args:
         name: Up to 128 ASCII letters, digits, "-", "_" and ".", starting with a letter or a digit.
         source: Anything that `convert` takes. The tokenizer and the like are stored too, if they lie beside a file.
-        config: A dict or a path, in place of the model's config.json. If there is neither, the newest version's config
-            and files carry over. `{}` publishes the tensors alone.
+        config: As in `prepare`. If neither it nor the source has one, the newest version's config and files carry over.
+            `{}` publishes the tensors alone.
         module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
         targets: From a type of device, such as "cuda", to the recipe that such a reader gets by default. If it is
             left out, the newest version's carry over. `{}` clears them.
