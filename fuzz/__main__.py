@@ -13,6 +13,7 @@ import atheris
 import numpy as np
 
 from fuzz.gguf_files import describe_changed_model, parse_changed_file
+from fuzz.quantized import decode_changed
 from fuzz.requests import VALID, mutated
 from restride import Error
 from restride.remote.protocol import frames
@@ -75,6 +76,10 @@ def _chunks(data: atheris.FuzzedDataProvider) -> None:
         assert peeked == (chunk.buffer, chunk.offset_bytes, chunk.data), "the shortcut disagrees with protobuf"
 
 
+def _quantized(data: atheris.FuzzedDataProvider) -> None:
+    decode_changed(lambda count: data.ConsumeIntInRange(0, count - 1))
+
+
 def _adapters(data: atheris.FuzzedDataProvider) -> None:
     pattern, _, key = data.ConsumeBytes(96).decode(errors="replace").partition(">")
     module, parameter, _ = lora.parse_key(f"model.{key}.lora_A.weight")
@@ -88,7 +93,7 @@ def _gguf(data: atheris.FuzzedDataProvider) -> None:
     )
 
 
-_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks, _gguf, _adapters]
+_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks, _gguf, _adapters, _quantized]
 
 
 def try_input(given: bytes) -> None:
