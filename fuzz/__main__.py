@@ -12,6 +12,7 @@ from types import FunctionType
 import atheris
 import numpy as np
 
+from fuzz.checkpoints import read_changed_checkpoint, search_pickle
 from fuzz.gguf_files import describe_changed_model, parse_changed_file
 from fuzz.quantized import decode_changed
 from fuzz.requests import VALID, mutated
@@ -93,7 +94,16 @@ def _gguf(data: atheris.FuzzedDataProvider) -> None:
     )
 
 
+def _pickles(data: atheris.FuzzedDataProvider) -> None:
+    search_pickle(data.ConsumeBytes(128))
+
+
+def _checkpoints(data: atheris.FuzzedDataProvider) -> None:
+    read_changed_checkpoint(lambda count: data.ConsumeIntInRange(0, count - 1))
+
+
 _TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks, _gguf, _adapters, _quantized]
+_TARGETS += [_pickles, _checkpoints]
 
 
 def try_input(given: bytes) -> None:
