@@ -35,6 +35,7 @@ class S3:
         from obstore.store import S3Store
 
         settings = {"endpoint": self.endpoint, "access_key_id": KEY, "secret_access_key": SECRET, "region": REGION}
+        settings["aws_endpoint_url_s3"] = self.endpoint  # The variable of this name may point at a proxy.
         store = S3Store(BUCKET, config=settings, client_options={"allow_http": True})
         url = url or f"{self.new_store()}/{path.name}"
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
