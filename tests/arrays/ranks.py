@@ -129,9 +129,9 @@ def backwards(mesh, folder, client):
     assert_holds(into, source)
 
 
-def folded_weights(mesh, folder, client):
+def a_stack_of_folded_weights(mesh, folder, client):
     source = load_file(folder / "folded.safetensors")
-    rule = {"match": ["{n}.weight_g", "{n}.weight_v"], "rename": "{n}.weight", "fold": "weight_norm"}
+    rule = {"match": ["{n}.g", "{n}.v"], "rename": "w", "fold": "weight_norm", "stack": "n"}
     expected = restride.convert(source, recipe={"rule": [rule]})
     for fill in both(client, "folded", source, recipe={"rule": [rule]}):
         fill(into := zeros_like(expected, mesh, [Shard(0)]))
@@ -215,7 +215,7 @@ CASES = (
     one_of_two_tied_names,
     placements_with_a_rule_and_a_cast,
     backwards,
-    folded_weights,
+    a_stack_of_folded_weights,
     decoded_and_merged,
     ranks_outside_the_mesh,
     only_its_own_bytes,

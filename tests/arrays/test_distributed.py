@@ -32,7 +32,7 @@ def models(tmp_path_factory):
     files = {
         "qk": {"q": torch.randn(8, 5), "k": torch.randn(2, 5)},
         "wide": {"w": torch.randn(601, 500)},
-        "folded": {"a.weight_g": torch.randn(2, 1), "a.weight_v": torch.randn(2, 3)},
+        "folded": {f"{n}.{kind}": torch.randn(2, width) for n in range(3) for kind, width in (("g", 1), ("v", 3))},
     }
     with start_server("--store", str(folder / "store")) as server, restride.connect(server.address) as client:
         for name, tensors in files.items():

@@ -113,3 +113,8 @@ def test_no_weights_are_downloaded(mock_hub, base, tmp_path, run_cli):
     run_cli("prepare", tmp_path / "in.safetensors", tmp_path / "out", "--config", "hf:a/b")
     assert (origins(tmp_path / "out"), config_of(tmp_path / "out")) == (dict.fromkeys(SMALL, "base"), PLAIN)
     assert mock_hub.downloaded.isdisjoint(WEIGHTS)
+
+
+def test_the_folder_may_lie_on_s3(s3, base, tmp_path):
+    restride.prepare(TENSORS, out := tmp_path / "out", config=s3.upload(base))
+    assert (origins(out), config_of(out)) == (dict.fromkeys(SMALL, "base"), PLAIN)

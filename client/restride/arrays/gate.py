@@ -114,8 +114,8 @@ def _torch_tie_key(tensor: Any) -> Hashable:
     """Only an address that holds data shows a tie, or else a storage of the meta device."""
     try:
         if is_dtensor(tensor):  # A rank whose part is empty must see the same ties as the others.
-            place = storage_key(tensor), tensor._local_tensor.storage_offset(), tensor._local_tensor.stride()
-            return place, tensor.dtype, tensor.shape, tensor.placements
+            view = storage_key(tensor), tensor._local_tensor.storage_offset(), tensor._local_tensor.stride()
+            return view, tensor.dtype, tensor.shape, tensor.placements
         if not tensor.numel():
             return id(tensor)
         if lack_of_data(tensor) is None:

@@ -91,10 +91,11 @@ def find_model(
 
 
 def find_config(config: str | os.PathLike[str]) -> Located:
-    """The file that `config` names, or the config.json of a folder, on disk or as `hf:`. No other is downloaded."""
+    """The file that `config` names, or the config.json of a folder, wherever it lies. No other is downloaded."""
     if (text := os.fspath(config)).startswith(_HUB_PREFIX):
         return _download(text, _fetch_config)
-    path = Path(text, CONFIG) if (is_folder := os.path.isdir(text)) else Path(text)
+    is_folder = _is_folder(text) if is_s3(text) else os.path.isdir(text)
+    path = source_path(text) / CONFIG if is_folder else source_path(text)
     return Located(path, Listing(text, (), path.parent.joinpath, root=path.parent), path.name, is_folder)
 
 

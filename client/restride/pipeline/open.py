@@ -182,10 +182,10 @@ def _run_init_net(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
 
 
 def config_json(config: Any) -> str:
-    if isinstance(config, str | os.PathLike):
-        if text := read_config(path := Path(config)):
+    if isinstance(config, Path):
+        if text := read_config(config):
             return text
-        raise InputError(Reason.INVALID_CONFIG, f"{sanitize(path)}: the file is empty. Repair or remove it.")
+        raise InputError(Reason.INVALID_CONFIG, f"{sanitize(config)}: the file is empty. Repair or remove it.")
     try:
         return json.dumps(config.to_dict() if hasattr(config, "to_dict") else dict(config), default=_plain)
     except (TypeError, ValueError, RecursionError):
