@@ -33,7 +33,7 @@ def open_model(
     """The model at a path that `locate` gave. `key` chooses an entry of a checkpoint."""
 
     def read(path: Path, format: Format, key: str | None) -> Source:
-        if is_s3(path) and format in (CAFFE2, GGUF, NUMPY, ONNX, PYTORCH):
+        if is_s3(path) and format in (CAFFE2, GGUF, NUMPY, ONNX):
             raise prefixed(path, not_on_s3())
         try:
             return format.module.read(path, Opening(run_init_net, read_shard, key))

@@ -39,8 +39,8 @@ _CAUSES = {
 _URL = re.compile(r"s3://?(.*)", re.IGNORECASE | re.DOTALL)
 _PLACE = re.compile(r"[\w.-]+(/(?!\.\.?(/|$))[^/]+)*/?", re.ASCII)
 _PART_BYTES = 2 << 20
-_FIRST_BYTES, _KEPT_START_BYTES = 4 << 10, 4 << 20
-_THREADS, _POLL_SECONDS = 16, 0.05
+_STEP_BYTES, _KEPT_START_BYTES = 4 << 10, 4 << 20
+_THREADS, _ALL_THREADS, _POLL_SECONDS = 16, 256, 0.05
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -166,7 +166,8 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
                 errors[taken[0]] = error
 
     _check_not_forked()
-    contexts = (stoppable(stop, copy_context()) for _ in items[:_THREADS])
+    count = min(len(items), _THREADS, max(_ALL_THREADS - threading.active_count(), 1))  # Calls may be nested.
+    contexts = (stoppable(stop, copy_context()) for _ in range(count))
     threads = [threading.Thread(target=context.run, args=(work,), daemon=True) for context in contexts]
     try:
         for thread in threads:
@@ -308,8 +309,7 @@ def is_file(path: Path) -> bool:
 def not_on_s3() -> InputError:
     return InputError(
         Reason.INVALID_SOURCE,
-        "from S3, Restride reads safetensors files, folders of them and checkpoints of many ranks. Download any other "
-        "model first.",
+        "from S3, Restride reads safetensors and PyTorch's files and checkpoints. Download any other model first.",
     )
 
 
@@ -367,8 +367,10 @@ class S3Stream(io.BufferedIOBase):
         self._position = max(begin, end)
         if end <= max(begin, len(start)):
             return start[begin:end]
-        is_kept = begin <= len(start) and end <= _KEPT_START_BYTES
-        first, last = (len(start), min(max(end, _FIRST_BYTES), stored.size_bytes)) if is_kept else (begin, end)
+        # A pickle is read a few bytes at a time, so the start grows in larger steps.
+        is_kept = begin <= len(start) and (end <= _KEPT_START_BYTES or end - begin < _STEP_BYTES)
+        ahead = min(len(start) + max(_STEP_BYTES, len(start) // 8), stored.size_bytes)
+        first, last = (len(start), max(end, ahead)) if is_kept else (begin, end)
         download([(stored, first, data := np.empty(last - first, np.uint8))])
         if is_kept:
             stored.start = start = start + data.tobytes()

@@ -19,6 +19,7 @@ from restride.formats.locate import Located, find_config, find_model
 from restride.formats.opening import open_model
 from restride.formats.source import Companions, Source, StoredTensor
 from restride.formats.table import FOLDER, detect
+from restride.io.s3 import stop_job_with
 from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.text import graph_of
 from restride.mapping.tensor_map import keeps_tensors
@@ -54,6 +55,7 @@ def open_source(
     result stands for the whole model: it finds the model's other files, and refuses one file of several.
     """
     check_module(module)
+    stop_job_with(session.cancellation)
     base = find_config(config) if isinstance(config, str | os.PathLike) else None
     config, listings = (base.path, [base.listing]) if base else (config, [])
     if is_tree(given):
