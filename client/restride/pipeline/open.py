@@ -19,6 +19,7 @@ from restride.formats.locate import Located, find_config, find_model
 from restride.formats.opening import open_model
 from restride.formats.source import Companions, Source, StoredTensor
 from restride.formats.table import FOLDER, detect
+from restride.io.s3 import stop_job_with
 from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.text import graph_of
 from restride.mapping.tensor_map import keeps_tensors
@@ -54,6 +55,7 @@ def open_source(
     result stands for the whole model: it finds the model's other files, and refuses one file of several.
     """
     check_module(module)
+    stop_job_with(session.cancellation)
     base = find_config(config) if isinstance(config, str | os.PathLike) else None
     config, listings = (base.path, [base.listing]) if base else (config, [])
     if is_tree(given):
@@ -182,10 +184,10 @@ def _run_init_net(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
 
 
 def config_json(config: Any) -> str:
-    if isinstance(config, str | os.PathLike):
-        if text := read_config(path := Path(config)):
+    if isinstance(config, Path):
+        if text := read_config(config):
             return text
-        raise InputError(Reason.INVALID_CONFIG, f"{sanitize(path)}: the file is empty. Repair or remove it.")
+        raise InputError(Reason.INVALID_CONFIG, f"{sanitize(config)}: the file is empty. Repair or remove it.")
     try:
         return json.dumps(config.to_dict() if hasattr(config, "to_dict") else dict(config), default=_plain)
     except (TypeError, ValueError, RecursionError):
