@@ -121,12 +121,13 @@ def inspect(
     from restride.cli import plan
     from restride.formats.locate import locate
     from restride.formats.opening import manifest_of
+    from restride.formats.table import DISTRIBUTED, DTENSORS, detect
 
     path = locate(file)
     manifest = manifest_of(path) if key is None else None
     if manifest is None:
         with open_client(server) as client:
-            manifest = client.convert(path, key=key, dry_run=True)
+            manifest = client.convert(file if detect(path) in (DISTRIBUTED, DTENSORS) else path, key=key, dry_run=True)
         manifest.file.format = ""
     if json:
         plan.print_as_json(manifest)
