@@ -91,7 +91,7 @@ class Proxy(ThreadingHTTPServer):
         self.behind, self.endpoint = endpoint.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
         self.latency_seconds, self.lock = 0, threading.Lock()
         self.intercept = lambda request: None
-        """May change the request, or give a status and a body to answer with."""
+        """May give a status, a body and any headers to answer with."""
         self.reset()
 
     def reset(self):
@@ -111,7 +111,7 @@ class _Forwarder(BaseHTTPRequestHandler):
             proxy.most_in_flight = max(proxy.most_in_flight, proxy.in_flight)
         time.sleep(proxy.latency_seconds)
         if own := proxy.intercept(self):
-            (status, body), headers = own, [("Content-Length", len(own[1]))]
+            status, body, *headers = *own, ("Content-Length", len(own[1]))
         else:
             self.behind = self.behind or http.client.HTTPConnection(proxy.behind)
             self.behind.request(self.command, self.path, headers=dict(self.headers))

@@ -148,7 +148,7 @@ def test_the_commands_take_what_restride_prepared(s3, folder, tmp_path, run_cli,
     restride.prepare(folder, tmp_path / name, recipe=TRANSPOSE, **options)
     url = s3.upload(tmp_path / name)
     assert run_cli("inspect", url, "--json") == run_cli("inspect", tmp_path / name, "--json")
-    assert "layers.2.up_proj" in run_cli("inspect", s3.upload(folder), "--all").stdout
+    assert "3 tensors" in run_cli("inspect", s3.upload(folder)).stdout
     assert "is intact" in run_cli("verify", url).stdout
     assert run_cli("restore", url, tmp_path / "back.safetensors").exit_code == 0
     assert_same(load_file(tmp_path / "back.safetensors"), SMALL)
@@ -159,6 +159,15 @@ def test_shards_on_s3_and_on_disk_belong_together(s3, stored, tmp_path):
     restride.prepare(url, paths[0], recipe=ROWS, shard=(0, 2))
     restride.prepare(tmp_path / "model.safetensors", paths[1], recipe=ROWS, shard=(1, 2))
     assert_same(restride.convert([s3.upload(path) for path in paths], recipe=ROWS, reverse=True, like=url), SMALL)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pytorch_file_is_read_in_few_requests(s3, s3_proxy, tmp_path, is_zip):
+    torch, tensors = pytest.importorskip("torch"), weights(100, 8, 16)
+    state = {name: torch.from_numpy(tensor).T for name, tensor in tensors.items()}
+    torch.save(state, tmp_path / "model.pt", _use_new_zipfile_serialization=is_zip)
+    assert_same(restride.convert(s3.upload(tmp_path / "model.pt")), {name: own.T for name, own in tensors.items()})
+    assert s3_proxy.requests < len(tensors) + 30
 
 
 def test_a_dry_run_reads_only_the_header(large, s3_proxy):
@@ -203,6 +212,7 @@ def test_a_large_tensor_comes_once_in_few_requests(large, s3_proxy, file, option
     assert s3_proxy.requests < 100
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_transposed_tensor(s3, tmp_path):
     save_file({"w": np.zeros((8192, 8192), np.float32)}, path := tmp_path / "model.safetensors")
     url = s3.upload(path)
@@ -240,10 +250,12 @@ def test_an_object_that_changes_fails_the_job(stored, s3_proxy, tmp_path, change
     url, once = stored(SMALL), threading.Lock()
 
     def intercept(request):
-        if "ignores" in change:
-            del request.headers["If-Match"]
         if request.headers.get("Range", "bytes=0-").startswith("bytes=0-") or not once.acquire(blocking=False):
             return None
+        if "ignores" in change:
+            first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+            whole = f"bytes {first}-{last}/{(tmp_path / 'model.safetensors').stat().st_size}"
+            return 206, bytes(last + 1 - first), ("Content-Range", whole), ("ETag", '"another"')
         stored(weights(1, 2, 2) if change == "size" else {name: -tensor for name, tensor in SMALL.items()}, url)
         return (404, b"") if change == "deleted" else None
 

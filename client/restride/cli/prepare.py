@@ -38,7 +38,7 @@ def _naming_output(output: str, reverse: bool) -> Iterator[None]:
 
 @options.with_conversion
 def prepare(
-    source: Annotated[str, typer.Argument(help="A file, a folder, or hf:owner/name with an optional /file.")],
+    source: Annotated[str, typer.Argument(help="A file, a folder, s3://bucket/key, or hf:owner/name.")],
     output: options.Output = "",
     more: Annotated[
         list[str] | None,

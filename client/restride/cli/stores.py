@@ -56,7 +56,7 @@ def parse_model(text: str) -> tuple[str, int | None]:
 
 
 def push(
-    source: Annotated[str, typer.Argument(help="A file, a folder, or hf:owner/name with an optional /file.")],
+    source: Annotated[str, typer.Argument(help="A file, a folder, s3://bucket/key, or hf:owner/name.")],
     name: Annotated[str, typer.Argument(help="The model's name in the store.")],
     target: Annotated[
         list[str] | None,

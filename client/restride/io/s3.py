@@ -187,7 +187,7 @@ class S3Path(type(Path())):  # type: ignore[misc]
     """s3://bucket/key. A prefix that some key continues with a slash is a folder."""
 
     def __str__(self) -> str:
-        return "s3://" + "/".join(self.parts[1:])
+        return re.sub("^s3:/", "s3://", "/".join(self.parts))  # `relative_to` gives one with no bucket.
 
     def absolute(self) -> Self:
         return self
