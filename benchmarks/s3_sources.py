@@ -23,7 +23,7 @@ from tests.s3 import BUCKET, environment_for, start_proxy, start_s3
 
 MIB = 1 << 20
 _LAYER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)]
-MODELS = {"SmolLM2-135M's matrices": [(49152, 576), *_LAYER * 30], "5,000 small tensors": [(64, 128)] * 5000}
+MODELS = {"SmolLM2-135M's matrices": [(49152, 576), *_LAYER * 30], "1,000 small tensors": [(128, 256)] * 1000}
 _ROWS = {"rule": [{"match": "*", "from": "OI", "shard": "O"}]}
 JOBS: dict[str, dict[str, Any]] = {
     "cast": {"dtype": "bfloat16"},

@@ -2,12 +2,12 @@
 
 import asyncio
 import json
+import re
 import shutil
 import subprocess
 import sys
 import threading
 import time
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -213,15 +213,18 @@ def test_a_large_tensor_comes_once_in_few_requests(large, s3_proxy, file, option
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_a_transposed_tensor(s3, tmp_path):
-    save_file({"w": np.zeros((8192, 8192), np.float32)}, path := tmp_path / "model.safetensors")
-    url = s3.upload(path)
-    tracemalloc.start()
-    try:
-        restride.prepare(url, path, recipe=TRANSPOSE)
-        assert tracemalloc.get_traced_memory()[1] < 128 << 20
-    finally:
-        tracemalloc.stop()
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"recipe": TRANSPOSE}])
+def test_memory_stays_far_below_the_size_of_a_tensor(s3, tmp_path, options):
+    save_file({"w": np.zeros((16384, 8192), np.float32)}, path := tmp_path / "model.safetensors")
+    script, peak_kib = f"import restride; restride.prepare({s3.upload(path)!r}, {str(path)!r}, **{options})", 0
+    with subprocess.Popen([sys.executable, "-c", script]) as job:
+        while job.poll() is None:
+            found = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())
+            peak_kib = max([peak_kib, *map(int, found)])
+            time.sleep(0.005)
+    assert job.returncode == 0
+    assert 0 < peak_kib < 300 << 10
 
 
 def test_small_tensors_share_requests_or_overlap_them(stored, s3_proxy):

@@ -62,7 +62,7 @@ def prepare(
     """Converts a model as `convert` does, and writes it as a file or a folder. Memory stays bounded at any size.
 
     Args:
-        source: A file, a folder, `s3://bucket/key`, `hf:owner/name[/file]`, or tensors in memory as `convert` takes them.
+        source: A file, a folder, `s3://bucket/key`, `hf:owner/name[/file]`, or tensors as `convert` takes them.
         output: A name that ends in .safetensors, .pt or .gguf, or else a folder. It appears whole or not at all.
         reverse: Runs the recipe backwards. `like` is then the original model, and a list as `source` its shards.
         config: A dict or a file, in place of the model's config.json. A model's folder or `hf:owner/name` also gives

@@ -10,6 +10,7 @@ them too.
 """
 
 import math
+import mmap
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -35,7 +36,7 @@ from restride.tensors.views import contiguous_strides
 _FREE_GAP_BYTES, _GAP_SHARE = 512, 1 / 32
 # The runs of a window are fetched apart only if they are far apart, and are long or few.
 _FAR_BYTES, _LONG_RUN_BYTES, _FEW_RUNS, _FEW_BANDS = 4 << 10, 256 << 10, 8, 128
-_SMALL_TENSOR_BYTES = 2 << 20
+_SMALL_TENSOR_BYTES, _OWN_PAGES_BYTES = 2 << 20, 1 << 20
 
 Span = tuple[int, int]
 """A begin and an end, in bytes."""
@@ -233,11 +234,18 @@ def fetching(reads: Iterable[tuple[Reader, Boxes]], *, is_slab: bool = False) ->
 
 def _fetch(wanted: Mapping[S3Object, Sequence[Span]]) -> _Fetched:
     fetched = {
-        stored: [(begin, np.empty(end - begin, np.uint8)) for begin, end in _joined(spans)]
+        stored: [(begin, _buffer(end - begin)) for begin, end in _joined(spans)]
         for stored, spans in wanted.items()
     }
     download((stored, *own) for stored, parts in fetched.items() for own in parts)
     return fetched
+
+
+def _buffer(size_bytes: int) -> Array:
+    """malloc keeps large blocks for each thread that has used one, which would double a job's memory."""
+    if size_bytes < _OWN_PAGES_BYTES:
+        return np.empty(size_bytes, np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY), np.uint8)
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:

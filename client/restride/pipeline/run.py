@@ -44,7 +44,7 @@ _AT_ONCE_TENSORS = 3000
 _PART_BYTES = 1024
 _READAHEAD_BYTES = 1 << 20
 # A batch from S3 waits for most of its time, and holds its inputs in memory. So there are more, and smaller ones.
-_S3_BATCHES, _S3_CALL_BYTES = 8, 16 << 20
+_S3_BATCHES, _S3_CALL_BYTES = 6, 16 << 20
 
 Progress = Callable[[int, int], object]
 """Takes the bytes that are done, and the bytes in all."""

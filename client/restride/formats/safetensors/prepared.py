@@ -28,7 +28,7 @@ from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import Manifest
 
-_HASHED_BYTES, _EARLY_BYTES = 32 << 20, 96 << 20
+_HASHED_BYTES, _EARLY_BYTES = 32 << 20, 80 << 20
 
 
 class _RunningDigest:
