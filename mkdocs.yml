@@ -34,6 +34,7 @@ nav:
       - Presets: presets.md
       - Moving quantized layers: quantized.md
       - Model files: model-files.md
+      - Checkpoints of many ranks: checkpoints.md
       - GGUF: gguf.md
       - Model folders: model-folders.md
       - The prepared file format: bundle.md

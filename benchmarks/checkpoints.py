@@ -22,7 +22,6 @@ from torch.distributed.tensor import init_device_mesh
 import restride
 from benchmarks.prepare import MIB, peak_anonymous_mib, run_parts, sync
 from benchmarks.timing import print_table, take_turns
-from tests.formats.ranks import launch
 
 _LAYER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536), (576,), (576,)]
 SMOLLM2 = [(49152, 576), *_LAYER * 30, (576,)]
@@ -63,8 +62,8 @@ def with_torch_save(checkpoint: Path, output: Path) -> None:
 
 
 def speed(client: restride.Client, folder: Path) -> None:
-    program = "from benchmarks.checkpoints import *; launch(train, Path(sys.argv[1]), 4)"
-    subprocess.run([sys.executable, "-c", program, folder], check=True)
+    imports = "from benchmarks.checkpoints import Path, train; from tests.formats.ranks import launch"
+    subprocess.run([sys.executable, "-c", f"{imports}; launch(train, Path({str(folder)!r}), 4)"], check=True)
     checkpoint, recipe = folder / "checkpoint", {"rule": [{"match": "*", "dtype": "bfloat16"}]}
     contestants = {
         "ours": lambda: client.prepare(checkpoint, folder / "ours", recipe=recipe, config={}),

@@ -29,7 +29,7 @@ def save(folder, *arguments):
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     return save(tmp_path_factory.mktemp("ranks"))
 
@@ -163,9 +163,9 @@ def test_a_checkpoint_on_s3_gives_the_same(embedded, s3, saved, way):
     assert_same(embedded.convert(s3.upload(saved / "three" / way), framework="torch"), torch.load(saved / "three.pt"))
 
 
-def test_a_shard_from_s3_reads_only_its_own_chunks(embedded, s3, s3_proxy, saved):
+def test_a_shard_from_s3_reads_only_its_own_chunks(embedded, s3, saved, request):
     url, rules = s3.upload(saved / "llama"), [{"match": "*_proj.weight", "from": "OI", "shard": "O"}]
-    s3_proxy.reset()
+    s3_proxy = request.getfixturevalue("s3_proxy")
     found = embedded.convert(url, recipe={"rule": rules}, shard=(0, 2), framework="torch")
     whole = torch.load(saved / "llama.pt")
     assert_same(found, {name: own.chunk(2)[0] if "_proj" in name else own for name, own in whole.items()})

@@ -66,7 +66,7 @@ def _cropped(boxes: Boxes, crop: Crop) -> Boxes:
     """Layers that are alike share the result."""
     axes = zip(crop.runs, contiguous_strides(crop.whole_shape, 1), contiguous_strides(crop.shape, 1), strict=True)
     factors = [
-        [Box((len(run),), run.start * whole, (whole,), place * own, (own,)) for run, place in _placed(runs)]
+        [Box((len(run),), run.start * whole, (whole,), place * own, (own,)) for run, place in placed(runs)]
         for runs, whole, own in axes
     ]
     return chained(boxes, cartesian_product(factors))
@@ -79,8 +79,8 @@ def _chunk(span: range, index: int, count: int) -> range:
 
 def _within(runs: Sequence[range], span: range) -> Iterator[range]:
     """The indices that have these places among those of the runs."""
-    return filter(None, (run[max(span.start - place, 0) : max(span.stop - place, 0)] for run, place in _placed(runs)))
+    return filter(None, (run[max(span.start - place, 0) : max(span.stop - place, 0)] for run, place in placed(runs)))
 
 
-def _placed(runs: Sequence[range]) -> Iterator[tuple[range, int]]:
+def placed(runs: Sequence[range]) -> Iterator[tuple[range, int]]:
     return zip(runs, accumulate(map(len, runs), initial=0), strict=False)

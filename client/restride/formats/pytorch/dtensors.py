@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate, product
+from itertools import product
 from operator import mul
 from pathlib import Path
 from typing import NamedTuple
@@ -22,11 +22,13 @@ from restride.formats.pytorch.nesting import model_tensors
 from restride.formats.pytorch.unpickling import Opaque
 from restride.formats.source import Opening, Source, StoredTensor
 from restride.io.ranges import each_read
+from restride.mapping.crops import Cut, crop_of, placed
 from restride.mapping.pieces import Region
 from restride.reasons import Reason
 from restride.tensors.spec import Shape
 
 _RANKS = limits.Limit("ranks", 1 << 16, "ranks")
+_STRETCHES = limits.Limit("stretches", 1024, "stretches in a strided shard")
 
 _Placement = tuple[int, ...]
 """Empty for replicas. Otherwise the axis that it cuts, and the number of stretches that it cuts one by one."""
@@ -149,24 +151,12 @@ def _parts(
     shape: Shape, placements: Sequence[_Placement], mesh: Shape, coordinate: Shape
 ) -> tuple[Shape, list[tuple[Shape, Region]]]:
     """The shape of one rank's share, and its rectangles, each after where it starts in that share."""
-    axes = [[range(size)] if size else [] for size in shape]
-    for placement, ranks, rank in zip(placements, mesh, coordinate, strict=True):
-        if placement and axes[placement[0]]:
-            axis, stretches = placement
-            limits.TENSOR_PIECES.check(stretches * len(axes[axis]))
-            axes[axis] = [run for at in range(stretches) for run in _cut(_cut(axes[axis], stretches, at), ranks, rank)]
-    limits.TENSOR_PIECES.check(math.prod(map(len, axes)))
-    placed = [list(zip(accumulate(map(len, runs), initial=0), runs, strict=False)) for runs in axes]
+    axes = zip(placements, mesh, coordinate, strict=True)
+    cuts = [Cut(placement[0], rank, ranks, placement[1]) for placement, ranks, rank in axes if placement]
+    _STRETCHES.check(math.prod(cut.groups or 1 for cut in cuts))
+    crop = crop_of(shape, cuts)
     parts = [
-        (tuple(at for at, _ in own), Region(tuple(run.start for _, run in own), tuple(len(run) for _, run in own)))
-        for own in product(*placed)
+        (tuple(at for _, at in own), Region(tuple(run.start for run, _ in own), tuple(len(run) for run, _ in own)))
+        for own in product(*map(placed, crop.runs))
     ]
-    return tuple(sum(map(len, runs)) for runs in axes), parts
-
-
-def _cut(runs: Sequence[range], count: int, index: int) -> list[range]:
-    """One of `count` chunks of these indices, as `torch.chunk` cuts them: the last ones are short or empty."""
-    step = -(-sum(map(len, runs)) // count)
-    befores = accumulate(map(len, runs), initial=0)
-    starts = ((run, index * step - before) for run, before in zip(runs, befores, strict=False))
-    return [own for run, start in starts if (own := run[max(0, start) : max(0, start + step)])]
+    return crop.shape, parts
