@@ -234,8 +234,7 @@ def fetching(reads: Iterable[tuple[Reader, Boxes]], *, is_slab: bool = False) ->
 
 def _fetch(wanted: Mapping[S3Object, Sequence[Span]]) -> _Fetched:
     fetched = {
-        stored: [(begin, _buffer(end - begin)) for begin, end in _joined(spans)]
-        for stored, spans in wanted.items()
+        stored: [(begin, _buffer(end - begin)) for begin, end in _joined(spans)] for stored, spans in wanted.items()
     }
     download((stored, *own) for stored, parts in fetched.items() for own in parts)
     return fetched
