@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import restride
-from tests.formats.gguf_files import TYPES, keys_of, run, tensors_of, write_gguf
+from tests.formats.gguf_files import TYPES, keys_of, run, tensors_of, trained_tokenizer, write_gguf
 
 RANDOM = np.random.default_rng(0)
 MATRIX = RANDOM.standard_normal((6, 64), np.float32)
@@ -310,3 +310,28 @@ def test_a_damaged_header_is_refused(embedded, tmp_path, after, skip, new, words
     content[start : start + len(new)] = new
     (tmp_path / "m.gguf").write_bytes(content)
     assert words in refused(embedded.convert, tmp_path / "m.gguf").message
+
+
+def test_a_dry_run_of_pull_finds_the_versions_tokenizer(embedded, tmp_path):
+    embedded.prepare({"w": MATRIX}, source := tmp_path / "in", config={"model_type": "mine"})
+    trained_tokenizer("gpt-2").save(str(source / "tokenizer.json"))
+    recipe = {"gguf": RECIPE["gguf"] | {"tokenizer.ggml.model": "gpt2"}}
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", source)
+        _, manifest = client.pull("m", tmp_path / "out.gguf", recipe=recipe, dry_run=True)
+    assert manifest.file.format == "gguf"
+
+
+def test_reverse_does_not_give_blocks_the_type_of_the_originals(embedded, mixed, tmp_path):
+    like = write_gguf(tmp_path / "like.gguf", {"k": (np.zeros((3, 288), np.uint8), TYPES.Q4_0), "w": MATRIX})
+    error = refused(embedded.prepare, mixed, tmp_path / "out.gguf", reverse=True, like=like)
+    assert error.reason == "TARGET_MISMATCH"
+    assert "k is quantized as q4_k" in error.message
+
+
+def test_the_integer_codes_of_another_format_are_refused(embedded, tmp_path):
+    layer = {"fc.weight": np.ones((6, 64), np.int8), "fc.weight_scale": MATRIX[:, :1]}
+    config = {"quantization_config": {"quant_method": "compressed-tensors"}}
+    error = refused(embedded.prepare, layer, tmp_path / "out.gguf", recipe=RECIPE, config=config)
+    assert error.reason == "INVALID_QUANTIZATION"
+    assert "fc.weight holds the codes" in error.message

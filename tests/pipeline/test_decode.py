@@ -257,6 +257,7 @@ def test_shapes_alone_explain_nothing(case):
         ("int4", {"ignore": ["re:f"]}, "do not cover"),
         ("int4", {"ignore": ["re:("]}, "regular expression"),
         ("int4", {"ignore": ["re:(.*)*x"]}, "repeated group"),
+        ("int4", {"ignore": ["re:" + r"\S*" * 20 + "x"]}, "fewer wildcards"),
         ("int4", {"format": "marlin-24"}, "marlin-24"),
         ("int4", {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}, "location"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
@@ -395,3 +396,66 @@ def test_a_model_that_mlx_lm_quantized_is_decoded_as_mlx_lm_does(hub, tmp_path):
     assert result.keys() == expected.keys()
     for name, tensor in result.items():
         assert torch.equal(tensor, expected[name].bfloat16()), name
+
+
+def test_versions_that_differ_only_in_a_side_file_are_decoded_apart(tmp_path):
+    layer = encoded("gptq")
+    with restride.connect(store=tmp_path / "store") as client:
+        for version in ("gptq_v2", "gptq"):
+            settings = {"bits": 4, "group_size": 64, "checkpoint_format": version}
+            client.publish("m", saved(tmp_path / version, layer.tensors, config={"a": 1}, quantize_config=settings))
+            found = client.fetch("m", dequantize=True, dtype="float32", framework="torch")
+    assert_decoded(found["fc.weight"], layer)
+
+
+def test_a_side_file_does_not_carry_over_to_plain_weights(tmp_path):
+    norm, config = {"norm.weight": torch.ones(4)}, {"model_type": "a"}
+    files = {"config": config, "tokenizer": {}, "hf_quant_config": {"quantization": {"quant_algo": "NVFP4"}}}
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", saved(tmp_path / "in", encoded("modelopt").tensors | norm, **files))
+        client.publish("m", {"fc.weight": weight(8, 8)} | norm, config=config)
+        client.pull("m", output := tmp_path / "out")
+    assert {path.name for path in output.iterdir()} == {"config.json", "tokenizer.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"), [({"dequantize": True}, []), ({"quantize": "int4"}, ["quantization_config"])]
+)
+def test_plain_weights_lose_the_entries_of_the_model_that_they_were_decoded_from(tmp_path, options, keys):
+    files = {"config": {"quantization": {"bits": 4, "group_size": 64}}, "quantize_config": {"bits": 4}}
+    source = saved(tmp_path / "in", {"fc.weight": weight(8, 128)}, **files)
+    restride.prepare(source, tmp_path / "prepared", **options)
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", source)
+        client.pull("m", tmp_path / "pulled", **options)
+    for output in (tmp_path / "prepared", tmp_path / "pulled"):
+        assert {path.name for path in output.iterdir()} == {"config.json", "model.safetensors"}
+        assert list(json.loads((output / "config.json").read_text())) == keys
+
+
+def test_the_patterns_that_configs_really_have_are_tried_on_long_names():
+    layer, module = encoded("int4"), "model.language_model.layers.10.block_sparse_moe.experts.100.down_proj"
+    ignore = ["re:.*lm_head", r"re:.*layers.*\.mlp.*shared_experts.*", r"re:model\.layers\.\d+\..*\.(q|k|v)_proj$"]
+    assert len(planned(renamed(layer, module), with_settings(layer.config, ignore=ignore)).tensors) == 1
+
+
+def test_a_layer_is_rounded_once_to_the_dtype_of_its_destination(embedded):
+    encoded = embedded.convert(
+        {"up.weight": np.linspace(-1, 1, 256, dtype=np.float32).reshape(2, 128)}, quantize="int4"
+    )
+    expected = embedded.convert(encoded, dequantize=True, dtype="float32")["up.weight"]
+    for name in ("up.weight", "renamed"):
+        into, recipe = {name: np.empty((2, 128), np.float32)}, {"rule": [{"match": "up.weight", "rename": name}]}
+        np.testing.assert_array_equal(
+            embedded.convert(encoded, dequantize=True, recipe=recipe, into=into)[name], expected
+        )
+
+
+def test_decoded_weights_that_are_published_again_keep_their_tokenizer(embedded, tmp_path):
+    embedded.prepare({"up.weight": np.ones((2, 128), np.float32)}, tmp_path / "int4", quantize="int4", config={"a": 1})
+    (tmp_path / "int4/tokenizer.json").write_text("{}")
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("int4", tmp_path / "int4")
+        client.publish("plain", client.fetch("int4", dequantize=True))
+        client.pull("plain", tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").exists()

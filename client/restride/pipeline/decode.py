@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,10 +15,10 @@ from restride.formats.source import Source, StoredTensor
 from restride.mapping.interfaces import Engine
 from restride.pipeline.describe import describe
 from restride.reasons import Reason
-from restride.recipes.config import parse_config_json, stating_dtype
+from restride.recipes.config import parse_config_json, sections_of, stating_dtype
 from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, siblings, stray_scales
 from restride.recipes.rules import dequantizes, quantizes
-from restride.tensors import dtypes
+from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.values import schemes
@@ -46,7 +47,7 @@ def wants_decoding(options: PackOptions) -> bool:
 
 
 def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], stop: Cancellation) -> Source:
-    """The source itself, unless the options ask to decode and it has a quantized layer.
+    """The source itself, unless the options ask to decode and it has a quantized layer, or its config says so.
 
     `engine` is called whenever a decoded tensor is opened, and never while planning.
     """
@@ -55,14 +56,19 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
     finder = _Finder(source)
     with error_context(source.title):
         layers, others = finder.split()
-        if not layers:
+        if not (layers or finder.states_format):
             return source
         config = finder.config
-    asked, stated = _asked_dtype(options), _stated_dtype(config)
+    asked, stated = _rounded_to(options.dtype or options.recipe.dtype, options), _stated_dtype(config)
+    destinations = {} if quantizes(options) else {name: dtypes.from_code(code) for name, code in options.dtypes.items()}
+    # A rule may rename a layer, so its own destination is not always known.
+    usual = Counter(filter(casts.is_wide_float, destinations.values())).most_common(1)
     tensors, tie_keys = list[StoredTensor](), list[Hashable]()
     for tensor in source.tensors:
         if layer := layers.get(tensor.name):
-            dtype = asked or (stated if layer.scheme.scales else dtypes.from_name("float32"))
+            destination = destinations.get(layer.name) or (usual[0][0] if usual else None)
+            dtype = _rounded_to(destination.name, options) if destination else asked
+            dtype = dtype or (stated if layer.scheme.scales else dtypes.from_name("float32"))
             tensors.append(_plain(layer, tensor, dtype, engine, stop))
             parts = (finder.tensors[part.name] for role, part in layer.parts.items() if role != "shape")
             tie_keys.append((layer.scheme, layer.shape, *(part.tied_to or part.name for part in parts)))
@@ -93,8 +99,6 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
 
 
 class _Finder:
-    """The config and the side files are read only once a tensor needs them."""
-
     def __init__(self, source: Source) -> None:
         self._source = source
         self.tensors = {tensor.name: tensor for tensor in source.tensors}
@@ -116,6 +120,11 @@ class _Finder:
         except InputError as error:
             return error
 
+    @property
+    def states_format(self) -> bool:
+        """A trainer may save plain weights with the config of the quantized model that it loaded."""
+        return not isinstance(self._schemes, InputError) and bool(self._settings)
+
     def split(self) -> tuple[dict[str, StoredLayer], dict[str, StoredTensor]]:
         """The layers by the names of their codes, and the tensors that have nothing to do with quantization."""
         layers, others = dict[str, StoredLayer](), dict(self.tensors)
@@ -132,7 +141,7 @@ class _Finder:
             for ending in layer.scheme.unused:
                 others.pop(beside(layer.name, ending), None)
         weights = {layer.name for layer in layers.values()}
-        for name in list(others) if layers else ():
+        for name in list(others) if layers or self.states_format else ():
             if self._is_for_activations(others[name], weights):
                 del others[name]
         self._check_none_is_quantized(list(others.values()))
@@ -237,17 +246,17 @@ def _is_integer_weight(tensor: StoredTensor) -> bool:
     return len(tensor.shape) > 1 and "float8" not in tensor.dtype.name and is_modules_weight(tensor.name)
 
 
-def _asked_dtype(options: PackOptions) -> DType | None:
+def _rounded_to(name: str, options: PackOptions) -> DType | None:
     """What the engine cannot round to, or only with another rule for overflow, is cast from float32 afterwards."""
-    name, overflow = options.dtype or options.recipe.dtype, options.overflow or options.recipe.overflow
+    overflow = options.overflow or options.recipe.overflow
     if name == "float64" or (name == "float16" and overflow not in ("", "refuse")):
         name = "float32"
     return dtypes.from_name(name) if name in _RESULT_DTYPES else None
 
 
 def _stated_dtype(config: Mapping[str, Any]) -> DType:
-    holders = (holder for holder in (config, config.get("text_config")) if isinstance(holder, dict))
-    names = (str(holder.get(key)).removeprefix("torch.") for holder in holders for key in ("dtype", "torch_dtype"))
+    stated = (section.get(key) for section in sections_of(config) for key in ("dtype", "torch_dtype"))
+    names = (str(name).removeprefix("torch.") for name in stated)
     return dtypes.from_name(next((name for name in names if name in _RESULT_DTYPES), "bfloat16"))
 
 
