@@ -38,7 +38,7 @@ def _naming_output(output: str, reverse: bool) -> Iterator[None]:
 
 @options.with_conversion
 def prepare(
-    source: Annotated[str, typer.Argument(help="A file, a folder, or hf:owner/name with an optional /file.")],
+    source: Annotated[str, typer.Argument(help="A file, a folder, s3://bucket/key, or hf:owner/name.")],
     output: options.Output = "",
     more: Annotated[
         list[str] | None,
@@ -121,12 +121,13 @@ def inspect(
     from restride.cli import plan
     from restride.formats.locate import locate
     from restride.formats.opening import manifest_of
+    from restride.formats.table import DISTRIBUTED, DTENSORS, detect
 
     path = locate(file)
     manifest = manifest_of(path) if key is None else None
     if manifest is None:
         with open_client(server) as client:
-            manifest = client.convert(path, key=key, dry_run=True)
+            manifest = client.convert(file if detect(path) in (DISTRIBUTED, DTENSORS) else path, key=key, dry_run=True)
         manifest.file.format = ""
     if json:
         plan.print_as_json(manifest)

@@ -1,11 +1,12 @@
-"""Turns what a user typed for a model into a local file or folder, which it downloads from Hugging Face if need be."""
+"""Turns what a user typed for a model into a file or a folder: on disk, on S3, or downloaded from Hugging Face."""
 
 import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -13,10 +14,11 @@ from urllib.parse import unquote
 from restride.errors import Error, InputError, printable, sanitize, warn
 from restride.formats.choosing import check_not_a_rank, choose_model, is_caffe2, part_of_model
 from restride.formats.folder.index import read_index
-from restride.formats.folder.listing import CONFIG, Listing, on_disk
-from restride.formats.table import FOLDER, GGUF, ONNX, detect
+from restride.formats.folder.listing import CONFIG, RANK_MODEL, Listing, on_disk
+from restride.formats.table import DISTRIBUTED, DTENSORS, FOLDER, GGUF, ONNX, detect
 from restride.io.atomic import is_inner_name, partial_path
 from restride.io.memory_map import reading
+from restride.io.s3 import is_s3, source_path
 from restride.reasons import Reason
 
 _HUB_PREFIX = "hf:"
@@ -25,6 +27,7 @@ _NAME = re.compile(
     r"hf:(?:/{1,2}(?:models/(?=[^/@]+/[^/@]))?)?"
     r"(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
+_VERL_FOLDER = "huggingface"
 _LISTING_SECONDS = 10
 _LISTINGS = "restride-listings"
 _SHOWN_CHARACTERS = 2000
@@ -61,31 +64,54 @@ def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer
 def find_model(
     source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer_unprepared: bool = False
 ) -> Located:
-    """The model that `source` means: a file, a folder or `hf:owner/name[@revision][/file]`.
+    """The model that `source` means: a file, a folder, `s3://bucket/key` or `hf:owner/name[@revision][/file]`.
 
     With `prefer_unprepared`, earlier outputs that lie in a folder don't hide the model that they were made from.
     """
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str):
         raise InputError(
-            Reason.INVALID_SOURCE, f"the source is {sanitize(repr(source))}. Expected a path, or hf:owner/name."
+            Reason.INVALID_SOURCE,
+            f"the source is {sanitize(repr(source))}. Expected a path, s3://bucket/key or hf:owner/name.",
         )
     if text.startswith(_HUB_PREFIX):
-        return _download(text, prefer_graph)
-    path = Path(text)
+        return _download(text, partial(_fetch_model, prefer_graph=prefer_graph))
+    path = source_path(text)
     if not _is_folder(text):
         check_not_a_rank(os.fspath(path.parent), path.name)
         listing = Listing(text, (), path.parent.joinpath, root=path.parent)
-        with suppress(OSError):
-            listing = listing._replace(names=os.listdir(path.parent))
+        try:
+            listing = listing._replace(names=[sibling.name for sibling in path.parent.iterdir()])
+        except (OSError, Error) as error:  # A user may have the right to read a file, but not to list its folder.
+            if isinstance(error, Error) and error.status != "PERMISSION_DENIED":
+                raise
         return Located(path, listing, path.name, is_folder=False)
     listing = on_disk(text, path)
     name = choose_model(listing, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
+    if name and RANK_MODEL.fullmatch(name) and _has_verl_folder(listing):
+        listing = on_disk(text, path / _VERL_FOLDER)
     return Located(path if name is None or is_caffe2(name) else path / name, listing, name or "", is_folder=True)
+
+
+def _has_verl_folder(listing: Listing) -> bool:
+    """verl keeps a model's config and tokenizer in a subfolder, unless they lie beside the ranks' files."""
+    return listing.has(f"{_VERL_FOLDER}/{CONFIG}") and not listing.has(CONFIG)
+
+
+def find_config(config: str | os.PathLike[str]) -> Located:
+    """The file that `config` names, or the config.json of a folder, wherever it lies. No other is downloaded."""
+    if (text := os.fspath(config)).startswith(_HUB_PREFIX):
+        return _download(text, _fetch_config)
+    is_folder = _is_folder(text) if is_s3(text) else os.path.isdir(text)
+    path = source_path(text) / CONFIG if is_folder else source_path(text)
+    return Located(path, Listing(text, (), path.parent.joinpath, root=path.parent), path.name, is_folder)
 
 
 def _is_folder(text: str) -> bool:
     """Refuses a path that does not exist, or that cannot be looked at."""
+    if is_s3(text):
+        with reading(path := source_path(text)):
+            return stat.S_ISDIR(path.stat().st_mode)
     try:
         os.lstat(text and Path(text))
     except PermissionError:
@@ -100,8 +126,8 @@ def _is_folder(text: str) -> bool:
         return stat.S_ISDIR(Path(text).stat().st_mode)
 
 
-def _download(text: str, prefer_graph: bool) -> Located:
-    """Fetches the model's weights and its config.json. The listing fetches any other file, from the same commit."""
+def _download(text: str, find: Callable[[Listing, str], Located | None]) -> Located:
+    """`find` fetches what is wanted of the repository. The listing fetches any other file, from the same commit."""
     match = _NAME.fullmatch(text)
     if match is None:
         raise InputError(Reason.INVALID_SOURCE, f"{sanitize(text)}: expected hf:owner/name or hf:owner/name/file.")
@@ -121,9 +147,7 @@ def _download(text: str, prefer_graph: bool) -> Located:
             seconds = min(constants.HF_HUB_ETAG_TIMEOUT, _LISTING_SECONDS)
             info = hub.model_info(repository, revision=revision, timeout=seconds)
     except Error as error:
-        if (cached := _cached(cache, text, revision, error)) and (
-            located := _fetch_model(cached, wanted, prefer_graph)
-        ):
+        if (cached := _cached(cache, text, revision, error)) and (located := find(cached, wanted)):
             return located
         raise
     commit, names = info.sha or revision, [file.rfilename for file in info.siblings or ()]
@@ -135,7 +159,7 @@ def _download(text: str, prefer_graph: bool) -> Located:
         return fetched[name]
 
     fetched: dict[str, Path] = {}
-    if located := _fetch_model(Listing(text, names, fetch, is_local=False), wanted, prefer_graph):
+    if located := find(Listing(text, names, fetch, is_local=False), wanted):
         _remember(cache, revision, commit, names)
         return located
     raise InputError(
@@ -192,19 +216,31 @@ def _cached(cache: Path, text: str, revision: str, failure: Error) -> Listing | 
     return Listing(text, present, fetch, doubt=Error(failure.reason, f"{failure.message} {advice}", failure.status))
 
 
+def _fetch_config(repository: Listing, wanted: str) -> Located | None:
+    is_folder = wanted not in repository.names
+    folder, _, name = (wanted, "", CONFIG) if is_folder else wanted.rpartition("/")
+    listing = repository.subfolder(folder)
+    is_config = listing.has(name) and name.endswith(".json")
+    return Located(listing.fetch(name), listing, name, is_folder) if is_config else None
+
+
 def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Located | None:
+    """Fetches the model's weights and its config.json."""
     is_folder = wanted not in repository.names
     folder, _, name = (wanted, "", "") if is_folder else wanted.rpartition("/")
     listing = repository.subfolder(folder)
     if is_folder and not (name := choose_model(listing, prefer_graph=prefer_graph) or ""):
         return None
-    check_not_a_rank(listing.subject, name)
+    if not is_folder:
+        check_not_a_rank(listing.subject, name)
     path, parts = listing.fetch(name), set[str]()
     if is_caffe2(name):
         parts.update(file for file in listing.names if is_caffe2(file) and "/" not in file)
     elif (format := detect(path)) is FOLDER:
         parts.update(read_index(path).files)
-    elif format is GGUF:
+    elif format is DISTRIBUTED:
+        parts.update(file for file in listing.names if file.endswith((".distcp", ".metadata")) and "/" not in file)
+    elif format in (GGUF, DTENSORS):
         parts.update(part.name for part in format.module.files(path))
     elif format is ONNX:
         from restride.formats.onnx.format import external_locations
@@ -213,4 +249,6 @@ def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Locate
     beside = {CONFIG, *(str(PurePosixPath(name).parent / part) for part in parts)}
     for file in sorted(beside.intersection(listing.names)):
         listing.fetch(file)
+    if RANK_MODEL.fullmatch(name) and _has_verl_folder(listing):
+        listing = listing.subfolder(_VERL_FOLDER)
     return Located(path.parent if is_caffe2(name) else path, listing, name, is_folder)

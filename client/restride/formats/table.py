@@ -1,6 +1,5 @@
 """The table of formats. A format is one row here, and one module that is imported when it is first needed."""
 
-import os
 import re
 import zipfile
 from collections.abc import Callable, Iterable
@@ -10,9 +9,11 @@ from typing import NamedTuple, Protocol, cast
 
 from restride.errors import InputError, sanitize
 from restride.formats.folder.index import INDEX_NAME, is_index
+from restride.formats.folder.listing import RANK_METADATA, RANK_MODEL
 from restride.formats.numpy_files import NPY_MAGIC, NPY_SUFFIX, array_members
 from restride.formats.source import Contents, Opening, Source
 from restride.io.memory_map import open_weights
+from restride.io.s3 import is_folder
 from restride.mapping.interfaces import Fill
 from restride.reasons import Reason
 from restride.v1.pack_pb2 import Manifest
@@ -67,7 +68,7 @@ def _is_numpy(path: Path, start: bytes) -> bool:
     if not start.startswith(b"PK"):
         return start.startswith(NPY_MAGIC)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             return all(member.filename.endswith(NPY_SUFFIX) for member in array_members(archive))
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         raise InputError(
@@ -93,20 +94,26 @@ NUMPY = Format("NumPy", "numpy_files", _is_numpy, (".npy", ".npz"))
 PYTORCH = Format(
     "PyTorch", "pytorch.format", _starts(rb"PK|\x80"), (".pt", ".pth", ".bin", ".ckpt"), ("pytorch",), has_entries=True
 )
+DISTRIBUTED = Format("distributed checkpoint", "pytorch.distributed", lambda *_: False, has_entries=True)
+DTENSORS = Format("checkpoint of DTensors", "pytorch.dtensors", lambda *_: False, has_entries=True)
 FOLDER = Format("model folder", "folder.format", lambda path, _: is_index(path), (), ("folder",))
 ONNX = Format("ONNX", "onnx.format", _is_onnx)
 # A net has no signature, and may be text. Whatever no other row claims is tried as one.
 CAFFE2 = Format("Caffe2", "caffe2.format", lambda *_: False)
 
-FORMATS = (SAFETENSORS, GGUF, NUMPY, PYTORCH, FOLDER, ONNX, CAFFE2)
+FORMATS = (SAFETENSORS, GGUF, NUMPY, PYTORCH, DISTRIBUTED, DTENSORS, FOLDER, ONNX, CAFFE2)
 
 
 def detect(path: Path) -> Format:
     """The format of the file or folder that `locate` gave: by its content, and else by its name."""
-    if os.path.isdir(path):
+    if is_folder(path):
         return CAFFE2
     if INDEX_NAME.fullmatch(path.name):
         return FOLDER
+    if path.name == ".metadata" or RANK_METADATA.fullmatch(path.name):
+        return DISTRIBUTED
+    if RANK_MODEL.fullmatch(path.name):
+        return DTENSORS
     with open_weights(path) as file:
         start = file.read(_START_BYTES)
     by_content = (format for format in FORMATS if format.has_signature(path, start))

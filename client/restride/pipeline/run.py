@@ -5,12 +5,14 @@ A slab of a weight that is quantized is encoded as soon as it is made, into a ra
 Threads make the next batches while the caller's thread hands the finished ones to the sink, in order.
 """
 
+import math
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from itertools import chain, islice, starmap
 from typing import NamedTuple, TypeVar
@@ -18,10 +20,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from restride.cancellation import Cancellation
-from restride.io import memory_map
-from restride.mapping.boxes import Box
+from restride.io import memory_map, ranges, s3
+from restride.mapping.boxes import Box, Boxes
 from restride.mapping.checks import check_inputs
 from restride.mapping.interfaces import Conversion, EncodeCall, Encoding, Engine, Reader, Sink, Window
+from restride.mapping.pieces import located
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap, restrict, slabs
 from restride.mapping.windows import ArrayReader, gather, windows
 from restride.tensors.dtypes import Array
@@ -40,6 +43,8 @@ _AT_ONCE_TENSORS = 3000
 # About what the description of a part costs a server.
 _PART_BYTES = 1024
 _READAHEAD_BYTES = 1 << 20
+# A batch from S3 waits for most of its time, and holds its inputs in memory. So there are more, and smaller ones.
+_S3_BATCHES, _S3_CALL_BYTES = 6, 16 << 20
 
 Progress = Callable[[int, int], object]
 """Takes the bytes that are done, and the bytes in all."""
@@ -77,13 +82,17 @@ class _Slab(NamedTuple):
 
 
 class Runner:
-    """Runs one job. Without an engine, it takes only maps that keep their elements in order, and starts no thread."""
+    """Runs one job. Without an engine, it takes only maps that keep their elements in order, and starts no thread.
+
+    A job that reads from S3 always has threads. Make its runner in the thread that opened the sources.
+    """
 
     def __init__(
         self, engine: Engine | None, cancellation: Cancellation | None = None, *, copies: bool = False
     ) -> None:
         """With `copies`, no chunk is a view of an input, so it cannot change between its digest and its write."""
         self.engine, self._cancellation, self._copies = engine, cancellation or Cancellation(), copies
+        self._s3_job = copy_context() if s3.reads_s3() else None
         self._has_checked_inputs = False
         self._progress: Progress | None = None
         self._done_bytes = self._total_bytes = 0
@@ -132,15 +141,16 @@ class Runner:
         """The bytes and the chunks of each batch in turn."""
         tasks = self._tasks(conversion, order, buffer, stop)
         firsts = list(islice(tasks, 2))
-        if self.engine is None or len(firsts) < 2:
+        threads = _S3_BATCHES if self._s3_job else self.engine.concurrency if self.engine else 0
+        if not threads or len(firsts) < 2:
             yield from ((size_bytes, task()) for size_bytes, task in chain(_emptying(firsts), tasks))
             return
         ahead: deque[tuple[int, Future[list[Chunk]]]] = deque()
-        with ThreadPoolExecutor(self.engine.concurrency, "restride-batch") as pool:
+        with ThreadPoolExecutor(threads, "restride-batch") as pool:
             try:
                 for size_bytes, task in chain(_emptying(firsts), tasks):
                     while ahead and (
-                        len(ahead) > self.engine.concurrency
+                        len(ahead) > threads
                         or sum(held_bytes for held_bytes, _ in ahead) + size_bytes > _IN_FLIGHT_BYTES
                     ):
                         yield ahead[0][0], ahead.popleft()[1].result()
@@ -161,11 +171,15 @@ class Runner:
         def is_in_place(position: int) -> bool:
             return bool(self.engine and self.engine.is_local) and buffer(position, 0, 0) is not None
 
-        for batch in _batches(conversion, order, self.engine.call_bytes if self.engine else sys.maxsize, is_in_place):
+        call_bytes = min(self.engine.call_bytes if self.engine else sys.maxsize, _S3_CALL_BYTES if self._s3_job else sys.maxsize)
+        for batch in _batches(conversion, order, call_bytes, is_in_place):
             # Opening may check a digest or inflate, so a reader is kept for as long as each next batch needs it.
             needed = {tensor_map.untied(source) for slab in batch for source in slab.output.sources}
             held = {index: held.get(index) or _Once(partial(open_input, index)) for index in needed}
-            make = partial(self._make, tensor_map, batch, partial(_held, tensor_map, held), buffer, wanted, stop)
+            reader_of = partial(_held, tensor_map, held)
+            make = partial(self._make, tensor_map, batch, reader_of, buffer, wanted, stop)
+            if self._s3_job:
+                make = partial(s3.stoppable(stop, self._s3_job).run, _fetched, tensor_map, batch, reader_of, make)
             yield sum(slab.result_bytes for slab in batch), make
 
     def _make(
@@ -190,7 +204,8 @@ class Runner:
         made: dict[int, Array] = {}
         if changed:
             assert engine is not None
-            restricted, sources = _restricted(tensor_map, [batch[at].output for at in changed], reader_of)
+            outputs = [batch[at].output for at in changed]
+            restricted, sources = _restricted(tensor_map, outputs, reader_of, in_pieces=is_local)
             results = engine.apply(restricted, sources, [buffers[at] for at in changed], stop)
             made = dict(zip(changed, results, strict=True))
         chunks, calls = list[Chunk](), list[EncodeCall]()
@@ -212,6 +227,19 @@ class Runner:
             assert engine is not None
             engine.encode(calls, stop)
         return chunks
+
+
+def _fetched(
+    tensor_map: TensorMap, batch: Sequence[_Slab], reader_of: _ReaderOf, make: Callable[[], list[Chunk]]
+) -> list[Chunk]:
+    """Makes a batch once all that it takes from S3 has come."""
+    position, _, output, encoding = batch[0]
+    is_slab = output.spec.length < (encoding.weight if encoding else tensor_map.outputs[position]).spec.length
+    parts = ((at, boxes) for slab in batch for at, boxes in slab.output.parts if isinstance(at, int))
+    # Opening a stored piece may take a request of its own.
+    reads = ranges.each_read(lambda part: located(reader_of(part[0]), part[1]), parts)
+    with ranges.fetching(chain.from_iterable(reads), is_slab=is_slab):
+        return make()
 
 
 def _emptying(items: list[Item]) -> Iterator[Item]:
@@ -249,7 +277,7 @@ def _batches(
             batch_bytes + size_bytes > _BATCH_BYTES
             or batch_cost_bytes + cost_bytes > call_bytes
             or parts >= _BATCH_PARTS
-            or (opened_bytes >= _OPENED_BYTES and not opened.issuperset(specs))
+            or (opened_bytes >= min(_OPENED_BYTES, call_bytes) and not opened.issuperset(specs))
         ):
             yield batch
             batch, opened = [], set()
@@ -284,38 +312,46 @@ def _keeps_order(tensor_map: TensorMap, output: Output) -> bool:
 
 def _gains_from_engine(output: Output, reader_of: _ReaderOf, *, has_buffer: bool) -> bool:
     """Of an output that keeps its order. A reader that computes its values writes them into the buffer itself."""
-    is_in_memory = has_buffer and any(isinstance(reader_of(source), ArrayReader) for source in output.sources)
-    return is_in_memory or not _is_contiguous(output, reader_of)
+    reads = _reads(output, reader_of)
+    return (has_buffer and any(isinstance(reader, ArrayReader) for reader, _ in reads)) or not _are_runs(reads)
 
 
-def _is_contiguous(output: Output, reader_of: _ReaderOf) -> bool:
-    return all(reader_of(source).strides_elements is None for source in output.sources)
+def _reads(output: Output, reader_of: _ReaderOf) -> list[tuple[Reader, Boxes]]:
+    """Where the elements lie, of an output that has no constant."""
+    return [read for source, boxes in output.parts for read in located(reader_of(int(source)), boxes)]
+
+
+def _are_runs(reads: Iterable[tuple[Reader, Boxes]]) -> bool:
+    return all(reader.strides_elements is None and all(box.is_run for box in boxes) for reader, boxes in reads)
 
 
 def _copied(output: Output, reader_of: _ReaderOf, buffer: Array | None) -> list[Array]:
     """The bytes of an output that keeps its order: in `buffer`, or else where they lie if that is possible."""
-    carrier = output.spec.dtype.carrier
-    if not _is_contiguous(output, reader_of):
+    carrier, reads = output.spec.dtype.carrier, _reads(output, reader_of)
+    if not _are_runs(reads):
         values = np.empty(output.spec.length, carrier) if buffer is None else buffer.view(carrier)
-        for source, boxes in output.parts:
-            gather(reader_of(int(source)), boxes, values)
+        for reader, boxes in reads:
+            gather(reader, boxes, values)
         return [as_bytes(values)]
-    runs = sorted((box.offset, box.elements, int(at), box.source_offset) for at, boxes in output.parts for box in boxes)
+    runs = sorted(((box, reader) for reader, boxes in reads for box in boxes), key=lambda run: run[0].offset)
     return [
         as_bytes(
-            reader_of(source).read(
-                Window((length,), source_offset, (1,)),
-                None if buffer is None else buffer.view(carrier)[offset : offset + length],
+            reader.read(
+                Window((box.elements,), box.source_offset, (1,)),
+                None if buffer is None else buffer.view(carrier)[box.offset : box.offset + box.elements],
             )
         )
-        for offset, length, source, source_offset in runs
+        for box, reader in runs
     ]
 
 
 def _restricted(
-    tensor_map: TensorMap, outputs: Sequence[Output], reader_of: _ReaderOf
+    tensor_map: TensorMap, outputs: Sequence[Output], reader_of: _ReaderOf, *, in_pieces: bool
 ) -> tuple[TensorMap, list[Array]]:
-    """A map of these outputs alone, and its inputs: each tensor that a part reads whole, and else a window a box."""
+    """A map of these outputs alone, and its inputs: each tensor that a part reads whole, and else a window a box.
+
+    With `in_pieces`, each stored piece counts as a tensor. A server is sent one window, since parts cost it memory.
+    """
     inputs, arrays, made = list[Input](), list[Array](), []
     for name, spec, parts in outputs:
         own_parts = []
@@ -323,15 +359,16 @@ def _restricted(
             if isinstance(source, bytes):
                 own_parts.append(Part(source, boxes))
                 continue
-            reader, whole = reader_of(source), tensor_map.inputs[source].spec.addressable()
-            if sum(box.elements for box in boxes) == whole.length:
-                reads = [(reader.read(), boxes)]
-            else:
-                reads = [(reader.read(window), (box,)) for window, box in windows(reader, boxes)]
-            for array, own_boxes in reads:
-                own_parts.append(Part(len(arrays), own_boxes))
-                inputs.append(Input("", TensorSpec(whole.dtype, array.shape, array.size)))
-                arrays.append(array)
+            whole, dtype = reader_of(source), tensor_map.inputs[source].spec.addressable().dtype
+            for reader, taken in located(whole, boxes) if in_pieces else [(whole, boxes)]:
+                if sum(box.elements for box in taken) == math.prod(reader.shape):
+                    reads = [(reader.read(), taken)]
+                else:
+                    reads = [(reader.read(window), (box,)) for window, box in windows(reader, taken)]
+                for array, own_boxes in reads:
+                    own_parts.append(Part(len(arrays), own_boxes))
+                    inputs.append(Input("", TensorSpec(dtype, array.shape, array.size)))
+                    arrays.append(array)
         made.append(Output(name, spec.addressable(), tuple(own_parts)))
     return TensorMap(inputs, made, tensor_map.overflow), arrays
 
@@ -346,10 +383,11 @@ def _reading_ahead(conversion: Conversion, order: Iterable[int]) -> Callable[[in
 
     def open_input(index: int) -> Reader:
         reader, boxes = conversion.open(index), tuple(taken.get(index, ()))
-        is_mappable = bool(boxes) and isinstance(reader, ArrayReader) and reader.strides_elements is None
-        if is_mappable and sum(box.elements for box in boxes) < tensor_map.inputs[index].spec.length:
-            for window, _ in windows(reader, boxes):
-                memory_map.read_ahead(reader.read(window))
+        if 0 < sum(box.elements for box in boxes) < tensor_map.inputs[index].spec.length:
+            for piece, own in located(reader, boxes):
+                if isinstance(piece, ArrayReader) and piece.strides_elements is None:
+                    for window, _ in windows(piece, own):
+                        memory_map.read_ahead(piece.read(window))
         return reader
 
     return open_input
