@@ -93,6 +93,7 @@ def three_ranks(root):
     llama = {name: distribute_tensor(weight, mesh, [Shard(0)]) for name, weight in llama_weights().items()}
     save_whole(root / "llama", llama)
     dcp.save(llama, checkpoint_id=root / "llama")
+    save_by_rank(root / "tied", dict.fromkeys("ab", llama["lm_head.weight"]) | {"c": llama["lm_head.weight"].clone()})
     save_by_rank(root / "partial", {"w": DTensor.from_local(torch.ones(2, 2), mesh, [Partial()])})
     unlike = {"w": llama["lm_head.weight"], "own": torch.full((2,), dist.get_rank())}
     save_by_rank(root / "unlike", unlike)

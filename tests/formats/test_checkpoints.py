@@ -76,6 +76,20 @@ def test_a_recipe_reads_the_chunks_where_they_lie(client, saved, source):
     assert_same(client.convert(saved / source, recipe={"rule": rules}, shard=(1, 2), framework="torch"), expected)
 
 
+@pytest.mark.parametrize("to", ["OI", "IO"])
+def test_slabs_may_cut_across_chunks(embedded, saved, tmp_path, monkeypatch, to):
+    monkeypatch.setattr("restride.pipeline.run._BATCH_BYTES", 5000)
+    rule = {"match": "*_proj.weight", "from": "OI", "to": to}
+    embedded.prepare(saved / "llama", tmp_path / "p.safetensors", recipe={"rule": [rule]})
+    whole = torch.load(saved / "llama.pt")
+    expected = {name: own.T if "_proj" in name and to == "IO" else own for name, own in whole.items()}
+    assert_same(load_file(tmp_path / "p.safetensors"), expected)
+
+
+def test_dtensors_that_share_their_memory_stay_tied(embedded, saved):
+    assert [entry.tied_to for entry in embedded.prepare(saved / "tied", "", dry_run=True).tensors] == ["", "a", ""]
+
+
 def test_a_strided_shard_may_be_several_rectangles(embedded, saved):
     assert_same(embedded.convert(saved / "strided", framework="torch"), torch.load(saved / "strided.pt"))
 

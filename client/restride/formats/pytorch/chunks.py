@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from restride import limits
-from restride.errors import InputError, error_context, sanitize
+from restride.errors import InputError, prefixed, sanitize
 from restride.formats.source import StoredTensor
 from restride.io.ranges import each_read
 from restride.mapping.interfaces import Reader
@@ -66,5 +66,7 @@ class _Chunks(Pieces):
         return self._named(first, first.open)
 
     def _named(self, chunk: Chunk, read: Callable[[], Result]) -> Result:
-        with error_context(chunk.path), error_context(self._name):
+        try:
             return read()
+        except InputError as error:
+            raise prefixed(chunk.path, prefixed(self._name, error)) from None

@@ -89,8 +89,8 @@ def read(path: Path, opening: Opening) -> Source:
     with error_context(path.parent):
         for name, saved in found:
             with error_context(name):
-                chunks = (data_files[place.file].chunk(saved, at, place) for at, place in wanted[name] if place)
-                tensors.append(chunked_tensor(name, saved.dtype, saved.shape, chunks))
+                stored = (data_files[place.file].chunk(saved, at, place) for at, place in wanted[name] if place)
+                tensors.append(chunked_tensor(name, saved.dtype, saved.shape, stored))
     for data_file in opened:
         data_file.check_apart()
     return Source(tensors, metadata={"format": "pt"}, left_out=left_out)

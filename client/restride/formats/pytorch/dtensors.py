@@ -47,17 +47,17 @@ class _Share(NamedTuple):
 def read(path: Path, opening: Opening) -> Source:
     shares, left_out, firsts = dict[str, list[_Share]](), dict[str, None](), dict[object, str]()
     ranks = each_read(partial(_read_rank, opening.key), files(path))
-    for own, others in ranks:
+    for found, others in ranks:
         left_out.update(dict.fromkeys(others))
-        for name, share in own:
+        for name, share in found:
             shares.setdefault(name, []).append(share)
     tensors = []
     with error_context(path.parent):
         if len(ranks) > 1 and not any(own[0].placements for own in shares.values()):
             raise InputError(
                 Reason.PARTIAL_CHECKPOINT,
-                "its files hold no DTensors, so nothing says how they make a model. If they are shards, merge them "
-                "with reverse. If each rank saved the whole model, rename one file and use that.",
+                "its files hold no DTensors, so nothing says how they make a model. Rename them. Then merge them "
+                "with reverse if they are shards, or use one if each rank saved the whole model.",
             )
         for name, own in shares.items():
             first = firsts.setdefault(tuple((*share[2:], share.archive, share.local.memory) for share in own), name)

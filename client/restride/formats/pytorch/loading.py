@@ -112,8 +112,9 @@ def parsing() -> Iterator[None]:
 def counts(values: Any) -> Shape:
     """A shape, strides or offsets, as a pickle gives them."""
     limits.RANK.check(len(values))
-    if not all(type(value) is int and 0 <= value < 2**63 for value in values):
-        raise ValueError("a size or an offset is no count")
+    for value in values:
+        if type(value) is not int or not 0 <= value < 2**63:
+            raise ValueError("a size or an offset is no count")
     return tuple(values)
 
 
@@ -212,7 +213,7 @@ class Archive:
             pickled = self.members["data.pkl"]
             most_bytes = _FREE_BYTES + _MOST_RATIO * min(pickled.compress_size, self.file.size_bytes)
             limits.Limit("", most_bytes, "bytes in its pickle, once inflated").check(pickled.file_size)
-            return saved_object(io.BytesIO(self.content("data.pkl")))
+            return saved_object(io.BytesIO(self.content("data.pkl").data))
 
     def _load_legacy(self, file: IO[bytes]) -> Any:
         if isinstance(first := unpickle(file, {}), Opaque):

@@ -12,6 +12,7 @@ machine, in C, lets no step be replaced.
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import repeat
 from typing import IO, Any
 
 from restride import limits
@@ -77,7 +78,7 @@ _STANDARD: Any = pickle._Unpickler
 _HARMLESS = """
     PROTO POP POP_MARK DUP MARK NONE NEWTRUE NEWFALSE INT BININT BININT1 BININT2 LONG LONG1 FLOAT BINFLOAT STRING
     BINSTRING SHORT_BINSTRING UNICODE BINUNICODE BINUNICODE8 SHORT_BINUNICODE BINBYTES BINBYTES8 SHORT_BINBYTES
-    EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST LIST EMPTY_DICT GET BINGET LONG_BINGET MEMOIZE GLOBAL BINPERSID
+    EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST LIST EMPTY_DICT GET LONG_BINGET GLOBAL BINPERSID
 """
 
 
@@ -93,9 +94,14 @@ class _Machine(_STANDARD):  # type: ignore[misc]
             self.persistent_load = persistent
 
     def load(self) -> Any:
-        read, steps = self.read, _TABLE
-        for _ in range(_MOST_STEPS):
-            if step := steps.get(code := read(1)):
+        read, memo, steps = self.read, self.memo, _TABLE
+        for _ in repeat(None, _MOST_STEPS):
+            # Half of all steps are one of these two.
+            if (code := read(1)) == pickle.MEMOIZE:
+                memo[len(memo)] = self.stack[-1]
+            elif code == pickle.BINGET:
+                self.stack.append(memo[read(1)[0]])
+            elif step := steps.get(code):
                 step(self)
             elif code == pickle.STOP:
                 return self.stack.pop()
@@ -152,7 +158,8 @@ class _Machine(_STANDARD):  # type: ignore[misc]
 
     def _set(self, items: list[Any]) -> None:
         entries, longest = self._container(dict), limits.NAME_LENGTH.most
-        for key, value in zip(items[::2], items[1::2], strict=True):
+        for at in range(0, len(items), 2):
+            key, value = items[at], items[at + 1]
             entries[key if (type(key) is str and len(key) <= longest) or type(key) is Opaque else Key(key)] = value
 
     def _extend(self, items: list[Any]) -> None:
