@@ -111,6 +111,14 @@ def test_one_command_makes_a_quantized_folder_that_transformers_loads(run_cli, s
         torch.testing.assert_close(loaded[name].float(), weight, rtol=1 / 14, atol=1e-4)
 
 
+@pytest.mark.parametrize("format", ["fp8-block", "int4"])
+def test_codes_and_scales_are_decoded_from_chunks_that_are_not_aligned(embedded, saved, tmp_path, format):
+    embedded.prepare(saved / "llama", tmp_path / "out", config=LLAMA, quantize=format)
+    dcp.save(load_file(tmp_path / "out/model.safetensors"), checkpoint_id=tmp_path / "dcp")
+    options = {"config": tmp_path / "out/config.json", "dequantize": True, "framework": "torch"}
+    assert_same(embedded.convert(tmp_path / "dcp", **options), embedded.convert(tmp_path / "out", **options))
+
+
 def test_the_optimizers_bytes_are_never_read(embedded, saved, copy_of):
     folder = copy_of("three/dcp")
     for index, place in pickle.loads((folder / ".metadata").read_bytes()).storage_data.items():

@@ -219,3 +219,20 @@ def test_a_gguf_file_is_downloaded_with_its_parts_and_no_other_model(mock_hub, e
     for source in ("hf:a/b/f64/m-00001-of-00002.gguf", "hf:a/b/f64"):
         assert list(embedded.convert(source)) == ["a", "b"]
     assert mock_hub.downloaded == parts.keys()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("folder", ["dcp", "verl"])
+def test_a_checkpoint_of_ranks_is_downloaded_without_the_other_files_of_its_training(mock_hub, tmp_path, folder):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path / "saved/dcp")
+    (tmp_path / "saved/verl/huggingface").mkdir(parents=True)
+    (tmp_path / "saved/verl/huggingface/config.json").write_text("{}")
+    torch.save({"w": torch.ones(2)}, tmp_path / "saved/verl/model_world_size_1_rank_0.pt")
+    files = (file for file in (tmp_path / "saved" / folder).rglob("*") if file.is_file())
+    own = {file.relative_to(tmp_path / "saved").as_posix(): file.read_bytes() for file in files}
+    mock_hub.files.update(own | {f"{folder}/optim_world_size_1_rank_0.pt": b"unread"})
+    assert restride.convert(f"hf:a/b/{folder}")["w"].tolist() == [1, 1]
+    assert mock_hub.downloaded == set(own)
