@@ -55,3 +55,14 @@ def stored_frequencies(folder):
 @torch.no_grad()
 def logits_of(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(TOKENS).logits
+
+
+def save_wide(folder, model_type, auto=transformers.AutoModelForCausalLM, **changes):
+    """A tiny model in bfloat16 whose layers every quantized format's blocks divide."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+    torch.manual_seed(0)
+    keys = {key: value for key, value in (_SIZES | sizes | counts | changes).items() if value is not None}
+    config = transformers.AutoConfig.for_model(model_type, **keys)
+    randomized(auto.from_config(config)).bfloat16().save_pretrained(folder)
+    return folder

@@ -27,7 +27,7 @@ from restride.io.appending import write_at_start
 from restride.io.atomic import is_inner_name, new_file, replacing_folder
 from restride.io.memory_map import read_chunks, reading
 from restride.io.ranges import each_read
-from restride.io.s3 import is_file
+from restride.io.s3 import is_s3
 from restride.io.watching import watching_sources
 from restride.manifest import text as manifest_text
 from restride.mapping.interfaces import Fill
@@ -252,7 +252,7 @@ def _changed_companions(folder: Path, manifest: Manifest) -> Iterator[str]:
     # A manifest must never make us read outside the folder.
     for name in sorted(name for name in listed if listed[name] and is_inner_name(name)):
         digest = xxhash.xxh3_64()
-        if exists := is_file(folder / name) and (folder / name).is_file():
+        if exists := (folder / name).is_file() if is_s3(folder) else os.path.isfile(folder / name):
             for chunk in read_chunks(folder / name):
                 digest.update(chunk)
         if not exists or digest.hexdigest() != listed[name]:
