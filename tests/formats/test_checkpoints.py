@@ -76,6 +76,20 @@ def test_a_recipe_reads_the_chunks_where_they_lie(client, saved, source):
     assert_same(client.convert(saved / source, recipe={"rule": rules}, shard=(1, 2), framework="torch"), expected)
 
 
+@pytest.mark.parametrize("to", ["OI", "IO"])
+def test_slabs_may_cut_across_chunks(embedded, saved, tmp_path, monkeypatch, to):
+    monkeypatch.setattr("restride.pipeline.run._BATCH_BYTES", 5000)
+    rule = {"match": "*_proj.weight", "from": "OI", "to": to}
+    embedded.prepare(saved / "llama", tmp_path / "p.safetensors", recipe={"rule": [rule]})
+    whole = torch.load(saved / "llama.pt")
+    expected = {name: own.T if "_proj" in name and to == "IO" else own for name, own in whole.items()}
+    assert_same(load_file(tmp_path / "p.safetensors"), expected)
+
+
+def test_dtensors_that_share_their_memory_stay_tied(embedded, saved):
+    assert [entry.tied_to for entry in embedded.prepare(saved / "tied", "", dry_run=True).tensors] == ["", "a", ""]
+
+
 def test_a_strided_shard_may_be_several_rectangles(embedded, saved):
     assert_same(embedded.convert(saved / "strided", framework="torch"), torch.load(saved / "strided.pt"))
 
@@ -95,6 +109,14 @@ def test_one_command_makes_a_quantized_folder_that_transformers_loads(run_cli, s
     loaded = model.state_dict()
     for name, weight in torch.load(saved / "llama.pt").items():
         torch.testing.assert_close(loaded[name].float(), weight, rtol=1 / 14, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "int4"])
+def test_codes_and_scales_are_decoded_from_chunks_that_are_not_aligned(embedded, saved, tmp_path, format):
+    embedded.prepare(saved / "llama", tmp_path / "out", config=LLAMA, quantize=format)
+    dcp.save(load_file(tmp_path / "out/model.safetensors"), checkpoint_id=tmp_path / "dcp")
+    options = {"config": tmp_path / "out/config.json", "dequantize": True, "framework": "torch"}
+    assert_same(embedded.convert(tmp_path / "dcp", **options), embedded.convert(tmp_path / "out", **options))
 
 
 def test_the_optimizers_bytes_are_never_read(embedded, saved, copy_of):

@@ -167,11 +167,12 @@ class Runner:
         tensor_map, open_input = conversion.tensor_map, _reading_ahead(conversion, order)
         held: dict[int, _Once] = {}
         wanted = set(order) if conversion.encodings else set()
+        call_bytes = self.engine.call_bytes if self.engine else sys.maxsize
+        call_bytes = min(call_bytes, _S3_CALL_BYTES) if self._s3_job else call_bytes
 
         def is_in_place(position: int) -> bool:
             return bool(self.engine and self.engine.is_local) and buffer(position, 0, 0) is not None
 
-        call_bytes = min(self.engine.call_bytes if self.engine else sys.maxsize, _S3_CALL_BYTES if self._s3_job else sys.maxsize)
         for batch in _batches(conversion, order, call_bytes, is_in_place):
             # Opening may check a digest or inflate, so a reader is kept for as long as each next batch needs it.
             needed = {tensor_map.untied(source) for slab in batch for source in slab.output.sources}
