@@ -16,10 +16,14 @@ from fuzz.gguf_files import describe_changed_model, parse_changed_file
 from fuzz.quantized import decode_changed
 from fuzz.requests import VALID, mutated
 from restride import Error
+from restride.manifest.write import plan_tensors
+from restride.mapping.validate import validate
 from restride.remote.protocol import frames
 from restride.tensors import layout
 from restride.v1.device_pb2 import ConvertDeviceRequest
 from restride.v1.exchange_pb2 import ExchangeRequest, RequestHeader
+from restride.v1.pack_pb2 import PackOptions
+from restride.v1.tensor_pb2 import NamedTensor
 from restride.values import lora
 from restride_server.rpc import planning
 from restride_server.service import fill  # noqa: F401 (instrumented only if it is imported here)
@@ -87,13 +91,32 @@ def _adapters(data: atheris.FuzzedDataProvider) -> None:
     lora.base_names([f"{module}.{parameter}"], {pattern, f"{key}.weight"})
 
 
+def _crops(data: atheris.FuzzedDataProvider) -> None:
+    tensor = NamedTensor(name="w", tensor={"dtype": "DATA_TYPE_FLOAT32", "shape": [6, 5]})
+    options = PackOptions()
+    for size in (6, 5, 1)[: data.ConsumeIntInRange(0, 3)]:
+        options.crops["w"].axes.add(size=size, bounds=data.ConsumeIntListInRange(data.ConsumeIntInRange(0, 4), -1, 7))
+    validate(plan_tensors([tensor], options).tensor_map)
+
+
 def _gguf(data: atheris.FuzzedDataProvider) -> None:
     data.PickValueInList([parse_changed_file, describe_changed_model])(
         lambda count: data.ConsumeIntInRange(0, count - 1)
     )
 
 
-_TARGETS = [_changed_fields, _changed_fields, _changed_bytes, _layouts, _devices, _chunks, _gguf, _adapters, _quantized]
+_TARGETS = [
+    _changed_fields,
+    _changed_fields,
+    _changed_bytes,
+    _layouts,
+    _devices,
+    _chunks,
+    _crops,
+    _gguf,
+    _adapters,
+    _quantized,
+]
 
 
 def try_input(given: bytes) -> None:

@@ -63,6 +63,33 @@ def test_each_rank_fills_its_own_part(outcomes, case):
     assert not any(failures), "\n".join(dict.fromkeys(failures))
 
 
+@pytest.fixture
+def last_of_four():
+    """A mesh whose other ranks don't exist."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=3, world_size=4, store=FakeStore())
+    yield ranks.init_device_mesh("cpu", (4,))
+    torch.distributed.destroy_process_group()
+
+
+def test_a_rank_reads_only_its_own_rows_from_s3(last_of_four, s3, request, tmp_path):
+    save_file(source := {"a": torch.randn(2001, 500), "b": torch.randn(2001, 500)}, tmp_path / "m.safetensors")
+    into = ranks.zeros_like(source, last_of_four, [ranks.Shard(0)])
+    url, s3_proxy = s3.upload(tmp_path / "m.safetensors"), request.getfixturevalue("s3_proxy")
+    restride.convert(url, into=into)
+    assert all(into[name].to_local().equal(source[name].chunk(4)[3]) for name in source)
+    assert s3_proxy.read_bytes <= 1.2 * sum(tensor.to_local().nbytes for tensor in into.values())
+
+
+def test_a_part_on_a_device_is_written_by_windows(last_of_four, monkeypatch):
+    monkeypatch.setattr("restride.pipeline.sinks.is_on_device", lambda _: True)
+    source = {"a": torch.randn(5, 11), "b": torch.randn(5, 2)}
+    into = ranks.zeros_like(source, last_of_four, [ranks.Shard(1)], torch.bfloat16)
+    restride.convert(source, into=into)
+    assert into["a"].to_local().equal(source["a"][:, 9:].bfloat16())
+
+
 JAX = """
 import tracemalloc
 from unittest import mock
