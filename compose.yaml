@@ -28,6 +28,8 @@ services:
       # Set but empty, it means no store.
       RESTRIDE_STORE: ${RESTRIDE_STORE-/var/lib/restride}
       RESTRIDE_CACHE_DIR: ${RESTRIDE_CACHE_DIR:-/var/cache/restride}
+      # Only a container that is given the volume can reach the cache.
+      RESTRIDE_CACHE_READERS: ${RESTRIDE_CACHE_READERS:-all}
       RESTRIDE_TOKEN: ${RESTRIDE_TOKEN:-}
       RESTRIDE_LOG_LEVEL: ${RESTRIDE_LOG_LEVEL:-info}
       RESTRIDE_DRAIN_DELAY: ${RESTRIDE_DRAIN_DELAY:-0}

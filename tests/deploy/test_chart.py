@@ -105,7 +105,9 @@ def test_a_store_on_s3_gets_its_keys_and_a_cache_that_the_node_has_room_for(rend
 
 def test_the_store_and_the_cache_can_be_volumes_of_the_users_choice(render):
     settings = "store.existingClaim=mine", "cache.volume.hostPath.path=/mnt/a", "tls.existingSecret=tls"
+    assert pod_of(render(*settings, "cache.readers=all"))[2]["RESTRIDE_CACHE_READERS"] == "all"
     pod, container, variables = pod_of(render(*settings))
+    assert variables["RESTRIDE_CACHE_READERS"] == "group"
     assert volume_at(pod, container, variables["RESTRIDE_STORE"]) == {"persistentVolumeClaim": {"claimName": "mine"}}
     assert volume_at(pod, container, variables["RESTRIDE_CACHE_DIR"]) == {"hostPath": {"path": "/mnt/a"}}
     assert f"USER 10001:{pod['securityContext']['fsGroup']}" in (CHART.parents[2] / "Dockerfile").read_text()

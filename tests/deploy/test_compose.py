@@ -47,6 +47,7 @@ def test_every_variable_of_the_server_but_its_addresses_comes_from_the_environme
     names = {option.envvar for option in typer.main.get_command(app).params}
     names |= {"RESTRIDE_TOKEN", "RESTRIDE_READ_TOKEN", "RESTRIDE_KERNEL", "RESTRIDE_THREADS", "AWS_SESSION_TOKEN"}
     names |= {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION", "AWS_ENDPOINT_URL"}
+    names |= {"RESTRIDE_CACHE_READERS"}
     environment = compose(**dict.fromkeys(names, "mine"))["services"]["restride"]["environment"]
     assert {name for name in names if environment.get(name) != "mine"} == {"RESTRIDE_LISTEN", "RESTRIDE_METRICS_LISTEN"}
 

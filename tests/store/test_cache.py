@@ -1,9 +1,11 @@
 """Building a form once, sharing it, and evicting it."""
 
 import os
+import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +101,27 @@ def test_a_container_maps_the_cache_from_a_read_only_volume(program, tmp_path):
         assert shown.startswith("[2. 1.] ") and Path(shown.split()[-1]).parent == volume
         assert server.metric("restride_tensor_bytes_total", direction="sent") == 0
         assert value_of(client.fetch("policy")) == 1
+
+
+@pytest.mark.parametrize(
+    ("readers", "umask", "modes"),
+    [("", 0o000, (0o700, 0o400)), ("group", 0o077, (0o750, 0o440)), ("all", 0o077, (0o755, 0o444))],
+)
+def test_only_the_operator_lets_others_read_the_cache(readers, umask, modes, tmp_path, monkeypatch, request):
+    def fetched_modes():
+        restride.connect(store=tmp_path / "store", cache_dir=folder).fetch("policy", dtype="float16")
+        return tuple(stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir()))
+
+    request.addfinalizer(partial(os.umask, os.umask(umask)))
+    monkeypatch.setenv("RESTRIDE_CACHE_READERS", readers)
+    restride.connect(store=tmp_path / "store").publish("policy", filled(1))
+    folder = tmp_path / "cache"
+    assert fetched_modes() == modes
+    monkeypatch.setenv("RESTRIDE_CACHE_READERS", "owner")
+    assert fetched_modes() == (modes[0], 0o400)
+    monkeypatch.setenv("RESTRIDE_CACHE_READERS", "everyone")
+    with refused("INVALID_ARGUMENT", "RESTRIDE_CACHE_READERS", "owner, group or all"):
+        fetched_modes()
 
 
 def test_a_reader_that_cannot_map_gets_a_stream(tmp_path):

@@ -40,6 +40,7 @@ store:
   # A Secret whose keys become variables: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION, AWS_ENDPOINT_URL.
   existingSecret: ""
   # A PersistentVolumeClaim to use as a folder store. Pods on several nodes need it to be ReadWriteMany.
+  # User 10001 must be able to write to it. For NFS, see docs/deployment.md.
   existingClaim: ""
 
 # Where a server with a store keeps converted models.
@@ -47,6 +48,8 @@ cache:
   limitGiB: 20
   # A volume's source, on a local disk, such as {hostPath: {path: /mnt/restride}}. Empty means an emptyDir.
   volume: {}
+  # Who may read the models on that volume: owner (user 10001), group (group 10001 too) or all.
+  readers: group
 
 # For a cloud that gives pods their access to S3 through a service account.
 serviceAccountName: ""

@@ -3,6 +3,7 @@
 Any number of processes may share the folder. A file appears by a rename and never changes after that, and a reader that
 has it open or mapped is not disturbed by its eviction. Locks only save work: nothing is wrong if two processes build
 the same file. Files are not synced, because each process checks a file's digests before it first uses it.
+A file's name holds its manifest's digest, so a sound file cannot pass for another.
 """
 
 import fcntl
@@ -12,10 +13,12 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from restride.errors import InputError
+from restride.errors import InputError, sanitize
+from restride.reasons import Reason
 from restride.remote.protocol.models import configured_cache_dir
 from restride_server.store.bundles import open_bundle
 from restride_server.store.objects import Step, check_room, disk_errors, free_bytes
@@ -28,6 +31,7 @@ _OWN_FILE = re.compile(r"[0-9a-f]{16}-[0-9a-z]+\.(safetensors|lock|partial)")
 _FROZEN_SECONDS = 5.0
 _POLL_SECONDS = 0.01
 _MOST_REMEMBERED = 100_000
+_FOLDER_MODES = {"owner": 0o700, "group": 0o750, "all": 0o755}
 
 Build = Callable[[BinaryIO, Step], str]
 """Writes a bundle, and returns its manifest's digest."""
@@ -38,6 +42,7 @@ class Entry(NamedTuple):
 
     file: BinaryIO
     name: str
+    """The file's own, which `lookup` and `discard` take."""
     digest: str
 
 
@@ -48,8 +53,12 @@ def entry_name(content_digest: str, variant: str) -> str:
 class Cache:
     def __init__(self, folder: Path | None, limit_bytes: int) -> None:
         folder = folder or configured_cache_dir()
-        # A folder that nobody chose is private, since models may be.
-        self._mode = 0o777 if folder else 0o700
+        # The store may be private, so only the operator can say who else may read its models.
+        readers = os.environ.get("RESTRIDE_CACHE_READERS", "").strip().lower() or "owner"
+        if readers not in _FOLDER_MODES:
+            message = f"RESTRIDE_CACHE_READERS is '{sanitize(readers)}'. Expected owner, group or all."
+            raise InputError(Reason.INVALID_ARGUMENT, message)
+        self._mode = _FOLDER_MODES[readers]
         self.folder = (
             (folder or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "restride")).expanduser().absolute()
         )
@@ -62,7 +71,10 @@ class Cache:
 
     def make_folder(self) -> None:
         with self.errors():
-            self.folder.mkdir(self._mode, parents=True, exist_ok=True)
+            if not self.folder.is_dir():
+                self.folder.mkdir(self._mode, parents=True, exist_ok=True)
+                with suppress(OSError):  # The umask may have left out readers that were asked for.
+                    self.folder.chmod(self.folder.stat().st_mode | self._mode)
 
     def lookup(self, name: str) -> Entry | None:
         """The file, if it is there and known to be sound. This is quick."""
@@ -71,15 +83,20 @@ class Cache:
     def obtain(self, name: str, size_bytes: int, build: Build, step: Step, digest: str = "") -> Entry:
         """The file, which is built unless it is there and sound, or another thread or process is building it.
 
-        `digest` is its manifest's, if that is known beforehand.
+        `digest` is its manifest's, if `name` holds that already. Otherwise the file's name gets it at the end.
         """
         if entry := self.lookup(name):
             return entry
+        stem = name.removesuffix(".safetensors")
         with self._turn(name, step) as progress:
-            if entry := self._open(name, progress, digest):
-                return entry
+            with self.errors():
+                found = [name] if digest else [path.name for path in self.folder.glob(f"{stem}{'?' * 16}.safetensors")]
+            for file_name in found:
+                if entry := self._open(file_name, progress, digest or Path(file_name).stem.removeprefix(stem)):
+                    return entry
             with self.new_file(size_bytes) as file, self.errors():
-                return self.keep(file, name, build(file, progress))
+                built = build(file, progress)
+                return self.keep(file, name if digest else f"{stem}{built}.safetensors", built)
 
     @contextmanager
     def new_file(self, size_bytes: int) -> Iterator[BinaryIO]:
@@ -90,18 +107,18 @@ class Cache:
             with self.errors():
                 self._evict(size_bytes)
                 check_room(self.folder, size_bytes)
-                file = stack.enter_context(open(path, "x+b", 0))
+                file = stack.enter_context(open(path, "x+b", 0, opener=partial(os.open, mode=self._mode & 0o666)))
                 stack.callback(path.unlink, missing_ok=True)
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield file
 
     def keep(self, file: BinaryIO, name: str, digest: str) -> Entry:
-        """Takes in a complete file from `new_file`. Many readers will map it, so it becomes read-only."""
+        """Takes in a complete file from `new_file`, under a name that holds its digest."""
         with self.errors():
-            os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode & 0o444)
             _mark_used(file)
             self._remember(file, name, digest)
-            os.replace(file.name, self.folder / name)
+            with suppress(PermissionError):  # In a sticky folder, another user may have the name.
+                os.replace(file.name, self.folder / name)
             self._evict(0, spared=name)
             return Entry(open(os.dup(file.fileno()), "rb", 0), name, digest)
 
@@ -129,14 +146,13 @@ class Cache:
         with self.errors(), ExitStack() as stack:
             try:
                 file = stack.enter_context(open(self.folder / name, "rb", 0))
-            except FileNotFoundError:
+            except (FileNotFoundError, PermissionError):
                 return None
             looks, digest = self._sound.get(name, ((), ""))
             if looks != _looks(file):
                 if step is None:
                     return None
-                expected_digest, digest = expected_digest or digest, _checked_digest(file, name, step)
-                if not digest or expected_digest not in ("", digest):
+                if (digest := _checked_digest(file, name, step)) != expected_digest:
                     self.discard(name)
                     return None
                 self._remember(file, name, digest)
@@ -145,6 +161,9 @@ class Cache:
             return Entry(file, name, digest)
 
     def _remember(self, file: BinaryIO, name: str, digest: str) -> None:
+        """Many readers will map the file, so it becomes read-only."""
+        with suppress(OSError):  # It may be another user's.
+            os.fchmod(file.fileno(), self._mode & 0o444)
         if len(self._sound) >= _MOST_REMEMBERED:
             self._sound.clear()
         self._sound[name] = _looks(file), digest

@@ -11,6 +11,9 @@
 {{- if hasKey .Values.env "RESTRIDE_CACHE_LIMIT" }}
 {{- fail "set cache.limitGiB in place of env.RESTRIDE_CACHE_LIMIT, so that the pod's disk request follows it." }}
 {{- end }}
+{{- if hasKey .Values.env "RESTRIDE_CACHE_READERS" }}
+{{- fail "set cache.readers in place of env.RESTRIDE_CACHE_READERS." }}
+{{- end }}
 {{- if and .Values.store.url .Values.store.existingClaim }}
 {{- fail "store.url and store.existingClaim are both set. Give one." }}
 {{- end }}
@@ -86,6 +89,7 @@ spec:
             - { name: RESTRIDE_STORE, value: {{ quote $store }} }
             - { name: RESTRIDE_CACHE_DIR, value: /var/cache/restride }
             - { name: RESTRIDE_CACHE_LIMIT, value: {{ int .Values.cache.limitGiB }}GiB }
+            - { name: RESTRIDE_CACHE_READERS, value: {{ .Values.cache.readers | default "group" }} }
             {{- end }}
             {{- if $tls }}
             - { name: RESTRIDE_TLS_CERT, value: /etc/restride/tls/tls.crt }
