@@ -109,12 +109,13 @@ class _Forwarder(BaseHTTPRequestHandler):
         with proxy.lock:
             proxy.requests, proxy.in_flight = proxy.requests + 1, proxy.in_flight + 1
             proxy.most_in_flight = max(proxy.most_in_flight, proxy.in_flight)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(proxy.latency_seconds)
         if own := proxy.intercept(self):
             status, body, *headers = *own, ("Content-Length", len(own[1]))
         else:
             self.behind = self.behind or http.client.HTTPConnection(proxy.behind)
-            self.behind.request(self.command, self.path, headers=dict(self.headers))
+            self.behind.request(self.command, self.path, self.body or None, headers=dict(self.headers))
             answer = self.behind.getresponse()
             status, body = answer.status, answer.read()
             headers = [(name, value) for name, value in answer.getheaders() if name != "Transfer-Encoding"]
@@ -127,7 +128,7 @@ class _Forwarder(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def finish(self):
         with suppress(AttributeError):

@@ -1,15 +1,20 @@
 import json
 import os
+import random
 import secrets
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import restride
 from restride_server.store import garbage, records
 from restride_server.store.catalog import Catalog
+from restride_server.store.folder import FolderObjects
 from restride_server.store.models import open_objects
 from tests.refusals import failed, refused
+from tests.store.models import filled
 
 
 def new_record(objects, publish_id=None, name="m"):
@@ -100,3 +105,48 @@ def test_a_record_that_a_killed_process_staged_is_invisible_and_then_collected(t
     os.utime(staged, (0, time.time() - 25 * 3600))
     assert Catalog(objects).models() == {}
     assert garbage.collect_garbage(objects, Catalog(objects)) == 1 and not staged.exists()
+
+
+def test_catalogs_that_share_a_store_agree_with_a_plain_list(tmp_path):
+    objects, chance, live, highest = open_objects(tmp_path), random.Random(0), [], 0
+    catalogs = [Catalog(objects) for _ in range(3)]
+    for _ in range(60):
+        actor, burst = chance.choice(catalogs), chance.choice([1, 1, 2, 20])
+        for _ in range(burst if (is_publishing := chance.random() < 0.5) else 0):
+            live.append(highest := highest + 1)
+            assert actor.commit(new_record(objects), actor.highest_number("m")) == (highest, True)
+        for _ in range(0 if is_publishing else min(burst, len(live))):
+            actor.delete("m", live.pop(chance.choice([-1, -1, -1, len(live) // 2])))
+        reader = chance.choice(catalogs)
+        assert (reader.newest_number("m"), reader.highest_number("m")) == (max(live, default=0), highest)
+        if live:
+            assert [number for number in reader.superseded("m", live[-1], 3) if number in live] == live[:-3]
+    shutil.rmtree(tmp_path / "versions")
+    assert [catalog.highest_number("m") for catalog in catalogs] == [0, 0, 0]
+
+
+def test_a_version_that_a_listing_missed_is_not_forgotten(tmp_path):
+    catalog = Catalog(objects := open_objects(tmp_path))
+    for _ in range(3):
+        catalog.commit(new_record(objects), 0)
+    assert catalog.note_listing("m", {1: 300, 3: 300}) == [1, 2, 3]
+
+
+def test_a_publish_and_a_poll_cost_the_same_after_a_long_history(tmp_path, monkeypatch):
+    def cost(deleted_count):
+        (folder := tmp_path / str(deleted_count) / "versions/m").mkdir(parents=True)
+        for number in range(1, deleted_count + 1):
+            (folder / f"{number:012}.json").write_text(json.dumps({"deleted": f"{number:032x}"}))
+        client = restride.connect(store=folder.parents[1])
+        for turn in range(6):
+            if turn == 4:
+                touched.clear()
+            newest = client.publish("m", filled(turn), keep=3)
+        client.delete("m", newest)
+        assert [next(client.watch("m")) for _ in range(5)] == [newest - 1] * 5
+        return len(touched)
+
+    touched, read, listing = [], FolderObjects.read, FolderObjects.list
+    monkeypatch.setattr(FolderObjects, "read", lambda *given: touched.append(given) or read(*given))
+    monkeypatch.setattr(FolderObjects, "list", lambda *given: touched.extend(found := list(listing(*given))) or found)
+    assert cost(10) == cost(500) < 80

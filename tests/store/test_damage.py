@@ -5,7 +5,8 @@ import os
 import pytest
 
 import restride
-from restride_server.store.models import open_objects
+from restride_server.store import garbage
+from restride_server.store.models import ModelStore, open_objects
 from restride_server.store.records import record_key
 from tests.refusals import failed
 from tests.servers import start_server
@@ -123,4 +124,41 @@ def test_a_cached_file_that_is_sound_but_anothers_is_not_served(tmp_path):
         first.rename(tmp_path / "aside"), second.rename(first), (tmp_path / "aside").rename(second)
     for version in 1, 2:
         assert value_of(connect().fetch("policy", version)) == version
+        assert value_of(connect().fetch("policy", version, dtype="float16")) == version
         assert value_of(client.fetch("policy", version, dtype="float16")) == version
+
+
+def test_another_form_of_the_same_version_is_not_served_in_a_forms_place(tmp_path):
+    def fetched(dtype):
+        return restride.connect(store=tmp_path / "store", cache_dir=cache).fetch("policy", dtype=dtype)["part.0"].dtype
+
+    restride.connect(store=tmp_path / "store").publish("policy", filled(1))
+    cache = tmp_path / "cache"
+    fetched("float16")
+    [form] = cache.iterdir()
+    for dtype in "float64", None:
+        before = set(cache.iterdir())
+        fetched(dtype)
+        [other] = set(cache.iterdir()) - before
+        other.replace(form)
+        assert fetched("float16") == "float16"
+
+
+@pytest.mark.parametrize("size_bytes", [15, 40, 47, 64])
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_record_cut_to_the_size_of_a_tombstone_is_damage_and_keeps_its_bundle(
+    number, size_bytes, location, monkeypatch
+):
+    objects, client = open_objects(location), restride.connect(store=location)
+    assert [client.publish("policy", filled(value)) for value in (1, 2)] == [1, client.fetch("policy").version]
+    objects.replace(key := record_key("policy", number), objects.read(key)[:size_bytes])
+    for reader in client, restride.connect(store=location):
+        with failed("DAMAGED_STORE", f"policy@{number}"):
+            reader.fetch("policy", None if number == 2 else number)
+    if (number, size_bytes) != (1, 47):
+        assert client.list_models() == {"policy": [1, 2]}
+    with monkeypatch.context() as patch:
+        patch.setattr(garbage, "GARBAGE_SECONDS", -60)
+        assert ModelStore(location).tidy() == 0 and len(keys_of(location)) == 2
+    assert client.delete("policy", number) == [number]
+    assert value_of(client.fetch("policy")) == 3 - number

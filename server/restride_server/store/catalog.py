@@ -8,20 +8,33 @@ A repeated publish must not make a second version, even if its first attempt is 
 attempt starts from a number that was taken before the first began, and reads every record that it passes. For example,
 attempts A and B of one publish both start from 4, and another publisher takes 5. Both read 5 and try to create 6. A
 wins. B reads 6, finds its own id there, and answers 6.
+
+With no gaps, and tombstones that stay, a process need list a name only once. From then on it reads the next number.
 """
 
 import itertools
+import random
+import secrets
+import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
-from restride.errors import Error, InputError
+from restride.errors import Error, InputError, sanitize
 from restride.reasons import Reason
 from restride_server.store import records
-from restride_server.store.objects import Listed, Objects
+from restride_server.store.folder import PARTIAL_SUFFIX
+from restride_server.store.objects import Listed, Objects, cannot_create
 from restride_server.store.records import TOMBSTONE_SIZES_BYTES, Record, Tombstone
 
-_MOST_HINTS = 10_000
+_MOST_HISTORIES = 10_000
+_MOST_READS = 16
+"""Of one name's records, to catch up with it or to check its listing."""
+_MOST_MISSED = 256
+_USUAL_TOMBSTONE_BYTES = len(Tombstone("0" * 32).serialized())
+_CONFLICT_PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 0.0)
 _LISTED_VERSIONS = 8
 
 
@@ -34,32 +47,87 @@ class Version(NamedTuple):
         return f"{self.record.name}@{self.number}" if self.number else self.record.name
 
 
+class _History(NamedTuple):
+    highest: int
+    numbers: list[int]
+    """Those that were not deleted when they were last seen, ascending."""
+
+
 class Catalog:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self._hints: dict[str, int] = {}
-        """Each name's newest version when it was last listed. Checking one takes two reads, however many there are."""
+        self._histories: dict[str, _History] = {}
+        """Threads replace an entry, and never change one. An older entry is still true, and only costs reads."""
+        self._is_probed = False
 
     def models(self) -> dict[str, list[int]]:
-        return live_versions(self._objects.list(records.VERSIONS))
+        found = record_sizes(self._objects.list(records.VERSIONS))
+        return {name: numbers for name in sorted(found) if (numbers := self.note_listing(name, found[name]))}
 
     def versions(self, name: str) -> list[int]:
-        return live_versions(self._listing(name)).get(name, [])
+        return self._listed(name).numbers
 
     def highest_number(self, name: str) -> int:
         """Deleted versions count."""
-        keys = (records.RECORD_KEY.fullmatch(listed.key) for listed in self._listing(name))
-        return max((int(key[2]) for key in keys if key), default=0)
+        return self._history(name).highest
 
     def newest_number(self, name: str) -> int:
         """0 if the model has no version."""
-        hint = self._hints.get(name)
-        if hint and self._raw(name, hint + 1) is None and _is_live(self._raw(name, hint)):
-            return hint
-        if len(self._hints) >= _MOST_HINTS:
-            self._hints.clear()
-        newest = self._hints[name] = max(self.versions(name), default=0)
-        return newest
+        numbers = self._history(name).numbers
+        return numbers[-1] if numbers else 0
+
+    def superseded(self, name: str, published: int, count: int) -> list[int]:
+        """The versions before the newest `count` up to `published`, provided that it still exists."""
+        numbers = [number for number in self._history(name).numbers if number <= published]
+        if len(numbers) <= count or not self.has(name, published):
+            return []
+        # Another process may have deleted one that would count as kept.
+        kept = list(itertools.islice((number for number in reversed(numbers) if self.has(name, number)), count))
+        return [number for number in numbers if number < min(kept, default=0)]
+
+    def has(self, name: str, number: int) -> bool:
+        """A damaged version counts."""
+        return _is_live(self._raw(name, number))
+
+    def note_listing(self, name: str, sizes_bytes: dict[int, int]) -> list[int]:
+        """Returns the versions. A record that was cut short looks like a tombstone, so the doubtful ones are read."""
+        numbers = {number for number, size_bytes in sizes_bytes.items() if size_bytes not in TOMBSTONE_SIZES_BYTES}
+        newest, small = max(numbers, default=0), sorted(sizes_bytes.keys() - numbers)
+        later = [number for number in small if number > newest]
+        unusual = [number for number in small if sizes_bytes[number] != _USUAL_TOMBSTONE_BYTES]
+        # A folder's listing may miss a record that came meanwhile, and yet show the next.
+        highest = max(sizes_bytes, default=0)
+        missed = set(range(1, highest)[-_MOST_MISSED:]) - sizes_bytes.keys()
+        doubtful = {*later[-_MOST_READS:], *unusual[-_MOST_READS:], *missed}
+        numbers |= {number for number in doubtful if self.has(name, number)}
+        if len(self._histories) >= _MOST_HISTORIES:
+            self._histories.clear()
+        self._histories[name] = _History(highest, sorted(numbers))
+        return sorted(numbers)
+
+    def _listed(self, name: str) -> _History:
+        sizes_bytes = record_sizes(self._objects.list(f"{records.VERSIONS}/{name}")).get(name, {})
+        return _History(max(sizes_bytes, default=0), self.note_listing(name, sizes_bytes))
+
+    def _history(self, name: str) -> _History:
+        """Its highest number and its newest version are up to date."""
+        known, numbers = self._histories.get(name, (0, []))
+        # If the record is gone, the store was replaced.
+        if not known or (last := self._raw(name, known)) is None:
+            return self._listed(name)
+        read = {known: last}
+        while (following := self._raw(name, known + len(read))) is not None:
+            if len(read) > _MOST_READS:
+                return self._listed(name)
+            read[known + len(read)] = following
+        highest, numbers = max(read), numbers[: bisect_left(numbers, known)]
+        numbers += [number for number, serialized in read.items() if _is_live(serialized)]
+        for _ in range(_MOST_READS):
+            if not numbers or numbers[-1] in read or self.has(name, numbers[-1]):
+                history = self._histories[name] = _History(highest, numbers)
+                return history
+            numbers.pop()
+        return self._listed(name)
 
     def find(self, name: str, number: int) -> Version:
         """The version with this number, or for 0 the newest."""
@@ -91,13 +159,35 @@ class Catalog:
         while True:
             found = self._raw(record.name, number)
             if found is None:
-                if self._objects.create(records.record_key(record.name, number), serialized):
-                    return number, True
-            elif _was_made_by(found, record.publish_id):
-                # It is this very record if the object store's client repeated a request that had succeeded.
+                found = self._create(records.record_key(record.name, number), serialized)
+            if _was_made_by(found, record.publish_id):
                 return number, found == serialized
-            else:
-                number += 1
+            number += 1
+
+    def probe(self) -> None:
+        """Refuses a store that would let two publishers create one record. Only the first call costs anything."""
+        if self._is_probed:
+            return
+        key = f"{records.VERSIONS}/{secrets.token_hex(8)}{PARTIAL_SUFFIX}"
+        try:
+            self._create(key, b"first")
+            if self._objects.create(key, b"second"):
+                raise cannot_create(self._objects, "it ignores If-None-Match, and overwrites an object that exists")
+        finally:
+            with suppress(Error):
+                self._objects.delete(key)
+        self._is_probed = True
+
+    def _create(self, key: str, data: bytes) -> bytes:
+        """Returns what the key then holds. S3 also turns a writer away while another is at work, which may yet fail."""
+        for pause_seconds in _CONFLICT_PAUSES_SECONDS:
+            if self._objects.create(key, data):
+                return data
+            if (found := self._objects.read(key)) is not None:
+                return found
+            time.sleep(pause_seconds * random.uniform(0.5, 1))
+        message = f"the store at {sanitize(self._objects)} keeps reporting a conflict for {key}, which does not exist."
+        raise Error(Reason.STORE_UNAVAILABLE, f"{message} Publish again later.", "UNAVAILABLE")
 
     def delete(self, name: str, number: int) -> Record | None:
         """Returns the version's record, unless that was damaged or deleted already."""
@@ -107,12 +197,27 @@ class Catalog:
             if error.reason != Reason.DAMAGED_STORE:
                 raise
             self._objects.replace(records.record_key(name, number), Tombstone("").serialized())
-            return None
-        if not isinstance(record, Record):
-            return None
-        self._objects.replace(records.record_key(name, number), Tombstone(record.publish_id).serialized())
-        self.delete_objects(record)
-        return record
+            record = None
+        if isinstance(record, Record):
+            self._bury(name, number, record)
+        highest, numbers = self._histories.get(name, (0, []))
+        if number in numbers:
+            at = numbers.index(number)
+            self._histories[name] = _History(highest, numbers[:at] + numbers[at + 1 :])
+        return record if isinstance(record, Record) else None
+
+    def _bury(self, name: str, number: int, record: Record) -> None:
+        """The tombstone comes first, so that no version lacks its objects, unless only they can make room for it."""
+        key, tombstone = records.record_key(name, number), Tombstone(record.publish_id).serialized()
+        try:
+            self._objects.replace(key, tombstone)
+        except Error as error:
+            if error.reason != Reason.DISK_FULL:
+                raise
+            self.delete_objects(record)
+            self._objects.replace(key, tombstone)
+        else:
+            self.delete_objects(record)
 
     def delete_objects(self, record: Record) -> None:
         self._objects.delete(record.bundle_key)
@@ -132,20 +237,21 @@ class Catalog:
     def _raw(self, name: str, number: int) -> bytes | None:
         return self._objects.read(records.record_key(name, number))
 
-    def _listing(self, name: str) -> Iterable[Listed]:
-        return self._objects.list(f"{records.VERSIONS}/{name}")
 
-
-def live_versions(listing: Iterable[Listed]) -> dict[str, list[int]]:
-    versions = defaultdict(list)
+def record_sizes(listing: Iterable[Listed]) -> dict[str, dict[int, int]]:
+    """By name and number, tombstones included."""
+    sizes_bytes: dict[str, dict[int, int]] = defaultdict(dict)
     for listed in listing:
-        if listed.size_bytes not in TOMBSTONE_SIZES_BYTES and (key := records.RECORD_KEY.fullmatch(listed.key)):
-            versions[key[1]].append(int(key[2]))
-    return {name: sorted(versions[name]) for name in sorted(versions)}
+        if key := records.RECORD_KEY.fullmatch(listed.key):
+            sizes_bytes[key[1]][int(key[2])] = listed.size_bytes
+    return sizes_bytes
 
 
 def _is_live(serialized: bytes | None) -> bool:
-    return serialized is not None and len(serialized) not in TOMBSTONE_SIZES_BYTES
+    if serialized is not None and len(serialized) in TOMBSTONE_SIZES_BYTES:
+        with suppress(Error):
+            return not isinstance(records.parse("", 0, serialized), Tombstone)
+    return serialized is not None
 
 
 def _was_made_by(serialized: bytes, publish_id: str) -> bool:

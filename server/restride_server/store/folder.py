@@ -1,5 +1,6 @@
 """A folder as an object store."""
 
+import errno
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -7,9 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from restride_server.store.objects import Listed, Step, disk_errors
+from restride.errors import Error
+from restride.reasons import Reason
+from restride_server.store.objects import Listed, Step, cannot_create, disk_errors
 
 PARTIAL_SUFFIX = ".partial"
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 _PART_BYTES = 2 << 20
 
 
@@ -22,6 +26,9 @@ class FolderObjects:
     def _errors(self) -> AbstractContextManager[None]:
         return disk_errors("the store", self._root)
 
+    def __str__(self) -> str:
+        return str(self._root)
+
     def read(self, key: str) -> bytes | None:
         return self.read_start(key, -1)
 
@@ -32,13 +39,34 @@ class FolderObjects:
 
     def create(self, key: str, data: bytes) -> bool:
         with self._staged(key, data) as staged, suppress(FileExistsError):
-            os.link(staged, self._root / key)
+            try:
+                os.link(staged, self._root / key)
+            except OSError as error:
+                if error.errno in _NO_LINKS:
+                    raise cannot_create(self._root, "its file system has no hard links") from None
+                raise
             return True
         return False
 
     def replace(self, key: str, data: bytes) -> None:
-        with self._staged(key, data) as staged:
-            os.replace(staged, self._root / key)
+        try:
+            with self._staged(key, data) as staged:
+                os.replace(staged, self._root / key)
+        except Error as error:
+            if not (error.reason == Reason.DISK_FULL and self._shrink(key, data)):
+                raise
+
+    def _shrink(self, key: str, data: bytes) -> bool:
+        """Overwrites a longer object in place, which takes no room, but is not atomic."""
+        with suppress(OSError), open(self._root / key, "r+b", 0) as file:
+            status = os.fstat(file.fileno())
+            # Another link may be a backup's.
+            if status.st_nlink == 1 and status.st_size >= len(data):
+                file.write(data)
+                file.truncate()
+                os.fsync(file.fileno())
+                return True
+        return False
 
     @contextmanager
     def _staged(self, key: str, data: bytes) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from restride import arguments
-from restride.errors import Error, InputError, sanitize
+from restride.errors import Error, InputError, sanitize, warn
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_name
 from restride.v1.model_pb2 import FetchRequest, PublishHeader
@@ -53,21 +53,23 @@ class ModelStore:
 
     def delete(self, name: str, number: int | None) -> list[int]:
         """Removes one version, or for None all. Returns their numbers."""
-        numbers = [each for each in self.catalog.versions(check_name(name)) if number in (None, each)]
-        if not numbers:
+        check_name(name)
+        numbers = self.catalog.versions(name) if number is None else [number]
+        if not numbers or (number is not None and not self.catalog.has(name, number)):
             raise self.catalog.not_found(name, number or 0)
         self._delete(name, numbers)
         return numbers
 
     def keep_newest(self, name: str, count: int, published: int) -> None:
-        """This follows a publish that has succeeded, so it never fails. The next publish removes what it leaves.
+        """This follows a publish that has succeeded, so it only warns. Later calls remove what it leaves.
 
         Only the version `published` is known to be a whole model, so later ones do not count, and it must still exist.
         """
         if count:
-            with suppress(Error):
-                if published in (numbers := self.catalog.versions(name)):
-                    self._delete(name, numbers[: numbers.index(published) + 1][:-count])
+            try:
+                self._delete(name, self.catalog.superseded(name, published, count))
+            except Error as error:
+                warn(f"{name}@{published} is published, but older versions still take up space: {error.message}")
 
     def _delete(self, name: str, numbers: list[int]) -> None:
         contents = {record.bundle_digest for number in numbers if (record := self.catalog.delete(name, number))}

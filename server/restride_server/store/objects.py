@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from restride.errors import Error, sanitize
+from restride.errors import Error, InputError, sanitize
 from restride.reasons import Reason
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -56,6 +56,14 @@ class Objects(Protocol):
 
     def download(self, key: str, write: Callable[[memoryview], object]) -> bool:
         """Passes on a large object's bytes, in order and in bounded parts. False if there is no such object."""
+
+
+def cannot_create(store: object, cause: str) -> InputError:
+    return InputError(
+        Reason.INVALID_STORE,
+        f"the store at {sanitize(store)} cannot be published to: {cause}, so two publishers could get the same "
+        "version, and one model would be lost. Use a file system with hard links, or S3 with conditional writes.",
+    )
 
 
 @contextmanager

@@ -74,6 +74,7 @@ class Publication:
             self._follow_newest(session, planner)
         self._writer = BundleWriter(self._plan(planner))
         limits.MODEL_BYTES.check(self._writer.size_bytes)
+        self._catalog.probe()
         in_place = self._objects.start_upload(self._key)
         self.is_spooled = in_place is None
         if in_place is None:

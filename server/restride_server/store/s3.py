@@ -19,14 +19,21 @@ _MOST_PARTS = 10_000
 
 class S3Objects:
     def __init__(self, url: str) -> None:
-        self._subject = f"the store at {sanitize(url)} cannot be used."
+        self._url, self._subject = url, f"the store at {sanitize(url)} cannot be used."
         self._client = Client(url, lambda cause: InputError(Reason.INVALID_STORE, f"{self._subject} {cause}"))
         self._store, self._exceptions = self._client.store, self._client.exceptions
+        self.is_refused = False
+        """Whether the last failure was one of the keys or the bucket, and not an outage."""
+
+    def __str__(self) -> str:
+        return self._url
 
     def _errors(self) -> AbstractContextManager[None]:
-        return self._client.errors(
-            lambda cause, _: Error(Reason.STORE_UNAVAILABLE, f"{self._subject} {cause}", "UNAVAILABLE")
-        )
+        def failure(cause: str, status: str) -> Error:
+            self.is_refused = status != "UNAVAILABLE"
+            return Error(Reason.STORE_UNAVAILABLE, f"{self._subject} {cause}", "UNAVAILABLE")
+
+        return self._client.errors(failure)
 
     @contextmanager
     def _unless_absent(self) -> Iterator[None]:
