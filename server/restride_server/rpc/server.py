@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -32,7 +33,11 @@ from restride_server.rpc.logs import log, writing_logs
 from restride_server.rpc.models.service import model_service
 from restride_server.rpc.resources import Resources
 from restride_server.rpc.settings import Settings
+from restride_server.rpc.threads import finished
 from restride_server.service.engine import check_executor_settings
+from restride_server.store.models import open_objects
+from restride_server.store.records import VERSIONS
+from restride_server.store.s3 import S3Objects
 
 _OPTIONS = (
     # Otherwise a second server would silently share the port.
@@ -47,6 +52,7 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 )
 _WIND_DOWN_SECONDS = 0.25
+_BUCKET_CHECK_SECONDS = 5.0
 _HEALTH = "/grpc.health.v1.Health/"
 _FOR_READERS = {
     *(f"/{MODEL_SERVICE}/{name}" for name in ("Fetch", "Watch", "List")),
@@ -95,8 +101,8 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None], flush_logs
     model_handlers, model_chores = model_service(resources)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(MODEL_SERVICE, model_handlers)])
     healthiness = health.aio.HealthServicer()
-    for service in SERVICE, MODEL_SERVICE:
-        await healthiness.set(service, health_pb2.HealthCheckResponse.SERVING)
+    objects = open_objects(settings.store) if settings.store else None
+    await _set_health(healthiness, not isinstance(objects, S3Objects))
     health_pb2_grpc.add_HealthServicer_to_server(healthiness, server)
     _add_reflection(server)
 
@@ -106,6 +112,10 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None], flush_logs
     chores = [asyncio.create_task(chore()) for chore in (resources.return_idle_memory, *model_chores)]
     if resources.segments is not None:
         chores.append(asyncio.create_task(resources.segments.serve()))
+    if isinstance(objects, S3Objects):
+        chores.append(asyncio.create_task(_follow_bucket(objects, healthiness, checked := asyncio.Event())))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(checked.wait(), _BUCKET_CHECK_SECONDS)
     gc.freeze()
     log(
         logging.INFO,
@@ -135,6 +145,31 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None], flush_logs
         # A thread cannot be interrupted, and Python would wait for it.
         flush_logs()
         os._exit(0)
+
+
+async def _set_health(healthiness: health.aio.HealthServicer, is_serving: bool) -> None:
+    statuses = health_pb2.HealthCheckResponse
+    for service in "", SERVICE, MODEL_SERVICE:
+        await healthiness.set(service, statuses.SERVING if is_serving else statuses.NOT_SERVING)
+
+
+async def _follow_bucket(objects: S3Objects, healthiness: health.aio.HealthServicer, checked: asyncio.Event) -> None:
+    """The server is healthy once S3 has taken its keys, and until it refuses them. An outage changes nothing."""
+    thread, was_failing = ThreadPoolExecutor(1, "health"), False
+    while True:
+        try:
+            await finished(thread, lambda: objects.read(f"{VERSIONS}/.health"))
+        except Error as error:
+            if objects.is_refused:
+                await _set_health(healthiness, False)
+            if not was_failing:
+                log(logging.ERROR, "cannot use the store", reason=error.reason, message=error.message)
+            was_failing = True
+        else:
+            await _set_health(healthiness, True)
+            was_failing = False
+        checked.set()
+        await asyncio.sleep(_BUCKET_CHECK_SECONDS)
 
 
 def _add_reflection(server: grpc.aio.Server) -> None:
