@@ -10,6 +10,7 @@ import zipfile
 import pytest
 import torch
 
+from restride import limits
 from restride.formats.pytorch.unpickling import Key, unpickle
 from tests.formats.test_pytorch import assert_equal, weights
 from tests.refusals import refused
@@ -68,8 +69,9 @@ PAIRS = b"ccollections\nOrderedDict\nq\x00(" + b"NN\x86" * 1000 + b"l\x85q\x01"
         b"\x8e" + (1 << 33).to_bytes(8, "little") + b".",
         b"\x82\x01.",
         PAIRS + b"h\x00h\x01R" * 10_000 + b".",
+        b")" + b"2\x86" * 22 + b"2\x93.",
     ],
-    ids=["memo", "bytearray", "bytes", "extension", "pairs"],
+    ids=["memo", "bytearray", "bytes", "extension", "pairs", "name"],
 )
 def test_a_short_pickle_takes_little_memory(embedded, tmp_path, content):
     tracemalloc.start()
@@ -79,6 +81,24 @@ def test_a_short_pickle_takes_little_memory(embedded, tmp_path, content):
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_long_list_of_arguments_is_not_copied_for_each_call():
+    content = b"cm\nf\n(" + b"N" * 1000 + b"tR."
+    assert unpickle(io.BytesIO(content), {"m.f": lambda *given: given}).name == "m.f"
+
+
+def test_one_large_object_is_not_searched_under_each_of_many_keys(embedded, tmp_path, monkeypatch):
+    monkeypatch.setattr("restride.formats.pytorch.nesting._VISITS", limits.Limit("", 10_000, "objects"))
+    large = [[] for _ in range(1000)]
+    torch.save({"w": torch.ones(1), "others": [{print: large} for _ in range(100)]}, tmp_path / "m.pt")
+    with refused("LIMIT_EXCEEDED"):
+        embedded.convert(tmp_path / "m.pt")
+
+
+def test_a_counter_is_a_dict(embedded, tmp_path):
+    torch.save(collections.Counter(weights()), tmp_path / "m.pt")
+    assert_equal(embedded.convert(tmp_path / "m.pt", framework="torch"), weights())
 
 
 def test_a_pickle_that_compression_hides_is_refused_unread(embedded, tmp_path):

@@ -120,7 +120,7 @@ def add_metadata(table: Table, content: bytes) -> None:
         for name, entry in metadata["state_dict_metadata"].items():
             if keys := paths.get(text(name)):
                 limits.RANK.check(len(keys))
-                table.paths[name] = [str(Key(key))[: limits.NAME_LENGTH.most] for key in keys]
+                table.paths[name] = [text(str(Key(key))) for key in keys]
             if entry.name.endswith(".BytesStorageMetadata"):
                 table.entries.setdefault(name, None)
                 continue

@@ -22,7 +22,7 @@ import numpy as np
 from restride import limits
 from restride.errors import Error, InputError, sanitize
 from restride.formats.pytorch.saving import QUANTIZED_STORAGES, STORAGES
-from restride.formats.pytorch.unpickling import Makers, Opaque, needs_code, unpickle
+from restride.formats.pytorch.unpickling import Makers, Opaque, called, needs_code, unpickle
 from restride.io.memory_map import open_weights
 from restride.io.ranges import MappedFile, open_ranges
 from restride.mapping.interfaces import Reader
@@ -127,8 +127,8 @@ def text(value: Any) -> str:
 
 def attribute(made: Opaque | Saved, name: str) -> Any:
     """Of an object that was not made. One with slots has a pair of dicts."""
-    state = made.state
-    return (state if type(state) is dict else state[1] if name in state[1] else state[0])[name]
+    own, slots = (made.state, {}) if type(made.state) is dict else made.state
+    return (slots if name in slots.keys() else own)[name]  # noqa: SIM118 (a list would be searched)
 
 
 def dtype_name(named: Opaque) -> str:
@@ -154,14 +154,14 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any,
 
 
 def _subclass(function: Opaque, subclass: Opaque, arguments: Any, state: Any) -> Saved | Opaque:
-    maker = MAKERS.get(function.name)
-    made = maker(*arguments) if maker and maker is not _subclass else Opaque(function.name, arguments)
+    made = called({} if MAKERS.get(function.name) is _subclass else MAKERS, function.name, arguments)
     if isinstance(made, Saved) and (made.kind or subclass.name in ("torch.Tensor", "torch.nn.parameter.Parameter")):
         return replace(made, state=state) if made.kind else made
     return Opaque(subclass.name, (made, state))
 
 
 MAKERS: Makers = {
+    "collections.Counter": lambda items: items,
     "torch.Size": lambda sizes: sizes,
     "torch._tensor._rebuild_from_type": _subclass,
     "torch._tensor._rebuild_from_type_v2": _subclass,

@@ -119,13 +119,13 @@ def leaves(root: Any) -> Iterator[tuple[str, Any]]:
     stack: list[tuple[tuple[str, ...], Any]] = [((), root)]
     # A pickle can hold a container or a key many times over, and a container inside itself.
     visited = characters = 0
-    holds_more: dict[int, bool] = {}
+    holds_more, visits = dict[int, bool](), count()
     while stack:
         keys, value = stack.pop()
         if len(keys) > _DEEPEST_NESTING:
             raise InputError(Reason.LIMIT_EXCEEDED, f"the checkpoint nests more than {_DEEPEST_NESTING} levels deep.")
         if id(value) not in holds_more:
-            holds_more[id(value)] = _holds_more(value)
+            holds_more[id(value)] = _holds_more(value, visits)
         if holds_more[id(value)]:
             limits.TENSORS.check(visited := visited + len(value))
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
@@ -222,11 +222,11 @@ def _children(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list | tuple) else ()
 
 
-def _holds_more(value: Any) -> bool:
+def _holds_more(value: Any, visits: Iterator[int]) -> bool:
     if isinstance(value, Mapping):
         # An object that was not made has no text, so it cannot be part of a tensor's name.
         opaque = next((key for key in value if isinstance(key, Opaque)), None)
-        if opaque is not None and holds_tensors(value):
+        if opaque is not None and holds_tensors(value, visits):
             raise needs_code([opaque.name])
         return bool(value) and opaque is None
     if isinstance(value, list | tuple):

@@ -19,7 +19,7 @@ from restride import limits
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 
-_MOST_STEPS = 200_000_000
+_MOST_STEPS, _MOST_ARGUMENTS = 200_000_000, 16
 _SHOWN_CHARACTERS, _SHOWN_ITEMS = 200, 6
 
 Makers = Mapping[str, Callable[..., object]]
@@ -58,6 +58,13 @@ class Key:
 def unpickle(file: IO[bytes], makers: Makers, persistent: Callable[[Any], object] | None = None) -> Any:
     """The next pickle of a file. `persistent` gives what an id stands for. A damaged one raises anything."""
     return _Machine(file, makers, persistent).load()
+
+
+def called(makers: Makers, name: str, arguments: Any, place: int = 0) -> object:
+    """What stands for the result of a call."""
+    if name in makers and len(arguments) <= _MOST_ARGUMENTS:
+        return makers[name](*arguments)
+    return Opaque(name, arguments, place)
 
 
 def needs_code(names: Iterable[str]) -> InputError:
@@ -110,7 +117,7 @@ class _Machine(_STANDARD):  # type: ignore[misc]
         raise InputError(Reason.LIMIT_EXCEEDED, f"its pickle has more steps than the limit of {_MOST_STEPS}.")
 
     def find_class(self, module: str, name: str) -> Opaque:
-        return Opaque(f"{module[:_SHOWN_CHARACTERS]}.{name[:_SHOWN_CHARACTERS]}")
+        return Opaque(".".join((module[:_SHOWN_CHARACTERS], name[:_SHOWN_CHARACTERS])))  # Only text can be joined.
 
     def _named(self) -> None:
         self.stack[-2:] = [self.find_class(*self.stack[-2:])]
@@ -118,9 +125,7 @@ class _Machine(_STANDARD):  # type: ignore[misc]
     def _call(self) -> None:
         stack = self.stack
         arguments, name = stack.pop(), stack[-1].name
-        if maker := self._makers.get(name):
-            stack[-1] = maker(*arguments)
-        elif name == "collections.OrderedDict":
+        if name == "collections.OrderedDict":
             # Python 2 gave it a list of pairs, which a pickle could give again and again.
             pairs = arguments[0] if arguments else ()
             self._pairs += len(pairs)
@@ -129,7 +134,7 @@ class _Machine(_STANDARD):  # type: ignore[misc]
             stack[-1] = {}
             self._set([item for key, value in pairs for item in (key, value)])
         else:
-            stack[-1] = Opaque(name, arguments, len(self.memo))
+            stack[-1] = called(self._makers, name, arguments, len(self.memo))
 
     def _call_with_keywords(self) -> None:
         self.stack[-3:] = [Opaque(self.stack[-3].name, self.stack[-2:], len(self.memo))]
