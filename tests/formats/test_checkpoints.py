@@ -145,6 +145,9 @@ OPTIMIZER = {"state": {"w": {"exp_avg": MATRIX}}, "param_groups": [{"lr": 0.1}]}
         ({"app": {"model": {"w": ONE}, "optim": OPTIMIZER}}, None, ["w"]),
         ({"app": {"model": {"w": ONE}, "optim": OPTIMIZER}}, "app.model", ["w"]),
         ({"w": ONE, "optimizer": OPTIMIZER, "train_state": {"step": ONE[0]}}, None, ["w"]),
+        ({"w": ONE, "optimizer_0": OPTIMIZER, "opt": OPTIMIZER}, None, ["w"]),
+        ({"app": {"model": {"w": ONE}, "optim": OPTIMIZER}, "step": 3}, None, ["w"]),
+        ({"app": {"w": ONE}, "head": {"w": ONE}}, None, ["app.w", "head.w"]),
         ({"model": {"w": ONE}, "ema": {"e": ONE}}, "ema", ["e"]),
         ({"model": {"w": ONE}, "optim": OPTIMIZER}, "", ["model.w", "optim.state.w.exp_avg"]),
     ],
@@ -175,6 +178,12 @@ def test_a_config_beside_the_checkpoint_goes_into_a_folder(embedded, copy_of, tm
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "mine"
 
 
+def test_another_programs_metadata_hides_no_model(embedded, tmp_path):
+    torch.save({"w": ONE}, tmp_path / "weights.pt")
+    (tmp_path / ".metadata").write_text("notes")
+    assert list(embedded.convert(tmp_path)) == ["w"]
+
+
 def test_no_output_replaces_a_ranks_file(embedded, copy_of):
     with refused("OUTPUT_IS_SOURCE"):
         embedded.prepare(folder := copy_of("three/verl"), folder / "model_world_size_3_rank_2.pt")
@@ -185,9 +194,8 @@ def test_a_checkpoint_on_s3_gives_the_same(embedded, s3, saved, way):
     assert_same(embedded.convert(s3.upload(saved / "three" / way), framework="torch"), torch.load(saved / "three.pt"))
 
 
-def test_a_shard_from_s3_reads_only_its_own_chunks(embedded, s3, saved, request):
+def test_a_shard_from_s3_reads_only_its_own_chunks(embedded, s3, s3_proxy, saved):
     url, rules = s3.upload(saved / "llama"), [{"match": "*_proj.weight", "from": "OI", "shard": "O"}]
-    s3_proxy = request.getfixturevalue("s3_proxy")
     found = embedded.convert(url, recipe={"rule": rules}, shard=(0, 2), framework="torch")
     whole = torch.load(saved / "llama.pt")
     assert_same(found, {name: own.chunk(2)[0] if "_proj" in name else own for name, own in whole.items()})

@@ -131,7 +131,9 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
 
     models = [each for each in files + sharded if each.name not in last]
     # Beside a checkpoint of many ranks lie the other files of its training, and perhaps the model that was made of it.
-    if not any(each.is_standard or each.shards for each in models) and (checkpoint := _choose_checkpoint(listing)):
+    has_ranks = any(name.endswith(".distcp") or RANK_MODEL.fullmatch(name) for name in names)
+    has_model = any(each.is_standard or each.shards or not has_ranks for each in models)
+    if not has_model and (checkpoint := _choose_checkpoint(listing)):
         return checkpoint
     # A file beside an adapter, such as a value head, is no base model if the folder has only the adapter's config.
     if adapters and "adapter_config.json" in names and CONFIG not in names:

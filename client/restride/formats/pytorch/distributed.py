@@ -31,7 +31,7 @@ from restride.formats.pytorch.loading import (
     strided,
     text,
 )
-from restride.formats.pytorch.nesting import model_tensors
+from restride.formats.pytorch.nesting import holds_tensors, is_optimizer, model_tensors
 from restride.formats.pytorch.unpickling import Key, Opaque
 from restride.formats.safetensors.header import LENGTH_BYTES, Header, parse_header
 from restride.formats.source import Opening, Source
@@ -156,10 +156,16 @@ def _chosen(table: Table, key: str | None) -> tuple[list[tuple[str, Saved]], lis
     if key is not None:
         return model_tensors(root, key)
     # torch's tutorials save one object, "app", which holds the model and its optimizer.
-    root = root["app"] if root.keys() == {"app"} and isinstance(root["app"], dict) else root
-    training = [name for name, value in root.items() if isinstance(value, dict) and _TRAINING.fullmatch(name)]
-    found, left_out = model_tensors({name: root[name] for name in root if name not in training}, None)
-    return found, training + left_out
+    beside = [name for name in root if name != "app"]
+    is_app = isinstance(root.get("app"), dict) and not holds_tensors([root[name] for name in beside])
+    root, beside = (root["app"], beside) if is_app else (root, [])
+    kept = {name: value for name, value in root.items() if not _is_training(name, value)}
+    found, left_out = model_tensors(kept, None)
+    return found, beside + [name for name in root if name not in kept] + left_out
+
+
+def _is_training(name: str, value: object) -> bool:
+    return isinstance(value, dict) and (is_optimizer(value) or _TRAINING.fullmatch(name) is not None)
 
 
 def _check_places(chunks: list[tuple[Region, _Place | None]]) -> None:

@@ -179,12 +179,12 @@ def _layer_shapes(root: Any, visits: Iterator[int], *, only_certain: bool = Fals
             seen.add(id(value))
             if not isinstance(value, Mapping):
                 stack += [(key, child) for child in _children(value)]
-            elif not _is_optimizer(value):
+            elif not is_optimizer(value):
                 stack += value.items()
     return shapes
 
 
-def _is_optimizer(entry: Mapping[Any, Any]) -> bool:
+def is_optimizer(entry: Mapping[Any, Any]) -> bool:
     """An optimizer's `state` is keyed by the numbers of the parameters."""
     state = entry.get("state")
     first = next(iter(state), None) if isinstance(state, Mapping) else None
