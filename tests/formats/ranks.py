@@ -96,7 +96,10 @@ def three_ranks(root):
     save_by_rank(root / "tied", dict.fromkeys("ab", llama["lm_head.weight"]) | {"c": llama["lm_head.weight"].clone()})
     save_by_rank(root / "partial", {"w": DTensor.from_local(torch.ones(2, 2), mesh, [Partial()])})
     unlike = {"w": llama["lm_head.weight"], "own": torch.full((2,), dist.get_rank())}
+    unlike["norm.running_mean"] = torch.full((2,), 1.0 + dist.get_rank())
+    unlike["same"] = torch.arange(6.0).view(2, 3).T.contiguous() if dist.get_rank() else torch.arange(6.0).view(2, 3).T
     save_by_rank(root / "unlike", unlike)
+    save_by_rank(root / "unlike_views", unlike | {"own": torch.arange(9)[dist.get_rank() :][:2]})
     dcp.save(unlike, checkpoint_id=root / "unlike_dcp", use_collectives=False)
 
 

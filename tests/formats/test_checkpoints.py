@@ -301,11 +301,13 @@ def test_a_partial_placement_is_refused(embedded, saved):
         embedded.convert(saved / "partial")
 
 
-@pytest.mark.parametrize("source", ["unlike", "unlike_dcp"])
+@pytest.mark.parametrize("source", ["unlike", "unlike_views", "unlike_dcp"])
 def test_a_plain_tensor_that_differs_between_ranks_is_refused_unless_it_is_dropped(embedded, saved, source):
     with refused("REPLICAS_DIFFER", "own has other values in"):
         embedded.convert(saved / source)
-    assert list(embedded.convert(saved / source, recipe={"rule": [{"match": "own", "drop": True}]})) == ["w"]
+    rest = embedded.convert(saved / source, recipe={"rule": [{"match": "own", "drop": True}]})
+    assert rest.keys() == {"w", "norm.running_mean", "same"}
+    assert rest["norm.running_mean"].tolist() == [1, 1]
 
 
 def test_files_that_make_no_one_model_are_refused(embedded, copy_of):

@@ -1,20 +1,30 @@
 """Makes a tensor of the chunks that several ranks stored of it."""
 
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from restride import limits
 from restride.errors import InputError, prefixed, sanitize
 from restride.formats.source import StoredTensor
 from restride.io.ranges import each_read
+from restride.mapping.boxes import run
 from restride.mapping.interfaces import Reader
 from restride.mapping.pieces import Pieces, Region, Tiling, tiling
+from restride.mapping.tensor_map import slabs
+from restride.mapping.windows import gather
 from restride.reasons import Reason
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import Shape
+
+# Each rank's BatchNorm sees other data. DistributedDataParallel also keeps the first rank's statistics.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_SLAB_ELEMENTS = 1 << 20
 
 Result = TypeVar("Result")
 
@@ -56,14 +66,25 @@ class _Chunks(Pieces):
 
     def _open(self, index: int) -> Reader:
         first, *others = self._stored[index]
+        if self._name.rpartition(".")[2] in _STATISTICS:
+            others = []
+        expected = self._checksum(first) if others else None
         for other in others:
-            if len({self._named(first, first.checksum), self._named(other, other.checksum)} - {0}) > 1:
+            if self._checksum(other) != expected:
                 raise InputError(
                     Reason.REPLICAS_DIFFER,
                     f"{sanitize(first.path)}: {sanitize(self._name)} has other values in {sanitize(other.path.name)}, "
                     "although both claim the same part of it. Save the whole tensor, or leave it out with `drop`.",
                 )
         return self._named(first, first.open)
+
+    def _checksum(self, chunk: Chunk) -> int:
+        if not (checksum := self._named(chunk, chunk.checksum)):
+            reader = self._named(chunk, chunk.open)
+            for slab in slabs(chunk.region.shape, _SLAB_ELEMENTS):
+                values = gather(reader, run(slab.start, 0, len(slab)), np.empty(len(slab), self.carrier))
+                checksum = zlib.crc32(values.data, checksum)
+        return checksum
 
     def _named(self, chunk: Chunk, read: Callable[[], Result]) -> Result:
         try:
