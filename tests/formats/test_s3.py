@@ -236,6 +236,20 @@ def test_small_tensors_share_requests_or_overlap_them(stored, s3_proxy):
     assert s3_proxy.most_in_flight >= 8
 
 
+def test_the_samples_of_a_shards_fingerprint_come_many_at_once(stored, s3_proxy, tmp_path):
+    url, together = stored(weights(40, 64, 64)), threading.Barrier(40, timeout=20)
+
+    def intercept(request):
+        first, _, last = request.headers.get("Range", "bytes=0-0").removeprefix("bytes=").partition("-")
+        if int(last) + 1 - int(first) == 1024:
+            together.wait()
+
+    s3_proxy.intercept = intercept
+    restride.prepare(url, tmp_path / "shard.safetensors", recipe=ROWS, shard=(0, 2))
+    assert s3_proxy.most_in_flight >= 40
+    assert not together.broken
+
+
 @pytest.mark.parametrize("recipe", [None, TRANSPOSE])
 def test_damage_is_found_in_a_tensor_that_is_read_in_slabs(s3, large, tmp_path, recipe):
     with open(path := shutil.copy(large[2] / "prepared.safetensors", tmp_path), "r+b") as file:

@@ -118,9 +118,9 @@ def open_ranges(path: Path) -> RangedFile:
         return S3File(file.stored) if isinstance(file, S3Stream) else MappedFile(path, map_read_only(file))
 
 
-def each_read(read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def each_read(read: Callable[[Item], Result], items: Iterable[Item], *, is_small: bool = False) -> list[Result]:
     """The results in order. In a job that reads from S3 several run at once, so that their waits overlap."""
-    return in_parallel(read, list(items)) if reads_s3() else [read(item) for item in items]
+    return in_parallel(read, list(items), is_small=is_small) if reads_s3() else [read(item) for item in items]
 
 
 class Covered:

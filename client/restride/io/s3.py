@@ -40,12 +40,12 @@ _URL = re.compile(r"s3://?(.*)", re.IGNORECASE | re.DOTALL)
 _PLACE = re.compile(r"[\w.-]+(/(?!\.\.?(/|$))[^/]+)*/?", re.ASCII)
 _PART_BYTES = 2 << 20
 _STEP_BYTES, _KEPT_START_BYTES = 4 << 10, 4 << 20
-_THREADS, _ALL_THREADS, _POLL_SECONDS = 16, 256, 0.05
+_THREADS, _REQUESTS, _ALL_THREADS, _POLL_SECONDS = 16, 64, 256, 0.05
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_requests = threading.BoundedSemaphore(64)
+_requests = threading.BoundedSemaphore(_REQUESTS)
 _stops: ContextVar[tuple[Cancellation, ...]] = ContextVar("stops", default=())
 _used_by: int | None = None
 """The process that started obstore's threads. In a child of that one, every call would hang."""
@@ -153,8 +153,11 @@ def _check_stops() -> None:
             stop.check()
 
 
-def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Raises the first item's error that has one. A cancelled job, or a process that exits, waits for no request."""
+def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], *, is_small: bool = False) -> list[Result]:
+    """Raises the first item's error that has one. A cancelled job, or a process that exits, waits for no request.
+
+    `is_small` says that each item is one short request, so that more can be in flight.
+    """
     results: list[Any] = [None] * len(items)
     errors, waiting, stop = dict[int, BaseException](), enumerate(items), Cancellation()
 
@@ -166,7 +169,8 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
                 errors[taken[0]] = error
 
     _check_not_forked()
-    count = min(len(items), _THREADS, max(_ALL_THREADS - threading.active_count(), 1))  # Calls may be nested.
+    free = max(_ALL_THREADS - threading.active_count(), 1)  # Calls may be nested.
+    count = min(len(items), _REQUESTS if is_small else _THREADS, free)
     contexts = (stoppable(stop, copy_context()) for _ in range(count))
     threads = [threading.Thread(target=context.run, args=(work,), daemon=True) for context in contexts]
     try:

@@ -51,7 +51,8 @@ def mark_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> No
         return b""
 
     # A caller's function holds its whole tensor, so those go one at a time.
-    digests = map(sample, indices) if any(own.is_applied for own in manifest.sources) else each_read(sample, indices)
+    is_applied = any(own.is_applied for own in manifest.sources)
+    digests = map(sample, indices) if is_applied else each_read(sample, indices, is_small=True)
     manifest.file.metadata[FINGERPRINT_KEY] = xxhash.xxh3_64_hexdigest(b"".join(digests))
 
 
