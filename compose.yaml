@@ -52,15 +52,21 @@ services:
       RESTRIDE_TOKEN_FILE:
       AWS_ACCESS_KEY_ID:
       AWS_ALLOW_HTTP:
+      AWS_CONFIG_FILE:
       AWS_DEFAULT_REGION:
       AWS_ENDPOINT:
       AWS_ENDPOINT_URL:
       AWS_ENDPOINT_URL_S3:
+      AWS_PROFILE:
+      AWS_PROXY_EXCLUDES:
+      AWS_PROXY_URL:
       AWS_REGION:
       AWS_SECRET_ACCESS_KEY:
       AWS_SERVER_SIDE_ENCRYPTION:
       AWS_SESSION_TOKEN:
+      AWS_SHARED_CREDENTIALS_FILE:
       AWS_SSE_KMS_KEY_ID:
+      AWS_TIMEOUT:
       AWS_VIRTUAL_HOSTED_STYLE_REQUEST:
     # All replicas share both.
     volumes: ["models:/var/lib/restride", "cache:/var/cache/restride"]

@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
-from datetime import timedelta
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -21,17 +20,15 @@ import numpy as np
 
 from restride.cancellation import Cancellation
 from restride.errors import Error, InputError, printable, sanitize
+from restride.io.aws import NO_KEYS, store_settings
 from restride.io.watching import job_notes, source_changed
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 
-_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_KEY_VARIABLE = re.compile(r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION_)?TOKEN|WEB_IDENTITY.*|CONTAINER_.*)")
-_NO_KEYS = "There are no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
 _CAUSES = {
-    "/latest/(api/token|meta-data)": (_NO_KEYS, "UNAUTHENTICATED"),
+    "/latest/(api/token|meta-data)": (NO_KEYS, "UNAUTHENTICATED"),
     "NoSuchBucket": ("The bucket does not exist.", "NOT_FOUND"),
-    "403 Forbidden|401 Unauthorized": ("The keys were refused.", "PERMISSION_DENIED"),
+    "403 Forbidden|401 Unauthorized|<Code>(Expired|Invalid)Token": ("The keys were refused.", "PERMISSION_DENIED"),
     "error sending request": ("The endpoint does not answer.", "UNAVAILABLE"),
     "": ("", "UNAVAILABLE"),
 }
@@ -66,30 +63,11 @@ class Client:
             ) from None
         _check_not_forked()
         self.exceptions = exceptions
-        self._keys = {name: value for name, value in os.environ.items() if value and _KEY_VARIABLE.fullmatch(name)}
-        for name in (name for name, value in self._keys.items() if not value.isprintable()):
-            raise refusal(f"{name} holds a line break or another control character. Remove it.")
-        is_public, has_no_role = (
-            os.environ.get(name, "").lower() in ("true", "1")
-            for name in ("AWS_SKIP_SIGNATURE", "AWS_EC2_METADATA_DISABLED")
-        )
-        if has_no_role and not (self._keys or is_public):
-            raise refusal(_NO_KEYS)
-        endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), "")
-        if endpoint and not re.fullmatch(r"https?://[!-~]+", endpoint, re.IGNORECASE):
-            raise refusal("The endpoint is no URL. Expected AWS_ENDPOINT_URL to start with https:// or http://.")
+        self._keys: dict[str, str] = {}
+        bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        settings = store_settings(bucket, self._keys, refusal)
         with self.errors(lambda cause, _: refusal(cause), starts_threads=False):
-            self.store = S3Store.from_url(
-                url,
-                config={"endpoint": endpoint} if endpoint else None,
-                client_options={
-                    "allow_http": endpoint.startswith("http://"),
-                    "timeout": timedelta(seconds=60),
-                    # With no keys, obstore asks for the machine's role, and off EC2 nothing may answer.
-                    "connect_timeout": timedelta(seconds=3 if self._keys or is_public else 1),
-                },
-                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=30)},
-            )
+            self.store = S3Store(bucket, prefix=prefix or None, **settings)
 
     @contextmanager
     def errors(self, failure: Callable[[str, str], Error], *, starts_threads: bool = True) -> Iterator[None]:
@@ -106,7 +84,7 @@ class Client:
             cause, status = next(found for sign, found in _CAUSES.items() if re.search(sign, str(error)))
             # A server's answer may repeat the request, with its token.
             details = re.sub(r"(?<=://)\S*@|<\?xml.*|<Error>.*", "", str(error).partition("\n")[0])
-            for name, value in self._keys.items():
+            for name, value in self._keys.copy().items():
                 details = details.replace(value, name)
             code = "".join(re.findall(r"<Code>(\w+)</Code>", str(error))[:1])
             raise failure(
