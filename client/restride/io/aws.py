@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from restride.errors import Error, printable
@@ -76,7 +77,7 @@ def _profile(
     except ModuleNotFoundError:
         raise refusal("AWS_PROFILE needs botocore. Install the extra s3, as in restride[s3].") from None
 
-    def current_keys() -> dict[str, object]:
+    def current_keys(credentials: Any) -> dict[str, object]:
         keys = credentials.get_frozen_credentials()
         named = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key, "token": keys.token}
         secrets.update({f"the profile's {name}": value for name, value in named.items() if value})
@@ -85,7 +86,7 @@ def _profile(
     try:
         own = (session := Session()).get_scoped_config()
         if credentials := None if is_public else session.get_credentials():
-            current_keys()
+            current_keys(credentials)
     except (BotoCoreError, ClientError, OSError, ValueError) as error:
         raise refusal(f"AWS_PROFILE cannot be used: {printable(str(error)[:600])}") from None
     service = session.full_config.get("services", {}).get(own.get("services"), {}).get("s3", {})
@@ -94,4 +95,4 @@ def _profile(
         "region": own.get("region"),
         "virtual": (own.get("s3") or {}).get("addressing_style") == "virtual",
     }
-    return settings, current_keys if credentials else None
+    return settings, partial(current_keys, credentials) if credentials else None
