@@ -4,13 +4,13 @@ import collections
 import io
 import pickle
 import sys
+import time
 import tracemalloc
 import zipfile
 
 import pytest
 import torch
 
-from restride import limits
 from restride.formats.pytorch.unpickling import Key, unpickle
 from tests.formats.test_pytorch import assert_equal, weights
 from tests.refusals import refused
@@ -88,12 +88,12 @@ def test_a_long_list_of_arguments_is_not_copied_for_each_call():
     assert unpickle(io.BytesIO(content), {"m.f": lambda *given: given}).name == "m.f"
 
 
-def test_one_large_object_is_not_searched_under_each_of_many_keys(embedded, tmp_path, monkeypatch):
-    monkeypatch.setattr("restride.formats.pytorch.nesting._VISITS", limits.Limit("", 10_000, "objects"))
-    large = [[] for _ in range(1000)]
-    torch.save({"w": torch.ones(1), "others": [{print: large} for _ in range(100)]}, tmp_path / "m.pt")
-    with refused("LIMIT_EXCEEDED"):
-        embedded.convert(tmp_path / "m.pt")
+def test_one_large_object_is_not_searched_under_each_of_many_keys(embedded, tmp_path):
+    large = [[] for _ in range(20_000)]
+    torch.save({"w": torch.ones(1), "others": [{print: large} for _ in large]}, tmp_path / "m.pt")
+    start = time.process_time()
+    assert list(embedded.convert(tmp_path / "m.pt")) == ["w"]
+    assert time.process_time() - start < 10
 
 
 def test_a_counter_is_a_dict(embedded, tmp_path):

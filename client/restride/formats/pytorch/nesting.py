@@ -39,13 +39,16 @@ _VISITS = limits.Limit("visits", 10 * limits.TENSORS.most, "objects beside the m
 def model_tensors(checkpoint: Any, key: str | None) -> tuple[list[tuple[str, Saved]], list[str]]:
     """The model's tensors with their flat names, and the names of all that is left out."""
     weights, left_out = unwrap(checkpoint, key)
-    tensors, opaque = [], []
+    tensors, others = [], {}
     for name, value in leaves(weights):
         if isinstance(value, Saved):
             tensors.append((name, value))
         else:
             left_out.append(name)
-            opaque += [value] if isinstance(value, Opaque) else []
+            others[id(value)] = value
+    if holds_tensors(unnamed := [value for value in others.values() if isinstance(value, Mapping)]):
+        raise needs_code(dict.fromkeys(key.name for value in unnamed for key in value if isinstance(key, Opaque)))
+    opaque = [value for value in others.values() if isinstance(value, Opaque)]
     if any(value.name.endswith(".ShardedTensor") for value in opaque):
         raise distributed_tensors("ShardedTensor")
     # An object with tensors in it, such as a whole module, may be the model or a part of it.
@@ -119,13 +122,13 @@ def leaves(root: Any) -> Iterator[tuple[str, Any]]:
     stack: list[tuple[tuple[str, ...], Any]] = [((), root)]
     # A pickle can hold a container or a key many times over, and a container inside itself.
     visited = characters = 0
-    holds_more, visits = dict[int, bool](), count()
+    holds_more: dict[int, bool] = {}
     while stack:
         keys, value = stack.pop()
         if len(keys) > _DEEPEST_NESTING:
             raise InputError(Reason.LIMIT_EXCEEDED, f"the checkpoint nests more than {_DEEPEST_NESTING} levels deep.")
         if id(value) not in holds_more:
-            holds_more[id(value)] = _holds_more(value, visits)
+            holds_more[id(value)] = _holds_more(value)
         if holds_more[id(value)]:
             limits.TENSORS.check(visited := visited + len(value))
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
@@ -222,13 +225,10 @@ def _children(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list | tuple) else ()
 
 
-def _holds_more(value: Any, visits: Iterator[int]) -> bool:
+def _holds_more(value: Any) -> bool:
     if isinstance(value, Mapping):
         # An object that was not made has no text, so it cannot be part of a tensor's name.
-        opaque = next((key for key in value if isinstance(key, Opaque)), None)
-        if opaque is not None and holds_tensors(value, visits):
-            raise needs_code([opaque.name])
-        return bool(value) and opaque is None
+        return bool(value) and not any(isinstance(key, Opaque) for key in value)
     if isinstance(value, list | tuple):
         return not all(isinstance(item, int | float | str) for item in value)
     return False
