@@ -342,7 +342,7 @@ def test_wrong_settings_are_explained_without_their_secrets(stored, monkeypatch,
 def test_secrets_in_an_answer_or_in_the_url_are_not_repeated(s3_proxy, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "madeuptoken")
     s3_proxy.intercept = lambda request: (403, f"{request.headers['x-amz-security-token']} of {KEY}".encode())
-    for url in (f"s3://{BUCKET}/model", f"s3://{KEY}:{SECRET}@{BUCKET}/model"):
+    for url in (f"s3://{BUCKET}/model", keyed := f"s3://{KEY}:{SECRET}@{BUCKET}/model", Path(keyed)):
         with pytest.raises(restride.Error, match=f"s3://{BUCKET}/model") as caught:
             restride.convert(url)
         assert "madeup" not in caught.value.message

@@ -291,7 +291,7 @@ def source_path(path: str | os.PathLike[str]) -> Path:
     if not (url := _URL.fullmatch(os.fspath(path))):
         return Path(path)
     if not _is_place(url[1]):
-        shown = re.sub(r"(?<=//).*@", "", url[0])  # It may hold keys.
+        shown = f"s3://{url[1].rpartition('@')[2]}"  # It may hold keys.
         raise InputError(
             Reason.INVALID_SOURCE,
             f"{sanitize(shown)}: expected s3://bucket/key, where no part of the key is empty, . or .., and the "
