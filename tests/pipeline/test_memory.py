@@ -77,3 +77,22 @@ def test_bad_pairs_are_refused():
         restride.convert(iter([("a", np.ones(1)), ("a", np.ones(1))]))
     with refused("INVALID_ARGUMENT", "named_parameters"):
         restride.convert(tied_model().parameters())
+
+
+def test_an_iterator_that_is_used_up_is_no_empty_model(embedded, tmp_path):
+    pairs = tied_model().named_parameters()
+    embedded.convert(pairs, dry_run=True)
+    with refused("INVALID_ARGUMENT", "only once"):
+        embedded.prepare(pairs, tmp_path / "m.safetensors")
+
+
+def test_a_path_that_can_be_iterated_is_a_path(embedded, tmp_path):
+    class Iterable:
+        def __fspath__(self):
+            return str(tmp_path / "m.safetensors")
+
+        def __iter__(self):
+            yield self.__fspath__()
+
+    embedded.prepare(VALUES, tmp_path / "m.safetensors")
+    assert embedded.convert(Iterable()).keys() == VALUES.keys()

@@ -1,6 +1,7 @@
 """A model in memory: its tensors as one flat dict, and the roles that the classes of its layers tell."""
 
 import io
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ def is_pairs(value: Any) -> bool:
     """Whether this gives (name, tensor) pairs. A list of anything else is a branch, whose indices are its names."""
     if isinstance(value, list | tuple):
         return bool(value) and _is_pair(value[0])
-    is_other = isinstance(value, str | bytes | bytearray | io.IOBase | Mapping) or hasattr(value, "shape")
+    is_other = isinstance(value, str | bytes | bytearray | io.IOBase | os.PathLike | Mapping) or hasattr(value, "shape")
     return isinstance(value, Iterable) and not (is_other or is_module(value))
 
 
@@ -84,6 +85,9 @@ def flattened(
             continue
         tensors[name] = taken(name, value) if taken else value
         limits.TENSORS.check(len(tensors))
+    if not tensors and isinstance(tree, Iterator):
+        message = f"{subject} gave no tensors. An iterator can be used only once, so make a new one for each call."
+        raise InputError(Reason.INVALID_ARGUMENT, message)
     # Bytes offer a buffer, but beside torch's tensors they are a checkpoint's other state, as they are in its file.
     if (blobs := [name for name, value in tensors.items() if type(value) is bytes]) and any(
         map(is_torch, tensors.values())
