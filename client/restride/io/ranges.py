@@ -19,7 +19,7 @@ from contextvars import ContextVar
 from itertools import product
 from operator import itemgetter, mul
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from restride.mapping.interfaces import Reader, Window
 from restride.mapping.pieces import located
 from restride.mapping.windows import ArrayReader, copied, windows
 from restride.tensors.dtypes import Array
+from restride.tensors.spec import Shape
 from restride.tensors.views import contiguous_strides
 
 # Spans share a request if the gap between them costs no more than a request's headers, or than this share of them.
@@ -50,28 +51,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class RangedFile(Protocol):
-    """The caller checks that what it asks for lies inside the file."""
-
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def size_bytes(self) -> int: ...
-
-    def read(self, spans: Sequence[Span]) -> list[Array]:
-        """The bytes from each begin to its end. Ask for many at once: on S3 they then come in parallel."""
-
-    def tensor(
-        self,
-        offset_bytes: int,
-        dtype: np.dtype[Any],
-        shape: Sequence[int],
-        strides_elements: Sequence[int] | None = None,
-    ) -> Reader:
-        """The tensor whose first element lies at this offset, aligned or not. No stride is negative."""
-
-
 class MappedFile(NamedTuple):
     path: Path
     data: Array
@@ -83,14 +62,9 @@ class MappedFile(NamedTuple):
     def read(self, spans: Sequence[Span]) -> list[Array]:
         return [self.data[begin:end] for begin, end in spans]
 
-    def tensor(
-        self,
-        offset_bytes: int,
-        dtype: np.dtype[Any],
-        shape: Sequence[int],
-        strides_elements: Sequence[int] | None = None,
-    ) -> Reader:
-        strides = strides_elements and [stride * dtype.itemsize for stride in strides_elements]
+    def tensor(self, offset_bytes: int, dtype: np.dtype[Any], shape: Shape, strides_elements: Shape = ()) -> Reader:
+        """The tensor whose first element lies at this offset, aligned or not. No stride is negative."""
+        strides = [stride * dtype.itemsize for stride in strides_elements]
         return ArrayReader(np.ndarray(shape, dtype, self.data, offset_bytes, strides or None))
 
 
@@ -99,17 +73,16 @@ class S3File:
         self.stored, self.path, self.size_bytes = stored, stored.path, stored.size_bytes
 
     def read(self, spans: Sequence[Span]) -> list[Array]:
+        """Ask for many at once, since they come in parallel."""
         fetched = _fetch({self.stored: spans})[self.stored]
         return [_within(fetched, span) for span in spans]
 
-    def tensor(
-        self,
-        offset_bytes: int,
-        dtype: np.dtype[Any],
-        shape: Sequence[int],
-        strides_elements: Sequence[int] | None = None,
-    ) -> "S3Reader":
-        return S3Reader(self, offset_bytes, dtype, tuple(shape), strides_elements)
+    def tensor(self, offset_bytes: int, dtype: np.dtype[Any], shape: Shape, strides_elements: Shape = ()) -> "S3Reader":
+        return S3Reader(self, offset_bytes, dtype, shape, strides_elements)
+
+
+RangedFile = MappedFile | S3File
+"""The caller checks that what it asks for lies inside the file."""
 
 
 def open_ranges(path: Path) -> RangedFile:
@@ -141,14 +114,7 @@ class Covered:
 
 
 class S3Reader:
-    def __init__(
-        self,
-        file: S3File,
-        offset_bytes: int,
-        dtype: np.dtype[Any],
-        shape: tuple[int, ...],
-        strides: Sequence[int] | None,
-    ) -> None:
+    def __init__(self, file: S3File, offset_bytes: int, dtype: np.dtype[Any], shape: Shape, strides: Shape) -> None:
         order = contiguous_strides(shape, 1)
         self.file, self._offset_bytes, self._dtype, self.shape = file, offset_bytes, dtype, shape
         self.whole = Window(shape, 0, tuple(strides or order))

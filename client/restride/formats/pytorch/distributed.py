@@ -37,7 +37,7 @@ from restride.formats.safetensors.header import LENGTH_BYTES, Header, parse_head
 from restride.formats.source import Opening, Source
 from restride.io.atomic import is_inner_name
 from restride.io.memory_map import reading
-from restride.io.ranges import RangedFile, each_read, open_ranges
+from restride.io.ranges import each_read, open_ranges
 from restride.mapping.interfaces import Reader
 from restride.mapping.pieces import Region
 from restride.reasons import Reason
@@ -189,7 +189,7 @@ _is_inner_name = lru_cache(maxsize=4096)(is_inner_name)
 
 class _DataFile:
     def __init__(self, path: Path, end_bytes: int) -> None:
-        self._file: RangedFile = open_ranges(path)
+        self._file = open_ranges(path)
         self._spans: list[tuple[int, int, str]] = []
         self._header = lru_cache(maxsize=1)(self._read_header)
         if self._file.size_bytes < end_bytes:
