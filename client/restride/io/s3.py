@@ -135,7 +135,7 @@ def reads_s3() -> bool:
     return S3Path in job_notes()
 
 
-def stop_job_with(stop: Cancellation) -> None:
+def stop_job_with(stop: Cancellation | None) -> None:
     """Lets it stop the requests of the current job."""
     job_notes()[Cancellation] = stop
 
