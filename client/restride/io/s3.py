@@ -113,7 +113,7 @@ def reads_s3() -> bool:
     return S3Path in job_notes()
 
 
-def stop_job_with(stop: Cancellation) -> None:
+def stop_job_with(stop: Cancellation | None) -> None:
     """Lets it stop the requests of the current job."""
     job_notes()[Cancellation] = stop
 
@@ -269,7 +269,7 @@ def source_path(path: str | os.PathLike[str]) -> Path:
     if not (url := _URL.fullmatch(os.fspath(path))):
         return Path(path)
     if not _is_place(url[1]):
-        shown = re.sub(r"(?<=//).*@", "", url[0])  # It may hold keys.
+        shown = f"s3://{url[1].rpartition('@')[2]}"  # It may hold keys.
         raise InputError(
             Reason.INVALID_SOURCE,
             f"{sanitize(shown)}: expected s3://bucket/key, where no part of the key is empty, . or .., and the "
