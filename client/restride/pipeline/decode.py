@@ -98,6 +98,11 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
     )
 
 
+def stored_parts(source: Source) -> dict[str, list[str]]:
+    """By the name of each tensor that `decoded` makes of a layer, the stored tensors that it reads."""
+    return {layer.name: [part.name for part in layer.parts.values()] for layer in _Finder(source).split()[0].values()}
+
+
 class _Finder:
     def __init__(self, source: Source) -> None:
         self._source = source

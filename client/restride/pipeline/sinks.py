@@ -17,6 +17,7 @@ from restride.formats.source import Source, StoredTensor
 from restride.io.aliases import FileMapping, aliases, is_mapped, written_files
 from restride.io.watching import watched_files
 from restride.mapping import windows
+from restride.mapping.boxes import run
 from restride.mapping.crops import Crop, cropped
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import Output, TensorMap
@@ -63,6 +64,17 @@ class MemorySink:
         if len(tensors) > 1 or not (isinstance(only, np.ndarray) and only.flags.c_contiguous and only.dtype.isnative):
             return None
         return np.ndarray(size_bytes, np.uint8, only, offset_bytes)
+
+    def read(self, index: int, offset_bytes: int, size_bytes: int) -> Array:
+        """What an output's first destination holds now: the `buffer` if there is one, and else a copy."""
+        if (own := self.buffer(index, offset_bytes, size_bytes)) is not None:
+            return own
+        tensor = self._destinations[index][0]
+        begin, count = offset_bytes // tensor.itemsize, size_bytes // tensor.itemsize
+        if isinstance(tensor, StagedTensor) or _has_windows(tensor):
+            reader = tensor if isinstance(tensor, StagedTensor) else ArrayReader(tensor)
+            return views.as_bytes(windows.gather(reader, run(begin, 0, count), np.empty(count, f"V{tensor.itemsize}")))
+        return views.as_bytes(tensor.flat[begin : begin + count].astype(tensor.dtype.newbyteorder("=")))
 
     def write(self, index: int, offset_bytes: int, data: Array) -> None:
         for tensor in self._destinations[index]:
@@ -247,14 +259,21 @@ class Into:
 
     def write(self, runner: Runner, conversion: Conversion, order: Iterable[int], ties: Ties | None = None) -> None:
         """Of the outputs that go to one tensor, it writes the first in `order`. Tied outputs are made only once."""
-        outputs, ties = conversion.tensor_map.outputs, ties or conversion.tensor_map.ties()
+        destinations = self.destinations(conversion.tensor_map, order, ties)
+        with self.writing():
+            deliver(runner, conversion, destinations)
+
+    def destinations(
+        self, tensor_map: TensorMap, order: Iterable[int], ties: Ties | None = None
+    ) -> dict[int, list[Destination]]:
+        """The tensors that each untied output goes to. Each is there once."""
+        outputs, ties = tensor_map.outputs, ties or tensor_map.ties()
         left, destinations = dict[Any, Destination](self._untied), dict[int, list[Destination]]()
         for index in order:
             own = self.target.get(outputs[index].name)
             if own and own.tie_key in left:
                 destinations.setdefault(ties[index], []).append(left.pop(own.tie_key))
-        with self._writing():
-            deliver(runner, conversion, destinations)
+        return destinations
 
     def write_checked(self, runner: Runner, conversion: Conversion, ties: Ties | None = None) -> None:
         """As `write`, and rivals must be equal. `ties` are those of the outputs, if they are known already."""
@@ -281,7 +300,7 @@ class Into:
         )
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         """A failure inside the block says that the tensors are partly written."""
         note = f"The tensors of {self._subject} may now hold a mix of old and new values."
         for value in self.tensors.values():
