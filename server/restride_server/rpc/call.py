@@ -34,6 +34,8 @@ class ServerCall:
         self.operation = operation
         self.transport = transport
         self.input_bytes = self.output_bytes = 0
+        self.details: dict[str, object] = {}
+        """More fields for its line in the log."""
         self._request_id = ""
         self._read_seconds = 0.0
         """How long the peer has kept this call waiting since it last sent a fair amount."""
@@ -241,5 +243,6 @@ class ServerCall:
             input_bytes=self.input_bytes,
             output_bytes=self.output_bytes,
             with_traceback=False,
+            **self.details,
             **({"reason": error.reason, "message": sanitize(error.message)} if error else {}),
         )
