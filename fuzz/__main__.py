@@ -13,6 +13,7 @@ import atheris
 import numpy as np
 
 from fuzz.checkpoints import read_changed_checkpoint, search_pickle
+from fuzz.differences import apply_changed
 from fuzz.gguf_files import describe_changed_model, parse_changed_file
 from fuzz.quantized import decode_changed
 from fuzz.requests import VALID, mutated
@@ -114,6 +115,10 @@ def _checkpoints(data: atheris.FuzzedDataProvider) -> None:
     read_changed_checkpoint(lambda count: data.ConsumeIntInRange(0, count - 1))
 
 
+def _differences(data: atheris.FuzzedDataProvider) -> None:
+    apply_changed(lambda count: data.ConsumeIntInRange(0, count - 1))
+
+
 _TARGETS = [
     _changed_fields,
     _changed_fields,
@@ -127,6 +132,7 @@ _TARGETS = [
     _quantized,
     _pickles,
     _checkpoints,
+    _differences,
 ]
 
 

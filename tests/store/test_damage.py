@@ -1,6 +1,8 @@
 """Damage in the store or the cache is found by its digests, and never served."""
 
 import os
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -88,15 +90,33 @@ def test_a_copy_that_decays_after_it_was_checked_is_downloaded_again(s3, tmp_pat
     assert value_of(client.fetch("policy", dtype="float16")) == 1
 
 
-def test_a_reader_checks_what_is_streamed_to_it(tmp_path):
-    with (
-        start_server("--store", tmp_path / "store", "--cache-dir", tmp_path / "cache") as server,
-        restride.connect(server.address, shared_memory=False) as client,
-    ):
-        client.publish("policy", filled(1), targets={"cpu": {"dtype": "float16"}})
-        damage_in_place(*(tmp_path / "cache").iterdir(), DAMAGE["tensor"])
-        with failed("DAMAGED_TENSOR", "part.3"):
-            client.fetch("policy", device="cpu")
+@pytest.mark.parametrize("transport", ["embedded", "mapped", "streamed"])
+def test_a_form_that_decays_after_it_was_checked_is_built_again(transport, tmp_path):
+    with ExitStack() as stack:
+        if transport == "embedded":
+            client = restride.connect(store=tmp_path / "store", cache_dir=tmp_path / "cache")
+        else:
+            server = stack.enter_context(start_server("--store", tmp_path / "store", "--cache-dir", tmp_path / "cache"))
+            client = stack.enter_context(restride.connect(server.address, shared_memory=transport == "mapped"))
+        client.publish("policy", filled(1))
+
+        def pulled(dtype):
+            client.pull("policy", tmp_path / "pulled.safetensors", dtype=dtype)
+            return restride.load(tmp_path / "pulled.safetensors")
+
+        def written(dtype, have=None):
+            into = {name: tensor.astype(dtype or "float32") for name, tensor in filled(0).items()}
+            return client.fetch("policy", dtype=dtype, into=into, have=have)
+
+        for read in (lambda dtype: client.fetch("policy", dtype=dtype)), pulled, written, partial(written, have=1):
+            for dtype in "float16", None:
+                for path in (tmp_path / "cache").glob("*.safetensors"):
+                    path.unlink()
+                read(dtype)
+                [form] = (tmp_path / "cache").glob("*.safetensors")
+                damage_in_place(form, DAMAGE["tensor"])
+                assert value_of(read(dtype)) == 1
+                restride.verify(form)
 
 
 def test_an_emptied_record_is_damage_and_not_a_deletion(location):

@@ -89,7 +89,7 @@ class PublishResponse(_message.Message):
     def __init__(self, after_version: _Optional[int] = ..., version: _Optional[int] = ..., failure_message: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("name", "version", "options", "device_type", "offset_bytes", "length_bytes", "accepts_mapping", "dry_run", "with_files", "with_manifest")
+    __slots__ = ("name", "version", "options", "device_type", "offset_bytes", "length_bytes", "accepts_mapping", "dry_run", "with_files", "with_manifest", "have_version", "recheck")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +100,8 @@ class FetchRequest(_message.Message):
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     WITH_FILES_FIELD_NUMBER: _ClassVar[int]
     WITH_MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    HAVE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    RECHECK_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     options: _pack_pb2.PackOptions
@@ -110,7 +112,31 @@ class FetchRequest(_message.Message):
     dry_run: bool
     with_files: bool
     with_manifest: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., options: _Optional[_Union[_pack_pb2.PackOptions, _Mapping]] = ..., device_type: _Optional[_Union[_device_pb2.DeviceType, str]] = ..., offset_bytes: _Optional[int] = ..., length_bytes: _Optional[int] = ..., accepts_mapping: bool = ..., dry_run: bool = ..., with_files: bool = ..., with_manifest: bool = ...) -> None: ...
+    have_version: int
+    recheck: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., options: _Optional[_Union[_pack_pb2.PackOptions, _Mapping]] = ..., device_type: _Optional[_Union[_device_pb2.DeviceType, str]] = ..., offset_bytes: _Optional[int] = ..., length_bytes: _Optional[int] = ..., accepts_mapping: bool = ..., dry_run: bool = ..., with_files: bool = ..., with_manifest: bool = ..., have_version: _Optional[int] = ..., recheck: bool = ...) -> None: ...
+
+class Difference(_message.Message):
+    __slots__ = ("tensor", "base_digest", "offset_bytes", "size_bytes")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    BASE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tensor: int
+    base_digest: str
+    offset_bytes: int
+    size_bytes: int
+    def __init__(self, tensor: _Optional[int] = ..., base_digest: _Optional[str] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class Differences(_message.Message):
+    __slots__ = ("tensors", "start_bytes", "saved_bytes")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    START_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SAVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[Difference]
+    start_bytes: int
+    saved_bytes: int
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Difference, _Mapping]]] = ..., start_bytes: _Optional[int] = ..., saved_bytes: _Optional[int] = ...) -> None: ...
 
 class CachedFile(_message.Message):
     __slots__ = ("folder", "name", "inode", "modified_ns")
@@ -125,7 +151,7 @@ class CachedFile(_message.Message):
     def __init__(self, folder: _Optional[bytes] = ..., name: _Optional[str] = ..., inode: _Optional[int] = ..., modified_ns: _Optional[int] = ...) -> None: ...
 
 class FetchHeader(_message.Message):
-    __slots__ = ("version", "size_bytes", "digest", "cached", "manifest", "files", "recipe", "warnings")
+    __slots__ = ("version", "size_bytes", "digest", "cached", "manifest", "files", "recipe", "warnings", "differences")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +160,7 @@ class FetchHeader(_message.Message):
     FILES_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCES_FIELD_NUMBER: _ClassVar[int]
     version: int
     size_bytes: int
     digest: str
@@ -142,7 +169,8 @@ class FetchHeader(_message.Message):
     files: ModelFiles
     recipe: _recipe_pb2.Recipe
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[int] = ..., size_bytes: _Optional[int] = ..., digest: _Optional[str] = ..., cached: _Optional[_Union[CachedFile, _Mapping]] = ..., manifest: _Optional[_Union[_pack_pb2.Manifest, _Mapping]] = ..., files: _Optional[_Union[ModelFiles, _Mapping]] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    differences: Differences
+    def __init__(self, version: _Optional[int] = ..., size_bytes: _Optional[int] = ..., digest: _Optional[str] = ..., cached: _Optional[_Union[CachedFile, _Mapping]] = ..., manifest: _Optional[_Union[_pack_pb2.Manifest, _Mapping]] = ..., files: _Optional[_Union[ModelFiles, _Mapping]] = ..., recipe: _Optional[_Union[_recipe_pb2.Recipe, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., differences: _Optional[_Union[Differences, _Mapping]] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
     __slots__ = ("header", "chunk", "end", "failure_message")

@@ -67,7 +67,7 @@ class EmbeddedModels:
         if request.dry_run:
             yield Fetched(forms.planned_header(session, version, options, request, Planner()))
             return
-        form = forms.obtain(session, version, options, Planner())
+        form = forms.obtain(session, version, options, Planner(), recheck=request.recheck)
         with form.entry.file as file:
             yield Fetched(forms.header(form, version, options, request), file)
 

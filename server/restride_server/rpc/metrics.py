@@ -17,6 +17,7 @@ _SECONDS = Histogram(
 )
 _BYTES = Counter("restride_tensor_bytes", "Tensor data of the calls that succeeded.", ["direction", "transport"])
 CONVERSIONS = Counter("restride_conversions", "Forms of published models that were built.")
+SAVED_BYTES = Counter("restride_saved_bytes", "Bytes of forms that readers were spared, by getting differences.")
 
 _GAUGES = {
     name: Gauge(f"restride_{name}", text)

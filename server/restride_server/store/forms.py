@@ -3,8 +3,8 @@
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from tempfile import TemporaryFile
@@ -15,7 +15,7 @@ from cachetools import LRUCache
 
 from restride import limits
 from restride.cancellation import Cancellation
-from restride.errors import InputError, error_context
+from restride.errors import Error, InputError, error_context
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.format import write_framed
 from restride.formats.safetensors.header import LENGTH_BYTES
@@ -25,7 +25,7 @@ from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.manifest.text import BLANK_DIGEST
 from restride.manifest.write import Plan
-from restride.pipeline.decode import decoded, wants_decoding
+from restride.pipeline.decode import decoded, stored_parts, wants_decoding
 from restride.pipeline.describe import Description, describe, note_sources, original_of, plan_model
 from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Runner
@@ -42,9 +42,12 @@ from restride_server.store.bundles import PagedBundle, open_bundle
 from restride_server.store.cache import Cache, Entry, entry_name
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.objects import Objects, Step
+from restride_server.store.reuse import Reusable, unchanged_outputs
 
 AS_PUBLISHED = "published"
 _REMEMBERED_BYTES = 16 << 20
+# How far back to look for a form to copy unchanged tensors from. On S3, each version is a request.
+_NEAR_VERSIONS = 16
 
 
 class Planner:
@@ -77,6 +80,15 @@ class _Known(NamedTuple):
     description: bytes
 
 
+class _Planned(NamedTuple):
+    plan: Plan
+    source: Source
+    """Its tensors are the plan's sources."""
+    stored: Source
+    """The same before it was decoded."""
+    recipe: Recipe
+
+
 class Forms:
     def __init__(self, objects: Objects, catalog: Catalog, cache: Cache) -> None:
         self._objects, self._catalog, self._cache = objects, catalog, cache
@@ -96,18 +108,22 @@ class Forms:
         entry.file.close()
         return None
 
-    def obtain(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> CachedForm:
-        if form := self.cached(version, options):
+    def obtain(
+        self, session: Session, version: Version, options: PackOptions, planner: Planner, *, recheck: bool = False
+    ) -> CachedForm:
+        """With `recheck`, a file is not trusted for having been sound before."""
+        form = self.cached(version, options)
+        if form and (not recheck or self._checked(form.entry, session.check, planner)):
             return form
         try:
-            form = self._obtain(session, version, options, planner)
+            form = self._obtain(session, version, options, planner, recheck)
         except InputError as error:
             if error.reason != Reason.DAMAGED_TENSOR:
                 raise
             # A local copy may have decayed since it was checked, while the store's is sound.
             self._cache.discard(entry_name(version.record.bundle_digest, AS_PUBLISHED))
             self._local_copy(version, session.check).file.close()
-            form = self._obtain(session, version, options, planner)
+            form = self._obtain(session, version, options, planner, recheck)
         with self._lock, suppress(ValueError):  # It may be too large to remember.
             self._known[request_key(version, options)] = _Known(form.entry.name, form.entry.digest, form.description)
         return form
@@ -124,7 +140,7 @@ class Forms:
         self, session: Session, version: Version, options: PackOptions, request: FetchRequest, planner: Planner
     ) -> FetchHeader:
         """For a dry run."""
-        plan, _ = self._plan(session, version, self._published(session, version, planner), options, planner)
+        plan = self._plan(session, version, self._published(session, version, planner), options, planner).plan
         header = FetchHeader(
             version=version.number, manifest=plan.manifest, warnings=plan.warnings, recipe=options.recipe
         )
@@ -141,7 +157,7 @@ class Forms:
         """Reads only the bundle's header, into a file that has a hole in place of the data."""
         record = version.record
         length = self._objects.read_start(record.bundle_key, LENGTH_BYTES) or b""
-        planner.reserve(header_bytes := _header_bytes(length, record))
+        planner.reserve(header_bytes := _header_bytes(length, record.size_bytes))
         if (start := self._objects.read_start(record.bundle_key, LENGTH_BYTES + header_bytes)) is None:
             raise self._missing(version, record.bundle_key)
         self._cache.make_folder()
@@ -163,8 +179,7 @@ class Forms:
 
     def _plan(
         self, session: Session, version: Version, published: PagedBundle, options: PackOptions, planner: Planner
-    ) -> tuple[Plan, Source]:
-        """With the model whose tensors are the plan's sources."""
+    ) -> _Planned:
         with _checking(version):
             published.check_padding()
         (tensors, file, _), files = original_of(published.manifest), self.files(version)
@@ -186,23 +201,55 @@ class Forms:
                 file.metadata.update(source.metadata)
             plan = planner.plan(Description(tensors, file, files.evidence), options)
         note_sources(plan.manifest, source)
-        return plan, source
+        return _Planned(plan, source, stored, options.recipe)
 
-    def _obtain(self, session: Session, version: Version, options: PackOptions, planner: Planner) -> CachedForm:
+    def _obtain(
+        self, session: Session, version: Version, options: PackOptions, planner: Planner, recheck: bool
+    ) -> CachedForm:
         published = self._published(session, version, planner)
-        plan, source = self._plan(session, version, published, options, planner)
-        entry, manifest = self._entry(session, version, published, plan, source, options.recipe), plan.manifest
+        planned = self._plan(session, version, published, options, planner)
+        manifest = planned.plan.manifest
+        # A side file may say how the same tensors are decoded, and the manifest does not repeat that.
+        variant = _variant(manifest, version.record.files_digest if planned.source.stored_bytes else "")
+        obtain = partial(self._entry, session, version, published, planned, variant, planner)
+        entry = obtain()
         # Only the process that built the file has filled in its digests.
         if manifest.file.digest != entry.digest:
-            manifest = open_bundle(entry.file, entry.name, session.check).manifest
-        return CachedForm(entry, FetchHeader(manifest=manifest, warnings=plan.warnings).SerializeToString())
+            if not (found := self._checked(entry, session.check, planner, None if recheck else ())):
+                found = open_bundle((entry := obtain()).file, entry.name, session.check)
+            manifest = found.manifest
+        return CachedForm(entry, FetchHeader(manifest=manifest, warnings=planned.plan.warnings).SerializeToString())
+
+    def _checked(
+        self, entry: Entry, step: Step, planner: Planner, indices: Iterable[int] | None = None
+    ) -> PagedBundle | None:
+        """A cached file whose header and these tensors, or else all, are sound. Any other is closed and discarded."""
+        with ExitStack() as stack:
+            length = os.pread(stack.enter_context(entry.file).fileno(), LENGTH_BYTES, 0)
+            planner.reserve(_header_bytes(length, os.fstat(entry.file.fileno()).st_size))
+            try:
+                found = open_bundle(entry.file, entry.name, step)
+                for index in indices or ():
+                    found.check(index)
+                if indices is None:
+                    found.check_all()
+            except InputError:
+                self._cache.discard(entry.name)
+                return None
+            stack.pop_all()
+            return found
 
     def _entry(
-        self, session: Session, version: Version, published: PagedBundle, plan: Plan, source: Source, recipe: Recipe
+        self,
+        session: Session,
+        version: Version,
+        published: PagedBundle,
+        planned: _Planned,
+        variant: str,
+        planner: Planner,
     ) -> Entry:
+        plan, source, _, recipe = planned
         manifest = plan.manifest
-        # A side file may say how the same tensors are decoded, and the manifest does not repeat that.
-        variant = _variant(manifest, version.record.files_digest if source.stored_bytes else "")
         if variant == _variant(published.manifest):
             return self._local_copy(version, session.check)
         if manifest.shard.world:  # Its room is set aside, since only a build reads the data.
@@ -210,6 +257,7 @@ class Forms:
         frame = bundle.frame(manifest)
         size_bytes = frame.data_start + frame.placement.data_bytes
         limits.MODEL_BYTES.check(size_bytes)
+        reusable = self._reusable(session, version, published, planned, variant, planner)
 
         def build(file: BinaryIO, step: Step) -> str:
             published.pages.step = step
@@ -220,17 +268,52 @@ class Forms:
             mark_shard(manifest, samples, recipe)
             measure_error(manifest, samples, session.engine(), session.cancellation)
             marked = bundle.frame(manifest) if manifest.shard.world or manifest.encodings else frame
+            if reusable:
+                reusable.form.pages.step, conversion = step, reusable.applied_to(conversion)
             write_framed(file, manifest, marked, partial(runner.fill, conversion))
             self.on_conversion()
             return manifest.file.digest
 
         return self._cache.obtain(entry_name(version.record.bundle_digest, variant), size_bytes, build, session.check)
 
+    def _reusable(
+        self,
+        session: Session,
+        version: Version,
+        published: PagedBundle,
+        planned: _Planned,
+        variant: str,
+        planner: Planner,
+    ) -> Reusable | None:
+        """From the nearest version whose form is cached and has the same plan. Any failure only costs the saving."""
+        contents = {path.name.partition("-")[0] for path in self._cache.folder.glob(entry_name("*", f"{variant}*"))}
+        if not contents or version.record.bundle_digest in contents:
+            return None
+        with suppress(Error):
+            if other := next((own for own in self._near(version) if own.record.bundle_digest in contents), None):
+                stored = self.stored_manifest(other, session.check, planner)
+                parts = stored_parts(planned.stored) if planned.source is not planned.stored else {}
+                if outputs := unchanged_outputs(planned.plan, parts, stored, published.manifest):
+                    name = entry_name(other.record.bundle_digest, variant)
+                    entry = self._cache.obtain(name, 0, _never_built, session.check)
+                    with entry.file:
+                        form = self._checked(entry, session.check, planner, outputs)
+                    return Reusable(form, outputs) if form else None
+        return None
+
+    def _near(self, version: Version) -> Iterator[Version]:
+        """A version that is being published has no number yet."""
+        name = version.record.name
+        own = version.number or self._catalog.newest_number(name) + 1
+        for number in (*range(own - 1, max(own - 1 - _NEAR_VERSIONS, 0), -1), own + 1):
+            if isinstance(record := self._catalog.read(name, number), records.Record):
+                yield Version(number, record)
+
     def _published(self, session: Session, version: Version, planner: Planner) -> PagedBundle:
         """It is mapped, so it must be on a local disk: a network's file can vanish from under a mapping."""
         file = self._on_the_disk_of_the_cache(version) or self._local_copy(version, session.check).file
         with file:
-            planner.reserve(_header_bytes(os.pread(file.fileno(), LENGTH_BYTES, 0), version.record))
+            planner.reserve(_header_bytes(os.pread(file.fileno(), LENGTH_BYTES, 0), version.record.size_bytes))
             return self._opened(file, version, session.check)
 
     def _on_the_disk_of_the_cache(self, version: Version) -> BinaryIO | None:
@@ -283,10 +366,14 @@ class Forms:
         return self._catalog.not_found(name, version.number)
 
 
-def _header_bytes(length: bytes, record: records.Record) -> int:
+def _never_built(file: BinaryIO, step: Step) -> str:
+    raise Error(Reason.MODEL_NOT_FOUND, "the form has left the cache.")
+
+
+def _header_bytes(length: bytes, size_bytes: int) -> int:
     """What a bundle's first bytes say. A length that cannot be true counts as 0, and is found when it is opened."""
     stated_bytes = int.from_bytes(length, "little")
-    return stated_bytes if stated_bytes <= min(record.size_bytes, limits.HEADER_BYTES.most) else 0
+    return stated_bytes if stated_bytes <= min(size_bytes, limits.HEADER_BYTES.most) else 0
 
 
 def _variant(manifest: Manifest, files_digest: str = "") -> str:

@@ -10,7 +10,8 @@ import numpy as np
 
 from restride import arguments
 from restride.api.load import bundle_tensors
-from restride.api.store.form import Form, fetch_request, open_form
+from restride.api.store.form import Form, fetch_request, with_form
+from restride.api.store.updating import update
 from restride.arrays.frameworks import check_framework, to_framework
 from restride.errors import error_context
 from restride.formats.folder.companions import check_copies_fit, is_main
@@ -67,6 +68,7 @@ def fetch(
     device: Any = None,
     *,
     into: Any = None,
+    have: int | None = None,
     framework: str | None = None,
     **options: Unpack[Options],
 ) -> Weights:
@@ -77,7 +79,9 @@ def fetch(
         version: The default is the newest.
         device: With no `recipe` or `preset`, picks the version's target for its type. Torch tensors also move to it.
         into: Existing tensors on any device, or a module, to write into. Floats are cast to their dtypes. Of a
-            DTensor, only this rank's part is downloaded.
+            DTensor, only this rank's part is downloaded. An earlier result will do.
+        have: The version that `into` holds, older or newer. Only the elements that differ are then downloaded, and
+            all of them before the first is written. A tensor that is not as claimed comes whole.
         framework: "numpy" (the default), "torch", "jax" or "mlx".
         **options: `preset`, `recipe`, `dtype`, `overflow`, `dequantize`, `quantize`, `shard` and `like`. See `Options`.
 
@@ -97,6 +101,9 @@ def fetch(
         >>> weights = client.fetch("policy", preset="flax", dtype="float16")
         >>> weights.version, weights["fc.weight"].shape
         (1, (3, 4))
+        >>> _ = client.publish("policy", {"fc.weight": np.ones((4, 3), np.float32), "fc.bias": np.zeros(4, np.float32)})
+        >>> client.fetch("policy", preset="flax", dtype="float16", into=weights, have=weights.version).version
+        2
     """
     checked = checked_options(options)
     destinations = None if into is None else Into(into)
@@ -105,18 +112,28 @@ def fetch(
             raise arguments.wrong_type("framework", framework, "left out with into, whose own tensors are the result")
         destinations.describe(checked.message)
     request = fetch_request(name, version, device, checked)
+    if have is not None:
+        if destinations is None:
+            raise arguments.wrong_type("have", have, "left out without into, whose version it states")
+        have, request.length_bytes = arguments.at_least(1, "have", have), 0
     framework = "numpy" if framework is None else framework
     check_framework(framework, device := device if framework == "torch" else None)
-    runner = Runner(None, session.cancellation)
-    with within_memory(name), open_form(session, request, checked.like) as form:
+
+    def use(form: Form) -> Weights:
         if destinations:
-            tensors = _write(runner, form, destinations)
+            tensors = _write(session, form, destinations, have)
         else:
-            tensors = bundle_tensors(form.manifest, form.buckets(runner), framework, device)
+            tensors = bundle_tensors(form.manifest, form.buckets(Runner(None, session.cancellation)), framework, device)
             tensors |= _copies(form.from_like(), framework, device)
+        return Weights(tensors, form.header.version, form.manifest, name)
+
+    with within_memory(name):
+        weights = with_form(session, request, checked.like, use)
     if framework == "jax":
         _register_with_jax()
-    return Weights(tensors, form.header.version, form.manifest, name)
+    if isinstance(into, Weights):
+        into.name, into.version, into.manifest = name, weights.version, weights.manifest
+    return weights
 
 
 def _copies(tensors: Sequence[StoredTensor], framework: str, device: Any) -> dict[str, Any]:
@@ -128,13 +145,16 @@ def _copies(tensors: Sequence[StoredTensor], framework: str, device: Any) -> dic
     return copies
 
 
-def _write(runner: Runner, form: Form, into: Into) -> dict[str, Any]:
+def _write(session: Session, form: Form, into: Into, have: int | None) -> dict[str, Any]:
     conversion, entries = form.conversion(), form.manifest.tensors
     into.check_fits(form.manifest, form.title)
     for first, second in into.rivals(conversion.tensor_map):
         if entries[first].digest != entries[second].digest:
             raise into.differ(entries[first].name, entries[second].name)
-    into.write(runner, conversion, form.order)
+    if have:
+        update(session, form, into, have)
+    else:
+        into.write(Runner(None, session.cancellation), conversion, form.order)
     remember(into.tensors, form.manifest)
     return into.tensors
 
@@ -200,7 +220,8 @@ def pull(
         checked.message.config_json = config_json(base.path if base else config)
     request = fetch_request(name, version, device, checked)
     request.dry_run, request.with_files = dry_run, destination.has_companions
-    with open_form(session, request, checked.like) as form:
+
+    def use(form: Form) -> tuple[int, Manifest]:
         manifest = Manifest()
         manifest.CopyFrom(form.manifest)
         conversion = form.conversion()
@@ -226,7 +247,9 @@ def pull(
                 destination.check_dry_run()
             else:
                 destination.write(Runner(None, session.cancellation), conversion, manifest, contents, progress)
-    return form.header.version, manifest
+        return form.header.version, manifest
+
+    return with_form(session, request, checked.like, use)
 
 
 def _companions(form: Form) -> dict[str, Callable[[], Iterable[bytes]]]:

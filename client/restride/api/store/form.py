@@ -1,9 +1,9 @@
 """Asks the store for one form of a version, and reads its tensors, whether they are mapped or streamed."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -33,6 +33,8 @@ from restride.v1.pack_pb2 import ManifestEntry
 
 _ATTEMPTS = 5
 
+Result = TypeVar("Result")
+
 
 def fetch_request(name: str, version: int | None, device: Any, options: CheckedOptions) -> FetchRequest:
     request = FetchRequest(name=check_name(name), options=options.message, with_manifest=True)
@@ -46,33 +48,47 @@ def fetch_request(name: str, version: int | None, device: Any, options: CheckedO
     return request
 
 
-@contextmanager
-def open_form(session: Session, request: FetchRequest, like: Any) -> Iterator["Form"]:
+def with_form(session: Session, request: FetchRequest, like: Any, use: Callable[["Form"], Result]) -> Result:
+    """If a tensor comes damaged, the store is asked to check its file, and `use` is called once more."""
     expected = None if like is None else open_target(session, like)
-    with ExitStack() as stack:
-        for attempts_left in reversed(range(1 if request.version else _ATTEMPTS)):
-            try:
-                fetched = stack.enter_context(session.transport.models().fetch(session, request))
-                break
-            except Error as error:
-                # A publisher that keeps one version may have deleted the newest since it was looked up.
-                if not (attempts_left and error.reason == Reason.MODEL_NOT_FOUND):
-                    raise
-        for warning in fetched.header.warnings:
-            warn(warning)
-        form = Form(request.name, fetched)
-        if expected is not None and (lacking := check_like(form.manifest, expected, form.title)):
-            form.from_like = partial(tensors_of, session, like, lacking)
-        yield form
+    attempts_left = 1 if request.version else _ATTEMPTS
+    begun: Error | None = None
+    while True:
+        form = None
+        try:
+            with session.transport.models().fetch(session, request) as fetched:
+                for warning in () if begun else fetched.header.warnings:
+                    warn(warning)
+                form = Form(request, fetched)
+                if expected is not None and (lacking := check_like(form.manifest, expected, form.title)):
+                    form.from_like = partial(tensors_of, session, like, lacking)
+                return use(form)
+        except Error as error:
+            if form and error.reason == Reason.DAMAGED_TENSOR and not request.recheck:
+                request.recheck = True
+            # A publisher that keeps one version may have deleted the newest since it was looked up.
+            elif error.reason != Reason.MODEL_NOT_FOUND or not (attempts_left := attempts_left - 1):
+                if begun and begun.message != error.message:  # It says whether anything was written.
+                    raise type(error)(
+                        error.reason, f"{error.message} Before that: {begun.message}", error.status
+                    ) from None
+                raise
+            begun = error if form else begun
+
+
+def damaged(title: str, entry: ManifestEntry) -> Error:
+    message = f"{title}: the tensor {sanitize(entry.name)} arrived damaged. Fetch again."
+    return Error(Reason.DAMAGED_TENSOR, f"{message} If that fails too, check the server's disk.", "DATA_LOSS")
 
 
 class Form:
     """One form of a version, as the store has converted it. The client only copies it, so it needs no engine."""
 
-    def __init__(self, name: str, fetched: Fetched) -> None:
+    def __init__(self, request: FetchRequest, fetched: Fetched) -> None:
+        self._request, self.is_rechecked, self.is_remote = request, request.recheck, fetched.file is None
         self._fetched, self.header, self.manifest = fetched, fetched.header, fetched.header.manifest
         upgrade(self.manifest)
-        self.title = f"{name}@{self.header.version}"
+        self.title = f"{request.name}@{self.header.version}"
         self._placement = bundle.place(self.manifest)
         self._data_start = self.header.size_bytes - self._placement.data_bytes
         self._alignment_bytes = bundle.file_alignment_bytes(self.manifest)
@@ -105,12 +121,41 @@ class Form:
     def buckets(self, runner: Runner) -> list[Array]:
         """The bytes of each bucket, writable. They are mapped if that is possible."""
         data, size_bytes = self._mapped, self._placement.data_bytes
+        ties = stored_ties(self.manifest)
+        order = [index for index in self.order if ties[index] == index]
         if data is None:
             data = aligned(np.zeros(size_bytes + self._alignment_bytes, np.uint8), size_bytes, self._alignment_bytes)
-            ties = stored_ties(self.manifest)
-            order = [index for index in self.order if ties[index] == index]
             runner.fill(self.conversion(), BytesSink(order, [data] * len(ties), self._placement.offsets_bytes))
+        else:
+            for index in order:
+                self.mapped_tensor(index)
         return [data[entry.begin : entry.end] for entry in self._placement.entries.values()]
+
+    def mapped_tensor(self, index: int) -> Array:
+        """Its bytes, once they have matched their digest."""
+        assert self._mapped is not None
+        entry = self.manifest.tensors[index]
+        data = self._mapped[self._placement.offsets_bytes[index] :][: entry.size_bytes]
+        if xxhash.xxh3_64_hexdigest(data.data) != entry.digest:
+            raise damaged(self.title, entry)
+        return data
+
+    def span(self, index: int) -> tuple[int, int]:
+        """Where a tensor begins and ends in the form's file."""
+        begin = self._data_start + self._placement.offsets_bytes[index]
+        return begin, begin + self.manifest.tensors[index].size_bytes
+
+    def request_for(self, have: int) -> FetchRequest:
+        """Asks for just the header of this form's differences from a version, or for 0 of the form itself."""
+        request = FetchRequest()
+        request.CopyFrom(self._request)
+        request.version, request.have_version, request.length_bytes = self.header.version, have, 0
+        request.with_manifest = request.recheck = False
+        return request
+
+    def download(self, request: FetchRequest, digest: str = "") -> AbstractContextManager[Fetched]:
+        assert self._fetched.download
+        return self._fetched.download(request, digest)
 
     def _read(self, start: int, begin: int, end: int) -> Iterable[memoryview]:
         if self._mapped is not None:
@@ -143,7 +188,5 @@ class _FetchedTensor:
             rest[: len(part)] = part
             rest = rest[len(part) :]
         if end == self._entry.size_bytes and self._digest.hexdigest() != self._entry.digest:
-            message = f"{self._title}: the tensor {sanitize(self._entry.name)} arrived damaged. Fetch again."
-            advice = "If that fails too, empty the server's --cache-dir."
-            raise Error(Reason.DAMAGED_TENSOR, f"{message} {advice}", "DATA_LOSS")
+            raise damaged(self._title, self._entry)
         return out

@@ -23,9 +23,11 @@ if TYPE_CHECKING:
 class Fetched(NamedTuple):
     header: "FetchHeader"
     file: BinaryIO | None = None
-    """The form's file, if this process can map it. Its digests have been checked."""
+    """The form's file, if this process can map it."""
     read: Callable[[int, int], Iterator[memoryview]] | None = None
     """Otherwise, gives its bytes from one offset up to another."""
+    download: "Callable[[FetchRequest, str], AbstractContextManager[Fetched]] | None" = None
+    """With `read`: streams another range, within the same timeout, of a file that has this digest if one is given."""
 
 
 class Models(Protocol):

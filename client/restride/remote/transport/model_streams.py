@@ -114,9 +114,12 @@ Retrying = Callable[[Callable[[Start], bool]], bool]
 class Download:
     """The first answer pins the request to its version. Each chunk that arrives renews the patience for failures."""
 
-    def __init__(self, request: FetchRequest, retrying: Retrying) -> None:
+    def __init__(self, request: FetchRequest, retrying: Retrying, digest: str = "") -> None:
+        """The file must have `digest`, if that is given."""
         self._request, self._retrying = FetchRequest(), retrying
         self._request.CopyFrom(request)
+        self._digest = digest
+        self._end_bytes = request.offset_bytes + request.length_bytes if request.HasField("length_bytes") else None
         self._replies: Responses | None = None
         self._unread = _NOTHING
         """The rest of the last chunk, which ends at the request's offset."""
@@ -155,6 +158,8 @@ class Download:
             # A failure that a new call cannot cure comes again there.
             with suppress(Error):
                 return self._receive(self._replies)
+        if self._end_bytes is not None:
+            self._request.length_bytes = max(self._end_bytes - self._request.offset_bytes, 0)
         return self._retrying(lambda start: self._receive(start("Fetch", self._request.SerializeToString())))
 
     def _receive(self, replies: Responses) -> bool:
@@ -166,10 +171,10 @@ class Download:
                 message = frames.parse(FetchResponse, frame)
                 if message.HasField("chunk"):
                     return self._accept(message.chunk.offset_bytes, memoryview(message.chunk.data))
-                if message.HasField("header") and not self.header.version:
-                    return self._pin(message.header)
                 if message.HasField("header"):
                     self._check_same(message.header)
+                    if not self.header.version:
+                        return self._pin(message.header)
                 if message.HasField("end") and self.header.version:
                     return False
             raise frames.cut_short()
@@ -178,12 +183,12 @@ class Download:
             raise
 
     def _pin(self, header: FetchHeader) -> bool:
-        self.header, self._request.version = header, header.version
-        self._request.with_files = self._request.with_manifest = False
+        self.header, self._request.version, self._digest = header, header.version, header.digest
+        self._request.with_files = self._request.with_manifest = self._request.recheck = False
         return True
 
     def _check_same(self, header: FetchHeader) -> None:
-        if (header.digest, header.size_bytes) != (self.header.digest, self.header.size_bytes):
+        if self._digest not in ("", header.digest) or self.header.size_bytes not in (0, header.size_bytes):
             raise Error(
                 Reason.FORM_CHANGED,
                 "the download broke off, and the server that resumed it converts this model differently. Fetch again, "

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -273,8 +274,11 @@ class RemoteModels:
     def fetch(self, session: Session, request: FetchRequest) -> Iterator[Fetched]:
         deadline = self._transport.deadline()
 
-        def download(request: FetchRequest) -> closing[Download]:
-            return closing(Download(request, lambda attempt: self._retrying(session, deadline, attempt)))
+        @contextmanager
+        def download(request: FetchRequest, digest: str = "") -> Iterator[Fetched]:
+            with closing(Download(request, partial(self._retrying, session, deadline), digest)) as started:
+                yield Fetched(started.header, None, started.read, download)
+                started.finish()
 
         if request.dry_run or self._shared_memory is not False:
             locating = FetchRequest(accepts_mapping=True, length_bytes=0)
@@ -282,7 +286,7 @@ class RemoteModels:
             # If the form is evicted between the answer and its use, asking again builds it again.
             for _ in range(3 if self._shared_memory else 1):
                 with download(locating) as located:
-                    located.finish()
+                    pass
                 if request.dry_run:
                     yield Fetched(located.header)
                     return
@@ -292,9 +296,11 @@ class RemoteModels:
                     return
             if self._shared_memory:
                 raise _cannot_map(located.header)
+            if request.HasField("length_bytes") and not request.length_bytes:
+                yield located
+                return
         with download(request) as started:
-            yield Fetched(started.header, read=started.read)
-            started.finish()
+            yield started
 
     def wait(self, session: Session, name: str, after: int) -> int:
         request = model_pb2.WatchRequest(name=name, after_version=after).SerializeToString()

@@ -3,9 +3,9 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -27,8 +27,8 @@ from restride_server.rpc.headers import next_frame, out_of_turn, read_header
 from restride_server.rpc.models.serving import Serving, Watchers, admit_window
 from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
-from restride_server.store.cache import Entry
 from restride_server.store.catalog import Version
+from restride_server.store.differences import DifferenceFile, Wanted, pair_key
 from restride_server.store.forms import CachedForm, request_key
 from restride_server.store.models import ModelStore
 from restride_server.store.publishing import Publication
@@ -175,12 +175,16 @@ async def _delete(serving: Serving, call: ServerCall, replies: Replies) -> None:
 
 async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
     request, store = await read_request(call, FetchRequest), serving.store
+    call.details["model"] = check_name(request.name)
+    if request.have_version < 0:
+        raise arguments.wrong_type("have_version", request.have_version, "0 or more")
 
     def look_up() -> tuple[Version, PackOptions, CachedForm | None]:
         version, options = store.resolve(request)
-        return version, options, None if request.dry_run else store.forms.cached(version, options)
+        return version, options, None if request.dry_run or request.recheck else store.forms.cached(version, options)
 
     version, options, form = await serving.look_up(look_up)
+    call.details["version"] = version.number
     if request.dry_run:
         call.release()
         async with serving.turn(request_key(version, options)), serving.converting(call):
@@ -190,34 +194,70 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
         await replies.send(FetchResponse(header=header).SerializeToString())
         return await replies.finish(frames.end_frame(0))
 
-    form = form or await _converted(serving, call, version, options)
-    with form.entry.file as file:
-        status = os.fstat(file.fileno())
+    form = form or await _converted(serving, call, version, options, request.recheck)
+    with ExitStack() as stack:
+        stack.enter_context(form.entry.file)
+        if changes := await _differences(serving, call, request, (version, options)) if request.have_version else None:
+            stack.enter_context(changes.entry.file)
+            form = form._replace(entry=changes.entry)
+        status = os.fstat(form.entry.file.fileno())
         begin, end = _range(request, status.st_size)
-        await admit_window(call, (_FETCH_BYTES if begin < end else 0) + _HEADER_COPIES * len(form.description))
+        description_bytes = len(form.description) + (len(changes.listing) if changes else 0)
+        await admit_window(call, (_FETCH_BYTES if begin < end else 0) + _HEADER_COPIES * description_bytes)
         describe = partial(store.forms.header, form, version, options, request)
         header = await serving.look_up(describe) if request.with_files else describe()
+        if changes:
+            header.differences.MergeFromString(b"" if begin else changes.listing)
+            header.differences.SetInParent()
+            metrics.SAVED_BYTES.inc(header.differences.saved_bytes)
         if request.accepts_mapping and call.resources.settings.shared_memory:
             header.cached.folder, header.cached.name = os.fsencode(store.cache.folder), form.entry.name
             header.cached.inode, header.cached.modified_ns = status.st_ino, status.st_mtime_ns
         await replies.send(frames.nested(FetchResponse.HEADER_FIELD_NUMBER, header.SerializeToString()))
         del header
-        await _send_range(serving, replies, form.entry, begin, end)
-    call.output_bytes = end - begin
+        await _send_range(serving, call, replies, form.entry.file, begin, end)
     return await replies.finish(frames.end_frame(end - begin))
 
 
-async def _converted(serving: Serving, call: ServerCall, version: Version, options: PackOptions) -> CachedForm:
+async def _converted(
+    serving: Serving, call: ServerCall, version: Version, options: PackOptions, recheck: bool
+) -> CachedForm:
     """Once planned, a conversion outlives its call, so a reader whose deadline was too short finds it next time."""
     forms = serving.store.forms
     call.release()
     async with serving.turn(request_key(version, options)):
-        if form := await serving.on_disk(lambda: forms.cached(version, options)):
+        if not recheck and (form := await serving.on_disk(lambda: forms.cached(version, options))):
             return form
         async with serving.converting(call):
             return await serving.work_on(
-                call, lambda session, planner: forms.obtain(session, version, options, planner), outlives_call=True
+                call,
+                lambda session, planner: forms.obtain(session, version, options, planner, recheck=recheck),
+                outlives_call=True,
             )
+
+
+async def _differences(serving: Serving, call: ServerCall, request: FetchRequest, new: Wanted) -> DifferenceFile | None:
+    """None if they cannot be made. The form itself serves the reader as well, and the log has the reason."""
+    files, held, recheck = serving.differences, FetchRequest(), request.recheck
+    held.CopyFrom(request)
+    held.version = call.details["have_version"] = request.have_version
+    try:
+        old = await serving.look_up(lambda: serving.store.resolve(held))
+        call.release()
+        async with serving.turn(pair_key(old, new)):
+            if not recheck and (found := await serving.on_disk(lambda: files.cached(old, new))):
+                return found
+            async with serving.converting(call):
+                return await serving.work_on(
+                    call,
+                    lambda session, planner: files.obtain(session, old, new, planner, recheck=recheck),
+                    outlives_call=True,
+                )
+    except Error as error:
+        if error.reason in (Reason.QUEUE_FULL, Reason.SERVER_DRAINING):
+            raise
+        call.details["no_differences"] = error.reason
+        return None
 
 
 def _range(request: FetchRequest, size_bytes: int) -> tuple[int, int]:
@@ -229,7 +269,9 @@ def _range(request: FetchRequest, size_bytes: int) -> tuple[int, int]:
     return request.offset_bytes, min(request.offset_bytes + length_bytes, size_bytes)
 
 
-async def _send_range(serving: Serving, replies: Replies, entry: Entry, begin: int, end: int) -> None:
+async def _send_range(
+    serving: Serving, call: ServerCall, replies: Replies, file: BinaryIO, begin: int, end: int
+) -> None:
     """Reads each chunk straight into its frame, while the one before it is sent."""
     cursor = frames.ChunkCursor([end])
     cursor.position = begin
@@ -240,8 +282,8 @@ async def _send_range(serving: Serving, replies: Replies, entry: Entry, begin: i
         frame, memory = blank_bytes(len(head) + size_bytes)
         memory.data[: len(head)] = head
         with serving.store.cache.errors():
-            if os.preadv(entry.file.fileno(), [memory.data[len(head) :]], offset_bytes) != size_bytes:
-                raise OSError(f"{entry.name} was cut short while it was being read")
+            if os.preadv(file.fileno(), [memory.data[len(head) :]], offset_bytes) != size_bytes:
+                raise OSError("a file was cut short while it was being read")
         return frame
 
     sending: asyncio.Task[None] | None = None
@@ -251,6 +293,7 @@ async def _send_range(serving: Serving, replies: Replies, entry: Entry, begin: i
             if sending:
                 await sending
             sending = asyncio.create_task(replies.send(frame))
+            call.output_bytes += min(frames.CHUNK_BYTES, end - offset_bytes)
     finally:
         if sending:
             await sending

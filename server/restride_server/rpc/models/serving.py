@@ -21,6 +21,7 @@ from restride_server.rpc.logs import log
 from restride_server.rpc.models.plans import CallPlanner
 from restride_server.rpc.resources import Resources
 from restride_server.rpc.threads import finished, outlast
+from restride_server.store.differences import DifferenceFiles
 from restride_server.store.forms import Planner
 from restride_server.store.models import POLL_SECONDS, TIDY_SECONDS, ModelStore
 
@@ -45,6 +46,7 @@ class Serving:
 
     def __init__(self, store: ModelStore, memory_limit_bytes: int) -> None:
         self.store = store
+        self.differences = DifferenceFiles(store.forms, store.cache)
         self.waiting_calls = 0
         window_bytes = max(min(_CONVERSION_BYTES, memory_limit_bytes), _LEAST_CONVERSION_BYTES)
         self._stopping = Session(EmbeddedTransport(call_bytes=window_bytes // CALLS_PER_BUDGET), Cancellation())

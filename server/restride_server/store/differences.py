@@ -1,0 +1,131 @@
+"""Computes the differences between two versions' forms, once for all who ask alike.
+
+The cache keeps them as a bundle of two tensors of bytes: a serialized `Differences`, and the differences end to end.
+So they are checked, evicted and sent as a form is.
+"""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from restride.formats.safetensors.header import LENGTH_BYTES
+from restride.manifest.entries import stored_ties
+from restride.pipeline.describe import Description, plan_model
+from restride.remote.transport.interface import Session
+from restride.tensors.dtypes import UINT8, Array
+from restride.tensors.spec import spec_of
+from restride.v1.model_pb2 import Differences
+from restride.v1.pack_pb2 import PackOptions, PreparedFile
+from restride.v1.tensor_pb2 import NamedTensor
+from restride.values import differences
+from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle
+from restride_server.store.cache import Cache, Entry, entry_name
+from restride_server.store.catalog import Version
+from restride_server.store.forms import Forms, Planner, request_key
+from restride_server.store.objects import Step
+
+_REMEMBERED_BYTES = 4 << 20
+
+Wanted = tuple[Version, PackOptions]
+"""One form of a version."""
+
+
+class DifferenceFile(NamedTuple):
+    entry: Entry
+    listing: bytes
+    """A serialized `Differences`."""
+
+
+def pair_key(old: Wanted, new: Wanted) -> str:
+    return request_key(*old) + request_key(*new)
+
+
+class DifferenceFiles:
+    def __init__(self, forms: Forms, cache: Cache) -> None:
+        self._forms, self._cache = forms, cache
+        self._known: LRUCache[str, tuple[str, bytes]] = LRUCache(_REMEMBERED_BYTES, lambda known: len(known[1]) + 512)
+        self._lock = threading.Lock()
+
+    def cached(self, old: Wanted, new: Wanted) -> DifferenceFile | None:
+        """The file, if this process has given it out before and it is still there. This is quick."""
+        with self._lock:
+            name, listing = self._known.get(pair_key(old, new), ("", b""))
+        return DifferenceFile(entry, listing) if (entry := self._cache.lookup(name)) else None
+
+    def obtain(self, session: Session, old: Wanted, new: Wanted, planner: Planner, *, recheck: bool) -> DifferenceFile:
+        """With `recheck`, neither the file nor the two forms are trusted for having been sound before."""
+        base = self._forms.obtain(session, *old, planner, recheck=recheck).entry
+        with base.file:
+            form = self._forms.obtain(session, *new, planner, recheck=recheck).entry
+            with form.file:
+                variant = hashlib.sha256(f"differences {base.name} {form.name}".encode()).hexdigest()[:32]
+                name = entry_name(new[0].record.bundle_digest, variant)
+                obtain = partial(self._cache.obtain, name, 0, partial(self._build, base, form, planner), session.check)
+                entry = obtain()
+                if recheck:  # It may be sound in itself, and made from a form that was not.
+                    entry.file.close()
+                    self._cache.discard(entry.name)
+                    entry = obtain()
+        try:
+            stored = open_bundle(entry.file, entry.name, session.check)
+            listing = Differences.FromString(stored.open(0).read().tobytes())
+        except BaseException:
+            entry.file.close()
+            self._cache.discard(entry.name)
+            raise
+        listing.start_bytes = stored.files[0].header.data_start + stored.offsets_bytes[1]
+        found = DifferenceFile(entry, listing.SerializeToString())
+        with self._lock, suppress(ValueError):  # It may be too large to remember.
+            self._known[pair_key(old, new)] = entry.name, found.listing
+        return found
+
+    def _build(self, base: Entry, form: Entry, planner: Planner, file: BinaryIO, step: Step) -> str:
+        lengths = (os.pread(entry.file.fileno(), LENGTH_BYTES, 0) for entry in (base, form))
+        planner.reserve(sum(int.from_bytes(length, "little") for length in lengths))
+        old, new = (open_bundle(entry.file, entry.name, step) for entry in (base, form))
+        # A bundle's header comes first and states its sizes, which are known only at the end.
+        with self._cache.new_file(0) as scratch, open(scratch.fileno(), "r+b", closefd=False) as data:
+            listing = _write_differences(old, new, data).SerializeToString()
+            sizes_bytes = {"listing": len(listing), "differences": data.tell()}
+            tensors = [NamedTensor(name=name, tensor={"shape": [n], **UINT8.fields}) for name, n in sizes_bytes.items()]
+            writer = BundleWriter(plan_model(Description(tensors, PreparedFile()), PackOptions()).manifest)
+            writer.write(file, memoryview(listing))
+            data.seek(0)
+            while part := data.read(differences.PIECE_BYTES):
+                step()
+                writer.write(file, memoryview(part))
+        return writer.finish(file)
+
+
+def _write_differences(old: PagedBundle, new: PagedBundle, data: BinaryIO) -> Differences:
+    """The forms' digests are not checked here, since a reader checks what each difference gives."""
+    listing, indices = Differences(), {entry.name: index for index, entry in enumerate(old.manifest.tensors)}
+    for index, (entry, tied_to) in enumerate(zip(new.manifest.tensors, stored_ties(new.manifest), strict=True)):
+        if tied_to != index or (base_index := indices.get(entry.name)) is None:
+            continue
+        base, spec, begin = old.manifest.tensors[base_index], spec_of(entry), data.tell()
+        if spec_of(base) != spec:
+            continue
+        if base.digest != entry.digest:
+            for before, after in zip(_pieces(old, base_index), _pieces(new, index), strict=True):
+                data.write(differences.encode(before, after, spec.dtype.width_bytes))
+        if (size_bytes := data.tell() - begin) < entry.size_bytes or not size_bytes:
+            listing.tensors.add(tensor=index, base_digest=base.digest, offset_bytes=begin, size_bytes=size_bytes)
+            listing.saved_bytes += entry.size_bytes - size_bytes
+        else:
+            data.truncate(data.seek(begin))
+    return listing
+
+
+def _pieces(form: PagedBundle, index: int) -> Iterator[Array]:
+    stored = np.asarray(form.files[0].data[form.offsets_bytes[index] :])
+    for piece in differences.pieces(form.manifest.tensors[index].size_bytes):
+        form.pages.used(piece.stop - piece.start)
+        yield stored[piece]
