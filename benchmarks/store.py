@@ -227,7 +227,7 @@ def changes(folder: Path, _: Path) -> None:
     workers: dict[str, dict[str, Any]] = {
         "a whole worker": {},
         "one of 3 llama-fused ranks": {"recipe": "llama-fused", "shard": (1, 3)},
-        "an fp8-block worker": {"quantize": "fp8-block"},
+        "an fp8-row worker": {"quantize": "fp8-row"},
     }
     with replica(folder) as server, restride.connect(server.address, shared_memory=False) as client:
         for title, options in workers.items():
