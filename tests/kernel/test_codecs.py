@@ -134,6 +134,29 @@ class TestOnEveryPath:
         assert reason_of(check_decodings, call) == "CAST_OVERFLOW"
 
 
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-row", "int4"])
+@pytest.mark.parametrize("exponent", [1, 3, 33, 34, 121, 254])
+def test_every_mantissa_of_bfloat16_is_encoded_under_every_mantissa_of_an_extreme(path, format, exponent):
+    extremes = exponent * 128 + np.arange(128)[:, None, None]
+    binades = 4 if format == "int4" else 18
+    bits = (extremes - np.arange(binades * 127).reshape(binades, 127)).clip(0)
+    bits[:, 0, 5::40] = 0
+    bits = np.insert(bits, 0, extremes[..., 0], axis=2)
+    bits = np.concatenate([bits, bits | 0x8000], axis=1).astype(np.uint16)
+    bits = bits.transpose(1, 0, 2).reshape(2 * binades, -1) if format == "fp8-block" else bits.reshape(128, -1)
+    check_encoding(format, bits.view(ml_dtypes.bfloat16))
+
+
+@pytest.mark.parametrize(("element", "extras"), [("e4m3", []), ("uint", []), ("uint", ["biases"])])
+def test_every_byte_is_decoded_to_bfloat16_under_scales_of_any_size(path, element, extras):
+    scales = finite_values("bfloat16")[::29]
+    scales = scales[abs(scales) < 1e35]
+    call = decode_call(seeded(), element, 8, "bfloat16", (len(scales), 256), (1, 128), extras=extras)
+    call.codes[:] = np.where(np.isin(np.arange(256), [0x7F, 0xFF]) & (element == "e4m3"), 0, np.arange(256))
+    call.scales[:] = scales.astype(F32)[:, None] * F32([1, 1.0001])
+    check_decodings(call)
+
+
 @pytest.mark.parametrize(
     ("format", "fits", "overflows"), [("q8_0", 8.3e6, 8.4e6), ("q4_0", 5.2e5, 5.3e5), ("mlx4", 1e38, 2e38)]
 )
@@ -151,6 +174,16 @@ def test_results_that_bypass_the_cache_are_the_same(path, monkeypatch, dtype):
         rows, columns = call.result.shape
         room = ENGINE.allocate(rows * 5056 * call.result.itemsize).view(call.result.dtype)
         check_decodings(call._replace(result=room.reshape(rows, -1)[:, :columns]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("start_bytes", [0, 8, 16, 32, 48])
+def test_results_that_start_inside_a_line_are_the_same(path, monkeypatch, dtype, start_bytes):
+    monkeypatch.setenv("RESTRIDE_STREAM", "always")
+    for element, bits in ("e4m3", 8), ("int8", 8), ("uint", 8), ("uint", 4), ("q8_0", 8), ("q4_0", 4):
+        call = decode_call(seeded(), element, bits, dtype, (3, 2080))
+        room = ENGINE.allocate(start_bytes + call.result.nbytes)[start_bytes:]
+        check_decodings(call._replace(result=room.view(call.result.dtype).reshape(3, -1)))
 
 
 def test_columns_that_lie_apart_and_absent_scales_are_taken():

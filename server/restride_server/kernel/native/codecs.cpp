@@ -185,7 +185,10 @@ void CodecBatch::add(const DecodeCall& call) {
       decoding.tables = step.tables.data();
     }
   }
-  const bool is_aligned = (reinterpret_cast<std::uintptr_t>(result.data) | result.step_bytes) % kLineBytes == 0;
+  // Only whole lines gain, so rows start on lines, or else follow each other in whole steps.
+  const auto address = reinterpret_cast<std::uintptr_t>(result.data);
+  const bool is_one_run = result.step_bytes == columns * result.width_bytes && columns % kStepColumns == 0;
+  const bool is_aligned = (address | result.step_bytes) % (is_one_run ? kLaneBytes : kLineBytes) == 0;
   decoding.is_nontemporal = is_aligned && !machine_.prefers_cached_runs() &&
                             machine_.may_bypass_cache(rows * columns * result.width_bytes, kNonTemporalBytes);
   step.call = decoding;

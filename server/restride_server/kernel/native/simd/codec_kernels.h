@@ -50,7 +50,7 @@ struct Decoding {
   int span_shift;              // A span is 2^span_shift columns that are sure to share a scale. It is at most a chunk.
   const std::int32_t* places;  // For each span, its column of `scales`. Null if the spans are the blocks.
   const CodeTable* tables;     // For E2M1, one for each value of a scale of one byte. May be null.
-  bool is_nontemporal;         // The rows of `result` then start on cache lines.
+  bool is_nontemporal;         // The rows of `result` then start on lanes.
 };
 
 // A kernel works on the rows from `begin`, which starts a block, up to `end`.

@@ -14,6 +14,7 @@ struct Packed {
   typedef Item Type __attribute__((vector_size(kBytes)));
 };
 
+using Halves = Packed<std::uint16_t>::Type;
 using Lane = Vector<1>;
 using LaneHalves = Packed<std::uint16_t, kLaneBytes>::Type;
 
@@ -113,11 +114,17 @@ RESTRIDE_INLINE Codes saturated(const SignedWords (&words)[kRunVectors]) {
 #endif
 }
 
-// Stores one vector of any size. To bypass the cache, `to` must be a multiple of that size.
+// Stores one vector of any size. To bypass the cache, `to` must be a multiple of a lane's size.
 template <class Value>
 RESTRIDE_INLINE void store_vector(Byte* to, Value value, bool is_nontemporal) {
   using V = Vector<sizeof(Value) / kLaneBytes>;
-  is_nontemporal ? V::store_nontemporal(to, typename V::Type(value)) : V::store(to, typename V::Type(value));
+  const bool is_aligned = sizeof value == kLaneBytes || reinterpret_cast<std::uintptr_t>(to) % sizeof value == 0;
+  if (__builtin_expect(is_nontemporal & is_aligned, true)) return V::store_nontemporal(to, typename V::Type(value));
+  if (!is_nontemporal) return store_as(to, value);
+  RESTRIDE_UNROLL
+  for (std::size_t i = 0; i < sizeof value; i += kLaneBytes) {
+    Lane::store_nontemporal(to + i, Lane::load(reinterpret_cast<const Byte*>(&value) + i));
+  }
 }
 
 constexpr Index kStepVectors = kStepColumns / kWordCount;
@@ -129,7 +136,6 @@ RESTRIDE_INLINE void store_floats(Byte* to, const Floats (&values)[kStepVectors]
   if constexpr (kType == kBFloat16) {
     // With the floats' halves apart, one rounding serves both vectors. It goes up if the low half, with the last bit of
     // the high one joined to it, is above 0x8000.
-    using Halves = Packed<std::uint16_t>::Type;
     constexpr Words kLowFirst = {0x5040100, 0xd0c0908, 0x7060302, 0xf0e0b0a,
                                  0x5040100, 0xd0c0908, 0x7060302, 0xf0e0b0a};
     const __m256i a = Widest::shuffle(__m256i(values[0]), __m256i(kLowFirst));
@@ -162,7 +168,7 @@ RESTRIDE_INLINE void for_each_vector(const Byte* from, Index size_bytes, Take ta
                              : __builtin_memcpy(&padded, from, size_bytes);
     return take(padded);
   }
-  _Pragma("GCC unroll 4")
+  _Pragma("GCC unroll 8")
   for (Index i = 0; i < size_bytes - kBytes; i += kBytes) take(load_as<Value>(from + i));
   take(load_as<Value>(from + size_bytes - kBytes));
 }

@@ -18,7 +18,7 @@ namespace {
 constexpr Lane::Type kE2M1AsE4M3 = {0,    0x30, 0x38, 0x3c, 0x40, 0x44, 0x48, 0x4c,
                                     0x80, 0xb0, 0xb8, 0xbc, 0xc0, 0xc4, 0xc8, 0xcc};
 constexpr Index kCodesAheadBytes = 2048;
-constexpr int kLeastTabledShift = 6;  // A shorter span is computed sooner than its table is.
+constexpr int kLeastTabledShift = 5;  // A shorter span is computed sooner than its table is, and is less than a run.
 
 struct Chunk {
   alignas(kLineBytes) float scales[kChunkColumns], zeros[kChunkColumns], biases[kChunkColumns];
@@ -32,13 +32,13 @@ constexpr float kCodeUnit = kCode == kFloat8E4M3 ? 256 : 1;
 template <DType kCode>
 RESTRIDE_INLINE void load_codes(const Byte* from, Floats (&codes)[kStepVectors]) {
   if constexpr (kCode == kFloat8E4M3) {
-    using Halves = Packed<std::uint16_t, 2 * kStepColumns>::Type;
+    using Step = Packed<std::uint16_t, 2 * kStepColumns>::Type;
 #if RESTRIDE_LANES >= 2
-    const auto widened = Halves(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+    const auto widened = Step(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
 #else
-    const auto widened = __builtin_convertvector(load_as<Packed<std::int8_t, kStepColumns>::Type>(from), Halves);
+    const auto widened = __builtin_convertvector(load_as<Packed<std::int8_t, kStepColumns>::Type>(from), Step);
 #endif
-    const Halves halves = (widened << 7) & 0xbfff;
+    const Step halves = (widened << 7) & 0xbfff;
     RESTRIDE_UNROLL
     for (Index i = 0; i < kStepVectors; ++i) {
       codes[i] = decode<kFloat16>(reinterpret_cast<const Byte*>(&halves) + 2 * i * kWordCount);
@@ -259,8 +259,8 @@ void fill_tables(const Decoding& call, CodeTable* tables) {
   }
 }
 
-// Memory is the limit here, so one lane is enough. `count` is a multiple of two lanes.
-template <class TableOf>
+// The stores are the limit for 4 bits, so one lane is enough. `count` is a multiple of two lanes.
+template <bool kIsQ4, class TableOf>
 RESTRIDE_INLINE void look_up(const Decoding& call, const Byte* from, Index count, Byte* to, TableOf table_of) {
   const int span_shift = call.span_shift;
   const bool is_nontemporal = call.is_nontemporal;
@@ -271,23 +271,94 @@ RESTRIDE_INLINE void look_up(const Decoding& call, const Byte* from, Index count
     store_vector(to + 2 * column, Lane::zip_low<1>(low, high), is_nontemporal);
     store_vector(to + 2 * column + kLaneBytes, Lane::zip_high<1>(low, high), is_nontemporal);
   };
-  for (Index column = 0; column < count; column += 2 * kLaneBytes) {
-    prefetch(from, column / 2 + kCodesAheadBytes);
-    const Nibbles codes = load_nibbles(from + column / 2);
-    step(Lane::zip_low<1>(codes.low, codes.high), column);
-    step(Lane::zip_high<1>(codes.low, codes.high), column + kLaneBytes);
+  for (Index column = 0; column < count; column += 2 * kLaneBytes, from += kIsQ4 ? kQ4BlockBytes : kLaneBytes) {
+    prefetch(from, kCodesAheadBytes);
+    const Nibbles codes = load_nibbles(from + 2 * kIsQ4);
+    step(kIsQ4 ? codes.low : Lane::zip_low<1>(codes.low, codes.high), column);
+    step(kIsQ4 ? codes.high : Lane::zip_high<1>(codes.low, codes.high), column + kLaneBytes);
   }
 }
 
-template <DType kType>
-void look_up_integers(const Decoding& call, const Chunk& chunk, const Byte* from, Index count, Byte* to) {
-  constexpr Byte kCodes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  CodeTable tables[kChunkColumns >> kLeastTabledShift];
-  for (Index span = 0; span << call.span_shift < count; ++span) {
-    scale_span<kUint8, kAffine>(chunk, kCodes, span, 0, kStepColumns,
-                                [&](Index, auto& values) RESTRIDE_LAMBDA { store_table<kType>(values, tables[span]); });
+// Gives each span a table of 16 codes, from -8 if they are signed and else from 0.
+template <DType kCode, Arithmetic kArithmetic, DType kType>
+RESTRIDE_INLINE void fill_span_tables(const Chunk& chunk, Index spans, CodeTable* tables) {
+  const auto codes = Lane::Type{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} - Byte{kCode == kInt8 ? 8 : 0};
+  for (Index span = 0; span < spans; ++span) {
+    const auto store = [&](Index, auto& values) RESTRIDE_LAMBDA { store_table<kType>(values, tables[span]); };
+    scale_span<kCode, kArithmetic>(chunk, reinterpret_cast<const Byte*>(&codes), span, 0, kStepColumns, store);
   }
-  look_up(call, from, count, to, [&](Index span) RESTRIDE_LAMBDA { return tables + span; });
+}
+
+#if RESTRIDE_LANES == 2
+// Steps 2 and 3 at once, from E4M3 to bfloat16. The other codes differ from the first 16 only in the exponent and the
+// sign. Returns false if a code is NaN, or if the code 8 would be subnormal.
+bool look_up_e4m3(const Decoding& call, const Chunk& chunk, Index spans, const Byte* from, Index count, Byte* to) {
+  CodeTable tables[kChunkColumns >> kLeastTabledShift];
+  for (Index span = 0; span < spans; ++span)
+    if (__builtin_fabsf(chunk.scales[span]) < 0x1p-120f) return false;
+  fill_span_tables<kFloat8E4M3, kScaled, kBFloat16>(chunk, spans, tables);
+  Codes largest{};
+  for (Index column = 0, shift = call.span_shift, bypass = call.is_nontemporal; column < count; column += kRunColumns) {
+    prefetch(from, column + kCodesAheadBytes);
+    const auto codes = Codes(_mm256_permute4x64_epi64(Widest::load(from + column), 0xd8));
+    const auto places = __m256i(smaller(codes & 127, (codes & 7) | 8)), rest = __m256i(codes - Codes(places));
+    const __m256i low = Widest::shuffle(Widest::repeat(tables[column >> shift].low), places);
+    const __m256i high = Widest::shuffle(Widest::repeat(tables[column >> shift].high), places);
+    const auto store = [&](Index at, __m256i found, __m256i rests) RESTRIDE_LAMBDA {
+      store_vector(to + 2 * at, Halves(found) + (Halves(_mm256_srai_epi16(rests, 4)) & 0x8780), bypass);
+    };
+    store(column, Widest::zip_low<1>(low, high), Widest::zip_low<1>(rest, rest));
+    store(column + kStepColumns, Widest::zip_high<1>(low, high), Widest::zip_high<1>(rest, rest));
+    largest = larger(largest, codes & 127);
+  }
+  return !_mm256_movemask_epi8(__m256i(largest == 127));
+}
+
+// The same from Q8_0, or from unsigned bytes with biases. Even and odd columns go apart, so no shuffle follows.
+template <bool kIsQ8>
+void scale_bytes(const Decoding& call, const Chunk& chunk, const Byte* from, Index count, Byte* to) {
+  // A signed code goes to the top of its word. Its scale, a float16, has room to make up for that.
+  constexpr Words kEven = {0, 2, 4, 6, 8, 10, 12, 14};
+  for (Index column = 0, shift = call.span_shift, bypass = call.is_nontemporal; column < count; column += kRunColumns) {
+    prefetch(from += 2 * kIsQ8, kCodesAheadBytes);
+    const float scale = chunk.scales[column >> shift] * (kIsQ8 ? 0x1p-24f : 1), bias = chunk.biases[column >> shift];
+    RESTRIDE_UNROLL
+    for (Index step = 0; step < kRunColumns; step += kStepColumns, from += kStepColumns) {
+      const auto values = [&](Words places) RESTRIDE_LAMBDA {
+        const auto order = __m256i(kIsQ8 ? places << 24 | 0x808080 : places | 0x80808000);
+        const Floats scaled = _mm256_cvtepi32_ps(Widest::shuffle(Widest::repeat(from), order)) * scale;
+        return __m256i(kIsQ8 ? scaled : scaled + bias);
+      };
+      const __m256i even = values(kEven), odd = values(kEven + 1);
+      const auto high = Halves(_mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xaa));
+      const __m256i low = _mm256_blend_epi16(even, _mm256_slli_epi32(odd, 16), 0xaa);
+      store_vector(to + 2 * (column + step), high + (Halves(_mm256_subs_epu16(low, __m256i(~high & 1))) >> 15), bypass);
+    }
+  }
+}
+#endif
+
+// Decodes a chunk of whole runs and no faults to 16 bits, if it is of a common kind. Returns whether it did.
+template <DType kType>
+bool decode_runs(const Decoding& call, const Chunk& chunk, Index spans, const Byte* from, Index count, Byte* to) {
+  if (call.span_shift < kLeastTabledShift || call.element == Element::kE2M1) return false;
+  if (call.bits == 4) {
+    CodeTable tables[kChunkColumns >> kLeastTabledShift];
+    call.zero == 8 && !call.zeros.data && !call.biases.data
+        ? fill_span_tables<kInt8, kScaled, kType>(chunk, spans, tables)
+        : fill_span_tables<kUint8, kAffine, kType>(chunk, spans, tables);
+    const auto table_of = [&](Index span) RESTRIDE_LAMBDA { return tables + span; };
+    call.element == Element::kQ4 ? look_up<true>(call, from, count, to, table_of)
+                                 : look_up<false>(call, from, count, to, table_of);
+    return true;
+  }
+#if RESTRIDE_LANES == 2
+  if (kType != kBFloat16 || call.bits != 8 || call.zero != 0 || call.zeros.data) return false;
+  if (call.element == Element::kE4M3) return !call.biases.data && look_up_e4m3(call, chunk, spans, from, count, to);
+  if (call.element == Element::kQ8 && call.factor == 1) return scale_bytes<true>(call, chunk, from, count, to), true;
+  if (call.element == Element::kUint) return scale_bytes<false>(call, chunk, from, count, to), true;
+#endif
+  return false;
 }
 
 template <DType kCode, DType kType>
@@ -310,22 +381,19 @@ Faults decode_to(const Decoding& call, Index begin, Index end) {
     const Index scales_row = row / call.block_rows;
     for (Index column = 0; column < call.columns; column += kChunkColumns) {
       const Index count = smaller(kChunkColumns, call.columns - column), first = column >> call.span_shift;
-      const Faults found =
-          load_scaling<kType>(call, row, scales_row, first, ((count - 1) >> call.span_shift) + 1, chunk);
+      const Index spans = ((count - 1) >> call.span_shift) + 1;
+      const Faults found = load_scaling<kType>(call, row, scales_row, first, spans, chunk);
       const Byte* stored =
           call.codes.data + row * call.codes.step_bytes + (block_bytes ? first * block_bytes : column / 8 * call.bits);
       Byte* to = call.result.data + row * call.result.step_bytes + column * kWidth<kType>;
       const bool may_look_up = kHasFastShuffle && kWidth<kType> == 2 && !found && count % (2 * kLaneBytes) == 0;
       if (may_look_up && call.tables) {
         const Byte* scales = call.scales.data + scales_row * call.scales.step_bytes + first;
-        look_up(call, stored, count, to,
-                [tables = call.tables, scales](Index span) RESTRIDE_LAMBDA { return tables + scales[span]; });
+        look_up<false>(call, stored, count, to,
+                       [tables = call.tables, scales](Index span) RESTRIDE_LAMBDA { return tables + scales[span]; });
         continue;
       }
-      if (may_look_up && call.element == Element::kUint && call.bits == 4 && call.span_shift >= kLeastTabledShift) {
-        look_up_integers<kType>(call, chunk, stored, count, to);
-        continue;
-      }
+      if (may_look_up && decode_runs<kType>(call, chunk, spans, stored, count, to)) continue;
       const auto scale = scalers[call.span_shift == 0 ? kByColumn : is_affine || found ? kAffine : kScaled];
       if (scale(call, chunk, unpack(call, stored, count, chunk.bytes), count, found, stored, to)) faults |= kOverflow;
       if (found == kNotFinite || (call.element == Element::kE4M3 && has_nan(stored, count))) faults |= kNotFinite;
