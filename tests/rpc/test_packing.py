@@ -238,5 +238,5 @@ def test_tensors_that_are_not_the_manifests_sources_are_refused(call):
 
 
 def test_a_manifest_of_a_later_version_is_refused(call):
-    request = SplitRequest(manifest=VERSION_1 | {"format_version": 3}, buckets=map(tensor_of, BUCKETS))
+    request = SplitRequest(manifest=VERSION_1 | {"format_version": 99}, buckets=map(tensor_of, BUCKETS))
     assert failure_of(lambda: call("Split", request))[1] == "NEWER_FORMAT"
