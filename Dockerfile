@@ -14,7 +14,7 @@ RUN apt-get update \
  && python3 -m venv /opt/installer \
  && python3 -m venv --without-pip /opt/restride
 COPY . /source
-RUN /opt/installer/bin/pip --python /opt/restride/bin/python install --no-cache-dir "/source[s3]"
+RUN /opt/installer/bin/pip --python /opt/restride/bin/python install --no-cache-dir "/source[s3,gguf]"
 
 FROM python
 # A new named volume takes its owner from the folder that it is mounted on.
