@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import restride
 from tests.formats.ranks import LLAMA
@@ -178,6 +178,57 @@ def test_a_config_beside_the_checkpoint_goes_into_a_folder(embedded, copy_of, tm
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "mine"
 
 
+@pytest.mark.parametrize(("way", "advice"), [("dcp", "name its .metadata"), ("verl", "move model.safetensors out")])
+def test_a_model_beside_a_checkpoint_is_ambiguous_unless_restride_wrote_it(embedded, saved, copy_of, way, advice):
+    folder, whole = copy_of(f"three/{way}"), torch.load(saved / "three.pt")
+    embedded.prepare(folder, folder / "model.safetensors", dtype="float16")
+    embedded.prepare(folder, out := folder.with_name("out"))
+    assert_same(load_file(out / "model.safetensors"), whole)
+    assert restride.load(folder)["0.weight"].dtype == "float16"
+    save_file({"w": ONE}, folder / "model.safetensors")
+    with refused("AMBIGUOUS_SOURCE", advice):
+        embedded.convert(folder)
+    assert list(embedded.convert(folder / "model.safetensors")) == ["w"]
+
+
+def test_naming_the_metadata_reads_the_checkpoint_with_the_files_beside_it(embedded, saved, copy_of, tmp_path):
+    save_file({"0.weight": ONE}, (folder := copy_of("three/dcp")) / "model.safetensors")
+    for name in ("config.json", "tokenizer.json"):
+        (folder / name).write_text('{"model_type": "mine"}')
+    files = embedded.prepare(folder / ".metadata", tmp_path / "out").file.folder_files
+    assert set(files) == {"config.json", "tokenizer.json", "model.safetensors"}
+    assert_same(load_file(tmp_path / "out/model.safetensors"), torch.load(saved / "three.pt"))
+
+
+def test_a_parent_folder_lists_its_checkpoints(embedded, s3, saved, tmp_path):
+    for way, name in (("dcp", "step_9"), ("dcp", "step_10"), ("verl", "global_step_3/actor")):
+        shutil.copytree(saved / "three" / way, tmp_path / "runs" / name)
+    for source in (tmp_path / "runs", s3.upload(tmp_path / "runs")):
+        with refused("NOT_A_MODEL", "step_10, step_9, global_step_3/actor"):
+            embedded.convert(source)
+
+
+def test_ranks_files_of_other_names_are_told_which_they_need(embedded, saved, tmp_path):
+    for rank in range(3):
+        shutil.copy(saved / f"three/verl/model_world_size_3_rank_{rank}.pt", tmp_path / f"rank{rank}.pt")
+    for source, reason in ((tmp_path, "AMBIGUOUS_SOURCE"), (tmp_path / "rank0.pt", "UNSUPPORTED_TENSOR")):
+        with refused(reason, "model_world_size_W_rank_R.pt"):
+            embedded.convert(source)
+
+
+def test_a_mistake_gets_advice(embedded, run_cli, tmp_path):
+    dcp.save({"app": {"model": {"w": ONE}}}, checkpoint_id=(step := tmp_path / "step"))
+    with refused("UNKNOWN_NAME", "app.model"):
+        embedded.convert(step, key="model")
+    with refused("FILE_NOT_FOUND", "hf:owner/name"):
+        embedded.convert(step, config="Qwen/Qwen3-0.6B")
+    with refused("UNSUPPORTED_TENSOR", "to_empty"):
+        embedded.convert(step, into={"w": ONE.to("meta")})
+    assert "no config.json" in run_cli("prepare", step, tmp_path / "out").stdout
+    (step / "config.json").write_text('{"model_type": "mine"}')
+    assert "no config.json" not in run_cli("prepare", step, tmp_path / "out").stdout
+
+
 def test_another_programs_metadata_hides_no_model(embedded, tmp_path):
     torch.save({"w": ONE}, tmp_path / "weights.pt")
     (tmp_path / ".metadata").write_text("notes")
@@ -221,6 +272,8 @@ def test_one_ranks_file_is_refused(embedded, saved, file):
     ("way", "pattern", "reason", "words"),
     [
         ("dcp", "__1_0.distcp", "FILE_NOT_FOUND", "__1_0.distcp"),
+        ("dcp", "__2_0.distcp", "FILE_NOT_FOUND", "of 3 ranks"),
+        ("verl", "model*1.pt", "FILE_NOT_FOUND", "of 3 ranks"),
         ("dcp", ".metadata", "PARTIAL_CHECKPOINT", "no .metadata"),
         ("own_metadata", "__2.metadata", "FILE_NOT_FOUND", "__2.metadata"),
         ("own_metadata", "__0*", "FILE_NOT_FOUND", "__0.metadata"),

@@ -49,7 +49,7 @@ def lack_of_data(tensor: Any) -> InputError | None:
             advice += " Or save it with torch.distributed.checkpoint, and convert that folder."
         return _unsupported(f"it is a {sanitize(kind.__name__)}, which only stands for other tensors. {advice}")
     if tensor.is_meta:
-        return _unsupported("it is a meta tensor, which has a shape but no data.")
+        return _unsupported("it is a meta tensor, which has a shape but no data. To load into it, call to_empty first.")
     if hasattr(tensor, "ds_shape") and (refusal := partitioned(tensor)):
         return refusal
     if tensor.layout is not torch.strided or tensor.is_nested or not (length := tensor.numel()):

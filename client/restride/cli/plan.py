@@ -102,6 +102,8 @@ def print_left_out(manifest: Manifest) -> None:
         print_text(line)
     if lost := [loss for loss in stored_losses(manifest) if loss.kind != LossKind.COMPUTED]:
         print_text(f"Lost: {describe_losses(lost)}.")
+    if (files := manifest.file.folder_files) and not ("config.json" in files or "adapter_config.json" in files):
+        print_text("The folder has no config.json, which loaders need. --config takes one, or a model's folder.")
     if names := manifest.file.left_out:
         more = f" and {len(names) - _SHOWN_NAMES:,} more, which --json lists" if len(names) > _SHOWN_NAMES else ""
         print_text(f"Left out, as no part of the model: {', '.join(map(sanitize, names[:_SHOWN_NAMES]))}{more}")

@@ -24,6 +24,7 @@ from restride.formats.folder.index import INDEX_NAME, Index, is_index, read_inde
 from restride.formats.folder.listing import (
     CONFIG,
     GGUF_PART,
+    NAME_RANKS,
     RANK_METADATA,
     RANK_MODEL,
     SHARD_NAME,
@@ -131,10 +132,19 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
 
     models = [each for each in files + sharded if each.name not in last]
     # Beside a checkpoint of many ranks lie the other files of its training, and perhaps the model that was made of it.
-    has_ranks = any(name.endswith(".distcp") or RANK_MODEL.fullmatch(name) for name in names)
-    has_model = any(each.is_standard or each.shards or not has_ranks for each in models)
-    if not has_model and (checkpoint := _choose_checkpoint(listing)):
-        return checkpoint
+    has_ranks = any(map(is_of_ranks, names))
+    if (has_ranks or not models) and (checkpoint := _choose_checkpoint(listing)):
+        whole = [each for each in models if each.is_standard or each.shards]
+        if foreign := [each.name for each in whole if not _is_prepared(listing, each)]:
+            other = sanitize(foreign[0])
+            way = "name its .metadata" if checkpoint == ".metadata" else f"move {other} out of the folder"
+            raise InputError(
+                Reason.AMBIGUOUS_SOURCE,
+                f"{sanitize(listing.subject)}: found both a checkpoint of many ranks and {other}, which may hold other "
+                f"weights. To read that file, name it. To read the checkpoint, {way}.",
+            )
+        if prefer_unprepared or not whole:
+            return checkpoint
     # A file beside an adapter, such as a value head, is no base model if the folder has only the adapter's config.
     if adapters and "adapter_config.json" in names and CONFIG not in names:
         models = [each for each in models if each.is_standard] or adapters
@@ -162,6 +172,10 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
         check_not_a_rank(listing.subject, name)
     found = (_choose_weights(listing, group) for group in (empty, outputs, adapters, training_state))
     return next((each.name for each in found if each), None)
+
+
+def is_of_ranks(name: str) -> bool:
+    return name.endswith(".distcp") or RANK_MODEL.fullmatch(name) is not None
 
 
 def _choose_checkpoint(listing: Listing) -> str | None:
@@ -348,8 +362,9 @@ def _choose_gguf(listing: Listing, names: Sequence[str]) -> str | None:
 
 
 def _ambiguous(listing: Listing, names: Sequence[str]) -> InputError:
+    are_numbered = names[0].endswith((".pt", ".pth")) and len({re.sub(r"\d+", "", name) for name in names}) == 1
     return InputError(
         Reason.AMBIGUOUS_SOURCE,
         f"{sanitize(listing.subject)}: found several files that could be the model: {sanitize(', '.join(names))}. "
-        "Name the one to read.",
+        f"Name the one to read.{f' If they hold the DTensors of ranks: {NAME_RANKS}' if are_numbered else ''}",
     )

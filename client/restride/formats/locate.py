@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from restride.errors import Error, InputError, printable, sanitize, warn
-from restride.formats.choosing import check_not_a_rank, choose_model, is_caffe2, part_of_model
+from restride.formats.choosing import check_not_a_rank, choose_model, is_caffe2, is_of_ranks, part_of_model
 from restride.formats.folder.index import read_index
 from restride.formats.folder.listing import CONFIG, RANK_MODEL, Listing, on_disk
 from restride.formats.table import DISTRIBUTED, DTENSORS, FOLDER, GGUF, ONNX, detect
@@ -28,6 +28,7 @@ _NAME = re.compile(
     r"(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
 _VERL_FOLDER = "huggingface"
+_LISTED_FOLDERS, _SHOWN_FOLDERS = 32, 8
 _LISTING_SECONDS = 10
 _LISTINGS = "restride-listings"
 _SHOWN_CHARACTERS = 2000
@@ -88,9 +89,26 @@ def find_model(
         return Located(path, listing, path.name, is_folder=False)
     listing = on_disk(text, path)
     name = choose_model(listing, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
+    if name is None and (below := _checkpoints_below(listing)):
+        raise InputError(
+            Reason.NOT_A_MODEL,
+            f"{sanitize(text)}: found no model in the folder, but checkpoints below it. Name one, such as "
+            f"{', '.join(map(sanitize, below[:_SHOWN_FOLDERS]))}",
+        )
     if name and RANK_MODEL.fullmatch(name) and _has_verl_folder(listing):
         listing = on_disk(text, path / _VERL_FOLDER)
     return Located(path if name is None or is_caffe2(name) else path / name, listing, name or "", is_folder=True)
+
+
+def _checkpoints_below(listing: Listing) -> list[str]:
+    """The latest steps first. verl's lie two levels down. Few folders are listed, since on S3 each takes a request."""
+    found, level = list[str](), listing.entries("")
+    with suppress(Error):
+        for _ in range(2):
+            folders = sorted((name for name in level if name[-1] == "/"), key=lambda name: (len(name), name))
+            level = [name for folder in folders[::-1][:_LISTED_FOLDERS] for name in listing.entries(folder)]
+            found += (folder for folder, _, name in (own.rpartition("/") for own in level) if is_of_ranks(name))
+    return list(dict.fromkeys(found))
 
 
 def _has_verl_folder(listing: Listing) -> bool:
@@ -102,7 +120,7 @@ def find_config(config: str | os.PathLike[str]) -> Located:
     """The file that `config` names, or the config.json of a folder, wherever it lies. No other is downloaded."""
     if (text := os.fspath(config)).startswith(_HUB_PREFIX):
         return _download(text, _fetch_config)
-    is_folder = _is_folder(text) if is_s3(text) else os.path.isdir(text)
+    is_folder = _is_folder(text)
     path = source_path(text) / CONFIG if is_folder else source_path(text)
     return Located(path, Listing(text, (), path.parent.joinpath, root=path.parent), path.name, is_folder)
 

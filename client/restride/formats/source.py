@@ -95,6 +95,10 @@ class Source:
     """What its tensors took before any were decoded. 0 if none were."""
     side_file: Callable[[str], str] = lambda _: ""
     """Gives the text of a file beside its config.json, such as hf_quant_config.json. Empty if there is none."""
+    is_of_ranks: bool = False
+    """Whether it is a checkpoint of many ranks."""
+    has_base: bool = False
+    """Whether its config comes from a model folder that the caller named."""
 
     def check_has_data(self, tensor_map: TensorMap) -> None:
         """Refuses a map of these tensors that reads one with no data."""

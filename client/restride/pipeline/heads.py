@@ -4,6 +4,7 @@ A safetensors file cannot tie tensors, and a state dict loses its ties when it i
 """
 
 import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
@@ -12,10 +13,13 @@ import numpy as np
 
 from restride.errors import InputError
 from restride.formats.source import Source, StoredTensor
+from restride.manifest.entries import sources_of, unencoded
 from restride.mapping.boxes import run
 from restride.mapping.tensor_map import slabs
 from restride.mapping.windows import gather
+from restride.recipes.arithmetic import TOKEN_TABLE
 from restride.recipes.config import ModelConfig, sections_of
+from restride.v1.pack_pb2 import Manifest
 
 _TABLE = re.compile(r"embed|(^|\.)(wte|shared|lm_head|output|proj_out|decoder|head)\.weight$")
 _MOST_TABLES, _SLAB_ELEMENTS = 32, 1 << 20
@@ -35,6 +39,26 @@ def with_tied_head(model: Source) -> Source:
             firsts[second.name] = first.name
     tensors = [own._replace(tied_to=firsts.get(own.tied_to or own.name, own.tied_to)) for own in model.tensors]
     return replace(model, tensors=tensors)
+
+
+def without_tied_head(model: Source, manifest: Manifest, like: Container[str] | None) -> Source | None:
+    """The model as `save_pretrained` stores it, if its head is a copy that the plan keeps and `like` does not want."""
+    head = next((tensor for tensor in model.tensors if tensor.name.split(".")[-2:] == ["lm_head", "weight"]), None)
+    if head is None:
+        return None
+    index = model.tensors.index(head)
+    made = [entry.name for entry in unencoded(manifest) if sources_of(entry) == [index]]
+    if not made or any(name in (like or ()) for name in made):
+        return None
+    ties = [section.get("tie_word_embeddings") for section in sections_of(ModelConfig(model.config_json).root)]
+    # Where the key is missing, its default depends on the family, and only `like` shows it.
+    if False in ties or not (True in ties or (like and model.config_json)):
+        return None
+    if not any(are_equal(head, tensor) for tensor in model.tensors if TOKEN_TABLE.search(tensor.name)):
+        return None
+    tensors = [own._replace(tied_to=None) if own.tied_to == head.name else own for own in model.tensors]
+    del tensors[index]
+    return replace(model, tensors=tensors, left_out=[*model.left_out, head.name], safetensors_header=None)
 
 
 def are_equal(first: StoredTensor, second: StoredTensor) -> bool:

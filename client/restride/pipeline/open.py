@@ -103,7 +103,7 @@ def _with_base(source: Source, base: Listing, *, with_companions: bool) -> Sourc
         given = small_files(base, source.config_json, tensors)
         paths = overlaid(own.paths, given.paths)
         own = Companions(paths, sorted({*own.left_out, *own.paths, *given.left_out} - paths.keys()))
-    return replace(source, config_json=fitted(source.config_json, tensors), companions=own)
+    return replace(source, config_json=fitted(source.config_json, tensors), companions=own, has_base=True)
 
 
 def _side_file(listings: Sequence[Listing], name: str) -> str:

@@ -11,13 +11,14 @@ from restride.errors import InputError, sanitize, warn
 from restride.formats.folder.format import check_replaceable as check_folder
 from restride.formats.folder.quantization import with_quantization
 from restride.formats.locate import find_model
-from restride.formats.source import MAX_FILE_BYTES, Contents
+from restride.formats.source import MAX_FILE_BYTES, Contents, Source
 from restride.formats.table import FOLDER, FORMATS, GGUF, PYTORCH, SAFETENSORS, Format, detect
 from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
 from restride.manifest.entries import unencoded
 from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.mapping.interfaces import Conversion
+from restride.pipeline.fit import check_config_fits, check_not_wrapped
 from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
 from restride.recipes.arithmetic import check_unties_head
@@ -85,6 +86,14 @@ class OutputPath:
         if self.format is GGUF:
             contents = Contents(gguf_metadata=_gguf_metadata(manifest, recipe, companions, like))
         return contents
+
+    def check_loads(self, manifest: Manifest, contents: Contents, model: Source) -> None:
+        """Refuses a result for which a loader would make up tensors."""
+        if self.format is FOLDER and "adapter_config.json" not in contents.companions:
+            check_not_wrapped(manifest, contents.config or {})
+        if self.has_companions and (model.has_base or model.is_of_ranks):
+            config = ModelConfig(manifest.file.config_json).root if self.format is GGUF else contents.config
+            check_config_fits(manifest, config or {})
 
     def check_dry_run(self) -> None:
         """Refuses what `write` would, as far as the output's place decides it. Call `check_replaceable` first."""

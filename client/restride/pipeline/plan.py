@@ -1,7 +1,7 @@
 """Plans a conversion from all that a caller may ask for, and checks it before any data is read."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from restride.pipeline.apply import ApplyArgument, applied
 from restride.pipeline.decode import decoded
 from restride.pipeline.describe import describe, note_sources, plan_model
 from restride.pipeline.evidence import evidence_of
+from restride.pipeline.heads import without_tied_head
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import CheckedOptions
 from restride.pipeline.reverse import plan_backwards
@@ -103,16 +104,24 @@ def plan_conversion(
             model = into.guarded(model)
         model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
         model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
-        sources = [model := applied(model, given.apply)]
+        model = applied(model, given.apply)
         evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
         with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
             plan = plan_model(describe(model, evidence), message)
+        like = None if options.like is None else open_target(session, options.like)
+        # A recipe that speaks of the tie may undo it, and then needs the head.
+        is_saved = model.is_of_ranks and with_companions and "tie_word_embeddings" not in message.recipe.config_json
+        may_drop = like or (is_saved and not message.HasField("shard"))
+        if may_drop and (headless := without_tied_head(model, plan.manifest, like)):
+            with suppress(InputError):  # A rule may require the head.
+                model, plan = headless, plan_model(describe(headless, evidence), message)
+        sources = [model]
         for warning in plan.warnings:
             warn(warning)
         manifest, conversion = plan.manifest, plan.conversion(model.conversion(plan.moves).open)
         note_sources(manifest, model)
-        if options.like is not None:
-            lacking = check_like(manifest, open_target(session, options.like), "the result")
+        if like is not None:
+            lacking = check_like(manifest, like, "the result")
             if lacking and not into:
                 copied = tensors_of(session, options.like, lacking)
                 conversion = with_copies(manifest, conversion, copied, message.max_bucket_bytes)

@@ -14,7 +14,7 @@ from restride.tensors import casts
 from restride.v1.pack_pb2 import ManifestEntry
 from restride.values.arithmetic import FLOAT32, Arithmetic
 
-_TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|shared|(word|tok|token)_embeddings?)\.weight$")
+TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|shared|(word|tok|token)_embeddings?)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|output|output_layer|predictions\.decoder)\.(weight|kernel)$")
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|MaskedLM")
 _TIES = "tie_word_embeddings"
@@ -52,7 +52,7 @@ def with_arithmetic(
 def check_keeps_head(made: Sequence[Made], inputs: Sequence[Input], config: ModelConfig) -> None:
     """A loader makes a tied head of the embedding, so a change to that would change the logits too."""
     for output, explanation, rule in made:
-        tables = [at for at in output.sources if _TOKEN_TABLE.search(inputs[at].name)] if explanation.arithmetic else []
+        tables = [at for at in output.sources if TOKEN_TABLE.search(inputs[at].name)] if explanation.arithmetic else []
         if not (rule and tables and _ties_head(config.root)) or _HEAD.search(output.name):
             continue
         others = (at for other in made if other.output is not output for at in other.output.sources)
@@ -68,7 +68,7 @@ def check_unties_head(config: Mapping[str, object], entries: Sequence[ManifestEn
     """Refuses the config of a folder that ties a head to an embedding whose arithmetic differs."""
     if not any(entry.HasField("arithmetic") for entry in entries):
         return
-    tables, heads = ([entry for entry in entries if pattern.search(entry.name)] for pattern in (_TOKEN_TABLE, _HEAD))
+    tables, heads = ([entry for entry in entries if pattern.search(entry.name)] for pattern in (TOKEN_TABLE, _HEAD))
     heads = [head for head in heads if tables and head.shape == tables[0].shape]
     if heads and tables[0].arithmetic != heads[-1].arithmetic and _ties_head(config):
         raise InputError(

@@ -23,6 +23,7 @@ VARIANT = re.compile(r"\.(fp8|fp16|bf16|fp32|ema|non_ema)(?=[.-])")
 SHARD_NAME = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.")
 RANK_METADATA = re.compile(r"__\d+\.metadata")
 RANK_MODEL = re.compile(r"model_world_size_(?P<world>[1-9][0-9]{0,8})_rank_[0-9]+\.pt")
+NAME_RANKS = "Call each rank's file model_world_size_W_rank_R.pt, for rank R of W, and name their folder."
 TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|trainer_state|training_args)([_.-][\w-]+)?\.\w+"
 )

@@ -31,6 +31,7 @@ _STACKS_ONLY_WEIGHTS = {
 }
 """The model types for which mlx-lm stacks the experts' weights as it loads them, but not their scales."""
 
+_LIKE_MIXTRAL = ("mixtral", "minimax", "minimax_m2", "phimoe")
 _ADAPTERS_LAYER = re.compile(r"\.lora_[AB](\.|$)")
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
@@ -63,9 +64,12 @@ def with_quantization(config: dict[str, Any] | None, manifest: Manifest) -> dict
         format = table.format_named(entry.format)
         module, _, ending = entry.name.rpartition(".")
         if ending != format.tensors[0][0] or (len(entry.shape) > 2 and format.family != table.MLX):
+            way = "the recipe experts-unstacked"
+            if config.get("model_type") in _LIKE_MIXTRAL:
+                way = "a first run of --recipe mixtral-stacked --reverse --like BASE_MODEL"
             raise _unreadable(
                 f"{sanitize(entry.name)} {tuple(entry.shape)} is no matrix named weight, so loaders would not find "
-                f"its {format.name} scales. Give each expert a tensor, with the recipe experts-unstacked, a rule's "
+                f"its {format.name} scales. Give each expert a tensor, with {way}, a rule's "
                 'unstack or the model\'s save_pretrained, or give it quantize = "none"'
             )
         if _ADAPTERS_LAYER.search(module):

@@ -2,7 +2,8 @@
 
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -35,6 +36,18 @@ class Chunk(NamedTuple):
     open: Callable[[], Reader]
     checksum: Callable[[], int]
     """Of its elements in C order, as its archive states it. 0 if it states none."""
+
+
+@contextmanager
+def saved_by(ranks: int) -> Iterator[None]:
+    """Adds the number of ranks to the refusal of a missing file."""
+    try:
+        yield
+    except InputError as error:
+        if error.reason != Reason.FILE_NOT_FOUND or ranks < 2:
+            raise
+        advice = f"The checkpoint has the files of {ranks} ranks. If they ran on several machines, gather them all."
+        raise InputError(error.reason, f"{error.message} {advice}", error.status) from None
 
 
 def chunked_tensor(name: str, dtype: DType, shape: Shape, chunks: Iterable[Chunk]) -> StoredTensor:

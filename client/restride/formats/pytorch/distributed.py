@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.folder.listing import RANK_METADATA
-from restride.formats.pytorch.chunks import Chunk, chunked_tensor
+from restride.formats.pytorch.chunks import Chunk, chunked_tensor, saved_by
 from restride.formats.pytorch.loading import (
     MEMBER_HEADER,
     Saved,
@@ -84,7 +84,8 @@ def read(path: Path, opening: Opening) -> Source:
             with error_context(name):
                 _check_places(chunks)
         names = sorted({place.file for chunks in wanted.values() for _, place in chunks if place})
-    opened = each_read(lambda name: _DataFile(path.parent / name, table.ends_bytes[name]), names)
+    with saved_by(len({name.rpartition("_")[0] for name in table.ends_bytes})):
+        opened = each_read(lambda name: _DataFile(path.parent / name, table.ends_bytes[name]), names)
     data_files, tensors = dict(zip(names, opened, strict=True)), []
     with error_context(path.parent):
         for name, saved in found:
@@ -93,7 +94,7 @@ def read(path: Path, opening: Opening) -> Source:
                 tensors.append(chunked_tensor(name, saved.dtype, saved.shape, stored))
     for data_file in opened:
         data_file.check_apart()
-    return Source(tensors, metadata={"format": "pt"}, left_out=left_out)
+    return Source(tensors, metadata={"format": "pt"}, left_out=left_out, is_of_ranks=True)
 
 
 def files(path: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.folder.listing import RANK_MODEL
-from restride.formats.pytorch.chunks import Chunk, chunked_tensor
+from restride.formats.pytorch.chunks import Chunk, chunked_tensor, saved_by
 from restride.formats.pytorch.loading import Archive, Saved, attribute, counts, parsing
 from restride.formats.pytorch.nesting import model_tensors
 from restride.formats.pytorch.unpickling import Opaque
@@ -46,7 +46,8 @@ class _Share(NamedTuple):
 
 def read(path: Path, opening: Opening) -> Source:
     shares, left_out, firsts = dict[str, list[_Share]](), dict[str, None](), dict[object, str]()
-    ranks = each_read(partial(_read_rank, opening.key), files(path))
+    with saved_by(len(paths := files(path))):
+        ranks = each_read(partial(_read_rank, opening.key), paths)
     for found, others in ranks:
         left_out.update(dict.fromkeys(others))
         for name, share in found:
@@ -63,7 +64,7 @@ def read(path: Path, opening: Opening) -> Source:
             first = firsts.setdefault(tuple((*share[2:], share.archive, share.local.memory) for share in own), name)
             with error_context(name):
                 tensors.append(_joined(name, own)._replace(tied_to=None if first == name else first))
-    return Source(tensors, metadata={"format": "pt"}, left_out=list(left_out))
+    return Source(tensors, metadata={"format": "pt"}, left_out=list(left_out), is_of_ranks=True)
 
 
 def files(path: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from restride import limits
 from restride.errors import InputError, sanitize
+from restride.formats.folder.listing import NAME_RANKS
 from restride.formats.pytorch.loading import Saved
 from restride.formats.pytorch.unpickling import Key, Opaque, needs_code
 from restride.reasons import Reason
@@ -60,10 +61,11 @@ def model_tensors(checkpoint: Any, key: str | None) -> tuple[list[tuple[str, Sav
 
 
 def distributed_tensors(kind: str) -> InputError:
+    advice = f"{NAME_RANKS} Or save" if kind == "DTensor" else "Save"
     return InputError(
         Reason.UNSUPPORTED_TENSOR,
-        f"it holds {kind}s, each of which is one rank's share of a tensor. Save with torch.distributed.checkpoint.save "
-        "and name its folder, or save the whole model, from torch.distributed.checkpoint.state_dict."
+        f"it holds {kind}s, each of which is one rank's share of a tensor. {advice} with torch.distributed.checkpoint."
+        "save and name its folder, or save the whole model, from torch.distributed.checkpoint.state_dict."
         "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)).",
     )
 
@@ -87,7 +89,9 @@ def unwrap(checkpoint: Any, key: str | None) -> tuple[Any, list[str]]:
                 left_out += chosen[1]
                 continue
             holding = (name for name, value in checkpoint.items() if holds_tensors(value, visits))
-            choices += (str(name).partition(".")[0] for name in holding)
+            for name in holding:
+                inner = checkpoint[name].get(key) if isinstance(checkpoint[name], Mapping) else None
+                choices.append(f"{name}.{key}" if holds_tensors(inner, visits) else str(name).partition(".")[0])
         if (wrapper := _wrapper(checkpoint)) is None:
             break
         if not is_chosen:
