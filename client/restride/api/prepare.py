@@ -125,6 +125,7 @@ def prepare(
             }
             check_copies_fit(manifest, checked.message.recipe, suspects, planned.conversion.tensor_map)
             contents = destination.contents(manifest, recipe, _readers(companions), checked.like)
+            destination.check_loads(manifest, contents, model)
         if destination.path is not None:
             if not reverse:
                 model.check_has_data(planned.conversion.tensor_map)
