@@ -20,8 +20,9 @@ _PREFIX = re.compile(r"(?:(module)\.)*(?:(base_model\.model)\.)?")
 # Keys of the JSON files that lie beside a config.
 _OTHER_KEYS = ("added_tokens", "tokenizer_class", "weight_map", "peft_type", "_from_model_config", "do_sample")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?|blk)\.(\d{1,9})\.")
+_REPEATS = re.compile(r"_(loops|cycles)$")  # Such a model runs its layers several times, and counts each.
 # A norm's size is the hidden size however the matrices are quantized, padded or transposed.
-_NORM = re.compile(r"\.\d+\.(input_layernorm|attn_norm|ln_1|output\.LayerNorm)\.weight$")
+_NORM = re.compile(r"\.\d+\.(input_layernorm|attn_norm|ln_1)\.weight$")
 _EXPERT = re.compile(r"\.experts\.(?:(\d{1,9})\.|down_proj$)")
 _DENSE = re.compile(r"\.(mlp\.down_proj|ffn_down)\.weight$")
 _MIXTURE = re.compile(r"expert|moe|router|_exps")
@@ -73,7 +74,7 @@ def _misfits(entries: Sequence[ManifestEntry], config: Mapping[str, Any]) -> Ite
     if "model_type" not in config and (other := next((key for key in _OTHER_KEYS if key in config), None)):
         yield f"it has the key {other} and no model_type, so it is no model's config.json"
     layers, held = stated("num_layers", "num_hidden_layers", "n_layer"), {int(own[1]) for own, _ in found(_LAYER)}
-    if held and layers > max(held) + 1:
+    if held and layers > max(held) + 1 and not any(map(_REPEATS.search, config)):
         yield f"it states {layers} layers, but they have {max(held) + 1}"
     hidden, norms = stated("hidden_size", "n_embd"), found(_NORM)
     if hidden and norms and not any(hidden in shape for _, shape in norms):
