@@ -136,11 +136,11 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
     if (has_ranks or not models) and (checkpoint := _choose_checkpoint(listing)):
         whole = [each for each in models if each.is_standard or each.shards]
         if foreign := [each.name for each in whole if not _is_prepared(listing, each)]:
-            other = sanitize(foreign[0])
-            way = "name its .metadata" if checkpoint == ".metadata" else f"move {other} out of the folder"
+            file = sanitize(foreign[0])
+            way = "name its .metadata" if checkpoint == ".metadata" else f"move {file} out of the folder"
             raise InputError(
                 Reason.AMBIGUOUS_SOURCE,
-                f"{sanitize(listing.subject)}: found both a checkpoint of many ranks and {other}, which may hold other "
+                f"{sanitize(listing.subject)}: found both a checkpoint of many ranks and {file}, which may hold other "
                 f"weights. To read that file, name it. To read the checkpoint, {way}.",
             )
         if prefer_unprepared or not whole:
