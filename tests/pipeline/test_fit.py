@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import restride
 from tests.refusals import refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -134,3 +136,10 @@ def test_the_advice_for_mixtrals_stacked_experts_works(embedded, tmp_path):
         embedded.prepare(step, tmp_path / "out", config=base, quantize="fp8-block")
     embedded.prepare(step, tmp_path / "plain", recipe="mixtral-stacked", reverse=True, like=base)
     assert embedded.prepare(tmp_path / "plain", tmp_path / "out", quantize="fp8-block").encodings
+
+
+def test_a_pull_refuses_a_wrappers_names(tmp_path):
+    with restride.connect(store=tmp_path / "store") as client:
+        client.publish("m", {"_orig_mod.fc.weight": np.ones((2, 2), np.float32)}, config={"model_type": "llama"})
+        with pytest.raises(restride.InputError, match="names"):
+            client.pull("m", tmp_path / "out")

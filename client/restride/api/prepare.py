@@ -125,7 +125,7 @@ def prepare(
             }
             check_copies_fit(manifest, checked.message.recipe, suspects, planned.conversion.tensor_map)
             contents = destination.contents(manifest, recipe, _readers(companions), checked.like)
-            destination.check_loads(manifest, contents, model)
+            destination.check_loads(manifest, contents, has_foreign_config=model.has_base or model.is_of_ranks)
         if destination.path is not None:
             if not reverse:
                 model.check_has_data(planned.conversion.tensor_map)

@@ -11,7 +11,7 @@ from restride.errors import InputError, sanitize, warn
 from restride.formats.folder.format import check_replaceable as check_folder
 from restride.formats.folder.quantization import with_quantization
 from restride.formats.locate import find_model
-from restride.formats.source import MAX_FILE_BYTES, Contents, Source
+from restride.formats.source import MAX_FILE_BYTES, Contents
 from restride.formats.table import FOLDER, FORMATS, GGUF, PYTORCH, SAFETENSORS, Format, detect
 from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
@@ -87,11 +87,11 @@ class OutputPath:
             contents = Contents(gguf_metadata=_gguf_metadata(manifest, recipe, companions, like))
         return contents
 
-    def check_loads(self, manifest: Manifest, contents: Contents, model: Source) -> None:
-        """Refuses a result for which a loader would make up tensors."""
+    def check_loads(self, manifest: Manifest, contents: Contents, *, has_foreign_config: bool) -> None:
+        """Refuses a result for which a loader would make up tensors. A foreign config was not saved with them."""
         if self.format is FOLDER and "adapter_config.json" not in contents.companions:
             check_not_wrapped(manifest, contents.config or {})
-        if self.has_companions and (model.has_base or model.is_of_ranks):
+        if self.has_companions and has_foreign_config:
             config = ModelConfig(manifest.file.config_json).root if self.format is GGUF else contents.config
             check_config_fits(manifest, config or {})
 

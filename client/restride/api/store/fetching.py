@@ -241,6 +241,7 @@ def pull(
         with error_context(form.title):
             check_copies_fit(manifest, form.header.recipe, companions)
             contents = destination.contents(manifest, form.header.recipe, companions, checked.like)
+            destination.check_loads(manifest, contents, has_foreign_config=bool(base and base.is_folder))
         if destination.path is not None:
             destination.check_replaceable(chain([checked.recipe_title, checked.like], config_files(config)))
             if dry_run:
