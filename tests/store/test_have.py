@@ -424,6 +424,24 @@ def test_every_source_of_a_tensor_counts(embedded, tmp_path):
             assert_same(client.fetch(f"m{number}", **options), embedded.convert(model, config=config, **options))
 
 
+@pytest.mark.parametrize("way", ["published again", "given to pull"])
+def test_the_same_codes_are_decoded_again_under_another_config(way, tmp_path):
+    """Every code is 9 and every stored zero point is 7, which GPTQ's first format reads as 8."""
+    client, output = restride.connect(store=tmp_path / "store"), tmp_path / "pulled.safetensors"
+    model = {
+        "fc.qweight": np.full((4, 8), 0x99999999, np.uint32).view(np.int32),
+        "fc.qzeros": np.full((1, 1), 0x77777777, np.int32),
+        "fc.scales": np.ones((1, 8), np.float16),
+    }
+    for format, value in ("gptq", 1), ("gptq_v2", 2):
+        settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": format}
+        config = {"quantization_config": settings}
+        if way == "published again" or value == 1:
+            client.publish("m", model, config=config)
+        client.pull("m", output, dequantize=True, dtype="float32", config=config if way == "given to pull" else None)
+        assert np.array_equal(restride.load(output)["fc.weight"], np.full((8, 32), value))
+
+
 def test_nothing_is_copied_from_a_decayed_form(embedded, tmp_path):
     client = restride.connect(store=tmp_path / "store", cache_dir=tmp_path / "cache")
     client.publish("m", model := layers())

@@ -209,8 +209,7 @@ class Forms:
         published = self._published(session, version, planner)
         planned = self._plan(session, version, published, options, planner)
         manifest = planned.plan.manifest
-        # A side file may say how the same tensors are decoded, and the manifest does not repeat that.
-        variant = _variant(manifest, version.record.files_digest if planned.source.stored_bytes else "")
+        variant = _variant(manifest, _decoding(version, planned.stored) if planned.source.stored_bytes else "")
         obtain = partial(self._entry, session, version, published, planned, variant, planner)
         entry = obtain()
         # Only the process that built the file has filled in its digests.
@@ -376,7 +375,13 @@ def _header_bytes(length: bytes, size_bytes: int) -> int:
     return stated_bytes if stated_bytes <= min(size_bytes, limits.HEADER_BYTES.most) else 0
 
 
-def _variant(manifest: Manifest, files_digest: str = "") -> str:
+def _decoding(version: Version, stored: Source) -> str:
+    """All but the data that decides the decoded values. A manifest has only the decoded tensors and their config."""
+    tensors = [(own.name, own.dtype.name, own.shape) for own in stored.tensors]
+    return repr((version.record.files_digest, stored.config_json, tensors))
+
+
+def _variant(manifest: Manifest, decoding: str = "") -> str:
     """Equal for manifests that plan the same file. Another release may cast or lay it out differently."""
     planned = Manifest()
     planned.CopyFrom(manifest)
@@ -384,7 +389,7 @@ def _variant(manifest: Manifest, files_digest: str = "") -> str:
     for entry in planned.tensors:
         entry.digest = ""
     serialized = planned.SerializeToString(deterministic=True)
-    return hashlib.sha256((__version__ + files_digest).encode() + serialized).hexdigest()[:32]
+    return hashlib.sha256((__version__ + decoding).encode() + serialized).hexdigest()[:32]
 
 
 @contextmanager
