@@ -1,6 +1,7 @@
 """`fetch(into=, have=)`: its result is that of `convert`, and its cost that of the changes."""
 
 import asyncio
+import sys
 import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -152,6 +153,18 @@ def test_into_may_be_strided_tied_or_on_a_device(on_device, client, name, receiv
     assert sum(received) < size_bytes(old) / 100 and into["b"]._version > writes
     assert torch.equal(into["b"], torch.from_numpy(new["b"]).bfloat16())
     assert all(np.array_equal(into[key], new.get(key, new["a"])) for key in into if key != "b")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+def test_two_mappings_of_the_same_bytes_do_not_get_a_difference_twice(far, name, tmp_path):
+    old = {"a": np.random.default_rng(0).random(100_000, np.float32)}
+    for model in old, stepped(old):
+        far.publish(name, model | {"tied": model["a"]})
+    old["a"].tofile(tmp_path / "shared")
+    into = {key: np.memmap(tmp_path / "shared", np.float32, "r+") for key in ("a", "tied")}
+    with refused("DESTINATION_OVERLAPS", "same bytes"):
+        far.fetch(name, into=into, have=1)
+    assert np.array_equal(into["a"], old["a"])
 
 
 def test_a_rank_gets_the_changes_of_its_own_part_of_a_dtensor(far, name, pair, received, last_of_four):  # noqa: F811

@@ -148,6 +148,7 @@ def _copies(tensors: Sequence[StoredTensor], framework: str, device: Any) -> dic
 def _write(session: Session, form: Form, into: Into, have: int | None) -> dict[str, Any]:
     conversion, entries = form.conversion(), form.manifest.tensors
     into.check_fits(form.manifest, form.title)
+    into.check_mappings()
     for first, second in into.rivals(conversion.tensor_map):
         if entries[first].digest != entries[second].digest:
             raise into.differ(entries[first].name, entries[second].name)
