@@ -1,6 +1,7 @@
 """`fetch(into=, have=)`: its result is that of `convert`, and its cost that of the changes."""
 
 import asyncio
+import sys
 import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -152,6 +153,18 @@ def test_into_may_be_strided_tied_or_on_a_device(on_device, client, name, receiv
     assert sum(received) < size_bytes(old) / 100 and into["b"]._version > writes
     assert torch.equal(into["b"], torch.from_numpy(new["b"]).bfloat16())
     assert all(np.array_equal(into[key], new.get(key, new["a"])) for key in into if key != "b")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+def test_two_mappings_of_the_same_bytes_do_not_get_a_difference_twice(far, name, tmp_path):
+    old = {"a": np.random.default_rng(0).random(100_000, np.float32)}
+    for model in old, stepped(old):
+        far.publish(name, model | {"tied": model["a"]})
+    old["a"].tofile(tmp_path / "shared")
+    into = {key: np.memmap(tmp_path / "shared", np.float32, "r+") for key in ("a", "tied")}
+    with refused("DESTINATION_OVERLAPS", "same bytes"):
+        far.fetch(name, into=into, have=1)
+    assert np.array_equal(into["a"], old["a"])
 
 
 def test_a_rank_gets_the_changes_of_its_own_part_of_a_dtensor(far, name, pair, received, last_of_four):  # noqa: F811
@@ -422,6 +435,24 @@ def test_every_source_of_a_tensor_counts(embedded, tmp_path):
         for model in old, old | {key: old[key] + old[key]}:
             client.publish(f"m{number}", model, config=config)
             assert_same(client.fetch(f"m{number}", **options), embedded.convert(model, config=config, **options))
+
+
+@pytest.mark.parametrize("way", ["published again", "given to pull"])
+def test_the_same_codes_are_decoded_again_under_another_config(way, tmp_path):
+    """Every code is 9 and every stored zero point is 7, which GPTQ's first format reads as 8."""
+    client, output = restride.connect(store=tmp_path / "store"), tmp_path / "pulled.safetensors"
+    model = {
+        "fc.qweight": np.full((4, 8), 0x99999999, np.uint32).view(np.int32),
+        "fc.qzeros": np.full((1, 1), 0x77777777, np.int32),
+        "fc.scales": np.ones((1, 8), np.float16),
+    }
+    for format, value in ("gptq", 1), ("gptq_v2", 2):
+        settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": format}
+        config = {"quantization_config": settings}
+        if way == "published again" or value == 1:
+            client.publish("m", model, config=config)
+        client.pull("m", output, dequantize=True, dtype="float32", config=config if way == "given to pull" else None)
+        assert np.array_equal(restride.load(output)["fc.weight"], np.full((8, 32), value))
 
 
 def test_nothing_is_copied_from_a_decayed_form(embedded, tmp_path):
