@@ -111,6 +111,7 @@ def test_metrics_count_calls_and_bytes(server, shape, shared_memory, transport):
     array, before = noise(*shape), readings()
     with restride.connect(server.address, shared_memory=shared_memory) as client:
         client.convert_layout(array, "NCHW", "NHWC")
+    wait_until(lambda: (readings() > before).all())  # A call is counted just after its answer has left.
     assert (readings() - before).tolist() == [1, 1, array.size, array.size]
 
 
