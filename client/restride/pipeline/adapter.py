@@ -15,13 +15,14 @@ import numpy as np
 from restride import arguments
 from restride.errors import InputError, error_context, prefixed, sanitize
 from restride.formats.folder.companions import companions
-from restride.formats.folder.listing import VOCABULARY, any_of, read_config
+from restride.formats.folder.listing import VOCABULARY, read_config
 from restride.formats.locate import Located, find_model
 from restride.formats.opening import open_model
 from restride.formats.source import Companions, Source, StoredTensor
 from restride.formats.table import PYTORCH, SAFETENSORS, detect
 from restride.manifest.marks import stored_for
 from restride.mapping.interfaces import Engine, Reader
+from restride.pipeline.configs import TOKENIZER_SETTINGS
 from restride.pipeline.evidence import remembered_manifest
 from restride.pipeline.heads import are_equal, with_tied_head
 from restride.recipes.config import ModelConfig, parse_config_json, sections_of
@@ -33,7 +34,6 @@ from restride.values.low_rank import Update, transposed, updated, values_of
 AdapterArgument = str | os.PathLike[str] | None
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_TOKENIZER_SETTINGS = any_of("tokenizer_config.json special_tokens_map.json added_tokens.json *chat_template*")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|shared|(word_|tok_)?embeddings?)\.weight")
 _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|proj_out|output_projection)\.(weight|bias)")
 # These store their inputs first. An adapter's fan_in_fan_out tells only of the last layer that peft wrapped.
@@ -126,7 +126,7 @@ def _companions(base: Companions, adapters: Mapping[str, Path]) -> Companions:
         return bool(VOCABULARY.match(name)) or name.startswith("additional_chat_templates/")
 
     taken = {name: path for name, path in adapters.items() if is_tokenizers(name) or name == "generation_config.json"}
-    is_whole = any(is_tokenizers(name) and not _TOKENIZER_SETTINGS.match(name) for name in taken)
+    is_whole = any(is_tokenizers(name) and not TOKENIZER_SETTINGS.match(name) for name in taken)
     # Loaders would apply an adapter in the folder once more.
     dropped = {name for name in base.paths if name in (_CONFIG, *_WEIGHTS) or (is_whole and is_tokenizers(name))}
     paths = {name: path for name, path in base.paths.items() if name not in dropped} | taken

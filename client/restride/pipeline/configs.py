@@ -27,7 +27,7 @@ _Tensors = Collection[NamedTensor] | Collection[MapSource]
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|npz)")
 # With these, a loader would look for weights that stay behind.
 _NEEDS_WEIGHTS = any_of("*.index.json *adapter_config.json *xlora_config.json")
-_TOKENIZER_SETTINGS = any_of("tokenizer_config.json special_tokens_map.json added_tokens.json *chat_template*")
+TOKENIZER_SETTINGS = any_of("tokenizer_config.json special_tokens_map.json added_tokens.json *chat_template*")
 _TEMPLATES = "additional_chat_templates/"
 
 
@@ -79,7 +79,7 @@ def _tokenizer_home(name: str) -> str | None:
 
 
 def _has_vocabulary(names: Iterable[str]) -> bool:
-    return not all(_TEMPLATES in name or _TOKENIZER_SETTINGS.match(posixpath.basename(name)) for name in names)
+    return not all(_TEMPLATES in name or TOKENIZER_SETTINGS.match(posixpath.basename(name)) for name in names)
 
 
 def config_files(config: object, source: Path | None = None) -> Iterator[object]:

@@ -22,6 +22,7 @@ from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.values import schemes
+from restride.values.arithmetic import FLOAT32
 from restride.values.decoding import open_decoded, package_decoder
 from restride.values.layers import StoredLayer, beside, is_modules_weight, scales_of, stored_layer, weight_of
 from restride.values.schemes import SIDE_FILES
@@ -68,7 +69,7 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
         if layer := layers.get(tensor.name):
             destination = destinations.get(layer.name) or (usual[0][0] if usual else None)
             dtype = _rounded_to(destination.name, options) if destination else asked
-            dtype = dtype or (stated if layer.scheme.scales else dtypes.from_name("float32"))
+            dtype = dtype or (stated if layer.scheme.scales else FLOAT32)
             tensors.append(_plain(layer, tensor, dtype, engine, stop))
             parts = (finder.tensors[part.name] for role, part in layer.parts.items() if role != "shape")
             tie_keys.append((layer.scheme, layer.shape, *(part.tied_to or part.name for part in parts)))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from restride.errors import InputError, sanitize
 from restride.mapping.tensor_map import Input
 from restride.reasons import Reason
-from restride.recipes.config import ModelConfig
+from restride.recipes.config import ModelConfig, sections_of
 from restride.recipes.quantized.companions import Made
 from restride.recipes.quantized.layers import QuantizedLayer
 from restride.recipes.rules import invalid
@@ -80,6 +80,5 @@ def check_unties_head(config: Mapping[str, object], entries: Sequence[ManifestEn
 
 def _ties_head(config: Mapping[str, object]) -> bool:
     """transformers 4 leaves the key out where it is true."""
-    sections = (section for section in (config, config.get("text_config")) if isinstance(section, dict))
-    stated = next((section[_TIES] for section in sections if _TIES in section), None)
+    stated = next((section[_TIES] for section in sections_of(config) if _TIES in section), None)
     return bool(_GENERATES.search(str(config.get("architectures"))) if stated is None else stated)

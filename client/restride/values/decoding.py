@@ -21,6 +21,7 @@ from restride.tensors.dtypes import Array, DType
 from restride.tensors.spec import checked_spec
 from restride.tensors.views import as_bytes, contiguous_strides
 from restride.values import ggml
+from restride.values.arithmetic import FLOAT32
 from restride.values.layers import StoredLayer
 from restride.values.rectangles import ComputedReader, rectangle
 from restride.values.schemes import AWQ, GPT_OSS, GPTQ, ROWS, WHOLE
@@ -35,7 +36,6 @@ _WORD_VALUES = 32
 """So many codes of any width fill whole words."""
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where a word has each of its eight outputs."""
-_FLOAT32 = dtypes.from_name("float32")
 
 
 def open_decoded(layer: StoredLayer, dtype: DType, engine: Callable[[], Engine], stop: Cancellation) -> Reader:
@@ -119,7 +119,7 @@ class _Decoder:
                 values = decode(codes)
             if not np.isfinite(values).all():
                 raise InputError(Reason.NOT_FINITE, f"{sanitize(name)} holds NaN or infinity, so its file is damaged.")
-            self._apply(values, _FLOAT32, Box((out.size,), 0, (1,), 0, (1,)), out, self._dtype)
+            self._apply(values, FLOAT32, Box((out.size,), 0, (1,), 0, (1,)), out, self._dtype)
             return
         self._engine.decode([call], self._stop)
 

@@ -15,6 +15,7 @@ from restride.errors import Error, InputError
 from restride.reasons import Reason
 from restride.remote.protocol import frames
 from restride.remote.protocol.models import HEARTBEAT_SECONDS, check_name, no_store
+from restride.remote.transport.interface import Session
 from restride.v1 import model_pb2
 from restride.v1.exchange_pb2 import End
 from restride.v1.model_pb2 import FetchRequest, FetchResponse, PublishHeader, PublishRequest, PublishResponse
@@ -29,9 +30,11 @@ from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
 from restride_server.store.catalog import Version
 from restride_server.store.differences import DifferenceFile, Wanted, pair_key
-from restride_server.store.forms import CachedForm, request_key
+from restride_server.store.forms import CachedForm, Planner, request_key
 from restride_server.store.models import ModelStore
 from restride_server.store.publishing import Publication
+
+Built = TypeVar("Built")
 
 Request = TypeVar("Request", bound=Message)
 # The chunk that is being read, the one that is being sent, and gRPC's copy.
@@ -219,21 +222,35 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
     return await replies.finish(frames.end_frame(end - begin))
 
 
+async def _obtained(
+    serving: Serving,
+    call: ServerCall,
+    key: str,
+    cached: Callable[[], Built | None],
+    obtain: Callable[[Session, Planner], Built],
+    recheck: bool,
+) -> Built:
+    """Once planned, a build outlives its call, so a reader whose deadline was too short finds it next time."""
+    call.release()
+    async with serving.turn(key):
+        if not recheck and (found := await serving.on_disk(cached)):
+            return found
+        async with serving.converting(call):
+            return await serving.work_on(call, obtain, outlives_call=True)
+
+
 async def _converted(
     serving: Serving, call: ServerCall, version: Version, options: PackOptions, recheck: bool
 ) -> CachedForm:
-    """Once planned, a conversion outlives its call, so a reader whose deadline was too short finds it next time."""
     forms = serving.store.forms
-    call.release()
-    async with serving.turn(request_key(version, options)):
-        if not recheck and (form := await serving.on_disk(lambda: forms.cached(version, options))):
-            return form
-        async with serving.converting(call):
-            return await serving.work_on(
-                call,
-                lambda session, planner: forms.obtain(session, version, options, planner, recheck=recheck),
-                outlives_call=True,
-            )
+    return await _obtained(
+        serving,
+        call,
+        request_key(version, options),
+        lambda: forms.cached(version, options),
+        lambda session, planner: forms.obtain(session, version, options, planner, recheck=recheck),
+        recheck,
+    )
 
 
 async def _differences(serving: Serving, call: ServerCall, request: FetchRequest, new: Wanted) -> DifferenceFile | None:
@@ -243,16 +260,14 @@ async def _differences(serving: Serving, call: ServerCall, request: FetchRequest
     held.version = call.details["have_version"] = request.have_version
     try:
         old = await serving.look_up(lambda: serving.store.resolve(held))
-        call.release()
-        async with serving.turn(pair_key(old, new)):
-            if not recheck and (found := await serving.on_disk(lambda: files.cached(old, new))):
-                return found
-            async with serving.converting(call):
-                return await serving.work_on(
-                    call,
-                    lambda session, planner: files.obtain(session, old, new, planner, recheck=recheck),
-                    outlives_call=True,
-                )
+        return await _obtained(
+            serving,
+            call,
+            pair_key(old, new),
+            lambda: files.cached(old, new),
+            lambda session, planner: files.obtain(session, old, new, planner, recheck=recheck),
+            recheck,
+        )
     except Error as error:
         if error.reason in (Reason.QUEUE_FULL, Reason.SERVER_DRAINING):
             raise
