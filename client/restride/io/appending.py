@@ -18,7 +18,7 @@ class Appender:
     def __init__(self, descriptor: int, position: int) -> None:
         self._descriptor = descriptor
         self._pending: list[memoryview] = []
-        self.position = self._written = self._on_its_way = position
+        self.position = self.written = self._on_its_way = position
 
     def append(self, data: memoryview, seen: Callable[[memoryview], object] | None = None) -> None:
         """`seen` gets each part just before it is written, so that the processor's cache serves both."""
@@ -38,13 +38,13 @@ class Appender:
 
     def flush(self) -> None:
         while self._pending:
-            self._written += _write_at(self._descriptor, self._pending, self._written)
-            unwritten_bytes = self.position - self._written
+            self.written += _write_at(self._descriptor, self._pending, self.written)
+            unwritten_bytes = self.position - self.written
             self._pending = [memoryview(b"".join(self._pending))[-unwritten_bytes:]] if unwritten_bytes else []
         # The disk would otherwise idle until the final sync. That sync also reports any failure of this one.
-        if sys.platform == "linux" and self._written - self._on_its_way >= _WRITEBACK_BYTES:
-            libc.start_writeback(self._descriptor, self._on_its_way, self._written - self._on_its_way)
-            self._on_its_way = self._written
+        if sys.platform == "linux" and self.written - self._on_its_way >= _WRITEBACK_BYTES:
+            libc.start_writeback(self._descriptor, self._on_its_way, self.written - self._on_its_way)
+            self._on_its_way = self.written
 
 
 def write_at_start(descriptor: int, data: bytes) -> None:
