@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from restride.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from restride.api.client import AsyncClient, Client, connect, connect_async
+    from restride.api.client import AsyncClient, AsyncPublisher, Client, connect, connect_async
     from restride.api.embedded import convert, prepare
     from restride.api.fill import Evidence, Filled
     from restride.api.load import load, verify
     from restride.api.packing import Pack
     from restride.api.store.fetching import Weights
+    from restride.api.store.publishing import Publisher
+    from restride.api.store.versions import VersionInfo
     from restride.errors import Error, InputError
     from restride.pipeline.options import Options
     from restride.reasons import Reason
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncClient",
+    "AsyncPublisher",
     "Client",
     "ConvertedDevice",
     "Device",
@@ -36,10 +39,12 @@ __all__ = [
     "Manifest",
     "Options",
     "Pack",
+    "Publisher",
     "Quantization",
     "Reason",
     "Tensor",
     "Tls",
+    "VersionInfo",
     "Weights",
     "connect",
     "connect_async",
@@ -51,7 +56,7 @@ __all__ = [
 
 # Each name is imported on first use, so that the command line and the bare stubs start quickly.
 _MODULES = {
-    "api.client": ("AsyncClient", "Client", "connect", "connect_async"),
+    "api.client": ("AsyncClient", "AsyncPublisher", "Client", "connect", "connect_async"),
     "tensors.device": ("ConvertedDevice", "Device", "DeviceType"),
     "api.embedded": ("convert", "prepare"),
     "pipeline.options": ("Options",),
@@ -60,6 +65,8 @@ _MODULES = {
     "api.load": ("load", "verify"),
     "api.fill": ("Evidence", "Filled"),
     "api.store.fetching": ("Weights",),
+    "api.store.publishing": ("Publisher",),
+    "api.store.versions": ("VersionInfo",),
     "api.packing": ("Pack",),
     "tensors.tensor": ("Quantization", "Tensor"),
     "remote.transport.channels": ("Tls",),

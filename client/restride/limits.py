@@ -32,6 +32,7 @@ RULES = Limit("rules", 10_000, "rules in a recipe")
 GRAPH_NODES = Limit("graph_nodes", 1_000_000, "nodes in a graph")
 GRAPH_DEPTH = Limit("graph_depth", 16, "levels of nested subgraphs")
 MODEL_BYTES = Limit("model_bytes", 4 << 40, "bytes in a published model or one of its forms")
+METADATA_BYTES = Limit("metadata_bytes", 64 << 10, "bytes of JSON in a version's metadata")
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Limit))
 

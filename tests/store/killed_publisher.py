@@ -8,14 +8,12 @@ import sys
 import obstore.store  # noqa: F401  (The children need not each import it.)
 
 import restride
+from restride_server.store.bundles import BundleWriter
 from restride_server.store.folder import FolderObjects
-from restride_server.store.publishing import Publication
 from restride_server.store.s3 import S3Objects
 from tests.store.models import filled
 
-WRITES = [
-    (kind, name) for kind in (FolderObjects, S3Objects) for name in ("create", "replace", "delete", "finish_upload")
-]
+WRITES = [(kind, name) for kind in (FolderObjects, S3Objects) for name in ("create", "replace", "delete", "upload")]
 
 
 def publish(location, last_step):
@@ -26,9 +24,9 @@ def publish(location, last_step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def between_steps(function):
-        return lambda *arguments: (step(), function(*arguments), step())[1]
+        return lambda *given, **named: (step(), function(*given, **named), step())[1]
 
-    for owner, name in *WRITES, (Publication, "write"), (os, "link"), (os, "replace"):
+    for owner, name in *WRITES, (BundleWriter, "write"), (os, "link"), (os, "replace"):
         setattr(owner, name, between_steps(getattr(owner, name)))
     targets = {"cpu": {"dtype": "float16"}}
     restride.connect(store=location).publish("policy", filled(last_step, count=2), targets=targets, keep=2)

@@ -37,3 +37,12 @@ def assert_same(found, expected):
 
 def keys_of(location, prefix="bundles"):
     return sorted(listed.key for listed in open_objects(location).list(prefix))
+
+
+def uploads_of(location):
+    """How many attempts to publish have objects in the store."""
+    return len({key.rpartition("/")[2][:32] for key in keys_of(location)})
+
+
+def stored_bytes(location):
+    return sum(listed.size_bytes for listed in open_objects(location).list("bundles"))

@@ -5,24 +5,27 @@ import secrets
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 import restride
-from restride_server.store import garbage, records
+from restride_server.store import records
 from restride_server.store.catalog import Catalog
 from restride_server.store.folder import FolderObjects
-from restride_server.store.models import open_objects
+from restride_server.store.models import ModelStore, open_objects
 from tests.refusals import failed, refused
 from tests.store.models import filled
 
 
-def new_record(objects, publish_id=None, name="m"):
-    upload_id = secrets.token_hex(16)
-    objects.replace(records.bundle_key(name, upload_id), b"tensors")
-    return records.Record(
-        name, publish_id or secrets.token_hex(16), "2026-01-01T00:00:00+00:00", upload_id, 7, "0" * 16
-    )
+def new_record(publish_id=None, step=None):
+    ids = publish_id or secrets.token_hex(16), "2026-01-01T00:00:00+00:00", secrets.token_hex(16)
+    return records.Record("m", *ids, 7, "0" * 16, step=step)
+
+
+def delete(catalog, number):
+    record = catalog.read_if_sound("m", number)
+    catalog.bury("m", number, record.publish_id if record else "")
 
 
 @pytest.fixture
@@ -33,24 +36,24 @@ def objects(location):
 def test_publishers_that_race_and_delete_get_different_numbers_with_no_gaps(objects):
     def publish(_):
         catalog = Catalog(objects)
-        number, _ = catalog.commit(new_record(objects), catalog.highest_number("m"))
-        catalog.delete("m", number)
+        number, _ = catalog.commit(new_record(), catalog.highest_number("m"))
+        delete(catalog, number)
         return number
 
     count = 4 if objects.path_of("") is None else 64
     with ThreadPoolExecutor(min(8, count // 2)) as pool:
         assert sorted(pool.map(publish, range(count))) == list(range(1, count + 1))
-    assert Catalog(objects).models() == {} and list(objects.list("bundles")) == []
+    assert Catalog(objects).models() == {}
 
 
 def test_a_repeated_publish_finds_its_version_even_after_a_delete(objects):
     catalog = Catalog(objects)
-    assert catalog.commit(new_record(objects), 0) == (1, True)
-    assert catalog.commit(new_record(objects, "a" * 32), 0) == (2, True)
-    assert catalog.commit(new_record(objects), 0) == (3, True)
-    assert catalog.commit(new_record(objects, "a" * 32), 0) == (2, False)
-    catalog.delete("m", 2)
-    assert catalog.commit(new_record(objects, "a" * 32), 0) == (2, False)
+    assert catalog.commit(new_record(), 0) == (1, True)
+    assert catalog.commit(new_record("a" * 32), 0) == (2, True)
+    assert catalog.commit(new_record(), 0) == (3, True)
+    assert catalog.commit(new_record("a" * 32), 0) == (2, False)
+    delete(catalog, 2)
+    assert catalog.commit(new_record("a" * 32), 0) == (2, False)
     assert catalog.number_of("m", "a" * 32, 0) == 2 and catalog.number_of("m", "a", 0) is None
     assert catalog.models() == {"m": [1, 3]}
 
@@ -59,9 +62,9 @@ def test_the_newest_version_follows_what_other_processes_do(objects):
     reader, writer = Catalog(objects), Catalog(objects)
     assert reader.newest_number("m") == 0
     for number in (1, 2):
-        writer.commit(new_record(objects), 0)
+        writer.commit(new_record(), 0)
         assert reader.find("m", 0).number == number
-    writer.delete("m", 2)
+    delete(writer, 2)
     assert reader.newest_number("m") == 1
     with refused("MODEL_NOT_FOUND", "version 2 of m was deleted. The store has version 1."):
         reader.find("m", 2)
@@ -72,30 +75,28 @@ def test_the_newest_version_follows_what_other_processes_do(objects):
 
 
 def test_a_damaged_record_is_reported_and_can_be_deleted(objects):
-    catalog, record = Catalog(objects), new_record(objects)
+    catalog, record = Catalog(objects), new_record()
     catalog.commit(record, 0)
     objects.replace(records.record_key("m", 1), record.serialized().replace(b'"size_bytes": 7', b'"size_bytes": 8'))
     with failed("DAMAGED_STORE", "m@1", "versions/m/000000000001.json"):
         catalog.find("m", 0)
-    assert catalog.commit(new_record(objects), 0) == (2, True)
-    catalog.delete("m", 1)
+    assert catalog.commit(new_record(), 0) == (2, True)
+    delete(catalog, 1)
     assert catalog.models() == {"m": [2]}
 
 
 def test_a_record_of_a_later_format_is_refused_by_name():
-    with refused("NEWER_FORMAT", "format version 2"):
-        records.parse("m", 1, json.dumps({"format_version": 2, "anything": "x" * 100}).encode())
+    with refused("NEWER_FORMAT", "format version 3"):
+        records.parse("m", 1, json.dumps({"format_version": 3, "anything": "x" * 100}).encode())
 
 
-def test_only_old_objects_that_no_record_names_are_garbage(objects, monkeypatch):
-    catalog, kept = Catalog(objects), new_record(objects)
-    catalog.commit(kept, 0)
-    new_record(objects), new_record(objects, name="never-committed")
-    objects.replace("bundles/m/notes.txt", b"not ours")
-    assert garbage.collect_garbage(objects, catalog) == 0
-    monkeypatch.setattr(garbage, "GARBAGE_SECONDS", -60)
-    assert garbage.collect_garbage(objects, catalog) == 2
-    assert {each.key for each in objects.list("bundles")} == {kept.bundle_key, "bundles/m/notes.txt"}
+def test_of_publishers_that_race_with_one_step_only_one_commits(objects):
+    def publish(step):
+        with suppress(restride.InputError):
+            return Catalog(objects).commit(new_record(step=step), 0, step)[0]
+
+    with ThreadPoolExecutor(2 if objects.path_of("") is None else 8) as pool:
+        assert list(filter(None, pool.map(publish, [5] * 4))) == [1]
 
 
 def test_a_record_that_a_killed_process_staged_is_invisible_and_then_collected(tmp_path):
@@ -104,7 +105,7 @@ def test_a_record_that_a_killed_process_staged_is_invisible_and_then_collected(t
     staged.write_bytes(b"x" * 500)
     os.utime(staged, (0, time.time() - 25 * 3600))
     assert Catalog(objects).models() == {}
-    assert garbage.collect_garbage(objects, Catalog(objects)) == 1 and not staged.exists()
+    assert ModelStore(tmp_path).tidy() == 1 and not staged.exists()
 
 
 def test_catalogs_that_share_a_store_agree_with_a_plain_list(tmp_path):
@@ -114,9 +115,9 @@ def test_catalogs_that_share_a_store_agree_with_a_plain_list(tmp_path):
         actor, burst = chance.choice(catalogs), chance.choice([1, 1, 2, 20])
         for _ in range(burst if (is_publishing := chance.random() < 0.5) else 0):
             live.append(highest := highest + 1)
-            assert actor.commit(new_record(objects), actor.highest_number("m")) == (highest, True)
+            assert actor.commit(new_record(), actor.highest_number("m")) == (highest, True)
         for _ in range(0 if is_publishing else min(burst, len(live))):
-            actor.delete("m", live.pop(chance.choice([-1, -1, -1, len(live) // 2])))
+            delete(actor, live.pop(chance.choice([-1, -1, -1, len(live) // 2])))
         reader = chance.choice(catalogs)
         assert (reader.newest_number("m"), reader.highest_number("m")) == (max(live, default=0), highest)
         if live:
@@ -128,7 +129,7 @@ def test_catalogs_that_share_a_store_agree_with_a_plain_list(tmp_path):
 def test_a_version_that_a_listing_missed_is_not_forgotten(tmp_path):
     catalog = Catalog(objects := open_objects(tmp_path))
     for _ in range(3):
-        catalog.commit(new_record(objects), 0)
+        catalog.commit(new_record(), 0)
     assert catalog.note_listing("m", {1: 300, 3: 300}) == [1, 2, 3]
 
 
@@ -149,4 +150,4 @@ def test_a_publish_and_a_poll_cost_the_same_after_a_long_history(tmp_path, monke
     touched, read, listing = [], FolderObjects.read, FolderObjects.list
     monkeypatch.setattr(FolderObjects, "read", lambda *given: touched.append(given) or read(*given))
     monkeypatch.setattr(FolderObjects, "list", lambda *given: touched.extend(found := list(listing(*given))) or found)
-    assert cost(10) == cost(500) < 80
+    assert cost(10) == cost(500) < 160

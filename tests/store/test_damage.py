@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 
 import restride
-from restride_server.store import garbage
+from restride_server.store import retention
 from restride_server.store.models import ModelStore, open_objects
 from restride_server.store.records import record_key
 from tests.refusals import failed
 from tests.servers import start_server
-from tests.store.models import filled, keys_of, value_of
+from tests.store.models import filled, keys_of, uploads_of, value_of
 
 
 def flipped(data, at):
@@ -38,12 +38,13 @@ def damage_in_place(path, damage):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.parametrize("kind", [*DAMAGE, "missing", "another model"])
-def test_a_damaged_bundle_is_refused_and_can_be_deleted(kind, location, tmp_path):
+@pytest.mark.parametrize("suffix", ["-0.safetensors", "-index.json.gz"])
+@pytest.mark.parametrize("kind", ["tensor", "cut", "empty", "missing", "another model"])
+def test_a_damaged_object_is_refused_and_can_be_deleted(kind, suffix, location, tmp_path):
     objects, trainer = open_objects(location), restride.connect(store=location)
     trainer.publish("other", filled(2))
     trainer.publish("policy", filled(1))
-    other, key = keys_of(location)
+    other, key = (key for key in keys_of(location) if key.endswith(suffix))
     if kind == "missing":
         objects.delete(key)
     else:
@@ -54,7 +55,7 @@ def test_a_damaged_bundle_is_refused_and_can_be_deleted(kind, location, tmp_path
             client.fetch("policy", dtype=dtype)
         assert caught.value.reason.startswith("DAMAGED_") and caught.value.status == "DATA_LOSS"
     assert not list((tmp_path / "cache").iterdir())
-    assert client.delete("policy") == [1]
+    assert client.delete("policy") == [1] and uploads_of(location) == 1
 
 
 def test_a_damaged_tokenizer_is_refused(location, embedded, tmp_path):
@@ -62,7 +63,7 @@ def test_a_damaged_tokenizer_is_refused(location, embedded, tmp_path):
     (tmp_path / "source/vocab.txt").write_text("one two")
     objects, client = open_objects(location), restride.connect(store=location)
     client.publish("policy", tmp_path / "source")
-    key = keys_of(location)[0]
+    [key] = (key for key in keys_of(location) if key.endswith(".file"))
     objects.replace(key, objects.read(key).replace(b"two", b"too"))
     with failed("DAMAGED_STORE", key):
         client.pull("policy", tmp_path / "out", format="folder")
@@ -114,7 +115,7 @@ def test_a_form_that_decays_after_it_was_checked_is_built_again(transport, tmp_p
                 for path in (tmp_path / "cache").glob("*.safetensors"):
                     path.unlink()
                 read(dtype)
-                [form] = (tmp_path / "cache").glob("*.safetensors")
+                [form] = (path for path in (tmp_path / "cache").iterdir() if ("published" in path.name) != bool(dtype))
                 damage_in_place(form, DAMAGE["tensor"])
                 assert value_of(read(dtype)) == 1
                 restride.verify(form)
@@ -155,8 +156,10 @@ def test_another_form_of_the_same_version_is_not_served_in_a_forms_place(tmp_pat
     restride.connect(store=tmp_path / "store").publish("policy", filled(1))
     cache = tmp_path / "cache"
     fetched("float16")
-    [form] = cache.iterdir()
+    [form] = (path for path in cache.iterdir() if "published" not in path.name)
     for dtype in "float64", None:
+        for copy in () if dtype else cache.glob("*-published.safetensors"):
+            copy.unlink()
         before = set(cache.iterdir())
         fetched(dtype)
         [other] = set(cache.iterdir()) - before
@@ -178,7 +181,7 @@ def test_a_record_cut_to_the_size_of_a_tombstone_is_damage_and_keeps_its_bundle(
     if (number, size_bytes) != (1, 47):
         assert client.list_models() == {"policy": [1, 2]}
     with monkeypatch.context() as patch:
-        patch.setattr(garbage, "GARBAGE_SECONDS", -60)
-        assert ModelStore(location).tidy() == 0 and len(keys_of(location)) == 2
+        patch.setattr(retention, "GARBAGE_SECONDS", -60)
+        assert ModelStore(location).tidy() == 0 and uploads_of(location) == 2
     assert client.delete("policy", number) == [number]
     assert value_of(client.fetch("policy")) == 3 - number

@@ -22,12 +22,12 @@ from restride.remote.transport import remote
 from restride.remote.transport.model_streams import Download
 from restride.v1.model_pb2 import PublishResponse
 from restride_server.rpc.models.serving import Serving
-from restride_server.store import cache, garbage, publishing
+from restride_server.store import cache, publishing, retention
 from restride_server.store.models import ModelStore
 from tests.refusals import failed
 from tests.s3 import environment_for
 from tests.servers import start_server, wait_until
-from tests.store.models import filled, keys_of, value_of
+from tests.store.models import filled, keys_of, uploads_of, value_of
 from tests.store.relay import start_relay
 
 # Far more than gRPC and the sockets hold, so that a transfer is still running when its fault comes.
@@ -36,16 +36,17 @@ LARGE_MIB = 96
 
 @pytest.fixture
 def collect(location, monkeypatch):
-    """Collects garbage as if a day had passed, and gives the objects that are left."""
+    """Collects garbage as if a day had passed, and gives how many uploads are left."""
 
     def run():
-        monkeypatch.setattr(garbage, "GARBAGE_SECONDS", -5)
+        monkeypatch.setattr(retention, "GARBAGE_SECONDS", -5)
         monkeypatch.setattr(cache, "_FROZEN_SECONDS", -5)
         (store := ModelStore(location)).tidy()
         store.cache.tidy()
         assert all(path.suffix == ".safetensors" for path in store.cache.folder.iterdir())
         assert all(key.endswith(".json") for key in keys_of(location, "versions"))
-        return keys_of(location)
+        assert not keys_of(location, "markers")
+        return uploads_of(location)
 
     return run
 
@@ -96,7 +97,7 @@ def test_a_publisher_that_is_killed_at_any_step_leaves_whole_versions_and_no_las
             if status != -signal.SIGKILL:
                 break
     assert (status, values[versions[-1]]) == (0, step) and step > 10
-    assert len(keys_of(location)) > len(collect()) == len(versions) == 2
+    assert uploads_of(location) > collect() == len(versions) == 2
 
 
 def test_garbage_is_left_for_a_day_and_no_publish_outlasts_that(location, monkeypatch):
@@ -106,7 +107,7 @@ def test_garbage_is_left_for_a_day_and_no_publish_outlasts_that(location, monkey
     monkeypatch.setattr(publishing, "PUBLISH_SECONDS", -1)
     with failed("PUBLISH_EXPIRED"):
         client.publish("policy", filled(2))
-    assert client.list_models() == {"policy": [1]} and len(keys_of(location)) == 1
+    assert client.list_models() == {"policy": [1]} and uploads_of(location) == 1
 
 
 def test_a_publish_whose_server_is_killed_makes_one_version_on_another(replicas, collect):
@@ -120,7 +121,7 @@ def test_a_publish_whose_server_is_killed_makes_one_version_on_another(replicas,
         assert client.publish("policy", filled(1, LARGE_MIB), progress=kill_once) == 1
         assert killed and client.list_models() == {"policy": [1]}
         assert value_of(client.fetch("policy")) == 1
-    assert len(collect()) == 1
+    assert collect() == 1
 
 
 def test_a_publish_whose_answer_is_lost_makes_no_second_version(replicas, location, monkeypatch):
@@ -135,7 +136,7 @@ def test_a_publish_whose_answer_is_lost_makes_no_second_version(replicas, locati
     monkeypatch.setattr(remote, "responses", losing_the_version)
     with connect(replicas) as client:
         assert client.publish("policy", filled(1)) == 1
-        assert client.list_models() == {"policy": [1, 2]} and len(keys_of(location)) == 2
+        assert client.list_models() == {"policy": [1, 2]} and uploads_of(location) == 2
 
 
 def test_a_publish_that_is_interrupted_or_whose_file_changes_stores_nothing(store, name, tmp_path):

@@ -32,13 +32,13 @@ def test_of_writers_that_race_for_a_key_exactly_one_wins(location):
     assert sum(won) == 1 and objects.read("a/key") == bytes([won.index(True)])
 
 
-def test_a_large_object_comes_back_in_order(location, tmp_path):
-    objects, data, parts = open_objects(location), os.urandom((20 << 20) + 1), []
-    with objects.start_upload("a/large") or open(tmp_path / "spool", "x+b", 0) as file:
-        file.write(data)
-        objects.finish_upload("a/large", file, lambda: None)
-    assert objects.download("a/large", parts.append) and len(parts) > 1 and b"".join(parts) == data
-    assert not objects.download("a/absent", parts.append)
+@pytest.mark.parametrize("size_bytes", [3 << 20, (20 << 20) + 1])
+def test_a_large_object_comes_back_by_ranges(size_bytes, location):
+    objects, data = open_objects(location), os.urandom(size_bytes)
+    objects.upload("a/large", (memoryview(data)[at : at + 700_000] for at in range(0, len(data), 700_000)), 1 << 30)
+    assert objects.read_range("a/large", 5, len(data) + 10) == data[5:]
+    assert objects.read_range("a/large", len(data) + 1, len(data) + 2) == b""
+    assert objects.read_range("a/absent", 0, 1) is None
 
 
 def test_a_folder_syncs_an_object_and_every_folder_that_leads_to_it(tmp_path, monkeypatch):

@@ -43,13 +43,13 @@ def as_specified(old, difference):
 
 
 def encoded(old, new, width):
-    return b"".join(differences.encode(old[piece], new[piece], width) for piece in differences.pieces(len(old)))
+    return b"".join(differences.encode(old[segment], new[segment], width) for segment in differences.segments(len(old)))
 
 
 def applied(old, difference):
     result, read = old.copy(), io.BytesIO(difference).read
-    for piece in differences.pieces(len(old)):
-        differences.apply(read, result[piece])
+    for segment in differences.segments(len(old)):
+        differences.apply(read, result[segment])
     return result
 
 
@@ -85,40 +85,40 @@ def test_a_small_step_costs_little_more_than_its_entropy(share, most_bytes):
     assert len(encoded(old.view(np.uint8), new.view(np.uint8), 2)) <= most_bytes * np.count_nonzero(old != new)
 
 
-def piece_of(width, count, content, extra=b"", **settings):
+def segment_of(width, count, content, extra=b"", **settings):
     body = zstandard.ZstdCompressor(**settings).compress(content) + extra
     return struct.pack("<BII", width, count, len(body)) + body
 
 
 def test_the_example_of_the_docs():
     old = np.full(400, 7, np.uint16)
-    new = applied(old.view(np.uint8), piece_of(2, 2, bytes.fromhex("03 ff 02 03 2c 01 00 00"))).view(np.uint16)
+    new = applied(old.view(np.uint8), segment_of(2, 2, bytes.fromhex("03 ff 02 03 2c 01 00 00"))).view(np.uint16)
     assert {int(at): new[at] for at in np.flatnonzero(old != new)} == {3: 8, 304: 5}
 
 
 MALFORMED = {
     "ends before": b"\x02\0\0",
     "cannot have the 4294967295": struct.pack("<BII", 2, 1, 2**32 - 1),
-    "has no 1 words of 3": piece_of(3, 1, b"\0\2"),
+    "has no 1 words of 3": segment_of(3, 1, b"\0\2"),
     "has no 0 words of 0": struct.pack("<BII", 0, 0, 1) + b"x",
-    "has no 4097 words": piece_of(2, 4097, bytes(8194)),
-    "changes word 4096 of 4096": piece_of(2, 2, b"\0\xff\2\2\xff\x0f\0\0"),
-    "lacks some of its large": piece_of(2, 1, b"\xff\2\0"),
-    "1 bytes follow": piece_of(2, 1, b"\0\2\0"),
-    "does not decompress": piece_of(2, 1, b"\0\2", b"more"),
-    "a size that 1 changes": piece_of(2, 1, bytes(100 << 20)),
-    "a size that 2 changes": piece_of(2, 2, bytes(4), write_content_size=False),
+    "has no 4097 words": segment_of(2, 4097, bytes(8194)),
+    "changes word 4096 of 4096": segment_of(2, 2, b"\0\xff\2\2\xff\x0f\0\0"),
+    "lacks some of its large": segment_of(2, 1, b"\xff\2\0"),
+    "1 bytes follow": segment_of(2, 1, b"\0\2\0"),
+    "does not decompress": segment_of(2, 1, b"\0\2", b"more"),
+    "a size that 1 changes": segment_of(2, 1, bytes(100 << 20)),
+    "a size that 2 changes": segment_of(2, 2, bytes(4), write_content_size=False),
 }
 
 
 @pytest.mark.parametrize("cause", MALFORMED)
 def test_a_malformed_difference_is_refused_in_little_memory_and_changes_nothing(cause):
-    piece = np.zeros(8192, np.uint8)
+    segment = np.zeros(8192, np.uint8)
     tracemalloc.start()
     try:
         with refused("DAMAGED_TENSOR", cause):
-            differences.apply(io.BytesIO(MALFORMED[cause]).read, piece)
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20 and not piece.any()
+            differences.apply(io.BytesIO(MALFORMED[cause]).read, segment)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20 and not segment.any()
     finally:
         tracemalloc.stop()
 

@@ -1,8 +1,8 @@
 """The two clients. Each call is one blocking function of a session, which both bind as a method."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 from restride import arguments
 from restride.api import convert, devices, fill, flat, layouts, packing
 from restride.api import prepare as preparing
-from restride.api.store import fetching, versions
+from restride.api.store import fetching, publishing
+from restride.api.store import versions as versioning
 from restride.arrays.gate import as_caller
 from restride.cancellation import Cancellation
 from restride.installation import check_engine_installed, has_engine
@@ -174,6 +175,16 @@ def _awaitable(
     return method
 
 
+def _with_async_publisher(
+    call: Callable[Concatenate[Session, _P], publishing.Publisher],
+) -> "Callable[Concatenate[AsyncClient, _P], AsyncPublisher]":
+    def method(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> "AsyncPublisher":
+        return AsyncPublisher(self, call(self._session, *args, **kwargs))
+
+    present_as_method(method, call, "AsyncClient")
+    return method
+
+
 def local_client() -> "Client":
     """As `connect()`, but where no engine is installed, only a call that needs one fails. A dry run does not."""
     return connect() if has_engine() else Client(AbsentTransport())
@@ -205,12 +216,16 @@ class Client:
     convert = _blocking(convert.convert)
     prepare = _blocking(preparing.prepare)
     restore = _blocking(preparing.restore)
-    publish = _blocking(versions.publish)
+    publish = _blocking(publishing.publish)
+    publisher = _blocking(publishing.publisher)
     fetch = _blocking(fetching.fetch)
     pull = _blocking(fetching.pull)
-    watch = _blocking(versions.watch)
-    list_models = _blocking(versions.list_models)
-    delete = _blocking(versions.delete)
+    watch = _blocking(versioning.watch)
+    versions = _blocking(versioning.versions)
+    tag = _blocking(versioning.tag)
+    untag = _blocking(versioning.untag)
+    list_models = _blocking(versioning.list_models)
+    delete = _blocking(versioning.delete)
     server_info = _blocking(server_info)
     empty = _blocking(layouts.empty)
 
@@ -256,24 +271,28 @@ class AsyncClient:
     convert = _awaitable(convert.convert)
     prepare = _awaitable(preparing.prepare)
     restore = _awaitable(preparing.restore)
-    publish = _awaitable(versions.publish)
+    publish = _awaitable(publishing.publish)
+    publisher = _with_async_publisher(publishing.publisher)
     fetch = _awaitable(fetching.fetch)
     pull = _awaitable(fetching.pull)
-    list_models = _awaitable(versions.list_models)
-    delete = _awaitable(versions.delete)
+    versions = _awaitable(versioning.versions)
+    tag = _awaitable(versioning.tag)
+    untag = _awaitable(versioning.untag)
+    list_models = _awaitable(versioning.list_models)
+    delete = _awaitable(versioning.delete)
     server_info = _awaitable(server_info)
     empty = _awaitable(layouts.empty)
 
-    def watch(self, name: str, after: int = 0) -> AsyncIterator[int]:
-        return self._watch(*versions.watch_arguments(name, after))
+    def watch(self, name: str, after: int | str = 0, *, tag: str | None = None) -> AsyncIterator[int]:
+        return self._watch(*versioning.watch_arguments(name, after, tag))
 
-    watch.__doc__ = versions.watch.__doc__
+    watch.__doc__ = versioning.watch.__doc__
 
-    async def _watch(self, name: str, after: int) -> AsyncIterator[int]:
+    async def _watch(self, name: str, tag: str, after: int | str) -> AsyncIterator[int]:
         while True:
             # A thread of its own, so that any number of watchers hold up no other call.
             with ThreadPoolExecutor(1, "restride-watch") as own:
-                after = await self._in_thread(partial(versions.next_version, name=name, after=after), own)
+                after = await self._in_thread(partial(versioning.next_version, name=name, tag=tag, after=after), own)
             yield after
 
     async def close(self) -> None:
@@ -318,3 +337,28 @@ class AsyncClient:
                 with suppress(asyncio.CancelledError, Exception):
                     await asyncio.shield(result)
             raise
+
+
+class AsyncPublisher:
+    """Made by `AsyncClient.publisher`. It is a `Publisher` whose methods are awaited."""
+
+    def __init__(self, client: AsyncClient, publisher: publishing.Publisher) -> None:
+        self._client, self._publisher = client, publisher
+
+    async def publish(
+        self, source: Any, step: int | None = None, metadata: Mapping[str, Any] | None = None, *, force: bool = False
+    ) -> Future[int]:
+        start = partial(self._publisher._publish, source=source, step=step, metadata=metadata, force=force)
+        return await self._client._in_thread(as_caller(start))
+
+    async def close(self) -> None:
+        await self._client._in_thread(self._publisher._close)
+
+    publish.__doc__, close.__doc__ = publishing.Publisher.publish.__doc__, publishing.Publisher.close.__doc__
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        with publishing.noted_on(exception):
+            await self.close()

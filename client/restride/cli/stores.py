@@ -1,9 +1,10 @@
-"""The commands of the model store: `push`, `pull`, `list` and `delete`."""
+"""The commands of the model store: `push`, `pull`, `list`, `tag`, `untag` and `delete`."""
 
 import os
 import re
 from collections.abc import Sequence
 from itertools import groupby
+from json import dumps, loads
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,7 +12,7 @@ import typer
 import restride
 from restride.cli import options
 from restride.cli.options import Config, Json, Key, parse_size
-from restride.cli.output import counted, print_json, print_table, print_text, progress_bar
+from restride.cli.output import counted, format_bytes, print_json, print_table, print_text, progress_bar
 from restride.errors import printable, sanitize
 
 StoreServer = Annotated[
@@ -48,11 +49,12 @@ def open_store(server: str | None, store: str | None) -> "Client":
     return restride.connect(store=store, cache_limit=parse_size(limit) if limit else None)
 
 
-def parse_model(text: str) -> tuple[str, int | None]:
+def parse_model(text: str) -> tuple[str, int | str | None]:
     name, at, version = text.partition("@")
-    if at and not re.fullmatch(r"[0-9]{1,18}", version):
-        raise typer.BadParameter(f"{sanitize(text)} is no model. Expected NAME, or NAME@VERSION such as policy@3.")
-    return name, int(version) if at else None
+    if at and not re.fullmatch(r"[0-9]{1,18}|[A-Za-z].*", version):
+        message = f"{sanitize(text)} is no model. Expected NAME, or NAME@VERSION such as policy@3 or policy@prod."
+        raise typer.BadParameter(message)
+    return name, int(version) if version.isdigit() else version or None
 
 
 def push(
@@ -69,6 +71,14 @@ def push(
     ] = False,
     keep: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Keep only the N newest versions, and delete the others.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Cast the floats before they are sent, as to bfloat16.")] = None,
+    step: Annotated[
+        int | None, typer.Option(metavar="N", help="The step of training. It must be above the newest version's.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Take a step that is not a later one.")] = False,
+    metadata: Annotated[
+        str | None, typer.Option(metavar="JSON", help="A JSON object to keep with the version.")
     ] = None,
     config: Config = None,
     no_config: Annotated[
@@ -92,6 +102,10 @@ def push(
             config={} if no_config else config,
             targets=targets,
             keep=keep,
+            dtype=dtype,
+            step=step,
+            metadata=None if metadata is None else _parse_metadata(metadata),
+            force=force,
             adapter=adapter,
             key=key,
             progress=report,
@@ -100,6 +114,14 @@ def push(
         print_json({"name": name, "version": version})
     else:
         print_text(f"Published {name}@{version}.")
+
+
+def _parse_metadata(text: str) -> Any:
+    try:
+        return loads(text)
+    except (ValueError, RecursionError):
+        message = f'{sanitize(text)} is not JSON. Expected an object, such as {{"reward": 0.7}}.'
+        raise typer.BadParameter(message, param_hint="--metadata") from None
 
 
 def _parse_targets(texts: list[str]) -> dict[str, str]:
@@ -160,9 +182,17 @@ def pull(
         plan.print_left_out(manifest)
 
 
-def list_models(server: StoreServer = None, store: Store = None, json: Json = False) -> None:
-    """List the published models and their versions."""
+def list_models(
+    name: Annotated[str | None, typer.Argument(help="A model, whose versions are then described.")] = None,
+    server: StoreServer = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """List the published models, or the versions of one."""
     with open_store(server, store) as client:
+        if name is not None:
+            _print_versions(client.versions(name), as_json=json)
+            return
         models = client.list_models()
     if json:
         print_json(models)
@@ -173,27 +203,83 @@ def list_models(server: StoreServer = None, store: Store = None, json: Json = Fa
         print_text("The store has no models." + f" The folder {sanitize(store)} does not exist." * bool(is_missing))
 
 
+def _print_versions(versions: "Sequence[restride.VersionInfo]", *, as_json: bool) -> None:
+    if as_json:
+        print_json([own._asdict() | {"published_at": own.published_at.isoformat()} for own in versions])
+        return
+    rows = [
+        [
+            str(own.version),
+            f"{own.published_at:%Y-%m-%d %H:%M:%S}",
+            format_bytes(own.size_bytes),
+            "" if own.step is None else str(own.step),
+            ", ".join(own.tags),
+            sanitize(dumps(own.metadata, ensure_ascii=False)) if own.metadata else "",
+        ]
+        for own in versions
+    ]
+    print_table(["version", "published (UTC)", "size", "step", "tags", "metadata"], rows)
+
+
 def spelled(versions: Sequence[int]) -> str:
     """Such as "1, 4-9"."""
     runs = ([version for _, version in run] for _, run in groupby(enumerate(versions), lambda each: each[1] - each[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
+def tag(
+    model: Annotated[str, typer.Argument(metavar="NAME@VERSION", help="The version, by its number or by another tag.")],
+    tag: Annotated[str, typer.Argument(help="A name that starts with a letter, such as prod.")],
+    server: StoreServer = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Point a tag at a version. Workers that watch the tag follow it, backwards too."""
+    name, version = parse_model(model)
+    if version is None:
+        raise typer.BadParameter(f"say which version, as in {sanitize(name)}@3.", param_hint="NAME@VERSION")
+    with open_store(server, store) as client:
+        number = client.tag(name, tag, version)
+    if json:
+        print_json({"name": name, "tag": tag, "version": number})
+    else:
+        print_text(f"{name}@{tag} is now version {number}.")
+
+
+def untag(
+    name: Annotated[str, typer.Argument(help="The model's name in the store.")],
+    tag: Annotated[str, typer.Argument(help="The tag to remove.")],
+    server: StoreServer = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Remove a tag. Its version stays."""
+    with open_store(server, store) as client:
+        client.untag(name, tag)
+    if json:
+        print_json({"name": name, "tag": tag})
+    else:
+        print_text(f"Removed the tag {tag} of {name}.")
+
+
 def delete(
     model: Annotated[
-        str, typer.Argument(metavar="NAME[@VERSION]", help="The model to delete. Without @VERSION, all its versions.")
+        str, typer.Argument(metavar="NAME[@VERSION]", help="The version to delete, or with --all a model.")
     ],
+    every: Annotated[bool, typer.Option("--all", help="Delete every version of the model, and its tags.")] = False,
     server: StoreServer = None,
     store: Store = None,
     json: Json = False,
 ) -> None:
     """Remove one version of a published model, or all its versions."""
     name, version = parse_model(model)
+    if every == (version is not None):
+        raise typer.BadParameter(
+            f"either name one version, as in {sanitize(name)}@3, or pass --all to delete them all."
+        )
     with open_store(server, store) as client:
         deleted = client.delete(name, version)
     if json:
         print_json({"name": name, "versions": deleted})
     else:
-        print_text(
-            f"Deleted {name}@{version}." if version else f"Deleted {counted(len(deleted), 'version')} of {name}."
-        )
+        print_text(f"Deleted {counted(len(deleted), 'version')} of {name}." if every else f"Deleted {name}@{version}.")

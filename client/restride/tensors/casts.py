@@ -90,14 +90,14 @@ def rounding_errors(values: Array, name: str) -> Array:
     return errors
 
 
-def overflowed(subject: str, target: str, *, is_scaled: bool = False) -> InputError:
-    """`subject` is the tensor's name, if it has one."""
+def overflowed(subject: str, target: str, *, is_scaled: bool = False, has_modes: bool = True) -> InputError:
+    """`subject` is the tensor's name, if it has one. `has_modes` says whether the call takes `overflow`."""
     limit = f"{target}, which ends at {largest_value(target):.5g}"
     if is_scaled and target != "float32":
         limit += ", or for the float32 in which scale and shift are computed"
     value = "an infinity or a finite value" if target == "float8_e4m3fn" else "a finite value"
+    modes = ', or set overflow to "saturate" to clamp it, or to "ieee"' if has_modes else ""
     return InputError(
         Reason.CAST_OVERFLOW,
-        f"{sanitize(subject) or 'the tensor'} has {value} that is too large for {limit}. Choose a wider dtype, "
-        'or set overflow to "saturate" to clamp it, or to "ieee".',
+        f"{sanitize(subject) or 'the tensor'} has {value} that is too large for {limit}. Choose a wider dtype{modes}.",
     )

@@ -20,7 +20,7 @@ from restride.v1 import recipe_pb2 as restride_dot_v1_dot_recipe__pb2
 from restride.v1 import tensor_pb2 as restride_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17restride/v1/model.proto\x12\x0brestride.v1\x1a\x18restride/v1/device.proto\x1a\x1arestride/v1/evidence.proto\x1a\x1arestride/v1/exchange.proto\x1a\x16restride/v1/pack.proto\x1a\x18restride/v1/recipe.proto\x1a\x18restride/v1/tensor.proto\"[\n\x06Target\x12,\n\x0b\x64\x65vice_type\x18\x01 \x01(\x0e\x32\x17.restride.v1.DeviceType\x12#\n\x06recipe\x18\x02 \x01(\x0b\x32\x13.restride.v1.Recipe\"\xa3\x01\n\nModelFiles\x12\x37\n\x08\x63ontents\x18\x01 \x03(\x0b\x32%.restride.v1.ModelFiles.ContentsEntry\x12+\n\x08\x65vidence\x18\x02 \x01(\x0b\x32\x19.restride.v1.RoleEvidence\x1a/\n\rContentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xa7\x02\n\rPublishHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npublish_id\x18\x02 \x01(\t\x12\x1a\n\rafter_version\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12)\n\x07tensors\x18\x04 \x03(\x0b\x32\x18.restride.v1.NamedTensor\x12\'\n\x04\x66ile\x18\x05 \x01(\x0b\x32\x19.restride.v1.PreparedFile\x12$\n\x07targets\x18\x06 \x03(\x0b\x32\x13.restride.v1.Target\x12\x0c\n\x04keep\x18\x07 \x01(\x03\x12&\n\x05\x66iles\x18\x08 \x01(\x0b\x32\x17.restride.v1.ModelFiles\x12\x16\n\x0e\x63lears_targets\x18\t \x01(\x08\x42\x10\n\x0e_after_version\"1\n\nPublishEnd\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\xc4\x01\n\x0ePublishRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.restride.v1.PublishHeaderH\x00\x12#\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x12.restride.v1.ChunkH\x00\x12&\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x17.restride.v1.PublishEndH\x00\x12.\n\x0bheader_part\x18\x04 \x01(\x0b\x32\x17.restride.v1.HeaderPartH\x00\x42\x07\n\x05\x66rame\"s\n\x0fPublishResponse\x12\x17\n\rafter_version\x18\x01 \x01(\x03H\x00\x12\x11\n\x07version\x18\x02 \x01(\x03H\x00\x12\x19\n\x0f\x66\x61ilure_message\x18\x04 \x01(\tH\x00\x12\x10\n\x08warnings\x18\x05 \x03(\tB\x07\n\x05\x66rame\"\xd9\x02\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12)\n\x07options\x18\x03 \x01(\x0b\x32\x18.restride.v1.PackOptions\x12\x31\n\x0b\x64\x65vice_type\x18\x04 \x01(\x0e\x32\x17.restride.v1.DeviceTypeH\x00\x88\x01\x01\x12\x14\n\x0coffset_bytes\x18\x05 \x01(\x03\x12\x19\n\x0clength_bytes\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12\x17\n\x0f\x61\x63\x63\x65pts_mapping\x18\x07 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x08 \x01(\x08\x12\x12\n\nwith_files\x18\t \x01(\x08\x12\x15\n\rwith_manifest\x18\n \x01(\x08\x12\x14\n\x0chave_version\x18\x0b \x01(\x03\x12\x0f\n\x07recheck\x18\x0c \x01(\x08\x42\x0e\n\x0c_device_typeB\x0f\n\r_length_bytes\"[\n\nDifference\x12\x0e\n\x06tensor\x18\x01 \x01(\x05\x12\x13\n\x0b\x62\x61se_digest\x18\x02 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x03 \x01(\x03\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\"a\n\x0b\x44ifferences\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.restride.v1.Difference\x12\x13\n\x0bstart_bytes\x18\x02 \x01(\x03\x12\x13\n\x0bsaved_bytes\x18\x03 \x01(\x03\"N\n\nCachedFile\x12\x0e\n\x06\x66older\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05inode\x18\x03 \x01(\x04\x12\x13\n\x0bmodified_ns\x18\x04 \x01(\x03\"\xa2\x02\n\x0b\x46\x65tchHeader\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\'\n\x06\x63\x61\x63hed\x18\x04 \x01(\x0b\x32\x17.restride.v1.CachedFile\x12\'\n\x08manifest\x18\x05 \x01(\x0b\x32\x15.restride.v1.Manifest\x12&\n\x05\x66iles\x18\x06 \x01(\x0b\x32\x17.restride.v1.ModelFiles\x12#\n\x06recipe\x18\x07 \x01(\x0b\x32\x13.restride.v1.Recipe\x12\x10\n\x08warnings\x18\x08 \x03(\t\x12-\n\x0b\x64ifferences\x18\t \x01(\x0b\x32\x18.restride.v1.Differences\"\xa5\x01\n\rFetchResponse\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x18.restride.v1.FetchHeaderH\x00\x12#\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x12.restride.v1.ChunkH\x00\x12\x1f\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x10.restride.v1.EndH\x00\x12\x19\n\x0f\x66\x61ilure_message\x18\x04 \x01(\tH\x00\x42\x07\n\x05\x66rame\"3\n\x0cWatchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rafter_version\x18\x02 \x01(\x03\" \n\rWatchResponse\x12\x0f\n\x07version\x18\x01 \x01(\x03\"\r\n\x0bListRequest\".\n\x0cListResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\x03\"Q\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x07version\x18\x02 \x01(\x03H\x00\x12\x16\n\x0c\x61ll_versions\x18\x03 \x01(\x08H\x00\x42\x07\n\x05scope\"\"\n\x0e\x44\x65leteResponse\x12\x10\n\x08versions\x18\x01 \x03(\x03\x32\xe0\x02\n\x0cModelService\x12H\n\x07Publish\x12\x1b.restride.v1.PublishRequest\x1a\x1c.restride.v1.PublishResponse(\x01\x30\x01\x12@\n\x05\x46\x65tch\x12\x19.restride.v1.FetchRequest\x1a\x1a.restride.v1.FetchResponse0\x01\x12@\n\x05Watch\x12\x19.restride.v1.WatchRequest\x1a\x1a.restride.v1.WatchResponse0\x01\x12=\n\x04List\x12\x18.restride.v1.ListRequest\x1a\x19.restride.v1.ListResponse0\x01\x12\x43\n\x06\x44\x65lete\x12\x1a.restride.v1.DeleteRequest\x1a\x1b.restride.v1.DeleteResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17restride/v1/model.proto\x12\x0brestride.v1\x1a\x18restride/v1/device.proto\x1a\x1arestride/v1/evidence.proto\x1a\x1arestride/v1/exchange.proto\x1a\x16restride/v1/pack.proto\x1a\x18restride/v1/recipe.proto\x1a\x18restride/v1/tensor.proto\"[\n\x06Target\x12,\n\x0b\x64\x65vice_type\x18\x01 \x01(\x0e\x32\x17.restride.v1.DeviceType\x12#\n\x06recipe\x18\x02 \x01(\x0b\x32\x13.restride.v1.Recipe\"\xa3\x01\n\nModelFiles\x12\x37\n\x08\x63ontents\x18\x01 \x03(\x0b\x32%.restride.v1.ModelFiles.ContentsEntry\x12+\n\x08\x65vidence\x18\x02 \x01(\x0b\x32\x19.restride.v1.RoleEvidence\x1a/\n\rContentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\",\n\x08SentFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"5\n\x05Piece\x12\x0e\n\x06tensor\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x03(\x03\x12\r\n\x05shape\x18\x03 \x03(\x03\"1\n\x0bPublishPart\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.restride.v1.Piece\"\x93\x04\n\rPublishHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npublish_id\x18\x02 \x01(\t\x12\x1a\n\rafter_version\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12)\n\x07tensors\x18\x04 \x03(\x0b\x32\x18.restride.v1.NamedTensor\x12\'\n\x04\x66ile\x18\x05 \x01(\x0b\x32\x19.restride.v1.PreparedFile\x12$\n\x07targets\x18\x06 \x03(\x0b\x32\x13.restride.v1.Target\x12\x0c\n\x04keep\x18\x07 \x01(\x03\x12&\n\x05\x66iles\x18\x08 \x01(\x0b\x32\x17.restride.v1.ModelFiles\x12\x16\n\x0e\x63lears_targets\x18\t \x01(\x08\x12\x13\n\x0bsends_items\x18\n \x01(\x08\x12)\n\nsent_files\x18\x0b \x03(\x0b\x32\x15.restride.v1.SentFile\x12\x11\n\x04step\x18\x0c \x01(\x03H\x01\x88\x01\x01\x12\r\n\x05\x66orce\x18\r \x01(\x08\x12\x15\n\rmetadata_json\x18\x0e \x01(\t\x12&\n\x04part\x18\x0f \x01(\x0b\x32\x18.restride.v1.PublishPart\x12\x10\n\x08part_ids\x18\x10 \x03(\t\x12\x16\n\x0e\x61\x62\x61ndons_parts\x18\x11 \x01(\x08\x12\x16\n\x0eshares_nothing\x18\x12 \x01(\x08\x42\x10\n\x0e_after_versionB\x07\n\x05_step\"1\n\nPublishEnd\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\xd7\x01\n\x0ePublishRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.restride.v1.PublishHeaderH\x00\x12#\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x12.restride.v1.ChunkH\x00\x12&\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x17.restride.v1.PublishEndH\x00\x12.\n\x0bheader_part\x18\x04 \x01(\x0b\x32\x17.restride.v1.HeaderPartH\x00\x12\x11\n\x07padding\x18\x05 \x01(\x0cH\x00\x42\x07\n\x05\x66rame\"\x9e\x01\n\x0fPublishResponse\x12\x17\n\rafter_version\x18\x01 \x01(\x03H\x00\x12\x11\n\x07version\x18\x02 \x01(\x03H\x00\x12\x19\n\x0f\x66\x61ilure_message\x18\x04 \x01(\tH\x00\x12\x16\n\x0c\x62\x61se_digests\x18\x06 \x01(\x0cH\x00\x12\x11\n\x07part_id\x18\x07 \x01(\tH\x00\x12\x10\n\x08warnings\x18\x05 \x03(\tB\x07\n\x05\x66rame\"\xfd\x02\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12)\n\x07options\x18\x03 \x01(\x0b\x32\x18.restride.v1.PackOptions\x12\x31\n\x0b\x64\x65vice_type\x18\x04 \x01(\x0e\x32\x17.restride.v1.DeviceTypeH\x00\x88\x01\x01\x12\x14\n\x0coffset_bytes\x18\x05 \x01(\x03\x12\x19\n\x0clength_bytes\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12\x17\n\x0f\x61\x63\x63\x65pts_mapping\x18\x07 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x08 \x01(\x08\x12\x12\n\nwith_files\x18\t \x01(\x08\x12\x15\n\rwith_manifest\x18\n \x01(\x08\x12\x14\n\x0chave_version\x18\x0b \x01(\x03\x12\x0f\n\x07recheck\x18\x0c \x01(\x08\x12\x0b\n\x03tag\x18\r \x01(\t\x12\x15\n\raccepts_early\x18\x0e \x01(\x08\x42\x0e\n\x0c_device_typeB\x0f\n\r_length_bytes\"[\n\nDifference\x12\x0e\n\x06tensor\x18\x01 \x01(\x05\x12\x13\n\x0b\x62\x61se_digest\x18\x02 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x03 \x01(\x03\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\"a\n\x0b\x44ifferences\x12(\n\x07tensors\x18\x01 \x03(\x0b\x32\x17.restride.v1.Difference\x12\x13\n\x0bstart_bytes\x18\x02 \x01(\x03\x12\x13\n\x0bsaved_bytes\x18\x03 \x01(\x03\"N\n\nCachedFile\x12\x0e\n\x06\x66older\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05inode\x18\x03 \x01(\x04\x12\x13\n\x0bmodified_ns\x18\x04 \x01(\x03\"\xce\x02\n\x0b\x46\x65tchHeader\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\'\n\x06\x63\x61\x63hed\x18\x04 \x01(\x0b\x32\x17.restride.v1.CachedFile\x12\'\n\x08manifest\x18\x05 \x01(\x0b\x32\x15.restride.v1.Manifest\x12&\n\x05\x66iles\x18\x06 \x01(\x0b\x32\x17.restride.v1.ModelFiles\x12#\n\x06recipe\x18\x07 \x01(\x0b\x32\x13.restride.v1.Recipe\x12\x10\n\x08warnings\x18\x08 \x03(\t\x12-\n\x0b\x64ifferences\x18\t \x01(\x0b\x32\x18.restride.v1.Differences\x12\x10\n\x08is_early\x18\n \x01(\x08\x12\x18\n\x10\x64\x61ta_start_bytes\x18\x0b \x01(\x03\"\xa5\x01\n\rFetchResponse\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x18.restride.v1.FetchHeaderH\x00\x12#\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x12.restride.v1.ChunkH\x00\x12\x1f\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x10.restride.v1.EndH\x00\x12\x19\n\x0f\x66\x61ilure_message\x18\x04 \x01(\tH\x00\x42\x07\n\x05\x66rame\"@\n\x0cWatchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rafter_version\x18\x02 \x01(\x03\x12\x0b\n\x03tag\x18\x03 \x01(\t\" \n\rWatchResponse\x12\x0f\n\x07version\x18\x01 \x01(\x03\"\r\n\x0bListRequest\".\n\x0cListResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\x03\"Q\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x07version\x18\x02 \x01(\x03H\x00\x12\x16\n\x0c\x61ll_versions\x18\x03 \x01(\x08H\x00\x42\x07\n\x05scope\"\"\n\x0e\x44\x65leteResponse\x12\x10\n\x08versions\x18\x01 \x03(\x03\",\n\x0fVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\"\x94\x01\n\x10VersionsResponse\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x14\n\x0cpublished_at\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x11\n\x04step\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\rmetadata_json\x18\x06 \x01(\t\x12\x0c\n\x04tags\x18\x07 \x03(\tB\x07\n\x05_stepJ\x04\x08\x04\x10\x05\"W\n\nTagRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x11\n\x07version\x18\x03 \x01(\x03H\x00\x12\x11\n\x07removes\x18\x04 \x01(\x08H\x00\x42\x08\n\x06\x63hange\"\r\n\x0bTagResponse2\xe7\x03\n\x0cModelService\x12H\n\x07Publish\x12\x1b.restride.v1.PublishRequest\x1a\x1c.restride.v1.PublishResponse(\x01\x30\x01\x12@\n\x05\x46\x65tch\x12\x19.restride.v1.FetchRequest\x1a\x1a.restride.v1.FetchResponse0\x01\x12@\n\x05Watch\x12\x19.restride.v1.WatchRequest\x1a\x1a.restride.v1.WatchResponse0\x01\x12=\n\x04List\x12\x18.restride.v1.ListRequest\x1a\x19.restride.v1.ListResponse0\x01\x12\x43\n\x06\x44\x65lete\x12\x1a.restride.v1.DeleteRequest\x1a\x1b.restride.v1.DeleteResponse0\x01\x12I\n\x08Versions\x12\x1c.restride.v1.VersionsRequest\x1a\x1d.restride.v1.VersionsResponse0\x01\x12:\n\x03Tag\x12\x17.restride.v1.TagRequest\x1a\x18.restride.v1.TagResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,38 +35,52 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_MODELFILES']._serialized_end=455
   _globals['_MODELFILES_CONTENTSENTRY']._serialized_start=408
   _globals['_MODELFILES_CONTENTSENTRY']._serialized_end=455
-  _globals['_PUBLISHHEADER']._serialized_start=458
-  _globals['_PUBLISHHEADER']._serialized_end=753
-  _globals['_PUBLISHEND']._serialized_start=755
-  _globals['_PUBLISHEND']._serialized_end=804
-  _globals['_PUBLISHREQUEST']._serialized_start=807
-  _globals['_PUBLISHREQUEST']._serialized_end=1003
-  _globals['_PUBLISHRESPONSE']._serialized_start=1005
-  _globals['_PUBLISHRESPONSE']._serialized_end=1120
-  _globals['_FETCHREQUEST']._serialized_start=1123
-  _globals['_FETCHREQUEST']._serialized_end=1468
-  _globals['_DIFFERENCE']._serialized_start=1470
-  _globals['_DIFFERENCE']._serialized_end=1561
-  _globals['_DIFFERENCES']._serialized_start=1563
-  _globals['_DIFFERENCES']._serialized_end=1660
-  _globals['_CACHEDFILE']._serialized_start=1662
-  _globals['_CACHEDFILE']._serialized_end=1740
-  _globals['_FETCHHEADER']._serialized_start=1743
-  _globals['_FETCHHEADER']._serialized_end=2033
-  _globals['_FETCHRESPONSE']._serialized_start=2036
-  _globals['_FETCHRESPONSE']._serialized_end=2201
-  _globals['_WATCHREQUEST']._serialized_start=2203
-  _globals['_WATCHREQUEST']._serialized_end=2254
-  _globals['_WATCHRESPONSE']._serialized_start=2256
-  _globals['_WATCHRESPONSE']._serialized_end=2288
-  _globals['_LISTREQUEST']._serialized_start=2290
-  _globals['_LISTREQUEST']._serialized_end=2303
-  _globals['_LISTRESPONSE']._serialized_start=2305
-  _globals['_LISTRESPONSE']._serialized_end=2351
-  _globals['_DELETEREQUEST']._serialized_start=2353
-  _globals['_DELETEREQUEST']._serialized_end=2434
-  _globals['_DELETERESPONSE']._serialized_start=2436
-  _globals['_DELETERESPONSE']._serialized_end=2470
-  _globals['_MODELSERVICE']._serialized_start=2473
-  _globals['_MODELSERVICE']._serialized_end=2825
+  _globals['_SENTFILE']._serialized_start=457
+  _globals['_SENTFILE']._serialized_end=501
+  _globals['_PIECE']._serialized_start=503
+  _globals['_PIECE']._serialized_end=556
+  _globals['_PUBLISHPART']._serialized_start=558
+  _globals['_PUBLISHPART']._serialized_end=607
+  _globals['_PUBLISHHEADER']._serialized_start=610
+  _globals['_PUBLISHHEADER']._serialized_end=1141
+  _globals['_PUBLISHEND']._serialized_start=1143
+  _globals['_PUBLISHEND']._serialized_end=1192
+  _globals['_PUBLISHREQUEST']._serialized_start=1195
+  _globals['_PUBLISHREQUEST']._serialized_end=1410
+  _globals['_PUBLISHRESPONSE']._serialized_start=1413
+  _globals['_PUBLISHRESPONSE']._serialized_end=1571
+  _globals['_FETCHREQUEST']._serialized_start=1574
+  _globals['_FETCHREQUEST']._serialized_end=1955
+  _globals['_DIFFERENCE']._serialized_start=1957
+  _globals['_DIFFERENCE']._serialized_end=2048
+  _globals['_DIFFERENCES']._serialized_start=2050
+  _globals['_DIFFERENCES']._serialized_end=2147
+  _globals['_CACHEDFILE']._serialized_start=2149
+  _globals['_CACHEDFILE']._serialized_end=2227
+  _globals['_FETCHHEADER']._serialized_start=2230
+  _globals['_FETCHHEADER']._serialized_end=2564
+  _globals['_FETCHRESPONSE']._serialized_start=2567
+  _globals['_FETCHRESPONSE']._serialized_end=2732
+  _globals['_WATCHREQUEST']._serialized_start=2734
+  _globals['_WATCHREQUEST']._serialized_end=2798
+  _globals['_WATCHRESPONSE']._serialized_start=2800
+  _globals['_WATCHRESPONSE']._serialized_end=2832
+  _globals['_LISTREQUEST']._serialized_start=2834
+  _globals['_LISTREQUEST']._serialized_end=2847
+  _globals['_LISTRESPONSE']._serialized_start=2849
+  _globals['_LISTRESPONSE']._serialized_end=2895
+  _globals['_DELETEREQUEST']._serialized_start=2897
+  _globals['_DELETEREQUEST']._serialized_end=2978
+  _globals['_DELETERESPONSE']._serialized_start=2980
+  _globals['_DELETERESPONSE']._serialized_end=3014
+  _globals['_VERSIONSREQUEST']._serialized_start=3016
+  _globals['_VERSIONSREQUEST']._serialized_end=3060
+  _globals['_VERSIONSRESPONSE']._serialized_start=3063
+  _globals['_VERSIONSRESPONSE']._serialized_end=3211
+  _globals['_TAGREQUEST']._serialized_start=3213
+  _globals['_TAGREQUEST']._serialized_end=3300
+  _globals['_TAGRESPONSE']._serialized_start=3302
+  _globals['_TAGRESPONSE']._serialized_end=3315
+  _globals['_MODELSERVICE']._serialized_start=3318
+  _globals['_MODELSERVICE']._serialized_end=3805
 # @@protoc_insertion_point(module_scope)

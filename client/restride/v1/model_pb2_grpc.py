@@ -42,6 +42,16 @@ class ModelServiceStub(object):
                 request_serializer=restride_dot_v1_dot_model__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=restride_dot_v1_dot_model__pb2.DeleteResponse.FromString,
                 )
+        self.Versions = channel.unary_stream(
+                '/restride.v1.ModelService/Versions',
+                request_serializer=restride_dot_v1_dot_model__pb2.VersionsRequest.SerializeToString,
+                response_deserializer=restride_dot_v1_dot_model__pb2.VersionsResponse.FromString,
+                )
+        self.Tag = channel.unary_stream(
+                '/restride.v1.ModelService/Tag',
+                request_serializer=restride_dot_v1_dot_model__pb2.TagRequest.SerializeToString,
+                response_deserializer=restride_dot_v1_dot_model__pb2.TagResponse.FromString,
+                )
 
 
 class ModelServiceServicer(object):
@@ -65,7 +75,7 @@ class ModelServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """Waits for a newer version, gives its number, and ends.
+        """Waits for a newer version, or for a tag to move. It gives the version's number, and ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -80,6 +90,20 @@ class ModelServiceServicer(object):
 
     def Delete(self, request, context):
         """Removes one version of a model, or all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Versions(self, request, context):
+        """Describes the versions of one model, one in each message, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tag(self, request, context):
+        """Points a tag at a version, or removes the tag.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,6 +136,16 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     servicer.Delete,
                     request_deserializer=restride_dot_v1_dot_model__pb2.DeleteRequest.FromString,
                     response_serializer=restride_dot_v1_dot_model__pb2.DeleteResponse.SerializeToString,
+            ),
+            'Versions': grpc.unary_stream_rpc_method_handler(
+                    servicer.Versions,
+                    request_deserializer=restride_dot_v1_dot_model__pb2.VersionsRequest.FromString,
+                    response_serializer=restride_dot_v1_dot_model__pb2.VersionsResponse.SerializeToString,
+            ),
+            'Tag': grpc.unary_stream_rpc_method_handler(
+                    servicer.Tag,
+                    request_deserializer=restride_dot_v1_dot_model__pb2.TagRequest.FromString,
+                    response_serializer=restride_dot_v1_dot_model__pb2.TagResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -208,5 +242,39 @@ class ModelService(object):
         return grpc.experimental.unary_stream(request, target, '/restride.v1.ModelService/Delete',
             restride_dot_v1_dot_model__pb2.DeleteRequest.SerializeToString,
             restride_dot_v1_dot_model__pb2.DeleteResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Versions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/restride.v1.ModelService/Versions',
+            restride_dot_v1_dot_model__pb2.VersionsRequest.SerializeToString,
+            restride_dot_v1_dot_model__pb2.VersionsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Tag(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/restride.v1.ModelService/Tag',
+            restride_dot_v1_dot_model__pb2.TagRequest.SerializeToString,
+            restride_dot_v1_dot_model__pb2.TagResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -2,7 +2,7 @@
 
 A step of training changes few elements, and most of those by one unit in the last place. So the distance to each
 changed word, and the difference of its bits, mostly fit a byte each, and those bytes compress well. A tensor is cut
-into pieces that are encoded alone, so memory does not grow with it.
+into segments that are encoded alone, so memory does not grow with it.
 """
 
 import math
@@ -16,7 +16,7 @@ from restride.errors import InputError
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array
 
-PIECE_BYTES = 1 << 20
+SEGMENT_BYTES = 1 << 20
 
 # The bytes of a word, the number of words that are listed, and the bytes that follow.
 _HEAD = struct.Struct("<BII")
@@ -27,13 +27,13 @@ _WORDS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 _DENSE_SHARE, _SAMPLE_STEP, _LEAST_SAMPLE, _WORTHWHILE_SHARE = 0.25, 61, 2048, 0.8
 
 
-def pieces(size_bytes: int) -> Iterator[slice]:
-    """The bytes of each piece of a tensor. Its difference is that of each in turn."""
-    return (slice(begin, min(begin + PIECE_BYTES, size_bytes)) for begin in range(0, size_bytes, PIECE_BYTES))
+def segments(size_bytes: int) -> Iterator[slice]:
+    """The bytes of each segment of a tensor. Its difference is that of each in turn."""
+    return (slice(begin, min(begin + SEGMENT_BYTES, size_bytes)) for begin in range(0, size_bytes, SEGMENT_BYTES))
 
 
 def encode(old: Array, new: Array, width_bytes: int) -> bytes:
-    """The difference of one piece, given as bytes. It holds the new bytes themselves if that is smaller."""
+    """The difference of one segment, given as bytes. It holds the new bytes themselves if that is smaller."""
     word = _WORDS[math.gcd(width_bytes, 8)]
     before, after = old.view(word), new.view(word)
     is_changed = before != after
@@ -71,22 +71,29 @@ def _compressed(gaps: Array, steps: Array) -> bytes:
     return b"".join([*blocks, stream.flush()])
 
 
-def apply(read: Callable[[int], bytes], piece: Array) -> None:
-    """Reads the next piece's difference, and changes the piece's bytes in place. A malformed one changes nothing.
+def read_encoded(read: Callable[[int], bytes], segment_bytes: int) -> tuple[bytes, bytes]:
+    """The head and the body of the next segment's difference."""
+    if len(head := read(_HEAD.size)) != _HEAD.size:
+        raise _malformed("it ends before its last segment")
+    *_, body_bytes = _HEAD.unpack(head)
+    if body_bytes > segment_bytes or len(body := read(body_bytes)) != body_bytes:
+        raise _malformed(f"a segment of {segment_bytes} bytes cannot have the {body_bytes} that it states")
+    return head, body
+
+
+def apply(read: Callable[[int], bytes], segment: Array) -> None:
+    """Reads the next segment's difference, and changes the segment's bytes in place. A malformed one changes nothing.
 
     Only the digest of the result can tell that the difference was sound, and that it was made for these bytes.
     """
-    if len(head := read(_HEAD.size)) != _HEAD.size:
-        raise _malformed("it ends before its last piece")
+    head, body = read_encoded(read, len(segment))
     width, count, body_bytes = _HEAD.unpack(head)
-    if body_bytes > len(piece) or len(body := read(body_bytes)) != body_bytes:
-        raise _malformed(f"a piece of {len(piece)} bytes cannot have the {body_bytes} that it states")
-    if (width, count, body_bytes) == (_WHOLE, 0, len(piece)):
-        piece[:] = np.frombuffer(body, np.uint8)
-    elif width not in _WORDS or len(piece) % width or count > len(piece) // width:
-        raise _malformed(f"a piece of {len(piece)} bytes has no {count} words of {width} bytes")
+    if (width, count, body_bytes) == (_WHOLE, 0, len(segment)):
+        segment[:] = np.frombuffer(body, np.uint8)
+    elif width not in _WORDS or len(segment) % width or count > len(segment) // width:
+        raise _malformed(f"a segment of {len(segment)} bytes has no {count} words of {width} bytes")
     elif count or body:
-        words = piece.view(_WORDS[width])
+        words = segment.view(_WORDS[width])
         gaps, steps = _changes(body, count, words.dtype)
         if not gaps.any():
             words[:count] += steps

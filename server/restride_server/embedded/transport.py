@@ -14,26 +14,39 @@ from restride.mapping.interfaces import Engine
 from restride.reasons import Reason
 from restride.remote.protocol.models import no_store
 from restride.remote.protocol.operations import Operation, Request, Response
-from restride.remote.transport.interface import Fetched, Models, Session, TensorBytes
+from restride.remote.transport.interface import Fetched, Items, Models, Session
 from restride.tensors.dtypes import Array
 from restride.tensors.views import has_whole_strides
-from restride.v1.model_pb2 import FetchRequest, PublishHeader
+from restride.v1.model_pb2 import (
+    FetchRequest,
+    PublishHeader,
+    PublishResponse,
+    TagRequest,
+    VersionsRequest,
+    VersionsResponse,
+)
 from restride_server.embedded.repeats import with_cache
 from restride_server.fillers.cancellation import stopping_when
 from restride_server.kernel import CallCache, allocate
 from restride_server.service.engine import NativeEngine, check_executor_settings, memory_bytes
 from restride_server.service.handlers import plan_job
 from restride_server.service.job import Job
-from restride_server.store.forms import Planner
-from restride_server.store.models import POLL_SECONDS, ModelStore
-
-_COPIED_BYTES = 512 << 10
+from restride_server.store.models import POLL_SECONDS, ModelStore, is_news
+from restride_server.store.planner import Planner
+from restride_server.store.publishing import publication
 
 _sleepers: set[threading.Event] = set()
-"""The watchers in this process. A publish wakes them all, and each looks at its own store."""
+"""The watchers in this process. A publish or a tag wakes them all, and each looks at its own store."""
+
+
+def _wake_watchers() -> None:
+    for sleeper in _sleepers.copy():
+        sleeper.set()
 
 
 class EmbeddedModels:
+    timeout_seconds: float | None = None
+
     def __init__(
         self, location: object, cache_dir: Path | None, cache_limit_bytes: int | None, check_open: Callable[[], None]
     ) -> None:
@@ -41,24 +54,19 @@ class EmbeddedModels:
         self._has_answered = False
         """Whether the store has ever answered a watcher. If so, watchers wait out its failures."""
 
-    def publish(self, session: Session, header: PublishHeader, data: TensorBytes) -> int:
+    def publish(self, session: Session, header: PublishHeader, items: Items) -> PublishResponse:
         self._check_open()
         self._tidy()
-        with closing(self._store.publication(header)) as publication:
-            version = publication.begin(session, Planner())
-            for warning in publication.warnings:
-                warn(warning)
-            if version is None:
-                with closing(data()) as parts:
-                    for part in parts:
-                        # The caller's memory may change between being hashed and being written, but a copy cannot.
-                        for begin in range(0, len(part), _COPIED_BYTES):
-                            publication.write(memoryview(bytes(part[begin : begin + _COPIED_BYTES])))
-                version = publication.commit(session, Planner())
-        for sleeper in _sleepers.copy():
-            sleeper.set()
-        self._store.keep_newest(header.name, header.keep, version)
-        return version
+        with closing(publication(self._store, header)) as attempt:
+            if (outcome := attempt.begin(session, Planner())) is None:
+                for warning in attempt.warnings:
+                    warn(warning)
+                with closing(items(attempt.base_digests)) as data:
+                    attempt.receive(session, data)
+                outcome = attempt.commit(session, Planner())
+        _wake_watchers()
+        self._store.keep_newest(header.name, header.keep, outcome.version)
+        return outcome
 
     @contextmanager
     def fetch(self, session: Session, request: FetchRequest) -> Iterator[Fetched]:
@@ -71,7 +79,7 @@ class EmbeddedModels:
         with form.entry.file as file:
             yield Fetched(forms.header(form, version, options, request), file)
 
-    def wait(self, session: Session, name: str, after: int) -> int:
+    def wait(self, session: Session, name: str, tag: str, after: int) -> int:
         woken = threading.Event()
         _sleepers.add(woken)
         try:
@@ -80,9 +88,9 @@ class EmbeddedModels:
                 session.check()
                 woken.clear()
                 try:
-                    newest, self._has_answered = self._store.catalog.newest_number(name), True
-                    if newest > after:
-                        return newest
+                    version, self._has_answered = self._store.watched(name, tag), True
+                    if is_news(version, tag, after):
+                        return version
                 except Error as error:
                     if not (self._has_answered and error.reason == Reason.STORE_UNAVAILABLE):
                         raise
@@ -90,7 +98,16 @@ class EmbeddedModels:
         finally:
             _sleepers.remove(woken)
 
-    def versions(self, session: Session) -> dict[str, list[int]]:
+    def versions(self, session: Session, request: VersionsRequest) -> list[VersionsResponse]:
+        self._check_open()
+        return self._store.versions(request)
+
+    def tag(self, session: Session, request: TagRequest) -> None:
+        self._check_open()
+        self._store.tag(request)
+        _wake_watchers()
+
+    def models(self, session: Session) -> dict[str, list[int]]:
         self._check_open()
         return self._store.catalog.models()
 

@@ -55,7 +55,7 @@ _WIND_DOWN_SECONDS = 0.25
 _BUCKET_CHECK_SECONDS = 5.0
 _HEALTH = "/grpc.health.v1.Health/"
 _FOR_READERS = {
-    *(f"/{MODEL_SERVICE}/{name}" for name in ("Fetch", "Watch", "List")),
+    *(f"/{MODEL_SERVICE}/{name}" for name in ("Fetch", "Watch", "List", "Versions")),
     # `pull --device` asks for the option that it records.
     *(f"/{SERVICE}/{name}" for name in ("GetServerInfo", "DeviceToOption")),
     *(f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ("v1", "v1alpha")),

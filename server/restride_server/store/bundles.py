@@ -2,20 +2,24 @@
 
 import mmap
 import os
-from dataclasses import dataclass, fields
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import xxhash
+from cachetools import LRUCache, cached
 
 from restride.formats.safetensors import bundle
-from restride.formats.safetensors.header import read_file
+from restride.formats.safetensors.header import File, Header, read_file
 from restride.formats.safetensors.prepared import Prepared, of_file
 from restride.io.appending import Appender, write_at_start
+from restride.io.ranges import Covered
 from restride.mapping.interfaces import Reader, Window
 from restride.mapping.windows import ArrayReader
-from restride.remote.protocol.models import joined_digest
 from restride.tensors.dtypes import Array
 from restride.tensors.views import byte_extent
 from restride.v1.pack_pb2 import Manifest
@@ -23,6 +27,9 @@ from restride_server.store.objects import Step
 
 _RESIDENT_BYTES = 16 << 20
 _HASHED_BYTES = 8 << 20
+# Zeros between two tensors keep the writes whole and aligned. A longer gap is left as a hole.
+_MOST_PADDING_BYTES = 64 << 10
+_REMEMBERED_HEADER_BYTES = 1 << 20
 
 
 class Pages:
@@ -81,59 +88,74 @@ def _extent_bytes(view: Array) -> int:
 
 
 class BundleWriter:
-    """Takes the bytes of a manifest's untied tensors in order, cut anywhere, and puts each where the bundle has it."""
+    """A `Sink` that puts each tensor where a bundle has it, and tells how far the file is complete."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._frame = bundle.frame(manifest)
-        self.size_bytes = self._frame.data_start + self._frame.placement.data_bytes
-        self.buffer_sizes_bytes = [0 if entry.HasField("tied_to") else entry.size_bytes for entry in manifest.tensors]
-        self._indices = (index for index, size_bytes in enumerate(self.buffer_sizes_bytes) if size_bytes)
-        self._appenders: dict[int, Appender] = {}
-        self._appender: Appender | None = None
-        self._digests: dict[int, str] = {}
-        self._index = self._left_bytes = 0
-        self._hash = xxhash.xxh3_64()
+    def __init__(self, file: BinaryIO, manifest: Manifest, frame: bundle.Frame) -> None:
+        self._descriptor, self._manifest, self._frame = file.fileno(), manifest, frame
+        self._starts = [frame.data_start + offset_bytes for offset_bytes in frame.placement.offsets_bytes]
+        self._sizes_bytes = [entry.size_bytes for entry in manifest.tensors]
+        firsts = {self._starts[at]: at for at in reversed(range(len(self._starts))) if self._sizes_bytes[at]}
+        self.order = [firsts[start] for start in sorted(firsts)]
+        self._next_start = dict(pairwise([*sorted(firsts), size_of(frame)]))
+        self._hashes: dict[int, xxhash.xxh3_64] = {}
+        self._appender, self._begin, self._written = Appender(self._descriptor, 0), 0, Covered()
+        self._written.add(0, min(firsts, default=size_of(frame)))
+        self.on_growth: Callable[[int], object] = lambda _: None
+        """Gets the position up to which the file holds all its data."""
+        os.ftruncate(self._descriptor, size_of(frame))
 
-    def write(self, file: BinaryIO, data: memoryview) -> None:
-        """`data` must not change before `finish`."""
-        while data:
-            appender = self._appender if self._appender and self._left_bytes else self._begin_tensor(file)
-            part, data = data[: self._left_bytes], data[self._left_bytes :]
-            appender.append(part, self._hash.update)
-            self._left_bytes -= len(part)
-            if not self._left_bytes:
-                self._digests[self._index] = self._hash.hexdigest()
+    def buffer(self, index: int, offset_bytes: int, size_bytes: int) -> None:
+        return None
 
-    def _begin_tensor(self, file: BinaryIO) -> Appender:
-        """Each bucket fills from its start, and tensors of different buckets may come in turns."""
-        self._index = next(self._indices)
-        self._left_bytes, self._hash = self.buffer_sizes_bytes[self._index], xxhash.xxh3_64()
-        position = self._frame.data_start + self._frame.placement.offsets_bytes[self._index]
-        bucket = self._manifest.tensors[self._index].bucket
-        if bucket not in self._appenders:
-            self._appenders[bucket] = Appender(file.fileno(), position)
-        if self._appender and self._appender is not self._appenders[bucket]:
-            self._appender.flush()
-        self._appender = self._appenders[bucket]
-        self._appender.pad_to(position)
-        return self._appender
+    def write(self, index: int, offset_bytes: int, data: Array) -> None:
+        """`data` must not change before `flush`."""
+        start = self._starts[index]
+        if self._appender.position != start + offset_bytes:
+            self._move_to(start + offset_bytes)
+        if not offset_bytes:
+            self._hashes[start] = xxhash.xxh3_64()
+        self._appender.append(data.data, self._hashes[start].update)
+        if offset_bytes + len(data) == self._sizes_bytes[index]:
+            if (following := self._next_start[start]) - self._appender.position <= _MOST_PADDING_BYTES:
+                self._appender.pad_to(following)
+            else:
+                self._move_to(following, is_gap=True)
+        self._note(self._appender.written)
 
-    @property
-    def data_digest(self) -> str:
-        return joined_digest(self._digests.values())
+    def write_whole(self, index: int, parts: Iterable[Array]) -> None:
+        offset_bytes = 0
+        for part in parts:
+            self.write(index, offset_bytes, part)
+            offset_bytes += len(part)
 
-    def finish(self, file: BinaryIO) -> str:
-        """Writes the header, and returns the manifest's digest."""
-        if self._appender:
-            self._appender.flush()
-        os.ftruncate(file.fileno(), self.size_bytes)
-        by_name: dict[str, str] = {}
+    def flush(self) -> None:
+        self._appender.flush()
+        self._note(self._appender.position)
+
+    def _move_to(self, position: int, *, is_gap: bool = False) -> None:
+        self.flush()
+        self._appender, self._begin = Appender(self._descriptor, position), self._begin if is_gap else position
+
+    def _note(self, position: int) -> None:
+        if position > self._begin:
+            self._written.add(self._begin, position)
+            self._begin = position
+            self.on_growth(self._written.edges[1])
+
+    def digest_of(self, index: int) -> str:
+        return (self._hashes[self._starts[index]] if self._sizes_bytes[index] else xxhash.xxh3_64()).hexdigest()
+
+    def finish(self) -> bytes:
+        """Sets the manifest's digests. Writes all that comes before the data, and returns it."""
+        self.flush()
         for index, entry in enumerate(self._manifest.tensors):
-            own = self._digests.get(index) or xxhash.xxh3_64_hexdigest(b"")
-            entry.digest = by_name[entry.name] = by_name[entry.tied_to] if entry.HasField("tied_to") else own
-        write_at_start(file.fileno(), self._frame.header(self._manifest))
-        return self._manifest.file.digest
+            entry.digest = self.digest_of(index)
+        write_at_start(self._descriptor, start := self._frame.header(self._manifest))
+        return start
+
+
+def size_of(frame: bundle.Frame) -> int:
+    return frame.data_start + frame.placement.data_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +163,12 @@ class PagedBundle(Prepared):
     """A prepared file of which little is resident at a time, however large its tensors are."""
 
     pages: Pages
+    prepare: Callable[[int], object]
+    """Is called with a tensor's index before it is read, for a file that is filled on demand."""
+
+    def check(self, index: int) -> None:
+        self.prepare(index)
+        Prepared.check(self, index)
 
     def digest_of(self, stored: Array) -> str:
         digest = xxhash.xxh3_64()
@@ -154,10 +182,14 @@ class PagedBundle(Prepared):
 
     def open_unchecked(self, index: int) -> Reader:
         """For a few samples, which are not worth a pass over the tensor."""
+        self.pages.used(self.manifest.tensors[index].size_bytes)
+        return self.pages.counted(ArrayReader(self.bits(index)))
+
+    def bits(self, index: int) -> Array:
+        """Unchecked. Whoever reads them tells `pages`."""
+        self.prepare(index)
         spec = self.tensor_map.outputs[index].spec.addressable()
-        self.pages.used(spec.size_bytes)
-        data = self.files[0].data[self.offsets_bytes[index] :]
-        return self.pages.counted(ArrayReader(np.ndarray(spec.shape, spec.dtype.carrier, data)))
+        return np.ndarray(spec.shape, spec.dtype.carrier, self.files[0].data[self.offsets_bytes[index] :])
 
     def check_all(self) -> None:
         for index, entry in enumerate(self.manifest.tensors):
@@ -166,9 +198,24 @@ class PagedBundle(Prepared):
         self.check_padding()
 
 
-def open_bundle(file: BinaryIO, label: str, step: Step) -> PagedBundle:
+def open_bundle(
+    file: BinaryIO, label: str, step: Step, prepare: Callable[[int], object] = lambda _: None
+) -> PagedBundle:
     """Checks the header. `label` stands for the file in messages."""
     file.seek(0)
     pages = Pages(step)
-    prepared = of_file(read_file(file, Path(label), pages.map))
-    return PagedBundle(**{each.name: getattr(prepared, each.name) for each in fields(prepared)}, pages=pages)
+    opened = read_file(file, Path(label), pages.map)
+    known = described(opened.header, label)
+    return PagedBundle(
+        opened.path, known.manifest, known.tensor_map, [opened], known.homes, known.offsets_bytes, pages, prepare
+    )
+
+
+@cached(
+    LRUCache(_REMEMBERED_HEADER_BYTES, lambda known: len(known.files[0].header.text)),
+    lambda header, label: header.text,
+    threading.Lock(),
+)
+def described(header: Header, label: str) -> Prepared:
+    """A bundle without its data. A step of training opens a few bundles many times, so callers share the result."""
+    return of_file(File(Path(label), header, np.empty(0, np.uint8)))

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from tempfile import TemporaryFile
+from typing import BinaryIO, NamedTuple, cast
 
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
@@ -76,27 +77,43 @@ class Cache:
                 with suppress(OSError):  # The umask may have left out readers that were asked for.
                     self.folder.chmod(self.folder.stat().st_mode | self._mode)
 
+    def inode(self) -> int:
+        """The folder's."""
+        self.make_folder()
+        return self.folder.stat().st_ino
+
     def lookup(self, name: str) -> Entry | None:
         """The file, if it is there and known to be sound. This is quick."""
         return self._open(name, None) if name in self._sound else None
 
-    def obtain(self, name: str, size_bytes: int, build: Build, step: Step, digest: str = "") -> Entry:
-        """The file, which is built unless it is there and sound, or another thread or process is building it.
+    def find(self, name: str, step: Step, digest: str = "") -> Entry | None:
+        """The file, if it is there and sound.
 
-        `digest` is its manifest's, if `name` holds that already. Otherwise the file's name gets it at the end.
+        `digest` is its manifest's, if `name` holds that already. Otherwise the file's name has it at the end.
         """
-        if entry := self.lookup(name):
-            return entry
         stem = name.removesuffix(".safetensors")
-        with self._turn(name, step) as progress:
-            with self.errors():
-                found = [name] if digest else [path.name for path in self.folder.glob(f"{stem}{'?' * 16}.safetensors")]
-            for file_name in found:
-                if entry := self._open(file_name, progress, digest or Path(file_name).stem.removeprefix(stem)):
-                    return entry
+        with self.errors():
+            found = [name] if digest else [path.name for path in self.folder.glob(f"{stem}{'?' * 16}.safetensors")]
+        entries = (self._open(own, step, digest or Path(own).stem.removeprefix(stem)) for own in found)
+        return next(filter(None, entries), None)
+
+    def obtain(self, name: str, size_bytes: int, build: Build, step: Step) -> Entry:
+        """The file, which is built unless it is there and sound, or another thread or process is building it."""
+        with self.turn(name, step) as progress:
+            if entry := self.find(name, progress):
+                return entry
             with self.new_file(size_bytes) as file, self.errors():
-                built = build(file, progress)
-                return self.keep(file, name if digest else f"{stem}{built}.safetensors", built)
+                digest = build(file, progress)
+                return self.keep(file, f"{name.removesuffix('.safetensors')}{digest}.safetensors", digest)
+
+    @contextmanager
+    def scratch(self) -> Iterator[BinaryIO]:
+        """A file with no name, on the cache's disk."""
+        self.make_folder()
+        with self.errors():
+            file = TemporaryFile(buffering=0, dir=self.folder)  # noqa: SIM115
+        with file:
+            yield cast(BinaryIO, file)
 
     @contextmanager
     def new_file(self, size_bytes: int) -> Iterator[BinaryIO]:
@@ -104,13 +121,18 @@ class Cache:
         self.make_folder()
         path = self.folder / f"{secrets.token_hex(8)}-new.partial"
         with ExitStack() as stack:
+            self.make_room(size_bytes)
             with self.errors():
-                self._evict(size_bytes)
-                check_room(self.folder, size_bytes)
                 file = stack.enter_context(open(path, "x+b", 0, opener=partial(os.open, mode=self._mode & 0o666)))
                 stack.callback(path.unlink, missing_ok=True)
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield file
+
+    def make_room(self, size_bytes: int, counted_bytes: int = 0) -> None:
+        """`counted_bytes` of them are a hole in a file that is there already."""
+        with self.errors():
+            self._evict(size_bytes, counted_bytes=counted_bytes)
+            check_room(self.folder, size_bytes)
 
     def keep(self, file: BinaryIO, name: str, digest: str) -> Entry:
         """Takes in a complete file from `new_file`, under a name that holds its digest."""
@@ -169,7 +191,7 @@ class Cache:
         self._sound[name] = _looks(file), digest
 
     @contextmanager
-    def _turn(self, name: str, step: Step) -> Iterator[Step]:
+    def turn(self, name: str, step: Step) -> Iterator[Step]:
         """Waits for whoever is building the file. The block gets a `step` that also shows others its progress."""
         self.make_folder()
         path = (self.folder / name).with_suffix(".lock")
@@ -199,10 +221,10 @@ class Cache:
                     with suppress(FileNotFoundError):
                         yield entry.name, entry.stat()
 
-    def _evict(self, needed_bytes: int, spared: str = "") -> None:
+    def _evict(self, needed_bytes: int, spared: str = "", counted_bytes: int = 0) -> None:
         """Removes what dead processes left, and then the least recently used files until `needed_bytes` more fit."""
         files = [(name, status) for name, status in self._files() if not self._discard_if_abandoned(name, status)]
-        excess_bytes = sum(status.st_size for _, status in files) + needed_bytes - self.limit_bytes
+        excess_bytes = sum(status.st_size for _, status in files) + needed_bytes - counted_bytes - self.limit_bytes
         evictable = [(name, status) for name, status in files if name.endswith(".safetensors") and name != spared]
         # A full disk is a cause to evict only if that would make enough room.
         if (lacking_bytes := needed_bytes - free_bytes(self.folder)) <= sum(each.st_size for _, each in evictable):

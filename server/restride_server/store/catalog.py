@@ -71,6 +71,10 @@ class Catalog:
         """Deleted versions count."""
         return self._history(name).highest
 
+    def known(self, name: str) -> tuple[int, list[int]]:
+        """The highest number, and the versions up to it, of which other processes may have deleted some."""
+        return self._history(name)
+
     def newest_number(self, name: str) -> int:
         """0 if the model has no version."""
         numbers = self._history(name).numbers
@@ -88,6 +92,12 @@ class Catalog:
     def has(self, name: str, number: int) -> bool:
         """A damaged version counts."""
         return _is_live(self._raw(name, number))
+
+    def is_whole(self, name: str, highest: int) -> bool:
+        """Whether every number has its record or a true tombstone, up to `highest` at least. It reads them all."""
+        known, numbers = self._listed(name)
+        others = (self._raw(name, number) for number in {*range(1, max(highest, known) + 1)}.difference(numbers))
+        return all(serialized is not None and not _is_live(serialized) for serialized in others)
 
     def note_listing(self, name: str, sizes_bytes: dict[int, int]) -> list[int]:
         """Returns the versions. A record that was cut short looks like a tombstone, so the doubtful ones are read."""
@@ -153,16 +163,44 @@ class Catalog:
                 return number
         return None
 
-    def commit(self, record: Record, after: int) -> tuple[int, bool]:
-        """Makes a version visible. Returns its number, and whether its record is this one or an earlier attempt's."""
+    def commit(self, record: Record, after: int, step: int | None = None) -> tuple[int, bool]:
+        """Makes a version visible. Returns its number, and whether its record is this one or an earlier attempt's.
+
+        A number is taken only after every lower one has been, so no version can slip in after the step is checked.
+        """
         serialized, number = record.serialized(), after + 1
         while True:
             found = self._raw(record.name, number)
             if found is None:
+                self.check_step(record.name, step, number - 1)
                 found = self._create(records.record_key(record.name, number), serialized)
             if _was_made_by(found, record.publish_id):
                 return number, found == serialized
             number += 1
+
+    def check_step(self, name: str, step: int | None, highest: int) -> None:
+        """Refuses a step that is not above that of the newest version with one, among those up to `highest`."""
+        if step is None:
+            return
+        for number in reversed(self._history(name).numbers):
+            record = self.read_if_sound(name, number) if number <= highest else None
+            if isinstance(record, Record) and record.step is not None:
+                if step > record.step:
+                    return
+                raise InputError(
+                    Reason.STALE_STEP,
+                    f"the step is {step}, but {name}@{number} is of step {record.step}. If another trainer publishes "
+                    "under this name, stop it. To go back to an earlier step, pass force=True (--force).",
+                    "FAILED_PRECONDITION",
+                )
+
+    def read_if_sound(self, name: str, number: int) -> Record | Tombstone | None:
+        try:
+            return self.read(name, number)
+        except Error as error:
+            if error.reason != Reason.DAMAGED_STORE:
+                raise
+            return None
 
     def probe(self) -> None:
         """Refuses a store that would let two publishers create one record. Only the first call costs anything."""
@@ -189,40 +227,17 @@ class Catalog:
         message = f"the store at {sanitize(self._objects)} keeps reporting a conflict for {key}, which does not exist."
         raise Error(Reason.STORE_UNAVAILABLE, f"{message} Publish again later.", "UNAVAILABLE")
 
-    def delete(self, name: str, number: int) -> Record | None:
-        """Returns the version's record, unless that was damaged or deleted already."""
-        try:
-            record = self.read(name, number)
-        except Error as error:
-            if error.reason != Reason.DAMAGED_STORE:
-                raise
-            self._objects.replace(records.record_key(name, number), Tombstone("").serialized())
-            record = None
-        if isinstance(record, Record):
-            self._bury(name, number, record)
+    def bury(self, name: str, number: int, publish_id: str) -> None:
+        """Replaces a record with a tombstone."""
+        self._objects.replace(records.record_key(name, number), Tombstone(publish_id).serialized())
+        self.forget(name, number)
+
+    def forget(self, name: str, number: int) -> None:
+        """Notes that a version has been deleted."""
         highest, numbers = self._histories.get(name, (0, []))
         if number in numbers:
             at = numbers.index(number)
             self._histories[name] = _History(highest, numbers[:at] + numbers[at + 1 :])
-        return record if isinstance(record, Record) else None
-
-    def _bury(self, name: str, number: int, record: Record) -> None:
-        """The tombstone comes first, so that no version lacks its objects, unless only they can make room for it."""
-        key, tombstone = records.record_key(name, number), Tombstone(record.publish_id).serialized()
-        try:
-            self._objects.replace(key, tombstone)
-        except Error as error:
-            if error.reason != Reason.DISK_FULL:
-                raise
-            self.delete_objects(record)
-            self._objects.replace(key, tombstone)
-        else:
-            self.delete_objects(record)
-
-    def delete_objects(self, record: Record) -> None:
-        self._objects.delete(record.bundle_key)
-        if record.files_digest:
-            self._objects.delete(record.files_key)
 
     def not_found(self, name: str, number: int) -> InputError:
         versions = self.versions(name)

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
+from restride.formats.safetensors import bundle
 from restride.formats.safetensors.header import LENGTH_BYTES
 from restride.manifest.entries import stored_ties
 from restride.pipeline.describe import Description, plan_model
@@ -28,8 +29,9 @@ from restride.values import differences
 from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle
 from restride_server.store.cache import Cache, Entry, entry_name
 from restride_server.store.catalog import Version
-from restride_server.store.forms import Forms, Planner, request_key
+from restride_server.store.forms import Forms, request_key
 from restride_server.store.objects import Step
+from restride_server.store.planner import Planner
 
 _REMEMBERED_BYTES = 4 << 20
 
@@ -91,17 +93,18 @@ class DifferenceFiles:
         planner.reserve(sum(int.from_bytes(length, "little") for length in lengths))
         old, new = (open_bundle(entry.file, entry.name, step) for entry in (base, form))
         # A bundle's header comes first and states its sizes, which are known only at the end.
-        with self._cache.new_file(0) as scratch, open(scratch.fileno(), "r+b", closefd=False) as data:
+        with self._cache.scratch() as scratch, open(scratch.fileno(), "r+b", closefd=False) as data:
             listing = _write_differences(old, new, data).SerializeToString()
             sizes_bytes = {"listing": len(listing), "differences": data.tell()}
             tensors = [NamedTensor(name=name, tensor={"shape": [n], **UINT8.fields}) for name, n in sizes_bytes.items()]
-            writer = BundleWriter(plan_model(Description(tensors, PreparedFile()), PackOptions()).manifest)
-            writer.write(file, memoryview(listing))
+            manifest = plan_model(Description(tensors, PreparedFile()), PackOptions()).manifest
+            writer = BundleWriter(file, manifest, bundle.frame(manifest))
             data.seek(0)
-            while part := data.read(differences.PIECE_BYTES):
+            for index, parts in enumerate([[listing], iter(partial(data.read, differences.SEGMENT_BYTES), b"")]):
                 step()
-                writer.write(file, memoryview(part))
-        return writer.finish(file)
+                writer.write_whole(index, (np.frombuffer(part, np.uint8) for part in parts if part))
+        writer.finish()
+        return manifest.file.digest
 
 
 def _write_differences(old: PagedBundle, new: PagedBundle, data: BinaryIO) -> Differences:
@@ -114,7 +117,7 @@ def _write_differences(old: PagedBundle, new: PagedBundle, data: BinaryIO) -> Di
         if spec_of(base) != spec:
             continue
         if base.digest != entry.digest:
-            for before, after in zip(_pieces(old, base_index), _pieces(new, index), strict=True):
+            for before, after in zip(_segments(old, base_index), _segments(new, index), strict=True):
                 data.write(differences.encode(before, after, spec.dtype.width_bytes))
         if (size_bytes := data.tell() - begin) < entry.size_bytes or not size_bytes:
             listing.tensors.add(tensor=index, base_digest=base.digest, offset_bytes=begin, size_bytes=size_bytes)
@@ -124,8 +127,8 @@ def _write_differences(old: PagedBundle, new: PagedBundle, data: BinaryIO) -> Di
     return listing
 
 
-def _pieces(form: PagedBundle, index: int) -> Iterator[Array]:
+def _segments(form: PagedBundle, index: int) -> Iterator[Array]:
     stored = np.asarray(form.files[0].data[form.offsets_bytes[index] :])
-    for piece in differences.pieces(form.manifest.tensors[index].size_bytes):
-        form.pages.used(piece.stop - piece.start)
-        yield stored[piece]
+    for segment in differences.segments(form.manifest.tensors[index].size_bytes):
+        form.pages.used(segment.stop - segment.start)
+        yield stored[segment]

@@ -3,18 +3,17 @@
 import errno
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from restride.errors import Error
+from restride.io.appending import Appender
 from restride.reasons import Reason
-from restride_server.store.objects import Listed, Step, cannot_create, disk_errors
+from restride_server.store.objects import Listed, cannot_create, disk_errors
 
 PARTIAL_SUFFIX = ".partial"
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
-_PART_BYTES = 2 << 20
 
 
 class FolderObjects:
@@ -30,11 +29,13 @@ class FolderObjects:
         return str(self._root)
 
     def read(self, key: str) -> bytes | None:
-        return self.read_start(key, -1)
+        with self._errors(), suppress(FileNotFoundError), open(f"{self._root}/{key}", "rb", 0) as file:
+            return file.read()
+        return None
 
-    def read_start(self, key: str, size_bytes: int) -> bytes | None:
-        with self._errors(), suppress(FileNotFoundError), open(f"{self._root}/{key}", "rb") as file:
-            return file.read(size_bytes)
+    def read_range(self, key: str, begin: int, end: int) -> bytes | None:
+        with self._errors(), suppress(FileNotFoundError), open(f"{self._root}/{key}", "rb", 0) as file:
+            return os.pread(file.fileno(), end - begin, begin)
         return None
 
     def create(self, key: str, data: bytes) -> bool:
@@ -102,30 +103,17 @@ class FolderObjects:
     def path_of(self, key: str) -> Path:
         return self._root / key
 
-    def start_upload(self, key: str) -> BinaryIO:
+    def upload(self, key: str, parts: Iterable[memoryview], most_bytes: int) -> None:
+        path = self._root / key
         with self._errors():
-            _make_folder((self._root / key).parent)
-            return open(self._root / key, "x+b", 0)
-
-    def finish_upload(self, key: str, file: BinaryIO, step: Step) -> None:
-        with self._errors():
-            os.fsync(file.fileno())
-            _sync_folder((self._root / key).parent)
-
-    def download(self, key: str, write: Callable[[memoryview], object]) -> bool:
-        with self._errors():
-            try:
-                file = open(self._root / key, "rb", 0)  # noqa: SIM115
-            except FileNotFoundError:
-                return False
-        with file:
-            while True:
-                # A failure of `write` is not the store's.
-                with self._errors():
-                    part = file.read(_PART_BYTES)
-                if not part:
-                    return True
-                write(memoryview(part))
+            _make_folder(path.parent)
+            with open(path, "xb", 0) as file:
+                appender = Appender(file.fileno(), 0)
+                for part in parts:
+                    appender.append(part)
+                appender.flush()
+                os.fsync(file.fileno())
+            _sync_folder(path.parent)
 
 
 def _make_folder(folder: Path) -> None:

@@ -5,23 +5,27 @@ import os
 import re
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from restride import arguments
 from restride.errors import Error, InputError, sanitize, warn
 from restride.reasons import Reason
-from restride.remote.protocol.models import check_name
-from restride.v1.model_pb2 import FetchRequest, PublishHeader
+from restride.remote.protocol.models import check_name, check_tag
+from restride.v1.model_pb2 import FetchRequest, TagRequest, VersionsRequest, VersionsResponse
 from restride.v1.pack_pb2 import PackOptions
 from restride_server.store import targets
 from restride_server.store.cache import DEFAULT_LIMIT_BYTES, Cache
 from restride_server.store.catalog import Catalog, Version
+from restride_server.store.copies import LocalCopies
 from restride_server.store.folder import FolderObjects
 from restride_server.store.forms import Forms
-from restride_server.store.garbage import collect_garbage
+from restride_server.store.index import Indexes
 from restride_server.store.objects import Objects
-from restride_server.store.publishing import Publication
+from restride_server.store.records import Record
+from restride_server.store.retention import Retention
 from restride_server.store.s3 import S3Objects
+from restride_server.store.transfers import side_by_side
 
 POLL_SECONDS = 0.2
 """How often a watcher looks for versions that other processes publish."""
@@ -35,29 +39,97 @@ class ModelStore:
     """Threads may share it."""
 
     def __init__(self, location: object, cache_dir: Path | None = None, cache_limit_bytes: int | None = None) -> None:
-        self._objects = open_objects(location)
-        self.catalog = Catalog(self._objects)
+        self.objects = objects = open_objects(location)
+        self.is_remote = objects.path_of("") is None
+        self.catalog = Catalog(objects)
         self.cache = Cache(cache_dir, DEFAULT_LIMIT_BYTES if cache_limit_bytes is None else cache_limit_bytes)
-        self.forms = Forms(self._objects, self.catalog, self.cache)
+        self.indexes = Indexes(objects, self.catalog)
+        self.retention = Retention(objects, self.catalog, self.indexes)
+        self.copies = LocalCopies(self.indexes, self.cache, is_remote=self.is_remote)
+        self.forms = Forms(self.catalog, self.indexes, self.copies, self.cache)
         self._tidied_at = -math.inf
-
-    def publication(self, header: PublishHeader) -> Publication:
-        return Publication(self._objects, self.catalog, self.cache, self.forms, header)
 
     def resolve(self, request: FetchRequest) -> tuple[Version, PackOptions]:
         """The version that a request asks for, and how it is to be converted."""
-        if request.version < 0:
-            raise arguments.wrong_type("version", request.version, "1 or more")
-        version = self.catalog.find(check_name(request.name), request.version)
+        if request.version < 0 or (request.version and request.tag):
+            raise arguments.wrong_type("version", request.version, "1 or more, or 0 beside a tag")
+        name = check_name(request.name)
+        version = self._tagged(name, request.tag) if request.tag else self.catalog.find(name, request.version)
         return version, targets.options_for(request, version)
 
+    def _tagged(self, name: str, tag: str) -> Version:
+        number = self.retention.tagged(name, check_tag(tag))
+        while number:
+            try:
+                return self.catalog.find(name, number)
+            except InputError:
+                # The tag may have moved on, and its version been deleted, since it was read.
+                if number == (number := self.retention.tagged(name, tag)):
+                    raise
+        raise self._no_tag(name, tag)
+
+    def _no_tag(self, name: str, tag: str) -> InputError:
+        if not self.catalog.newest_number(name):
+            return self.catalog.not_found(name, 0)
+        tags = sanitize(", ".join(self.retention.tag_names(name)))
+        others = f"Its tags are {tags}." if tags else "It has no tags."
+        return InputError(Reason.MODEL_NOT_FOUND, f"{name} has no tag {tag}. {others}", "NOT_FOUND")
+
+    def watched(self, name: str, tag: str) -> int:
+        """The version that a watcher wants to know: the tag's, or else the newest. 0 if there is none."""
+        return self.retention.tagged(name, tag) if tag else self.catalog.newest_number(name)
+
+    def versions(self, request: VersionsRequest) -> list[VersionsResponse]:
+        name = check_name(request.name)
+        if request.tag:
+            found = [self._tagged(name, request.tag)]
+        else:
+            numbers = self.catalog.versions(name)
+            read = zip(numbers, side_by_side(self.objects, partial(self.catalog.read, name), numbers), strict=True)
+            found = [Version(number, record) for number, record in read if isinstance(record, Record)]
+        if not found:
+            raise self.catalog.not_found(name, 0)
+        tags: dict[int, list[str]] = {}
+        for tag, number in self.retention.tags(name).items():
+            tags.setdefault(number, []).append(tag)
+        return [
+            VersionsResponse(
+                version=number,
+                published_at=record.published_at,
+                size_bytes=record.size_bytes,
+                step=record.step,
+                metadata_json=record.metadata_json,
+                tags=tags.get(number),
+            )
+            for number, record in found
+        ]
+
+    def tag(self, request: TagRequest) -> None:
+        name, tag = check_name(request.name), check_tag(request.tag)
+        if request.removes:
+            if not self.retention.untag(name, tag):
+                raise self._no_tag(name, tag)
+        elif request.version < 1:
+            raise arguments.wrong_type("version", request.version, "1 or more, unless removes is set")
+        else:
+            self.retention.tag(name, tag, request.version)
+
     def delete(self, name: str, number: int | None) -> list[int]:
-        """Removes one version, or for None all. Returns their numbers."""
+        """Removes one version, or for None all of them and their tags. Returns their numbers."""
         check_name(name)
         numbers = self.catalog.versions(name) if number is None else [number]
         if not numbers or (number is not None and not self.catalog.has(name, number)):
             raise self.catalog.not_found(name, number or 0)
-        self._delete(name, numbers)
+        if number is None:
+            self.retention.untag(name, None)
+        for spared in self._delete(name, numbers):
+            tags = [tag for tag, own in self.retention.tags(name).items() if own == spared]
+            raise InputError(
+                Reason.VERSION_TAGGED,
+                f"{name}@{spared} {f'has the tag {tags[0]}' if tags else 'is being tagged'}, so workers may be using "
+                "it. Move the tag or remove it first.",
+                "FAILED_PRECONDITION",
+            )
         return numbers
 
     def keep_newest(self, name: str, count: int, published: int) -> None:
@@ -65,26 +137,33 @@ class ModelStore:
 
         Only the version `published` is known to be a whole model, so later ones do not count, and it must still exist.
         """
-        if count:
+        if count and published:
             try:
                 self._delete(name, self.catalog.superseded(name, published, count))
             except Error as error:
                 warn(f"{name}@{published} is published, but older versions still take up space: {error.message}")
 
-    def _delete(self, name: str, numbers: list[int]) -> None:
-        contents = {record.bundle_digest for number in numbers if (record := self.catalog.delete(name, number))}
-        if contents:
+    def _delete(self, name: str, numbers: list[int]) -> list[int]:
+        """Returns those that it spared for their tags."""
+        deleted, spared = self.retention.delete(name, numbers) if numbers else ({}, [])
+        if contents := {record.bundle_digest for record in deleted.values() if record}:
             with suppress(Error):
                 contents.discard(self.catalog.find(name, 0).record.bundle_digest)
         for content in contents:
             self.cache.discard_content(content)
+        return spared
 
     def tidy(self) -> int:
         """Collects the store's garbage, unless this process has just done so. Returns how many objects it removed."""
         if time.monotonic() - self._tidied_at < TIDY_SECONDS / 2:
             return 0
         self._tidied_at = time.monotonic()
-        return collect_garbage(self._objects, self.catalog)
+        return self.retention.collect_garbage()
+
+
+def is_news(version: int, tag: str, after: int) -> bool:
+    """Whether a watcher that knows `after` is to be told. A tag may also move backwards."""
+    return version not in (0, after) if tag else version > after
 
 
 def open_objects(location: object) -> Objects:

@@ -2,10 +2,10 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from restride.errors import Error, InputError, sanitize
 from restride.reasons import Reason
@@ -30,8 +30,8 @@ class Objects(Protocol):
     def read(self, key: str) -> bytes | None:
         """None if there is no such object."""
 
-    def read_start(self, key: str, size_bytes: int) -> bytes | None:
-        """As `read`, but no more than the first `size_bytes`."""
+    def read_range(self, key: str, begin: int, end: int) -> bytes | None:
+        """As `read`, for a range that is not empty. It comes back short if the object ends before it does."""
 
     def create(self, key: str, data: bytes) -> bool:
         """Writes a small object, whole, unless the key is taken. Of writers that race, exactly one gets True."""
@@ -48,14 +48,8 @@ class Objects(Protocol):
     def path_of(self, key: str) -> Path | None:
         """The file that is this object, if objects are files."""
 
-    def start_upload(self, key: str) -> BinaryIO | None:
-        """A new file to write a large object in, or None if the caller must bring its own."""
-
-    def finish_upload(self, key: str, file: BinaryIO, step: Step) -> None:
-        """Makes a complete file the object. Until this returns, the key may hold part of it."""
-
-    def download(self, key: str, write: Callable[[memoryview], object]) -> bool:
-        """Passes on a large object's bytes, in order and in bounded parts. False if there is no such object."""
+    def upload(self, key: str, parts: Iterable[memoryview], most_bytes: int) -> None:
+        """Writes an object of any size, under a new key. Until this returns, the key may hold part of it."""
 
 
 def cannot_create(store: object, cause: str) -> InputError:

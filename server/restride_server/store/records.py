@@ -11,12 +11,14 @@ from restride.errors import Error, InputError
 from restride.reasons import Reason
 from restride.remote.protocol.models import NAME
 
-FORMAT_VERSION = 1
-VERSIONS, BUNDLES = "versions", "bundles"
+FORMAT_VERSION = 2
+VERSIONS, BUNDLES, TAGS, MARKERS, DAMAGED = "versions", "bundles", "tags", "markers", "damaged"
 
 PUBLISH_ID = re.compile(r"[A-Za-z0-9]{1,32}")
 RECORD_KEY = re.compile(rf"{VERSIONS}/({NAME.pattern})/([0-9]{{12}})\.json")
-UPLOAD_KEY = re.compile(rf"{BUNDLES}/({NAME.pattern})/([0-9a-f]{{32}})\.(?:safetensors|files)")
+UPLOAD_ID = re.compile(r"[0-9a-f]{32}")
+OBJECT_NAME = re.compile(rf"({UPLOAD_ID.pattern})(-[0-9a-z]+)?(\.[a-z]+)+")
+"""Under a model's folder in `BUNDLES`. Only format 1 has no hyphen, so its writers never take the others for theirs."""
 
 TOMBSTONE_SIZES_BYTES = range(15, 65)
 """A listing tells a deleted version by its record's size. Any other is longer, or has been cut short."""
@@ -40,20 +42,19 @@ class Record:
     upload_id: str
     """Names the version's objects. Each attempt of a publish has its own."""
     size_bytes: int
+    """Of the tensors. In format 1, of their bundle."""
     bundle_digest: str
     """The digest of the bundle's manifest, which covers every tensor's."""
     files_digest: str = ""
-    """Empty if the version has no other files."""
+    """Covers its other files, and the evidence for its roles."""
     targets: dict[str, Any] = field(default_factory=dict)
     """From the name of a device type to a `Recipe`, in protobuf's JSON mapping."""
-
-    @property
-    def bundle_key(self) -> str:
-        return bundle_key(self.name, self.upload_id)
-
-    @property
-    def files_key(self) -> str:
-        return files_key(self.name, self.upload_id)
+    index_digest: str = ""
+    """Empty in format 1, which has one bundle in place of an index."""
+    index_bytes: int = 0
+    """Before it was compressed."""
+    step: int | None = None
+    metadata_json: str = ""
 
     def serialized(self) -> bytes:
         values = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -64,12 +65,12 @@ def record_key(name: str, version: int) -> str:
     return f"{VERSIONS}/{name}/{version:012}.json"
 
 
-def bundle_key(name: str, upload_id: str) -> str:
-    return f"{BUNDLES}/{name}/{upload_id}.safetensors"
+def object_key(name: str, object_name: str) -> str:
+    return f"{BUNDLES}/{name}/{object_name}"
 
 
-def files_key(name: str, upload_id: str) -> str:
-    return f"{BUNDLES}/{name}/{upload_id}.files"
+def damage_key(name: str) -> str:
+    return f"{DAMAGED}/{name}.json"
 
 
 def parse(name: str, version: int, serialized: bytes) -> Record | Tombstone:
@@ -84,8 +85,9 @@ def parse(name: str, version: int, serialized: bytes) -> Record | Tombstone:
                 f"reads up to {FORMAT_VERSION}. Upgrade it.",
             )
         if values.pop("digest") == _digest(values):
-            record = Record(**{each.name: values[each.name] for each in fields(Record)})
-            if UPLOAD_KEY.fullmatch(record.bundle_key):
+            values["name"] = name  # A model's folders may have been copied under another name.
+            record = Record(**{own.name: values[own.name] for own in fields(Record) if own.name in values})
+            if UPLOAD_ID.fullmatch(record.upload_id):
                 return record
     except InputError:
         raise

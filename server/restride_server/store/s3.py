@@ -1,18 +1,16 @@
 """An S3 bucket as an object store, through obstore."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, BinaryIO
+from itertools import chain
 
 from restride.errors import Error, InputError, sanitize
 from restride.io.s3 import Client
 from restride.reasons import Reason
-from restride_server.store.objects import Listed, Step
+from restride_server.store.objects import Listed
 
-_PART_BYTES = 8 << 20
+_PART_BYTES = 5 << 20  # The least that S3 takes.
 _PARTS_IN_FLIGHT = 4
 _MOST_PARTS = 10_000
 
@@ -50,9 +48,14 @@ class S3Objects:
             return bytes(self._store.get(key).bytes())
         return None
 
-    def read_start(self, key: str, size_bytes: int) -> bytes | None:
+    def read_range(self, key: str, begin: int, end: int) -> bytes | None:
         with self._unless_absent():
-            return bytes(self._store.get_range(key, start=0, end=size_bytes))
+            try:
+                return bytes(self._store.get_range(key, start=begin, end=end))
+            except self._exceptions.BaseError as error:
+                if "416 Range Not Satisfiable" not in str(error):
+                    raise
+                return b""
         return None
 
     def create(self, key: str, data: bytes) -> bool:
@@ -77,45 +80,17 @@ class S3Objects:
     def path_of(self, key: str) -> None:
         return None
 
-    def start_upload(self, key: str) -> None:
-        return None
-
-    def finish_upload(self, key: str, file: BinaryIO, step: Step) -> None:
-        size_bytes = os.fstat(file.fileno()).st_size
-        part_bytes = max(_PART_BYTES, -(-size_bytes // _MOST_PARTS))
-
-        def parts() -> Iterator[bytes]:
-            for begin in range(0, size_bytes, part_bytes):
-                step()
-                yield os.pread(file.fileno(), part_bytes, begin)
-
-        in_flight = max(1, _PARTS_IN_FLIGHT * _PART_BYTES // part_bytes)
+    def upload(self, key: str, parts: Iterable[memoryview], most_bytes: int) -> None:
+        part_bytes, rest = max(_PART_BYTES, -(-most_bytes // _MOST_PARTS)), iter(parts)
+        first, size_bytes = deque[memoryview](), 0
+        for part in rest:
+            first.append(part)
+            if (size_bytes := size_bytes + len(part)) > part_bytes:
+                break
+        held = (first.popleft() for _ in range(len(first)))
         with self._errors():
             if size_bytes <= part_bytes:
-                self._store.put(key, next(parts()), use_multipart=False)
+                self._store.put(key, b"".join(held), use_multipart=False)
             else:
-                self._store.put(key, parts(), chunk_size=part_bytes, max_concurrency=in_flight)
-
-    def download(self, key: str, write: Callable[[memoryview], object]) -> bool:
-        """One request for each part, so that each has a time limit, and several at once."""
-
-        def get(begin: int, end: int) -> Any:
-            with self._unless_absent():
-                return self._store.get_range(key, start=begin, end=end)
-
-        size_bytes = None
-        with self._unless_absent():
-            size_bytes = self._store.head(key)["size"]
-        if size_bytes is None:
-            return False
-        begins = deque(range(0, size_bytes, _PART_BYTES))
-        ahead: deque[Future[Any]] = deque()
-        with ThreadPoolExecutor(_PARTS_IN_FLIGHT, "s3") as pool:
-            while begins or ahead:
-                while begins and len(ahead) < _PARTS_IN_FLIGHT:
-                    begin = begins.popleft()
-                    ahead.append(pool.submit(get, begin, min(begin + _PART_BYTES, size_bytes)))
-                if (part := ahead.popleft().result()) is None:
-                    return False
-                write(memoryview(part))
-        return True
+                in_flight = max(1, _PARTS_IN_FLIGHT * _PART_BYTES // part_bytes)
+                self._store.put(key, chain(held, rest), chunk_size=part_bytes, max_concurrency=in_flight)

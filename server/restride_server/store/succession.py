@@ -13,13 +13,13 @@ from restride.reasons import Reason
 from restride.recipes.config import ModelConfig, main_float, stating_dtype
 from restride.tensors.spec import spec_of
 from restride.v1.evidence_pb2 import RoleEvidence
-from restride.v1.model_pb2 import ModelFiles, PublishHeader
+from restride.v1.model_pb2 import PublishHeader
 from restride.v1.tensor_pb2 import NamedTensor
 from restride.values.schemes import SIDE_FILES
 from restride_server.store import targets
 from restride_server.store.catalog import Version
-from restride_server.store.forms import Forms, Planner
-from restride_server.store.objects import Step
+from restride_server.store.index import Index, Indexes, StoredFile
+from restride_server.store.planner import Planner
 
 NO_CONFIG = "{}"
 """A publisher's way to say that the model has no config, and takes over no files."""
@@ -33,16 +33,16 @@ _DERIVED = re.compile(r"(^|\.)(position_ids|token_type_ids|inv_freq|causal_mask|
 class Predecessor:
     """The newest version. Its objects are read only if a question needs them."""
 
-    def __init__(self, forms: Forms, version: Version, step: Step, planner: Planner) -> None:
-        self._forms, self._version, self._step, self._planner = forms, version, step, planner
+    def __init__(self, indexes: Indexes, version: Version, planner: Planner) -> None:
+        self._indexes, self._version, self._planner = indexes, version, planner
+
+    @cached_property
+    def _index(self) -> Index:
+        return self._indexes.of(self._version, self._planner)
 
     @cached_property
     def _model(self) -> Description:
-        return original_of(self._forms.stored_manifest(self._version, self._step, self._planner))
-
-    @cached_property
-    def _files(self) -> ModelFiles:
-        return self._forms.files(self._version)
+        return original_of(self._index.bundle.manifest)
 
     def check_replaceable_by(self, header: PublishHeader) -> None:
         """Refuses what is only a part of this model, since `keep` would delete the whole for it."""
@@ -71,7 +71,9 @@ class Predecessor:
         if not self._version.record.targets:
             return
         # A recipe takes the layouts for granted, and a square weight would be transposed twice with no sign of it.
-        if (layouts := _layouts(header.files.evidence)) and layouts != _layouts(self._files.evidence):
+        if (layouts := _layouts(header.files.evidence)) and layouts != _layouts(
+            RoleEvidence.FromString(self._index.evidence)
+        ):
             raise InputError(
                 Reason.INVALID_TARGET,
                 f"these tensors have been converted to other layouts than those of {self._version}, so its targets "
@@ -80,16 +82,17 @@ class Predecessor:
             )
         header.targets.extend(targets.from_record(self._version))
 
-    def carry_config_and_files(self, header: PublishHeader) -> None:
-        """A config passes only to the same tensors, and the other files to the same kind of model."""
-        own_config, own_files, files = header.file.config_json, header.files.contents, self._files.contents
+    def carry_config_and_files(self, header: PublishHeader) -> dict[str, StoredFile]:
+        """A config passes only to the same tensors, and the files, which it returns, to the same kind of model."""
+        own_config, files = header.file.config_json, self._index.files
+        own_files = {*header.files.contents, *(file.name for file in header.sent_files)}
         # A trainer's checkpoint may have a file or two, but no tokenizer.
         takes_files = bool(files) and (not own_files or (_has_vocabulary(files) and not _has_vocabulary(own_files)))
         if own_config and not takes_files:
-            return
+            return {}
         config = self._model.file.config_json
         if not (config or takes_files):
-            return
+            return {}
         before, after = _by_name(self._model.tensors), _by_name(header.tensors)
         cause, is_renamed = _difference(before, after), before.keys().isdisjoint(after)
         outdated = SIDE_FILES.keys() if cause else set[str]()  # They say how the earlier tensors were quantized.
@@ -99,8 +102,8 @@ class Predecessor:
             advice = "Publish the model's folder, or publish once without keep if the files are no longer needed"
         # Without keep, what describes another model stays with its own version.
         if cause and not header.keep and (own_config or (is_renamed and _sizes(before).isdisjoint(_sizes(after)))):
-            return
-        taken = sorted(files.keys() - own_files.keys() - outdated) if takes_files else []
+            return {}
+        taken = sorted(files.keys() - own_files - outdated) if takes_files else []
         if not cause and (weights := [name for name in taken if name.endswith(_WEIGHT_SUFFIXES)]):
             cause = f"{sanitize(weights[0])} holds weights that were trained with that version"
             advice = "Publish the model's folder"
@@ -110,13 +113,13 @@ class Predecessor:
                 f"the config and the files of {self._version} cannot carry over, because {cause}. {advice}. To publish "
                 "the tensors alone, pass config={} (--no-config).",
             )
-        own_files.update({name: files[name] for name in taken})
         header.file.file_stem = header.file.file_stem or self._model.file.file_stem
         if not own_config and UNFIT_CONFIG_KEY in self._model.file.metadata:
             header.file.metadata[UNFIT_CONFIG_KEY] = "true"
         dtype = main_float(named.tensor for named in header.tensors)
         is_cast = dtype != main_float(named.tensor for named in self._model.tensors)
         header.file.config_json = own_config or stating_dtype(config, dtype if is_cast else "")
+        return {name: files[name] for name in taken}
 
 
 def check_has_values(header: PublishHeader) -> None:

@@ -12,6 +12,7 @@ from restride import arguments
 from restride.api.load import bundle_tensors
 from restride.api.store.form import Form, fetch_request, with_form
 from restride.api.store.updating import update
+from restride.api.store.versions import number_of
 from restride.arrays.frameworks import check_framework, to_framework
 from restride.errors import error_context
 from restride.formats.folder.companions import check_copies_fit, is_main
@@ -64,11 +65,11 @@ def _register_with_jax() -> None:
 def fetch(
     session: Session,
     name: str,
-    version: int | None = None,
+    version: int | str | None = None,
     device: Any = None,
     *,
     into: Any = None,
-    have: int | None = None,
+    have: int | str | None = None,
     framework: str | None = None,
     **options: Unpack[Options],
 ) -> Weights:
@@ -76,7 +77,7 @@ def fetch(
 
     Args:
         name: The model.
-        version: The default is the newest.
+        version: A number or a tag. The default is the newest.
         device: With no `recipe` or `preset`, picks the version's target for its type. Torch tensors also move to it.
         into: Existing tensors on any device, or a module, to write into. Floats are cast to their dtypes. Of a
             DTensor, only this rank's part is downloaded. An earlier result will do.
@@ -115,13 +116,14 @@ def fetch(
     if have is not None:
         if destinations is None:
             raise arguments.wrong_type("have", have, "left out without into, whose version it states")
-        have, request.length_bytes = arguments.at_least(1, "have", have), 0
+        request.length_bytes = 0
+    held, request.accepts_early = None if have is None else number_of(session, name, "have", have), have is None
     framework = "numpy" if framework is None else framework
     check_framework(framework, device := device if framework == "torch" else None)
 
     def use(form: Form) -> Weights:
         if destinations:
-            tensors = _write(session, form, destinations, have)
+            tensors = _write(session, form, destinations, held)
         else:
             tensors = bundle_tensors(form.manifest, form.buckets(Runner(None, session.cancellation)), framework, device)
             tensors |= _copies(form.from_like(), framework, device)
@@ -150,6 +152,7 @@ def _write(session: Session, form: Form, into: Into, have: int | None) -> dict[s
     into.check_fits(form.manifest, form.title)
     into.check_mappings()
     for first, second in into.rivals(conversion.tensor_map):
+        form.wait_for_digests()
         if entries[first].digest != entries[second].digest:
             raise into.differ(entries[first].name, entries[second].name)
     if have:
@@ -164,7 +167,7 @@ def pull(
     session: Session,
     name: str,
     output: str | os.PathLike[str],
-    version: int | None = None,
+    version: int | str | None = None,
     device: Any = None,
     *,
     config: ConfigArgument = None,
@@ -181,7 +184,7 @@ def pull(
     Args:
         name: The model.
         output: As in `prepare`. A folder also gets the config and the model's other files.
-        version: The default is the newest.
+        version: A number or a tag. The default is the newest.
         device: The device to record in the manifest. With no `recipe` or `preset`, it picks the version's target.
         config: As in `prepare`, in place of the config that was published.
         alignment: As in `prepare`.
@@ -221,6 +224,9 @@ def pull(
         checked.message.config_json = config_json(base.path if base else config)
     request = fetch_request(name, version, device, checked)
     request.dry_run, request.with_files = dry_run, destination.has_companions
+
+    # Writing these formats gives the manifest its digests anew.
+    request.accepts_early = destination.format_name in ("safetensors", "bundle", "folder") and not dry_run
 
     def use(form: Form) -> tuple[int, Manifest]:
         manifest = Manifest()

@@ -22,7 +22,7 @@ from restride.pipeline.run import Runner
 from restride.pipeline.sinks import BytesSink
 from restride.pipeline.targets import check_like, open_target, tensors_of
 from restride.reasons import Reason
-from restride.remote.protocol.models import check_name
+from restride.remote.protocol.models import check_name, check_tag, form_changed
 from restride.remote.transport.interface import Fetched, Session
 from restride.tensors.device import device_of
 from restride.tensors.dtypes import Array
@@ -36,9 +36,12 @@ _ATTEMPTS = 5
 Result = TypeVar("Result")
 
 
-def fetch_request(name: str, version: int | None, device: Any, options: CheckedOptions) -> FetchRequest:
+def fetch_request(name: str, version: int | str | None, device: Any, options: CheckedOptions) -> FetchRequest:
     request = FetchRequest(name=check_name(name), options=options.message, with_manifest=True)
-    request.version = 0 if version is None else arguments.at_least(1, "version", version)
+    if isinstance(version, str):
+        request.tag = check_tag(version)
+    elif version is not None:
+        request.version = arguments.at_least(1, "version", version)
     if not options.has_recipe:
         request.options.ClearField("recipe")
     # It is only a label, and cuda:0 and cuda:1 should share one form.
@@ -62,7 +65,9 @@ def with_form(session: Session, request: FetchRequest, like: Any, use: Callable[
                 form = Form(request, fetched)
                 if expected is not None and (lacking := check_like(form.manifest, expected, form.title)):
                     form.from_like = partial(tensors_of, session, like, lacking)
-                return use(form)
+                result = use(form)
+                form.wait_for_digests()
+                return result
         except Error as error:
             if form and error.reason == Reason.DAMAGED_TENSOR and not request.recheck:
                 request.recheck = True
@@ -94,6 +99,9 @@ class Form:
         self._alignment_bytes = bundle.file_alignment_bytes(self.manifest)
         self.from_like: Callable[[], list[StoredTensor]] = list
         """Gives the tensors of `like` that the recipe copies."""
+        self._unchecked: dict[int, str] | None = {} if self.header.is_early else None
+        """Until the digests come, those of the tensors that have been read."""
+        self._stored_count = len({self.span(at) for at, entry in enumerate(self.manifest.tensors) if entry.size_bytes})
         self._mapped: Array | None = None
         if fetched.file:
             self._mapped = map_copy_on_write(fetched.file, self._alignment_bytes)[self._data_start :]
@@ -113,10 +121,33 @@ class Form:
         ]
 
         def reader(index: int) -> Reader:
-            entry, begin = self.manifest.tensors[index], self._placement.offsets_bytes[index]
-            return _FetchedTensor(self.title, entry, inputs[index].spec.addressable(), partial(self._read, begin))
+            read = partial(self._read, self._placement.offsets_bytes[index])
+            return _FetchedTensor(inputs[index].spec.addressable(), read, partial(self._check, index))
 
         return Conversion(identity(inputs), reader)
+
+    def _check(self, index: int, digest: str) -> None:
+        """If the digests follow the data, the last tensor waits for them, so no result is committed unchecked."""
+        if self._unchecked is None:
+            if digest != self.manifest.tensors[index].digest:
+                raise damaged(self.title, self.manifest.tensors[index])
+        elif self._unchecked.setdefault(index, digest) != digest or len(self._unchecked) >= self._stored_count:
+            self.wait_for_digests()
+            self._check(index, digest)
+
+    def wait_for_digests(self) -> None:
+        """Completes the manifest of a form that was sent as it was built, and checks what has been read."""
+        if (unchecked := self._unchecked) is None:
+            return
+        assert self._fetched.true_header
+        upgrade(manifest := (header := self._fetched.true_header()).manifest)
+        self.header.digest, self.manifest.file.digest, self._unchecked = header.digest, manifest.file.digest, None
+        for entry, own in zip(self.manifest.tensors, manifest.tensors, strict=False):
+            entry.digest = own.digest
+        if self.manifest != manifest:
+            raise form_changed()
+        for index, digest in unchecked.items():
+            self._check(index, digest)
 
     def buckets(self, runner: Runner) -> list[Array]:
         """The bytes of each bucket, writable. They are mapped if that is possible."""
@@ -151,6 +182,7 @@ class Form:
         request.CopyFrom(self._request)
         request.version, request.have_version, request.length_bytes = self.header.version, have, 0
         request.with_manifest = request.recheck = False
+        request.ClearField("tag")
         return request
 
     def download(self, request: FetchRequest, digest: str = "") -> AbstractContextManager[Fetched]:
@@ -170,9 +202,9 @@ class _FetchedTensor:
     strides_elements = None
 
     def __init__(
-        self, title: str, entry: ManifestEntry, spec: TensorSpec, read: Callable[[int, int], Iterable[memoryview]]
+        self, spec: TensorSpec, read: Callable[[int, int], Iterable[memoryview]], check: Callable[[str], None]
     ) -> None:
-        self._title, self._entry, self._spec, self._read = title, entry, spec, read
+        self._spec, self._read, self._check = spec, read, check
         self.shape, self._digest = spec.shape, xxhash.xxh3_64()
 
     def read(self, window: Window | None = None, out: Array | None = None) -> Array:
@@ -187,6 +219,6 @@ class _FetchedTensor:
             self._digest.update(part)
             rest[: len(part)] = part
             rest = rest[len(part) :]
-        if end == self._entry.size_bytes and self._digest.hexdigest() != self._entry.digest:
-            raise damaged(self._title, self._entry)
+        if end == self._spec.size_bytes and end:
+            self._check(self._digest.hexdigest())
         return out

@@ -1,8 +1,8 @@
 """Brings tensors that hold one version to another, from as few bytes as possible.
 
 Nothing is taken on trust. The digest of each tensor says what it holds, and so what it needs: nothing, a difference, or
-all its bytes. A difference is first tried on a copy of each piece. The first write comes only once every change is here
-and is known to give the right digest.
+all its bytes. A difference is first tried on a copy of each segment. The first write comes only once every change is
+here and is known to give the right digest.
 """
 
 import tempfile
@@ -46,9 +46,9 @@ class _Held:
     def digest_after(self, difference: _Read | None) -> str:
         """Writes nothing. Empty if the difference is malformed."""
         digest = xxhash.xxh3_64()
-        for piece in differences.pieces(self.entry.size_bytes):
+        for segment in differences.segments(self.entry.size_bytes):
             self._session.check()
-            data = self._memory.read(0, piece.start, piece.stop - piece.start)
+            data = self._memory.read(0, segment.start, segment.stop - segment.start)
             if difference:
                 try:
                     differences.apply(difference, data := data.copy())
@@ -59,16 +59,16 @@ class _Held:
 
     def patch(self, difference: _Read) -> None:
         is_in_place = self._memory.buffer(0, 0, 0) is not None
-        for piece in differences.pieces(self.entry.size_bytes):
-            differences.apply(difference, data := self._memory.read(0, piece.start, piece.stop - piece.start))
+        for segment in differences.segments(self.entry.size_bytes):
+            differences.apply(difference, data := self._memory.read(0, segment.start, segment.stop - segment.start))
             if not is_in_place:
-                self._memory.write(0, piece.start, data)
+                self._memory.write(0, segment.start, data)
 
     def replace(self, values: Callable[[slice], Array]) -> None:
-        for piece in differences.pieces(self.entry.size_bytes):
-            data = values(piece)
-            if (buffer := self._memory.buffer(0, piece.start, len(data))) is None:
-                self._memory.write(0, piece.start, data)
+        for segment in differences.segments(self.entry.size_bytes):
+            data = values(segment)
+            if (buffer := self._memory.buffer(0, segment.start, len(data))) is None:
+                self._memory.write(0, segment.start, data)
             else:
                 buffer[:] = data
 
@@ -90,8 +90,8 @@ class _Waiting(NamedTuple):
         self.file.seek(begin)
         return self.file.read
 
-    def values(self, begin: int, piece: slice) -> Array:
-        return np.frombuffer(self.reader(begin + piece.start)(piece.stop - piece.start), np.uint8)
+    def values(self, begin: int, segment: slice) -> Array:
+        return np.frombuffer(self.reader(begin + segment.start)(segment.stop - segment.start), np.uint8)
 
 
 def update(session: Session, form: Form, into: Into, have: int) -> None:

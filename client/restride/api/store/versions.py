@@ -1,143 +1,135 @@
-"""The calls that publish, list, watch and delete the versions of a model."""
+"""The calls that list, tag, watch and delete the versions of a model."""
 
-import os
-import secrets
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
-from contextvars import copy_context
-from dataclasses import replace
-from typing import Any
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from restride import arguments
-from restride.api.store.attaching import attach, attach_origin, origin_config
-from restride.api.store.fetching import Weights
-from restride.errors import InputError, error_context, sanitize
-from restride.formats.source import within_memory
-from restride.io.watching import check_sources, forget_sources, watching_sources
-from restride.mapping.interfaces import Conversion
-from restride.mapping.tensor_map import identity
-from restride.pipeline.adapter import AdapterArgument, merged
-from restride.pipeline.changes import watching_tensors
-from restride.pipeline.describe import describe
-from restride.pipeline.heads import with_tied_head
-from restride.pipeline.open import ConfigArgument, open_source
-from restride.pipeline.run import Progress, Runner
-from restride.reasons import Reason
-from restride.recipes.parse import RecipeArgument, load_recipe
-from restride.recipes.planner import inputs_of
-from restride.remote.protocol.models import check_name
+from restride.remote.protocol.models import check_name, check_tag
 from restride.remote.transport.interface import Session
-from restride.tensors.device import device_of
-from restride.v1.model_pb2 import PublishHeader, Target
+from restride.v1.model_pb2 import TagRequest, VersionsRequest
 
 
-def publish(
-    session: Session,
-    name: str,
-    source: Any,
-    config: ConfigArgument = None,
-    module: Any = None,
-    targets: Mapping[Any, RecipeArgument] | None = None,
-    keep: int | None = None,
-    *,
-    adapter: AdapterArgument = None,
-    key: str | None = None,
-    progress: Progress | None = None,
-) -> int:
-    """Stores a model as a new version, which appears whole or not at all. Its tensors must not change meanwhile.
+class VersionInfo(NamedTuple):
+    """One version of a model, as `versions` describes it."""
+
+    version: int
+    """Its number."""
+    published_at: datetime
+    """In UTC."""
+    size_bytes: int
+    """Of all its tensors, however few of them were stored anew."""
+    step: int | None
+    """As it was published."""
+    metadata: dict[str, Any]
+    """As it was published, or empty."""
+    tags: list[str]
+    """The tags that name it, sorted."""
+
+
+def versions(session: Session, name: str) -> list[VersionInfo]:
+    """Describes the versions of a model.
 
     Args:
-        name: Up to 128 ASCII letters, digits, "-", "_" and ".", starting with a letter or a digit.
-        source: Anything that `convert` takes. The tokenizer and the like are stored too, if they lie beside a file.
-        config: As in `prepare`. If neither it nor the source has one, the newest version's config and files carry over.
-            `{}` publishes the tensors alone.
-        module: A `torch.nn.Module` on any device, whose layers' classes decide roles.
-        targets: From a type of device, such as "cuda", to the recipe that such a reader gets by default. If it is
-            left out, the newest version's carry over. `{}` clears them.
-        keep: Afterwards, deletes all but this many of the newest versions.
-        adapter: A PEFT LoRA folder or `hf:owner/name`, which is merged into the source. The version holds the result.
-        key: The entry of a PyTorch checkpoint that holds the model.
-        progress: Called with the bytes that are sent and the bytes in all, perhaps from another thread.
+        name: The model.
 
     Returns:
-        The new version: 1, 2, 3 and so on for each name.
+        A record for each version, oldest first, with `version`, `published_at`, `size_bytes`, `step`, `metadata` and
+        `tags`.
 
     Raises:
-        restride.Error: There is no store (`NO_STORE`) or it cannot be written, the source cannot be read, a target
-            or the config that would carry over does not fit it, or a torch tensor changes (`SOURCE_CHANGED`).
+        restride.Error: The store lacks the model (`MODEL_NOT_FOUND`), or cannot be read.
 
     Example:
         >>> import numpy as np, restride
         >>> client = restride.connect(store="models")
-        >>> client.publish("policy", {"w": np.ones(4, np.float32)}, targets={"cuda": {"dtype": "float16"}})
-        1
-        >>> client.fetch("policy", device="cuda:0")["w"].dtype
-        dtype('float16')
+        >>> _ = client.publish("policy", {"w": np.ones(2)}, step=500, metadata={"reward": 0.7})
+        >>> [(record.version, record.step, record.metadata) for record in client.versions("policy")]
+        [(1, 500, {'reward': 0.7})]
     """
-    header = PublishHeader(name=check_name(name), publish_id=secrets.token_hex(16), targets=_targets(targets))
-    header.keep = 0 if keep is None else arguments.at_least(1, "keep", keep)
-    header.clears_targets = targets is not None and not targets
-    models = session.transport.models()
-    with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
-        model = open_source(
-            session, source, config=config, module=module, key=key, prefer_unprepared=True, with_companions=True
+    return [
+        VersionInfo(
+            found.version,
+            datetime.fromisoformat(found.published_at),
+            found.size_bytes,
+            found.step if found.HasField("step") else None,
+            json.loads(found.metadata_json or "{}"),
+            found.tags[:],
         )
-        report = watching_tensors([model], progress)
-        origin = origin_config(source, model) if isinstance(source, Weights) else None
-        model = model if origin is None else replace(model, config_json=origin)
-        model = with_tied_head(model) if model.given else model
-        model = merged(model, adapter, session.engine, with_companions=True).source
-        tensors, file, _ = describe(model)
-        header.tensors.extend(tensors)
-        header.file.CopyFrom(file)
-        attach(model, header)
-        if origin is not None:
-            attach_origin(session, source, header)
-        conversion = model.conversion(identity(inputs_of(tensors)))
-        # The bytes may be read in another thread, and which files are watched is known only in this one.
-        context = copy_context()
-
-        def data() -> Generator[memoryview, None, None]:
-            yield from _bytes_of(context.run(Runner, None, session.cancellation), conversion, report)
-            context.run(check_sources)
-
-        version = models.publish(session, header, data)
-        # The version is made, whatever has happened to the source since it was read.
-        forget_sources()
-    return version
+        for found in session.transport.models().versions(session, VersionsRequest(name=check_name(name)))
+    ]
 
 
-def _targets(targets: Mapping[Any, RecipeArgument] | None) -> list[Target]:
-    if not isinstance(targets, Mapping | None):
-        raise arguments.wrong_type("targets", targets, 'a dict of recipes, such as {"cuda": {"dtype": "bfloat16"}}')
-    messages = []
-    for label, recipe in (targets or {}).items():
-        with error_context(f"the {label} target"):
-            device = device_of(label)
-            if device.index is not None:
-                kind = sanitize(str(device).partition(":")[0])
-                raise InputError(Reason.INVALID_TARGET, f"a target is for a type of device. Write it as {kind}.")
-            messages.append(Target(device_type=device.type, recipe=load_recipe(None, recipe)))  # type: ignore[arg-type]
-    return messages
+def number_of(session: Session, name: str, label: str, version: int | str, least: int = 1) -> int:
+    """A version that the caller gave as its number, or as a tag."""
+    if not isinstance(version, str):
+        return arguments.at_least(least, label, version)
+    request = VersionsRequest(name=check_name(name), tag=check_tag(version))
+    return session.transport.models().versions(session, request)[0].version
 
 
-def _bytes_of(runner: Runner, conversion: Conversion, progress: Progress | None) -> Iterator[memoryview]:
-    inputs = conversion.tensor_map.inputs
-    order = [index for index, source in enumerate(inputs) if source.tied_to is None]
-    runner.report_to(progress, sum(inputs[index].spec.size_bytes for index in order))
-    with closing(runner.chunks(conversion, order)) as chunks:
-        yield from (chunk.data.data for chunk in chunks)
-
-
-def watch(session: Session, name: str, after: int = 0) -> Iterator[int]:
-    """Waits for new versions of a model, which need not exist yet. It outlasts a restart of the server.
+def tag(session: Session, name: str, tag: str, version: int | str) -> int:
+    """Points a movable name at a version, which is then kept beyond `keep`. It stands wherever a version does.
 
     Args:
         name: The model.
-        after: Only versions above this one count.
+        tag: Up to 128 ASCII letters, digits, "-", "_" and ".", starting with a letter.
+        version: A number, or another tag. It may be older than the one that the tag names now.
 
     Returns:
-        An endless iterator of versions. A reader that falls behind skips to the newest. The client's `timeout` does
+        The version's number.
+
+    Raises:
+        restride.Error: The store lacks the version (`MODEL_NOT_FOUND`), or cannot be written.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> client = restride.connect(store="models")
+        >>> _ = [client.publish("policy", {"w": np.full(2, value)}) for value in (1, 2)]
+        >>> client.tag("policy", "prod", 1)
+        1
+        >>> client.fetch("policy", "prod")["w"]
+        array([1, 1])
+    """
+    request = TagRequest(
+        name=check_name(name), tag=check_tag(tag), version=number_of(session, name, "version", version)
+    )
+    session.transport.models().tag(session, request)
+    return request.version
+
+
+def untag(session: Session, name: str, tag: str) -> None:
+    """Removes a tag. Its version stays, until `keep` or `delete` removes it.
+
+    Args:
+        name: The model.
+        tag: The tag.
+
+    Raises:
+        restride.Error: The model has no such tag (`MODEL_NOT_FOUND`), or the store cannot be written.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> client = restride.connect(store="models")
+        >>> _ = client.tag("policy", "prod", client.publish("policy", {"w": np.ones(2)}))
+        >>> client.untag("policy", "prod")
+        >>> client.versions("policy")[0].tags
+        []
+    """
+    session.transport.models().tag(session, TagRequest(name=check_name(name), tag=check_tag(tag), removes=True))
+
+
+def watch(session: Session, name: str, after: int | str = 0, *, tag: str | None = None) -> Iterator[int]:
+    """Waits for new versions of a model, or for a tag to move. It outlasts a restart of the server.
+
+    Args:
+        name: The model. It need not exist yet.
+        after: Only versions above this one count. With `tag`, any other version does.
+        tag: Gives the version that it names, each time that differs from the last, backwards too. It need not exist.
+
+    Returns:
+        An endless iterator of versions. A reader that falls behind skips to the latest. The client's `timeout` does
         not apply. On an async client, use `async for`.
 
     Raises:
@@ -151,20 +143,21 @@ def watch(session: Session, name: str, after: int = 0) -> Iterator[int]:
         >>> next(client.watch("policy", after=1))
         3
     """
-    return _watch(session, *watch_arguments(name, after))
+    return _watch(session, *watch_arguments(name, after, tag))
 
 
-def watch_arguments(name: str, after: int) -> tuple[str, int]:
-    return check_name(name), arguments.at_least(0, "after", after)
+def watch_arguments(name: str, after: int | str, tag: str | None) -> tuple[str, str, int | str]:
+    after = check_tag(after) if isinstance(after, str) else arguments.at_least(0, "after", after)
+    return check_name(name), "" if tag is None else check_tag(tag), after
 
 
-def next_version(session: Session, name: str, after: int) -> int:
-    return session.transport.models().wait(session, name, after)
+def next_version(session: Session, name: str, tag: str, after: int | str) -> int:
+    return session.transport.models().wait(session, name, tag, number_of(session, name, "after", after, 0))
 
 
-def _watch(session: Session, name: str, after: int) -> Iterator[int]:
+def _watch(session: Session, name: str, tag: str, after: int | str) -> Iterator[int]:
     while True:
-        yield (after := next_version(session, name, after))
+        yield (after := next_version(session, name, tag, after))
 
 
 def list_models(session: Session) -> dict[str, list[int]]:
@@ -183,21 +176,22 @@ def list_models(session: Session) -> dict[str, list[int]]:
         >>> client.list_models()
         {'policy': [2, 3]}
     """
-    return session.transport.models().versions(session)
+    return session.transport.models().models(session)
 
 
-def delete(session: Session, name: str, version: int | None = None) -> list[int]:
+def delete(session: Session, name: str, version: int | str | None = None) -> list[int]:
     """Removes one version of a model, or all. A number is never used again, and fetched tensors stay valid.
 
     Args:
         name: The model.
-        version: The default is every version.
+        version: It must have no tag. The default is every version, and every tag.
 
     Returns:
         The versions that were removed.
 
     Raises:
-        restride.Error: The store lacks the model or the version (`MODEL_NOT_FOUND`), or cannot be written.
+        restride.Error: The store lacks the model or the version (`MODEL_NOT_FOUND`), the version has a tag
+            (`VERSION_TAGGED`), or the store cannot be written.
 
     Example:
         >>> import numpy as np, restride
@@ -208,5 +202,5 @@ def delete(session: Session, name: str, version: int | None = None) -> list[int]
         >>> client.publish("policy", {"w": np.ones(2)})
         2
     """
-    number = None if version is None else arguments.at_least(1, "version", version)
+    number = None if version is None else number_of(session, name, "version", version)
     return session.transport.models().delete(session, check_name(name), number)

@@ -24,7 +24,7 @@ from restride.tensors.dtypes import DType
 from restride.tensors.spec import Shape
 
 # Each rank's BatchNorm sees other data. DistributedDataParallel also keeps the first rank's statistics.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _SLAB_ELEMENTS = 1 << 20
 
 Result = TypeVar("Result")
@@ -79,7 +79,7 @@ class _Chunks(Pieces):
 
     def _open(self, index: int) -> Reader:
         first, *others = self._stored[index]
-        if self._name.rpartition(".")[2] in _STATISTICS:
+        if self._name.rpartition(".")[2] in STATISTICS:
             others = []
         expected = self._checksum(first) if others else None
         for other in others:

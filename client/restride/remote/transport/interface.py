@@ -12,12 +12,23 @@ from restride.mapping.interfaces import Engine
 from restride.remote.protocol.operations import Operation, Request, Response
 from restride.tensors.dtypes import Array
 
-TensorBytes = Callable[[], Generator[memoryview, None, None]]
-"""Gives the bytes of the untied tensors, in order and cut anywhere. It is called once for each attempt."""
+Items = Callable[[bytes], Generator[memoryview, None, None]]
+"""Takes the base's digests, and gives the data of a publish, cut anywhere. It is called once for each attempt.
+
+A part must not change until the attempt ends, and an empty one only shows that work goes on.
+"""
 
 
 if TYPE_CHECKING:
-    from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader
+    from restride.v1.model_pb2 import (
+        FetchHeader,
+        FetchRequest,
+        PublishHeader,
+        PublishResponse,
+        TagRequest,
+        VersionsRequest,
+        VersionsResponse,
+    )
 
 
 class Fetched(NamedTuple):
@@ -28,19 +39,28 @@ class Fetched(NamedTuple):
     """Otherwise, gives its bytes from one offset up to another."""
     download: "Callable[[FetchRequest, str], AbstractContextManager[Fetched]] | None" = None
     """With `read`: streams another range, within the same timeout, of a file that has this digest if one is given."""
+    true_header: "Callable[[], FetchHeader] | None" = None
+    """With `read`: waits for the header that follows an early one."""
 
 
 class Models(Protocol):
     """Each call is given the session of the transport that it belongs to."""
 
-    def publish(self, session: "Session", header: "PublishHeader", data: TensorBytes) -> int: ...
+    timeout_seconds: float | None
+
+    def publish(self, session: "Session", header: "PublishHeader", items: Items) -> "PublishResponse":
+        """The response that has the version, or the id of a part."""
 
     def fetch(self, session: "Session", request: "FetchRequest") -> AbstractContextManager[Fetched]: ...
 
-    def wait(self, session: "Session", name: str, after: int) -> int:
-        """The newest version, once it is above `after`."""
+    def wait(self, session: "Session", name: str, tag: str, after: int) -> int:
+        """The newest version, once it is above `after`. Or the tag's version, once that is another."""
 
-    def versions(self, session: "Session") -> dict[str, list[int]]: ...
+    def models(self, session: "Session") -> dict[str, list[int]]: ...
+
+    def versions(self, session: "Session", request: "VersionsRequest") -> "list[VersionsResponse]": ...
+
+    def tag(self, session: "Session", request: "TagRequest") -> None: ...
 
     def delete(self, session: "Session", name: str, version: int | None) -> list[int]:
         """Removes one version, or for None all. Returns their numbers."""

@@ -8,7 +8,6 @@ from itertools import chain, pairwise
 from typing import Any
 
 import grpc
-import xxhash
 
 from restride import limits
 from restride.cancellation import Cancellation
@@ -16,11 +15,10 @@ from restride.errors import Error, warn
 from restride.reasons import Reason
 from restride.remote.protocol import frames
 from restride.remote.protocol.features import check_confirmed
-from restride.remote.protocol.models import HEARTBEAT_SECONDS, MODEL_SERVICE, joined_digest
+from restride.remote.protocol.models import HEARTBEAT_SECONDS, MODEL_SERVICE, form_changed
 from restride.remote.transport.call import error_of, unexpected_response
 from restride.remote.transport.channels import Endpoint
-from restride.remote.transport.interface import TensorBytes
-from restride.tensors.spec import spec_of
+from restride.remote.transport.interface import Items
 from restride.v1.exchange_pb2 import HeaderPart
 from restride.v1.model_pb2 import (
     FetchHeader,
@@ -42,6 +40,10 @@ _SKIPPED_BYTES = 8 << 20
 _NOTHING = memoryview(b"")
 # The server finds room for a header in parts before it reads more than the first.
 _WHOLE_HEADER_BYTES = 64 << 10
+# The server can apply small differences while the next are made.
+_LEAST_CHUNK_BYTES = 128 << 10
+# A server drops a client that sends less than 16 KiB a second for long, as one does that finds nothing changed.
+_IDLE_SECONDS, _IDLE_BYTES_PER_SECOND = 1.0, 20 << 10
 
 
 def responses(
@@ -140,6 +142,12 @@ class Download:
             if not self._advance():
                 raise unexpected_response(f"it ends at byte {self._request.offset_bytes}, before byte {end}")
 
+    def true_header(self) -> FetchHeader:
+        while self.header.is_early:
+            if not self._advance() and self.header.is_early:
+                raise unexpected_response("it ends without the digests of its tensors")
+        return self.header
+
     def finish(self) -> None:
         """Waits for the status if it is near. Leaving before it has come counts at the server as a cancellation."""
         left_bytes = self.header.size_bytes - self._request.offset_bytes
@@ -173,7 +181,7 @@ class Download:
                     return self._accept(message.chunk.offset_bytes, memoryview(message.chunk.data))
                 if message.HasField("header"):
                     self._check_same(message.header)
-                    if not self.header.version:
+                    if not self.header.version or self.header.is_early:
                         return self._pin(message.header)
                 if message.HasField("end") and self.header.version:
                     return False
@@ -184,17 +192,15 @@ class Download:
 
     def _pin(self, header: FetchHeader) -> bool:
         self.header, self._request.version, self._digest = header, header.version, header.digest
-        self._request.with_files = self._request.with_manifest = self._request.recheck = False
+        self._request.with_files = self._request.recheck = self._request.accepts_early = False
+        self._request.with_manifest &= header.is_early
+        self._request.ClearField("tag")
+        self._request.offset_bytes = header.data_start_bytes or self._request.offset_bytes
         return True
 
     def _check_same(self, header: FetchHeader) -> None:
         if self._digest not in ("", header.digest) or self.header.size_bytes not in (0, header.size_bytes):
-            raise Error(
-                Reason.FORM_CHANGED,
-                "the download broke off, and the server that resumed it converts this model differently. Fetch again, "
-                "and run the same version of Restride on every replica.",
-                "ABORTED",
-            )
+            raise form_changed()
 
     def _accept(self, offset_bytes: int, data: memoryview) -> bool:
         if offset_bytes != self._request.offset_bytes or offset_bytes + len(data) > self.header.size_bytes:
@@ -204,9 +210,10 @@ class Download:
         return True
 
 
-def upload(start: Start, header: PublishHeader, data: TensorBytes) -> int:
+def upload(start: Start, header: PublishHeader, items: Items) -> PublishResponse:
     """Sets the header's `after_version` before any data leaves, so a later attempt can find this one's version."""
-    first, rest = _header_frames(header), _data_frames(header, data)
+    base_digests = bytearray()
+    first, rest = _header_frames(header), _data_frames(lambda: items(bytes(base_digests)))
     accepted, reading, failures = threading.Event(), threading.Lock(), list[BaseException]()
 
     def requests() -> Iterator[bytes]:
@@ -223,11 +230,12 @@ def upload(start: Start, header: PublishHeader, data: TensorBytes) -> int:
         except BaseException as failure:
             failures.append(failure)
 
-    version = 0
+    outcome = None
     try:
         with closing(start("Publish", requests())) as replies:
             for reply in (frames.parse(PublishResponse, frame) for frame in replies):
-                version = reply.version or version
+                base_digests += reply.base_digests
+                outcome = reply if reply.WhichOneof("frame") in ("version", "part_id") else outcome
                 if reply.HasField("after_version"):
                     header.after_version = reply.after_version
                     accepted.set()
@@ -236,16 +244,16 @@ def upload(start: Start, header: PublishHeader, data: TensorBytes) -> int:
     except Exception:
         if failures:
             raise failures[0] from None
-        if not version:
+        if outcome is None:
             raise
     finally:
         # Once the caller goes on, nothing may still read its tensors.
         with reading:
             rest.close()
         accepted.set()
-    if not version:
-        raise frames.cut_short()
-    return version
+    if outcome is None:
+        raise failures[0] if failures else frames.cut_short()
+    return outcome
 
 
 def _header_frames(header: PublishHeader) -> Iterable[bytes]:
@@ -258,33 +266,16 @@ def _header_frames(header: PublishHeader) -> Iterable[bytes]:
     return (PublishRequest(header_part=part).SerializeToString() for part in parts)
 
 
-def _data_frames(header: PublishHeader, data: TensorBytes) -> Generator[bytes, None, None]:
-    sizes_bytes = [0 if named.HasField("tied_to") else spec_of(named.tensor).size_bytes for named in header.tensors]
-    cursor, hashes = frames.ChunkCursor(sizes_bytes), _Hashes(sizes_bytes)
+def _data_frames(data: Callable[[], Generator[memoryview, None, None]]) -> Generator[bytes, None, None]:
+    cursor, held, held_bytes, since = frames.ChunkCursor([1 << 62]), list[memoryview](), 0, time.monotonic()
     with closing(data()) as parts:
-        for frame in cursor.frames(parts):
-            chunk = frames.peek_chunk(frame)
-            assert chunk
-            hashes.update(chunk[2])
-            yield frame
-    end = PublishEnd(total_bytes=cursor.position, digest=joined_digest(hashes.digests))
-    yield PublishRequest(end=end).SerializeToString()
-
-
-class _Hashes:
-    """The digests of buffers that come end to end."""
-
-    def __init__(self, sizes_bytes: Iterable[int]) -> None:
-        self.digests: list[str] = []
-        self._sizes_bytes = filter(None, sizes_bytes)
-        self._hash, self._left_bytes = xxhash.xxh3_64(), 0
-
-    def update(self, data: memoryview) -> None:
-        while data:
-            self._left_bytes = self._left_bytes or next(self._sizes_bytes)
-            part, data = data[: self._left_bytes], data[self._left_bytes :]
-            self._hash.update(part)
-            self._left_bytes -= len(part)
-            if not self._left_bytes:
-                self.digests.append(self._hash.hexdigest())
-                self._hash.reset()
+        for part in parts:
+            held += [part] if part else []
+            held_bytes, idle_seconds = held_bytes + len(part), time.monotonic() - since
+            if held_bytes >= _LEAST_CHUNK_BYTES or idle_seconds > _IDLE_SECONDS:
+                yield from cursor.frames(held, frames.CHUNK_BYTES + _LEAST_CHUNK_BYTES)
+                if (lacking_bytes := int(idle_seconds * _IDLE_BYTES_PER_SECOND) - held_bytes) > 0:
+                    yield PublishRequest(padding=bytes(min(lacking_bytes, frames.CHUNK_BYTES))).SerializeToString()
+                held, held_bytes, since = [], 0, time.monotonic()
+    yield from cursor.frames(held)
+    yield PublishRequest(end=PublishEnd(total_bytes=cursor.position)).SerializeToString()

@@ -26,13 +26,13 @@ from restride.remote.transport import shared_memory as shm
 from restride.remote.transport.call import ClientCall, aligned_empty, call_unary
 from restride.remote.transport.channels import Dialer, Endpoint, Rotation, TlsChoice, parse_addresses
 from restride.remote.transport.engine import RemoteEngine
-from restride.remote.transport.interface import Fetched, Models, Session, TensorBytes
+from restride.remote.transport.interface import Fetched, Items, Models, Session
 from restride.remote.transport.model_streams import Download, Responses, Start, responses, upload
 from restride.remote.transport.stream import call_exchange
 from restride.tensors.dtypes import Array
 from restride.tensors.views import is_dense, span
 from restride.v1 import model_pb2
-from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader
+from restride.v1.model_pb2 import FetchHeader, FetchRequest, PublishHeader, PublishResponse
 
 Result = TypeVar("Result")
 
@@ -121,7 +121,7 @@ class RemoteTransport:
         return RemoteEngine(Session(self, cancellation))
 
     def models(self) -> Models:
-        return RemoteModels(self, self._shared_memory)
+        return RemoteModels(self, self._shared_memory, self._timeout)
 
     def deadline(self) -> float | None:
         """Of a call that starts now."""
@@ -252,8 +252,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class RemoteModels:
-    def __init__(self, transport: "RemoteTransport", shared_memory: bool | None) -> None:
-        self._transport, self._shared_memory = transport, shared_memory
+    def __init__(self, transport: "RemoteTransport", shared_memory: bool | None, timeout_seconds: float | None) -> None:
+        self._transport, self._shared_memory, self.timeout_seconds = transport, shared_memory, timeout_seconds
 
     def _retrying(self, session: Session, deadline: float | None, attempt: Callable[[Start], Result]) -> Result:
         transport, cancellation = self._transport, session.cancellation
@@ -267,8 +267,8 @@ class RemoteModels:
 
         return transport.retrying(at, deadline, cancellation, _LEAST_ATTEMPTS)
 
-    def publish(self, session: Session, header: PublishHeader, data: TensorBytes) -> int:
-        return self._retrying(session, self._transport.deadline(), lambda start: upload(start, header, data))
+    def publish(self, session: Session, header: PublishHeader, items: Items) -> PublishResponse:
+        return self._retrying(session, self._transport.deadline(), lambda start: upload(start, header, items))
 
     @contextmanager
     def fetch(self, session: Session, request: FetchRequest) -> Iterator[Fetched]:
@@ -277,16 +277,24 @@ class RemoteModels:
         @contextmanager
         def download(request: FetchRequest, digest: str = "") -> Iterator[Fetched]:
             with closing(Download(request, partial(self._retrying, session, deadline), digest)) as started:
-                yield Fetched(started.header, None, started.read, download)
+                yield Fetched(started.header, None, started.read, download, started.true_header)
                 started.finish()
+
+        def locate(request: FetchRequest) -> Fetched:
+            with download(request) as located:
+                return located
 
         if request.dry_run or self._shared_memory is not False:
             locating = FetchRequest(accepts_mapping=True, length_bytes=0)
             locating.MergeFrom(request)
+            locating.accepts_early &= not self._shared_memory
             # If the form is evicted between the answer and its use, asking again builds it again.
             for _ in range(3 if self._shared_memory else 1):
-                with download(locating) as located:
-                    pass
+                located = locate(locating)
+                # A form that is not built yet is worth waiting for only where it can then be mapped.
+                if located.header.is_early and _shares_folder(located.header):
+                    locating.accepts_early = False
+                    located = locate(locating)
                 if request.dry_run:
                     yield Fetched(located.header)
                     return
@@ -302,8 +310,8 @@ class RemoteModels:
         with download(request) as started:
             yield started
 
-    def wait(self, session: Session, name: str, after: int) -> int:
-        request = model_pb2.WatchRequest(name=name, after_version=after).SerializeToString()
+    def wait(self, session: Session, name: str, tag: str, after: int) -> int:
+        request = model_pb2.WatchRequest(name=name, tag=tag, after_version=after).SerializeToString()
 
         def attempt(start: Start) -> int:
             try:
@@ -324,29 +332,43 @@ class RemoteModels:
                 elif not self._transport.may_pass(error):
                     raise
 
-    def versions(self, session: Session) -> dict[str, list[int]]:
+    def models(self, session: Session) -> dict[str, list[int]]:
         def attempt(start: Start) -> dict[str, list[int]]:
             models = (frames.parse(model_pb2.ListResponse, frame) for frame in start("List", b""))
             return {model.name: list(model.versions) for model in models}
 
         return self._retrying(session, self._transport.deadline(), attempt)
 
+    def versions(self, session: Session, request: model_pb2.VersionsRequest) -> list[model_pb2.VersionsResponse]:
+        def attempt(start: Start) -> list[model_pb2.VersionsResponse]:
+            replies = start("Versions", request.SerializeToString())
+            return [frames.parse(model_pb2.VersionsResponse, frame) for frame in replies]
+
+        return self._retrying(session, self._transport.deadline(), attempt)
+
+    def tag(self, session: Session, request: model_pb2.TagRequest) -> None:
+        self._change(session, "Tag", request.SerializeToString(), removes=request.removes)
+
     def delete(self, session: Session, name: str, version: int | None) -> list[int]:
         request = model_pb2.DeleteRequest(name=name, all_versions=True)
         if version is not None:
             request.version = version
+        replies = self._change(session, "Delete", request.SerializeToString(), removes=True)
+        return [number for reply in replies for number in frames.parse(model_pb2.DeleteResponse, reply).versions]
+
+    def _change(self, session: Session, method: str, request: bytes, *, removes: bool) -> list[bytes]:
+        """What an attempt that broke off has removed is not missed by the next."""
         may_be_done = False
 
-        def attempt(start: Start) -> list[int]:
+        def attempt(start: Start) -> list[bytes]:
             nonlocal may_be_done
             try:
-                reply = _last(start("Delete", request.SerializeToString()))
+                return list(start(method, request))
             except Error as error:
                 if may_be_done and error.reason == Reason.MODEL_NOT_FOUND:
                     return []
-                may_be_done |= error.reason in (Reason.SERVER_UNAVAILABLE, Reason.STREAM_TRUNCATED)
+                may_be_done |= removes and error.reason in (Reason.SERVER_UNAVAILABLE, Reason.STREAM_TRUNCATED)
                 raise
-            return list(frames.parse(model_pb2.DeleteResponse, reply).versions)
 
         return self._retrying(session, self._transport.deadline(), attempt)
 
@@ -367,12 +389,26 @@ def _cannot_map(header: FetchHeader) -> Error:
     )
 
 
+def _folders(header: FetchHeader) -> Iterator[Path]:
+    """Where the server's cache may be. A container may mount it anywhere."""
+    return filter(
+        None, [Path(os.fsdecode(header.cached.folder)), configured_cache_dir()] if header.cached.folder else []
+    )
+
+
+def _shares_folder(header: FetchHeader) -> bool:
+    for folder in _folders(header):
+        with suppress(OSError, ValueError):
+            if folder.stat().st_ino == header.cached.inode and os.access(folder, os.X_OK):
+                return True
+    return False
+
+
 def open_cached(header: FetchHeader) -> BinaryIO | None:
-    """The very file that the server has checked, or None. A container may mount the server's folder anywhere."""
+    """The very file that the server has checked, or None."""
     cached = header.cached
     wanted = cached.inode, header.size_bytes, cached.modified_ns
-    folders = [Path(os.fsdecode(cached.folder)), configured_cache_dir()] if cached.name else []
-    for folder in filter(None, folders):
+    for folder in _folders(header) if cached.name else ():
         with suppress(OSError, ValueError):
             path = Path(folder, cached.name)
             # The path alone proves nothing: another host may have a file of its own there.

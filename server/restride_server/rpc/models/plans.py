@@ -16,7 +16,7 @@ from restride_server.rpc.call import ServerCall
 from restride_server.rpc.processes import relay
 from restride_server.rpc.request_size import MOST_DESCRIPTION_BYTES, MOST_TENSORS, form_bytes, plan_bytes
 from restride_server.rpc.threads import Result
-from restride_server.store.forms import Planner
+from restride_server.store.planner import Planner
 
 # A window has room for a plan of this size.
 _SMALL_PLAN_BYTES = 16 << 20

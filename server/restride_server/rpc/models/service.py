@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,11 +14,18 @@ from restride import arguments
 from restride.errors import Error, InputError
 from restride.reasons import Reason
 from restride.remote.protocol import frames
-from restride.remote.protocol.models import HEARTBEAT_SECONDS, check_name, no_store
+from restride.remote.protocol.models import DIGEST_BYTES, HEARTBEAT_SECONDS, check_name, check_tag, no_store
 from restride.remote.transport.interface import Session
 from restride.v1 import model_pb2
 from restride.v1.exchange_pb2 import End
-from restride.v1.model_pb2 import FetchRequest, FetchResponse, PublishHeader, PublishRequest, PublishResponse
+from restride.v1.model_pb2 import (
+    FetchHeader,
+    FetchRequest,
+    FetchResponse,
+    PublishHeader,
+    PublishRequest,
+    PublishResponse,
+)
 from restride.v1.pack_pb2 import PackOptions
 from restride_server.kernel import blank_bytes
 from restride_server.rpc import metrics
@@ -28,11 +35,13 @@ from restride_server.rpc.headers import next_frame, out_of_turn, read_header
 from restride_server.rpc.models.serving import Serving, Watchers, admit_window
 from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
+from restride_server.rpc.threads import outlast
 from restride_server.store.catalog import Version
 from restride_server.store.differences import DifferenceFile, Wanted, pair_key
-from restride_server.store.forms import CachedForm, Planner, request_key
+from restride_server.store.forms import CachedForm, Early, request_key
 from restride_server.store.models import ModelStore
-from restride_server.store.publishing import Publication
+from restride_server.store.planner import Planner
+from restride_server.store.publishing import publication
 
 Built = TypeVar("Built")
 
@@ -40,8 +49,8 @@ Request = TypeVar("Request", bound=Message)
 # The chunk that is being read, the one that is being sent, and gRPC's copy.
 _FETCH_BYTES = 4 * frames.CHUNK_BYTES
 _HEADER_COPIES = 6
-# The chunks that are being read, written and gathered into one write, and gRPC's buffer.
-_PUBLISH_BYTES = 16 << 20
+# The chunks that are being read and written, gRPC's buffer, and on S3 the parts that are on their way.
+_PUBLISH_BYTES, _PUBLISH_TO_S3_BYTES = 32 << 20, 96 << 20
 # What a byte of a header, and each tensor in it, take while the data comes.
 _HEADER_FACTOR, _TENSOR_BYTES = 4, 3 << 10
 
@@ -135,6 +144,8 @@ def model_service(resources: Resources) -> "tuple[dict[str, grpc.RpcMethodHandle
             "Watch": partial(_watch, watchers),
             "List": partial(_list, serving),
             "Delete": partial(_delete, serving),
+            "Versions": partial(_versions, serving),
+            "Tag": partial(_tag, serving, watchers),
         }
         chores.append(serving.keep_tidy)
         metrics.watch(
@@ -153,12 +164,12 @@ async def _refuse(call: ServerCall, replies: Replies) -> None:
 async def _watch(watchers: Watchers, call: ServerCall, replies: Replies) -> None:
     request = await read_request(call, model_pb2.WatchRequest)
     call.release()
-    name = check_name(request.name)
+    name, tag = check_name(request.name), request.tag and check_tag(request.tag)
     if request.after_version < 0:
         raise arguments.wrong_type("after_version", request.after_version, "0 or more")
     # This tells the client that it has the right address, so it will wait if the server restarts.
     await replies.send(b"")
-    version = await watchers.wait(name, request.after_version)
+    version = await watchers.wait(name, tag, request.after_version)
     await replies.finish(model_pb2.WatchResponse(version=version).SerializeToString())
 
 
@@ -174,6 +185,22 @@ async def _delete(serving: Serving, call: ServerCall, replies: Replies) -> None:
         raise arguments.wrong_type("version", request.version, "1 or more, unless all_versions is set")
     versions = await serving.look_up(lambda: serving.store.delete(request.name, request.version or None))
     await replies.finish(model_pb2.DeleteResponse(versions=versions).SerializeToString())
+
+
+async def _versions(serving: Serving, call: ServerCall, replies: Replies) -> None:
+    request = await read_request(call, model_pb2.VersionsRequest)
+    for version in await serving.look_up(partial(serving.store.versions, request)):
+        await replies.send(version.SerializeToString())
+
+
+async def _tag(serving: Serving, watchers: Watchers, call: ServerCall, replies: Replies) -> None:
+    request = await read_request(call, model_pb2.TagRequest)
+    # A watcher that comes later may already know where another call has moved the tag since.
+    waiting = watchers.waiting(request.name, request.tag)
+    await serving.look_up(partial(serving.store.tag, request))
+    call.details |= {"model": request.name, "tag": request.tag, "version": request.version}
+    watchers.announce(request.name, request.tag, request.version, waiting)
+    await replies.finish(b"")
 
 
 async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
@@ -197,29 +224,112 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
         await replies.send(FetchResponse(header=header).SerializeToString())
         return await replies.finish(frames.end_frame(0))
 
-    form = form or await _converted(serving, call, version, options, request.recheck)
+    may_map = request.accepts_mapping and call.resources.settings.shared_memory
+    is_early = request.accepts_early and not (form or request.have_version or request.offset_bytes)
+    if is_early and request.HasField("length_bytes") and not request.length_bytes:
+        header = FetchHeader(version=version.number, is_early=True)
+        if may_map:
+            with store.cache.errors():
+                header.cached.folder, header.cached.inode = os.fsencode(store.cache.folder), store.cache.inode()
+        await replies.send(FetchResponse(header=header).SerializeToString())
+        return await replies.finish(frames.end_frame(0))
+
     with ExitStack() as stack:
+        growth = stack.enter_context(closing(_Growth()))
+        if form is None:
+            early = growth.begin if is_early and not request.HasField("length_bytes") else None
+            building = asyncio.create_task(_converted(serving, call, version, options, request.recheck, early))
+            form = await growth.send_until(
+                building,
+                serving,
+                call,
+                replies,
+                lambda header: store.forms.completed(header, version, options, request),
+            )
         stack.enter_context(form.entry.file)
         if changes := await _differences(serving, call, request, (version, options)) if request.have_version else None:
             stack.enter_context(changes.entry.file)
             form = form._replace(entry=changes.entry)
         status = os.fstat(form.entry.file.fileno())
         begin, end = _range(request, status.st_size)
+        if growth.header and growth.header.size_bytes != end:
+            raise frames.cut_short()  # It was built anew, and otherwise. The client asks again.
+        begin = growth.sent_bytes or begin
         description_bytes = len(form.description) + (len(changes.listing) if changes else 0)
         await admit_window(call, (_FETCH_BYTES if begin < end else 0) + _HEADER_COPIES * description_bytes)
+        request.with_files &= not growth.header
         describe = partial(store.forms.header, form, version, options, request)
         header = await serving.look_up(describe) if request.with_files else describe()
         if changes:
             header.differences.MergeFromString(b"" if begin else changes.listing)
             header.differences.SetInParent()
             metrics.SAVED_BYTES.inc(header.differences.saved_bytes)
-        if request.accepts_mapping and call.resources.settings.shared_memory:
+        if may_map:
             header.cached.folder, header.cached.name = os.fsencode(store.cache.folder), form.entry.name
             header.cached.inode, header.cached.modified_ns = status.st_ino, status.st_mtime_ns
         await replies.send(frames.nested(FetchResponse.HEADER_FIELD_NUMBER, header.SerializeToString()))
         del header
         await _send_range(serving, call, replies, form.entry.file, begin, end)
-    return await replies.finish(frames.end_frame(end - begin))
+    return await replies.finish(frames.end_frame(call.output_bytes))
+
+
+class _Growth:
+    """A form that another thread is building. Its data is sent as far as it has been written."""
+
+    def __init__(self) -> None:
+        self._loop, self._has_grown = asyncio.get_running_loop(), asyncio.Event()
+        self._file: BinaryIO | None = None
+        self._written_bytes = self.sent_bytes = 0
+        self._begun: FetchHeader | None = None
+        self.header: FetchHeader | None = None
+        """Set once it has been sent."""
+
+    def begin(self, file: BinaryIO, header: FetchHeader) -> Callable[[int], object]:
+        if self._file:  # The build has started again.
+            return lambda _: None
+        self._file, self._begun = open(os.dup(file.fileno()), "rb", 0), header  # noqa: SIM115
+        return self._grow
+
+    def _grow(self, position: int) -> None:
+        self._written_bytes = position
+        self._loop.call_soon_threadsafe(self._has_grown.set)
+
+    async def send_until(
+        self,
+        building: asyncio.Task[CachedForm],
+        serving: Serving,
+        call: ServerCall,
+        replies: Replies,
+        completed: Callable[[FetchHeader], FetchHeader],
+    ) -> CachedForm:
+        building.add_done_callback(lambda _: self._has_grown.set())
+        try:
+            while await self._has_grown.wait() and not building.done():
+                assert self._file and self._begun
+                if self.header is None:
+                    self.header = await serving.look_up(partial(completed, self._begun))
+                    self.sent_bytes = self.header.data_start_bytes
+                    await replies.send(FetchResponse(header=self.header).SerializeToString())
+                # The window that covers these chunks ends with the build, so only a few go at a time.
+                end = min(self._written_bytes, self.sent_bytes + 8 * frames.CHUNK_BYTES)
+                if end <= self.sent_bytes:
+                    self._has_grown.clear()
+                    if building.done() or self._written_bytes > self.sent_bytes:
+                        self._has_grown.set()
+                    continue
+                await _send_range(serving, call, replies, self._file, self.sent_bytes, end)
+                self.sent_bytes = end
+            return building.result()
+        except BaseException:
+            building.cancel()
+            await outlast(building)
+            if not building.cancelled() and not building.exception():
+                building.result().entry.file.close()
+            raise
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 async def _obtained(
@@ -240,7 +350,7 @@ async def _obtained(
 
 
 async def _converted(
-    serving: Serving, call: ServerCall, version: Version, options: PackOptions, recheck: bool
+    serving: Serving, call: ServerCall, version: Version, options: PackOptions, recheck: bool, early: Early | None
 ) -> CachedForm:
     forms = serving.store.forms
     return await _obtained(
@@ -248,7 +358,7 @@ async def _converted(
         call,
         request_key(version, options),
         lambda: forms.cached(version, options),
-        lambda session, planner: forms.obtain(session, version, options, planner, recheck=recheck),
+        lambda session, planner: forms.obtain(session, version, options, planner, recheck=recheck, early=early),
         recheck,
     )
 
@@ -257,6 +367,7 @@ async def _differences(serving: Serving, call: ServerCall, request: FetchRequest
     """None if they cannot be made. The form itself serves the reader as well, and the log has the reason."""
     files, held, recheck = serving.differences, FetchRequest(), request.recheck
     held.CopyFrom(request)
+    held.ClearField("tag")
     held.version = call.details["have_version"] = request.have_version
     try:
         old = await serving.look_up(lambda: serving.store.resolve(held))
@@ -315,26 +426,34 @@ async def _send_range(
 
 
 async def publish(serving: Serving, watchers: Watchers, call: ServerCall, replies: Replies) -> None:
-    header = await _read_header(call)
-    publication = serving.store.publication(header)
+    header, store = await _read_header(call), serving.store
+    attempt = publication(store, header)
+    call.details["model"] = header.name
     try:
-        version = await serving.work_on(call, publication.begin)
-        if version is None:
+        if (outcome := await serving.work_on(call, attempt.begin)) is None:
             # The header now holds what has carried over, too.
-            held_bytes = header.ByteSize() * _HEADER_FACTOR + len(header.tensors) * _TENSOR_BYTES
-            await admit_window(call, _PUBLISH_BYTES + held_bytes)
-            accepted = PublishResponse(after_version=publication.after_version, warnings=publication.warnings)
+            held_bytes = header.ByteSize() * _HEADER_FACTOR + attempt.piece_count * _TENSOR_BYTES
+            held_bytes += 2 * max((file.size_bytes for file in header.sent_files), default=0)
+            await admit_window(call, (_PUBLISH_TO_S3_BYTES if store.is_remote else _PUBLISH_BYTES) + held_bytes)
+            digests, step_bytes = attempt.base_digests if header.sends_items else b"", DIGEST_BYTES << 16
+            for begin in range(0, len(digests), step_bytes):
+                await replies.send(
+                    PublishResponse(base_digests=digests[begin : begin + step_bytes]).SerializeToString()
+                )
+            accepted = PublishResponse(after_version=attempt.after_version, warnings=attempt.warnings)
             await replies.send(accepted.SerializeToString())
-            digest = await _receive(serving, call, publication)
-            is_converting = header.targets or publication.is_spooled
-            async with serving.converting(call, held_bytes) if is_converting else nullcontext():
-                version = await serving.work_on(call, partial(publication.commit, sent_digest=digest))
+            chunks = _Chunks(call, attempt.buffer_sizes_bytes)
+            await serving.receive(attempt.receive, chunks.read)
+            async with serving.converting(call, held_bytes) if header.targets else nullcontext():
+                outcome = await serving.work_on(call, partial(attempt.commit, sent_digest=chunks.digest))
+        if outcome.version:
+            call.details["version"] = outcome.version
+            watchers.announce(header.name, "", outcome.version)
     finally:
-        await serving.clean_up(publication.close)
+        await serving.clean_up(attempt.close)
     call.release()
-    watchers.announce(header.name, version)
-    await serving.look_up(lambda: serving.store.keep_newest(header.name, header.keep, version))
-    await replies.finish(PublishResponse(version=version).SerializeToString())
+    await serving.look_up(lambda: store.keep_newest(header.name, header.keep, outcome.version))
+    await replies.finish(outcome.SerializeToString())
 
 
 async def _read_header(call: ServerCall) -> PublishHeader:
@@ -346,25 +465,26 @@ async def _read_header(call: ServerCall) -> PublishHeader:
     return header
 
 
-async def _receive(serving: Serving, call: ServerCall, publication: Publication) -> str:
-    """Writes each chunk while the next is read. Returns the end frame's digest."""
-    cursor = frames.ChunkCursor(publication.buffer_sizes_bytes)
-    reading = asyncio.create_task(next_frame(call.read))
-    try:
-        while True:
-            frame = await reading
-            if (chunk := frames.peek_chunk(frame)) is None:
-                message = frames.parse(PublishRequest, frame)
-                if message.HasField("end"):
-                    cursor.finish(End(total_bytes=message.end.total_bytes))
-                    call.input_bytes = cursor.total_bytes
-                    return message.end.digest
-                if not message.HasField("chunk"):
-                    raise out_of_turn(message, "a chunk or the end")
-                chunk = message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data)
-            data = cursor.accept(*chunk)
-            reading = asyncio.create_task(next_frame(call.read))
-            await serving.on_disk(partial(publication.write, data))
-    finally:
-        if not reading.cancel() and not reading.cancelled():
-            reading.exception()
+class _Chunks:
+    """The data of a publish. Without the sizes of its buffers, it is one buffer of any length."""
+
+    def __init__(self, call: ServerCall, sizes_bytes: list[int] | None) -> None:
+        self._call, self._is_sized = call, sizes_bytes is not None
+        self._cursor = frames.ChunkCursor([1 << 62] if sizes_bytes is None else sizes_bytes)
+        self.digest = ""
+        """The end frame's."""
+
+    async def read(self) -> memoryview | None:
+        cursor = self._cursor
+        while (chunk := frames.peek_chunk(frame := await next_frame(self._call.read))) is None:
+            message = frames.parse(PublishRequest, frame)
+            if message.HasField("end"):
+                cursor.total_bytes = cursor.total_bytes if self._is_sized else cursor.position
+                cursor.finish(End(total_bytes=message.end.total_bytes))
+                self._call.input_bytes, self.digest = cursor.total_bytes, message.end.digest
+                return None
+            if message.HasField("chunk"):
+                return cursor.accept(message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data))
+            if not message.HasField("padding"):
+                raise out_of_turn(message, "a chunk or the end")
+        return cursor.accept(*chunk)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+import queue
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from weakref import WeakValueDictionary
 from restride.cancellation import Cancellation
 from restride.errors import Error
 from restride.reasons import Reason
+from restride.remote.protocol import frames
 from restride.remote.transport.engine import CALLS_PER_BUDGET
 from restride.remote.transport.interface import Session
 from restride_server.embedded.transport import EmbeddedTransport
@@ -22,8 +24,8 @@ from restride_server.rpc.models.plans import CallPlanner
 from restride_server.rpc.resources import Resources
 from restride_server.rpc.threads import finished, outlast
 from restride_server.store.differences import DifferenceFiles
-from restride_server.store.forms import Planner
-from restride_server.store.models import POLL_SECONDS, TIDY_SECONDS, ModelStore
+from restride_server.store.models import POLL_SECONDS, TIDY_SECONDS, ModelStore, is_news
+from restride_server.store.planner import Planner
 
 CONVERSIONS = 4
 """How many forms a server builds at once."""
@@ -32,7 +34,7 @@ WAITING_CALLS = 1024
 
 # The batches of a conversion that are in flight, or the parts of a transfer to or from S3.
 _CONVERSION_BYTES, _LEAST_CONVERSION_BYTES = 96 << 20, 16 << 20
-_THREADS = 32
+_THREADS, _UPLOADS = 32, 1024
 
 Result = TypeVar("Result")
 WATCHERS = 1024
@@ -54,6 +56,8 @@ class Serving:
         self._lookups = ThreadPoolExecutor(_THREADS, "store")
         self._disk = ThreadPoolExecutor(_THREADS, "disk")
         self._long = ThreadPoolExecutor(_THREADS, "convert")
+        # An upload keeps its thread while it waits for its client. The memory budget bounds how many there are.
+        self._uploads = ThreadPoolExecutor(_UPLOADS, "publish")
         self._slots = asyncio.Semaphore(CONVERSIONS)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -96,6 +100,48 @@ class Serving:
                     session.cancellation.cancel()
 
             return await finished(self._long, lambda: work(session, planner), stop)
+
+    async def receive(
+        self, work: Callable[[Session, Iterator[memoryview]], None], read: Callable[[], Awaitable[memoryview | None]]
+    ) -> None:
+        """Runs work that pulls its data from the event loop, which reads one chunk ahead. None ends the data."""
+        chunks: queue.SimpleQueue[memoryview | BaseException | None] = queue.SimpleQueue()
+        loop, room = asyncio.get_running_loop(), asyncio.Semaphore(2)
+
+        async def pump() -> None:
+            try:
+                while await room.acquire() and (chunk := await read()) is not None:
+                    chunks.put(chunk)
+                chunks.put(None)
+            except Error as error:
+                chunks.put(error)
+            except BaseException:
+                stop()
+                raise
+
+        def data() -> Iterator[memoryview]:
+            while (chunk := chunks.get()) is not None:
+                if isinstance(chunk, BaseException):
+                    raise chunk
+                loop.call_soon_threadsafe(room.release)
+                yield chunk
+
+        with self._stopping.branch() as session:
+
+            def stop() -> None:
+                chunks.put(frames.cut_short())
+                if session.cancellation:
+                    session.cancellation.cancel()
+
+            pumping = asyncio.create_task(pump())
+            try:
+                await finished(self._uploads, lambda: work(session, data()), stop)
+            except Error:
+                if pumping.done():
+                    pumping.result()
+                raise
+            finally:
+                pumping.cancel()
 
     @asynccontextmanager
     async def turn(self, key: str) -> AsyncIterator[None]:
@@ -145,29 +191,30 @@ async def admit_window(call: ServerCall, size_bytes: int) -> None:
 @dataclass
 class _Watched:
     waiters: dict[asyncio.Future[int], int] = field(default_factory=dict)
-    """Each with the number that its version must be above."""
+    """Each with the last version that it knows."""
     poll: asyncio.Task[None] | None = None
 
 
 class Watchers:
     def __init__(self, serving: Serving, resources: Resources) -> None:
         self._serving, self._resources = serving, resources
-        self._by_name: dict[str, _Watched] = {}
+        self._by_name: dict[tuple[str, str], _Watched] = {}
+        """By the model and the tag, which may be empty."""
         self._polls = asyncio.Semaphore(_POLLS_AT_ONCE)
         self.count = 0
 
-    async def wait(self, name: str, after: int) -> int:
-        """The newest version, once it is above `after`."""
+    async def wait(self, name: str, tag: str, after: int) -> int:
+        """As `Models.wait`."""
         if self.count >= WATCHERS:
             message = f"the server has {WATCHERS} watchers already, which is its limit. Add a replica."
             raise Error(Reason.QUEUE_FULL, message, "RESOURCE_EXHAUSTED")
-        watched, waiter = self._by_name.setdefault(name, _Watched()), asyncio.get_running_loop().create_future()
+        watched, waiter = self._by_name.setdefault((name, tag), _Watched()), asyncio.get_running_loop().create_future()
         watched.waiters[waiter] = after
         self.count += 1
         try:
-            if (newest := await self._newest(name)) > after:
-                return newest
-            watched.poll = watched.poll or asyncio.create_task(self._poll(name, watched))
+            if is_news(version := await self._current(name, tag), tag, after):
+                return version
+            watched.poll = watched.poll or asyncio.create_task(self._poll(name, tag, watched))
             return await waiter  # type: ignore[no-any-return]
         finally:
             self.count -= 1
@@ -175,19 +222,23 @@ class Watchers:
             if not waiter.cancel() and not waiter.cancelled():
                 waiter.exception()
             if not watched.waiters:
-                del self._by_name[name]
+                del self._by_name[name, tag]
                 if watched.poll:
                     watched.poll.cancel()
 
-    def announce(self, name: str, version: int) -> None:
-        for waiter, after in self._by_name.get(name, _Watched()).waiters.items():
-            if version > after and not waiter.done():
+    def waiting(self, name: str, tag: str) -> list[asyncio.Future[int]]:
+        return list(self._by_name.get((name, tag), _Watched()).waiters)
+
+    def announce(self, name: str, tag: str, version: int, to: Iterable[asyncio.Future[int]] | None = None) -> None:
+        waiters = self._by_name.get((name, tag), _Watched()).waiters
+        for waiter in waiters if to is None else to:
+            if waiter in waiters and is_news(version, tag, waiters[waiter]) and not waiter.done():
                 waiter.set_result(version)
 
-    async def _newest(self, name: str) -> int:
-        return await self._serving.look_up(lambda: self._serving.store.catalog.newest_number(name))
+    async def _current(self, name: str, tag: str) -> int:
+        return await self._serving.look_up(lambda: self._serving.store.watched(name, tag))
 
-    async def _poll(self, name: str, watched: _Watched) -> None:
+    async def _poll(self, name: str, tag: str, watched: _Watched) -> None:
         while watched.waiters:
             await asyncio.sleep(POLL_SECONDS)
             if self._resources.draining:
@@ -198,7 +249,9 @@ class Watchers:
             # A store that cannot be reached has nothing new to tell, and may come back.
             with suppress(Error):
                 async with self._polls:
-                    self.announce(name, await self._newest(name))
+                    # A later watcher may know a later place of the tag than this read finds.
+                    waiting = list(watched.waiters)
+                    self.announce(name, tag, await self._current(name, tag), waiting)
 
 
 def _draining() -> Error:

@@ -1,0 +1,134 @@
+"""The local copy of a version: one bundle in the cache, from which all its forms are made.
+
+It is mapped, so it must be on a local disk: a network's file can vanish from under a mapping. A new copy is filled as
+its tensors are asked for, so a conversion goes on while the rest is downloaded.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import BinaryIO
+
+from restride.errors import Error, InputError, sanitize
+from restride.formats.safetensors import bundle
+from restride.formats.safetensors.header import framed
+from restride.io.appending import write_at_start
+from restride.mapping.pieces import tiling
+from restride.reasons import Reason
+from restride_server.store.assembly import AS_PUBLISHED, Assembly, joined
+from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle, size_of
+from restride_server.store.cache import Cache, Entry, entry_name
+from restride_server.store.catalog import Version
+from restride_server.store.index import Index, Indexes
+from restride_server.store.objects import Step
+
+
+class LocalCopy:
+    """One that the cache has already."""
+
+    writer: BundleWriter | None = None
+    """Set while it is being filled."""
+    is_begun = False
+    """Whether it is being filled, and some tensor has been asked for."""
+
+    def __init__(self, entry: Entry, step: Step) -> None:
+        self._entry, self.file = entry, entry.file
+        self.bundle: PagedBundle = open_bundle(entry.file, entry.name, step)
+
+    def complete(self) -> Entry:
+        """The caller closes its file."""
+        return self._entry._replace(file=open(os.dup(self.file.fileno()), "rb", 0))
+
+
+class _NewCopy(LocalCopy):
+    writer: BundleWriter
+
+    def __init__(
+        self, copies: "LocalCopies", version: Version, index: Index, assembly: Assembly, file: BinaryIO, step: Step
+    ) -> None:
+        self._copies, self._version, self._index, self._assembly, self.file = copies, version, index, assembly, file
+        frame = frame_of(index)
+        with copies.cache.errors():
+            write_at_start(file.fileno(), framed(index.header.encode(), frame.data_start))
+            self.writer = BundleWriter(file, index.bundle.manifest, frame)
+        self.bundle = open_bundle(file, str(version), step, self._prepare)
+        self._missing = {self.bundle.offsets_bytes[at]: at for at in self.writer.order}
+        self._lock = threading.Lock()
+
+    def complete(self) -> Entry:
+        cache, digest = self._copies.cache, self._version.record.bundle_digest
+        with self._lock, cache.errors():
+            for offset_bytes in list(self._missing):
+                self._fill(offset_bytes)
+            self.writer.flush()
+        return cache.keep(self.file, entry_name(digest, AS_PUBLISHED), digest)
+
+    def _prepare(self, index: int) -> None:
+        with self._lock, self._copies.cache.errors():
+            if (offset_bytes := self.bundle.offsets_bytes[index]) in self._missing:
+                self._fill(offset_bytes)
+                self.writer.flush()
+
+    def _fill(self, offset_bytes: int) -> None:
+        if not self.is_begun:  # A plan alone, or a form that is cached, needs no room.
+            self._assembly.find_ancestor()
+            self._copies.cache.make_room(size_bytes := size_of(frame_of(self._index)), size_bytes)
+            self.is_begun = True
+        index = self._missing[offset_bytes]
+        entry, indexes = self.bundle.manifest.tensors[index], self._copies.indexes
+        spec, pieces = self._index.specs[entry.name].addressable(), self._index.tensors.get(entry.name, [])
+        regions = [piece.region for piece in pieces]
+        try:
+            tiling(spec.shape, regions)
+            if any(piece.size_bytes != math.prod(piece.shape) * spec.dtype.width_bytes for piece in pieces):
+                raise InputError(Reason.DAMAGED_STORE, "a piece's size is not that of its shape.")
+        except InputError as error:
+            raise indexes.damaged(self._version, f"{sanitize(entry.name)}: {error.message}") from None
+        while True:
+            segments = [self._assembly.segments(entry.name, piece) for piece in pieces]
+            self.writer.write_whole(index, joined(spec, regions, segments))
+            if self.writer.digest_of(index) == entry.digest:
+                break
+            if not self._assembly.distrust_cache():
+                cause = f"the tensor {sanitize(entry.name)} does not match its digest."
+                raise indexes.damaged(self._version, cause, Reason.DAMAGED_TENSOR)
+        del self._missing[offset_bytes]
+        self.bundle.checked.add(index)
+
+
+class LocalCopies:
+    def __init__(self, indexes: Indexes, cache: Cache, *, is_remote: bool) -> None:
+        self.indexes, self.cache, self._is_remote = indexes, cache, is_remote
+
+    def assembly(self, version: Version, index: Index, step: Step) -> closing[Assembly]:
+        return closing(Assembly(self.indexes, self.cache, version, index, step, is_remote=self._is_remote))
+
+    @contextmanager
+    def opened(self, version: Version, index: Index, step: Step) -> Iterator[LocalCopy]:
+        """A new copy is kept only if the block completes it. Meanwhile, others who want it wait."""
+        digest = version.record.bundle_digest
+        name = entry_name(digest, AS_PUBLISHED)
+        with ExitStack() as stack:
+            if (entry := self.cache.lookup(name)) is None:
+                progress = stack.enter_context(self.cache.turn(name, step))
+                if (entry := self.cache.find(name, progress, digest)) is None:
+                    assembly = stack.enter_context(self.assembly(version, index, progress))
+                    file = stack.enter_context(self.cache.new_file(0))
+                    yield _NewCopy(self, version, index, assembly, file, progress)
+                    return
+        with entry.file:
+            try:
+                found = LocalCopy(entry, step)
+            except Error:
+                self.cache.discard(name)
+                raise
+            yield found
+
+
+def frame_of(index: Index) -> bundle.Frame:
+    header = index.bundle.files[0].header
+    return bundle.Frame(
+        bundle.Placement(header.entries, index.bundle.offsets_bytes, header.data_bytes), header.data_start, ""
+    )

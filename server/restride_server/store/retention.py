@@ -1,0 +1,317 @@
+"""What the store keeps: tags, deleting versions, and freeing the objects that nothing needs any more.
+
+Versions share objects, and there is no lock. But every write is seen by every later read, so where two processes could
+conflict, each writes first and reads second, and at least one sees the other:
+
+- A publisher writes a marker that holds the objects it may use, and then checks that the version or the part from which
+  it takes them still exists. It removes the marker once its own record exists.
+- Whoever removes a version or a marker reads the records, then the markers, and then looks for new records. An object
+  that none of them names can never be named again, and is deleted.
+- A tagger writes a marker that names its version, and then looks for a deleter's. A deleter does the same the other way
+  round. The deleter gives way, and the tagger waits.
+
+A marker also accounts for its objects if its writer is killed. Nothing is ever removed for its age alone.
+"""
+
+import json
+import re
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from restride.errors import Error
+from restride.reasons import Reason
+from restride.remote.protocol.models import NAME, TAG
+from restride_server.store import records
+from restride_server.store.catalog import Catalog, Version
+from restride_server.store.folder import PARTIAL_SUFFIX
+from restride_server.store.index import Indexes, index_name
+from restride_server.store.objects import Listed, Objects, Step
+from restride_server.store.records import BUNDLES, MARKERS, OBJECT_NAME, TAGS, Record, Tombstone
+from restride_server.store.transfers import Item, Result, side_by_side
+
+GARBAGE_SECONDS = 24 * 3600
+PUBLISH_SECONDS = GARBAGE_SECONDS // 2
+"""No publish commits after this long. The other half of a marker's life allows for clocks that differ."""
+CLAIM_SECONDS = 60.0
+"""For how long a marker's claim on a version counts. Its writer renews it, unless it was killed."""
+
+_HOLDS, _FREES = "holds", "frees"
+_MARKER_KEY = re.compile(rf"{MARKERS}/({NAME.pattern})/({records.UPLOAD_ID.pattern})\.({_HOLDS}|{_FREES})\.json")
+_TAG_KEY = re.compile(rf"{TAGS}/{NAME.pattern}/({TAG.pattern})\.json")
+_PAUSE_SECONDS = 0.05
+
+
+class Marker(NamedTuple):
+    """It also stands for every object of the upload whose id it has."""
+
+    highest: int = 0
+    """The model's highest number when it was written."""
+    objects: Collection[str] = ()
+    uploads: Collection[str] = ()
+    versions: Collection[int] = ()
+    """Those that are being tagged, or deleted."""
+    part: Any = None
+    """What a rank has stored, once it has finished."""
+
+
+def parse_marker(serialized: bytes) -> Marker:
+    """Raises ValueError."""
+    with suppress(TypeError, LookupError, RecursionError):
+        values = json.loads(serialized)
+        marker = Marker(*(values[key] for key in Marker._fields))
+        names = [*map(OBJECT_NAME.fullmatch, marker.objects), *map(records.UPLOAD_ID.fullmatch, marker.uploads)]
+        if all(names) and all(type(number) is int for number in (marker.highest, *marker.versions)):
+            return marker
+    raise ValueError("it is no marker")
+
+
+class Retention:
+    def __init__(self, objects: Objects, catalog: Catalog, indexes: Indexes) -> None:
+        self._objects, self._catalog, self._indexes = objects, catalog, indexes
+
+    def tagged(self, name: str, tag: str) -> int:
+        """0 if there is no such tag."""
+        if (serialized := self._objects.read(_tag_key(name, tag))) is None:
+            return 0
+        with suppress(ValueError, TypeError, LookupError, RecursionError):
+            if type(number := json.loads(serialized)["version"]) is int and 0 < number < 1 << 63:
+                return number
+        message = f"the tag {tag} of {name} is damaged in the store, so nothing can tell its version."
+        raise Error(Reason.DAMAGED_STORE, f"{message} Set it again, or remove it.", "DATA_LOSS")
+
+    def tags(self, name: str) -> dict[str, int]:
+        tags = self.tag_names(name)
+        numbers = self._each(partial(self.tagged, name), tags)
+        return {tag: number for tag, number in zip(tags, numbers, strict=True) if number}
+
+    def tag_names(self, name: str) -> list[str]:
+        return sorted(key[1] for own in self._objects.list(f"{TAGS}/{name}") if (key := _TAG_KEY.fullmatch(own.key)))
+
+    def tag(self, name: str, tag: str, number: int) -> None:
+        self._catalog.find(name, number)
+        marker_id, given_up = secrets.token_hex(16), time.monotonic() + 2 * CLAIM_SECONDS
+        try:
+            while True:
+                self.hold(name, marker_id, Marker(versions=[number]))
+                is_claimed = number in self._claimed(name, _FREES)
+                self._catalog.find(name, number)
+                if not is_claimed or time.monotonic() > given_up:
+                    break
+                time.sleep(_PAUSE_SECONDS)
+            self._objects.replace(_tag_key(name, tag), json.dumps({"version": number}).encode() + b"\n")
+        finally:
+            with suppress(Error):
+                self.release(name, [marker_id])
+
+    def untag(self, name: str, tag: str | None) -> bool:
+        """None removes every tag. False if there was none to remove."""
+        tags = [own for own in self.tag_names(name) if tag in (None, own)]
+        for own in tags:
+            self._objects.delete(_tag_key(name, own))
+        return bool(tags)
+
+    def _claimed(self, name: str, kind: str) -> set[int]:
+        """The versions that taggers, or deleters, are at work on."""
+        recent = [own.key for own in self._listed_markers(name, kind) if own.modified > time.time() - CLAIM_SECONDS]
+        return {number for marker in self._each(self._marker, recent) if marker for number in marker.versions}
+
+    def delete(self, name: str, numbers: Iterable[int]) -> tuple[dict[int, Record | None], list[int]]:
+        """Returns the versions that it deleted, with None for a damaged record, and those that it spared for a tag."""
+        tagged, doomed, spared = set(self.tags(name).values()), dict[int, Record | None](), []
+        for number in numbers:
+            if number in tagged:
+                spared.append(number)
+            elif isinstance(record := self._catalog.read_if_sound(name, number), Tombstone):
+                self._catalog.forget(name, number)
+            else:
+                doomed[number] = record
+        if not doomed:
+            return doomed, spared
+        with self._freeing(name, Marker(objects=self._objects_of(name, doomed), versions=list(doomed))) as renew:
+            checked_at = None
+            for number, record in list(doomed.items()):
+                if checked_at is None or time.monotonic() > checked_at + CLAIM_SECONDS / 3:
+                    if checked_at is not None:
+                        renew()
+                    checked_at = time.monotonic()
+                    # A tagger writes its tag before it removes its marker.
+                    tagged = self._claimed(name, _HOLDS) | set(self.tags(name).values())
+                if number in tagged:
+                    spared.append(number)
+                    del doomed[number]
+                else:
+                    self._bury(name, number, record)
+        return doomed, spared
+
+    def _objects_of(self, name: str, versions: dict[int, Record | None]) -> set[str]:
+        """What a damaged version needed is not known, so it may be anything."""
+        sound = [Version(number, record) for number, record in versions.items() if record]
+        known = self._each(self._needs, sound)
+        names = set[str]().union(*filter(None, known))
+        if (None in known or len(sound) < len(versions)) and self._catalog.is_whole(name, 0):
+            # Format 1 has no markers, so a recent upload of that format may be a publish that is still running.
+            oldest = time.time() - GARBAGE_SECONDS
+            names |= {own for own, listed in self._listed_objects(name) if "-" in own or listed.modified < oldest}
+        return names
+
+    def _needs(self, version: Version) -> set[str] | None:
+        """None if its index is damaged."""
+        try:
+            return self._indexes.objects_of(version)
+        except Error as error:
+            if error.reason not in (Reason.DAMAGED_STORE, Reason.MODEL_NOT_FOUND):
+                raise
+            return None if error.reason == Reason.DAMAGED_STORE else set()
+
+    def _bury(self, name: str, number: int, record: Record | None) -> None:
+        """The tombstone comes first, so that no version lacks an object, unless only that can make room for it."""
+        try:
+            self._catalog.bury(name, number, record.publish_id if record else "")
+        except Error as error:
+            if error.reason != Reason.DISK_FULL or record is None:
+                raise
+            own = index_name(record.upload_id) if record.index_digest else f"{record.upload_id}.safetensors"
+            self._objects.delete(records.object_key(name, own))
+            self._catalog.bury(name, number, record.publish_id)
+
+    def hold(self, name: str, marker_id: str, marker: Marker) -> None:
+        """Nothing that it names is freed from now on. What it names may be gone already."""
+        self._write(_marker_key(name, marker_id, _HOLDS), marker)
+
+    def parts(self, name: str, marker_ids: Collection[str]) -> list[Any]:
+        """What these ranks stored. None for one that has not finished, or whose objects are no longer held."""
+        keys = [_marker_key(name, marker_id, _HOLDS) for marker_id in marker_ids]
+        return [marker and marker.part for marker in self._each(self._marker, keys)]
+
+    def are_held(self, name: str, marker_ids: Collection[str]) -> bool:
+        keys = {own.key for own in self._listed_markers(name, _HOLDS)} if marker_ids else set()
+        return all(_marker_key(name, marker_id, _HOLDS) in keys for marker_id in marker_ids)
+
+    def release(
+        self, name: str, marker_ids: Collection[str], objects: Collection[str] = (), uploads: Collection[str] = ()
+    ) -> None:
+        """Removes markers, and frees whichever of these objects, and of these uploads' objects, nothing else needs."""
+        with self._freeing(name, Marker(objects=objects, uploads=uploads)):
+            self._each(self._objects.delete, [_marker_key(name, marker_id, _HOLDS) for marker_id in marker_ids])
+
+    @contextmanager
+    def _freeing(self, name: str, marker: Marker) -> Iterator[Step]:
+        """The block removes what holds the marker's objects, and gets a way to renew the marker."""
+        if not (marker.objects or marker.uploads or marker.versions):
+            yield lambda: None
+            return
+        key, marker = (
+            _marker_key(name, secrets.token_hex(16), _FREES),
+            marker._replace(highest=self._catalog.highest_number(name)),
+        )
+
+        def write() -> None:
+            try:
+                self._write(key, marker)
+            except Error as error:
+                if error.reason != Reason.DISK_FULL:  # Deleting must work on a full disk.
+                    raise
+
+        write()
+        yield write
+        if self._free(name, marker.objects, marker.uploads) is not None:
+            self._objects.delete(key)
+
+    def _free(self, name: str, objects: Iterable[str], uploads: Collection[str]) -> int | None:
+        """Returns how many it deleted, or None if some must wait for a marker, or for a record that cannot be read."""
+        unneeded, held, seen = set(objects), set[str](), 0
+        if uploads:
+            unneeded |= {own for own, _ in self._listed_objects(name) if _upload_of(own) in uploads}
+        highest, numbers = self._catalog.known(name)
+        while unneeded:
+            for needed in self._each(partial(self._needed_by, name), [number for number in numbers if number > seen]):
+                if needed is None:
+                    return None
+                unneeded -= needed
+            for listed in self._listed_markers(name, _HOLDS):
+                if marker := self._marker(listed.key):
+                    ids = {*marker.uploads, _id_of(listed)}
+                    held |= unneeded.intersection(marker.objects) | {own for own in unneeded if _upload_of(own) in ids}
+            seen, (highest, numbers) = highest, self._catalog.known(name)
+            if highest == seen:
+                break
+        self._each(self._objects.delete, [records.object_key(name, own) for own in sorted(unneeded - held)])
+        return None if unneeded & held else len(unneeded)
+
+    def _needed_by(self, name: str, number: int) -> set[str] | None:
+        """None if that cannot be told."""
+        try:
+            record = self._catalog.read(name, number)
+        except Error as error:
+            if error.reason not in (Reason.DAMAGED_STORE, Reason.NEWER_FORMAT):
+                raise
+            return None
+        if isinstance(record, Tombstone):
+            self._catalog.forget(name, number)
+            return set()
+        return self._needs(Version(number, record)) if record else None
+
+    def collect_garbage(self) -> int:
+        """Finishes the work of writers that were killed a day ago. Returns how many files it removed."""
+        oldest, removed = time.time() - GARBAGE_SECONDS, 0
+        folders = MARKERS, TAGS, records.DAMAGED, records.VERSIONS
+        for listed in [own for folder in folders for own in self._objects.list(folder) if own.modified < oldest]:
+            if listed.key.endswith(PARTIAL_SUFFIX):
+                self._objects.delete(listed.key)
+                removed += 1
+            elif (key := _MARKER_KEY.fullmatch(listed.key)) and (marker := self._marker(listed.key)):
+                removed += self._collect(key[1], listed, marker, is_holding=key[3] == _HOLDS)
+        return removed
+
+    def _collect(self, name: str, listed: Listed, marker: Marker, *, is_holding: bool) -> int:
+        if not self._catalog.is_whole(name, marker.highest):  # As in a store that is still being copied.
+            return 0
+        uploads, key = [_id_of(listed)] if is_holding else marker.uploads, _marker_key(name, _id_of(listed), _FREES)
+        if is_holding:
+            self._write(key, Marker(marker.highest, marker.objects, uploads))
+            self._objects.delete(listed.key)
+        if (count := self._free(name, marker.objects, uploads)) is not None:
+            self._objects.delete(key)
+        return count or 0
+
+    def _listed_objects(self, name: str) -> list[tuple[str, Listed]]:
+        named = ((own.key.removeprefix(f"{BUNDLES}/{name}/"), own) for own in self._objects.list(f"{BUNDLES}/{name}"))
+        return [(own, listed) for own, listed in named if OBJECT_NAME.fullmatch(own)]
+
+    def _listed_markers(self, name: str, kind: str) -> list[Listed]:
+        listing = self._objects.list(f"{MARKERS}/{name}")
+        return [own for own in listing if (key := _MARKER_KEY.fullmatch(own.key)) and key[3] == kind]
+
+    def _marker(self, key: str) -> Marker | None:
+        """A damaged one still stands for its own upload."""
+        if (serialized := self._objects.read(key)) is None:
+            return None
+        with suppress(ValueError):
+            return parse_marker(serialized)
+        return Marker()
+
+    def _write(self, key: str, marker: Marker) -> None:
+        self._objects.replace(key, json.dumps(marker._asdict(), default=sorted).encode())
+
+    def _each(self, work: Callable[[Item], Result], items: Collection[Item]) -> list[Result]:
+        return side_by_side(self._objects, work, items)
+
+
+def _tag_key(name: str, tag: str) -> str:
+    return f"{TAGS}/{name}/{tag}.json"
+
+
+def _marker_key(name: str, marker_id: str, kind: str) -> str:
+    return f"{MARKERS}/{name}/{marker_id}.{kind}.json"
+
+
+def _id_of(marker: Listed) -> str:
+    return _upload_of(marker.key.rpartition("/")[2])
+
+
+def _upload_of(object_name: str) -> str:
+    return object_name[:32]

@@ -1,0 +1,207 @@
+"""Moves objects to and from the store in the background, so that its link works while the client's does."""
+
+import os
+import queue
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from typing import NamedTuple, TypeVar
+
+from restride.errors import Error
+from restride.reasons import Reason
+from restride_server.store.cache import Cache
+from restride_server.store.objects import Objects, Step
+
+REQUESTS = 8
+"""How many requests one job has in flight."""
+
+_POLL_SECONDS = 0.05
+_WRITE_BYTES, _QUEUED_WRITES = 256 << 10, 4
+# What the uploads of one job may hold, and what one of them holds at most: its queue, and its parts on their way to S3.
+_HELD_BYTES, _UPLOAD_BYTES = 64 << 20, 30 << 20
+_BLOCK_BYTES, _GAP_BYTES = 4 << 20, 64 << 10
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def side_by_side(objects: Objects, work: Callable[[Item], Result], items: Collection[Item]) -> list[Result]:
+    """For work that is a request or two, which on S3 is mostly waiting."""
+    if len(items) < 2 or objects.path_of(""):
+        return list(map(work, items))
+    with ThreadPoolExecutor(REQUESTS, "store") as pool:
+        return list(pool.map(work, items))
+
+
+class Uploads:
+    """The objects that one job writes. Each is durable once `finish` returns. Always call `close`."""
+
+    def __init__(self, objects: Objects, step: Step) -> None:
+        self._objects, self._pool = objects, ThreadPoolExecutor(REQUESTS, "upload")
+        self._running: list[Upload] = []
+        self._step = step
+
+    def start(self, key: str, most_bytes: int, *, is_slow: bool = False) -> "Upload":
+        """Waits for room. An upload that `is_slow` stays open beside the others, and takes none of theirs."""
+        held_bytes = 0 if is_slow else min(most_bytes, _UPLOAD_BYTES)
+        while (
+            len(self._reaped()) >= REQUESTS or sum(own.held_bytes for own in self._running) + held_bytes > _HELD_BYTES
+        ):
+            self._wait()
+        upload = Upload(held_bytes, self._check)
+        upload.done = self._pool.submit(self._objects.upload, key, upload.parts(), most_bytes)
+        self._running.append(upload)
+        return upload
+
+    def put(self, key: str, *parts: bytes | bytearray) -> None:
+        upload = self.start(key, sum(map(len, parts)))
+        for part in parts:
+            upload.write(memoryview(part))
+        upload.end()
+
+    def finish(self) -> None:
+        while self._reaped():
+            self._wait()
+
+    def close(self) -> None:
+        """Once it returns, nothing more is written."""
+        for upload in self._running:
+            upload.is_stopped = True
+        self._pool.shutdown()
+
+    def _reaped(self) -> "list[Upload]":
+        """Raises the error of one that has failed."""
+        self._running = [own for own in self._running if not own.done.done() or own.done.result()]
+        return self._running
+
+    def _check(self) -> None:
+        self._step()
+        self._reaped()
+
+    def _wait(self) -> None:
+        self._step()
+        wait([own.done for own in self._running], _POLL_SECONDS, "FIRST_COMPLETED")
+
+
+class Upload:
+    done: Future[None]
+
+    def __init__(self, held_bytes: int, check: Step) -> None:
+        self.held_bytes, self._check = held_bytes, check
+        self._queue: queue.Queue[memoryview | None] = queue.Queue(_QUEUED_WRITES)
+        self._short = bytearray()
+        self.size_bytes, self.is_stopped = 0, False
+
+    def write(self, data: memoryview) -> None:
+        """`data` must never change."""
+        self.size_bytes += len(data)
+        if len(data) >= _WRITE_BYTES:
+            self._send_short()
+            self._send(data)
+        else:
+            self._short += data
+            if len(self._short) >= _WRITE_BYTES:
+                self._send_short()
+
+    def end(self) -> None:
+        self._send_short()
+        self._send(None)
+
+    def _send_short(self) -> None:
+        if self._short:
+            self._send(memoryview(self._short))
+            self._short = bytearray()
+
+    def _send(self, part: memoryview | None) -> None:
+        while True:
+            with suppress(queue.Full):
+                return self._queue.put(part, timeout=_POLL_SECONDS)
+            self._check()
+
+    def parts(self) -> Iterator[memoryview]:
+        while not self.is_stopped:
+            with suppress(queue.Empty):
+                if (part := self._queue.get(timeout=_POLL_SECONDS)) is None:
+                    return
+                yield part
+        raise Error(Reason.CANCELLED, "the upload was stopped.", "CANCELLED")
+
+
+class Range(NamedTuple):
+    object: str
+    begin: int
+    end: int
+
+
+ReadRange = Callable[[str, int, int], bytes]
+"""Takes an object's name, a begin and an end, and gives exactly those bytes."""
+
+
+class Downloads:
+    """Reads ranges that are known beforehand, from S3. They come in large blocks, a few ahead of their use.
+
+    The blocks wait in a scratch file, since one tensor may need a little of very many objects at once.
+    """
+
+    def __init__(self, read: ReadRange, ranges: Iterable[Range], cache: Cache, step: Step) -> None:
+        self._read, self._cache, self._step = read, cache, step
+        self._blocks = list(_blocks(ranges))
+        self._by_object: dict[str, list[int]] = {}
+        for number, block in enumerate(self._blocks):
+            self._by_object.setdefault(block.object, []).append(number)
+        self._started: dict[int, Future[int]] = {}
+        self._open, self._lock, self._size_bytes = ExitStack(), threading.Lock(), 0
+        self._scratch = self._open.enter_context(cache.scratch())
+        self._pool = ThreadPoolExecutor(REQUESTS, "download")
+        self._open.callback(self._pool.shutdown, cancel_futures=True)
+
+    def read(self, object_name: str, begin: int, end: int) -> bytes:
+        numbers, parts = self._by_object[object_name], []
+        at = bisect_right(numbers, begin, key=lambda number: self._blocks[number].begin) - 1
+        while begin < end:
+            block, place = self._blocks[numbers[at]], self._place_of(numbers[at])
+            with self._cache.errors():
+                parts.append(os.pread(self._scratch.fileno(), min(end, block.end) - begin, place + begin - block.begin))
+            begin, at = block.end, at + 1
+        return b"".join(parts)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _place_of(self, number: int) -> int:
+        for ahead in range(number, min(number + 2 * REQUESTS, len(self._blocks))):
+            if ahead not in self._started:
+                self._started[ahead] = self._pool.submit(self._download, self._blocks[ahead])
+        while not self._started[number].done():
+            self._step()
+            wait([self._started[number]], _POLL_SECONDS)
+        return self._started[number].result()
+
+    def _download(self, block: Range) -> int:
+        data = memoryview(self._read(*block))
+        with self._lock:
+            place, self._size_bytes = self._size_bytes, self._size_bytes + len(data)
+        written_bytes = 0
+        with self._cache.errors():
+            while written_bytes < len(data):
+                written_bytes += os.pwrite(self._scratch.fileno(), data[written_bytes:], place + written_bytes)
+        return place
+
+
+def _blocks(ranges: Iterable[Range]) -> Iterator[Range]:
+    """The objects stay in the order of their first use."""
+    spans: dict[str, set[tuple[int, int]]] = {}
+    for object_name, begin, end in ranges:
+        spans.setdefault(object_name, set()).add((begin, end))
+    for object_name, own in spans.items():
+        joined: list[list[int]] = []
+        for begin, end in sorted(own):
+            if joined and begin <= joined[-1][1] + _GAP_BYTES:
+                joined[-1][1] = max(joined[-1][1], end)
+            else:
+                joined.append([begin, end])
+        for begin, end in joined:
+            yield from (Range(object_name, at, min(at + _BLOCK_BYTES, end)) for at in range(begin, end, _BLOCK_BYTES))
