@@ -13,7 +13,7 @@ from restride_server.store import catalog
 from tests.refusals import failed, refused
 from tests.s3 import environment_for
 from tests.servers import start_server, wait_until
-from tests.store.models import filled, keys_of, value_of
+from tests.store.models import filled, uploads_of, value_of
 
 FULL_DISK = """
 import contextlib, os, pathlib, sys
@@ -103,7 +103,7 @@ def test_space_that_cannot_be_freed_is_reported(s3, s3_proxy):
         assert client.publish("policy", filled(2), keep=1) == 2
     with failed("STORE_UNAVAILABLE", "403"):
         client.delete("policy")
-    assert len(keys_of(location)) == 2
+    assert uploads_of(location) == 2
 
 
 def test_a_server_with_wrong_keys_is_not_serving(s3):

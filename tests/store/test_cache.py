@@ -110,7 +110,7 @@ def test_a_container_maps_the_cache_from_a_read_only_volume(program, tmp_path):
 def test_only_the_operator_lets_others_read_the_cache(readers, umask, modes, tmp_path, monkeypatch, request):
     def fetched_modes():
         restride.connect(store=tmp_path / "store", cache_dir=folder).fetch("policy", dtype="float16")
-        return tuple(stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir()))
+        return stat.S_IMODE(folder.stat().st_mode), *{stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
 
     request.addfinalizer(partial(os.umask, os.umask(umask)))
     monkeypatch.setenv("RESTRIDE_CACHE_READERS", readers)

@@ -127,7 +127,7 @@ def test_catalogs_that_share_a_store_agree_with_a_plain_list(tmp_path):
 
 
 def test_a_version_that_a_listing_missed_is_not_forgotten(tmp_path):
-    catalog = Catalog(objects := open_objects(tmp_path))
+    catalog = Catalog(open_objects(tmp_path))
     for _ in range(3):
         catalog.commit(new_record(), 0)
     assert catalog.note_listing("m", {1: 300, 3: 300}) == [1, 2, 3]

@@ -54,7 +54,7 @@ def test_a_damaged_object_is_refused_and_can_be_deleted(kind, suffix, location, 
         with pytest.raises(restride.Error, match="policy@1 is damaged in the store") as caught:
             client.fetch("policy", dtype=dtype)
         assert caught.value.reason.startswith("DAMAGED_") and caught.value.status == "DATA_LOSS"
-    assert not list((tmp_path / "cache").iterdir())
+    assert not list(tmp_path.glob("cache/*"))
     assert client.delete("policy") == [1] and uploads_of(location) == 1
 
 

@@ -341,7 +341,7 @@ def test_readers_share_one_file_and_the_log_and_the_metrics_tell(far, server, ca
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(lambda _: far.fetch(name, into=copied(old), have=1), range(4)):
             assert_same(result, new)
-    assert len(list(cache.iterdir())) == files + 3
+    assert len(list(cache.iterdir())) == files + 1
 
     def sending():
         lines = [line for line in server.logs("call") if line.get("model") == name and line["output_bytes"]]
@@ -459,6 +459,7 @@ def test_nothing_is_copied_from_a_decayed_form(embedded, tmp_path):
     client = restride.connect(store=tmp_path / "store", cache_dir=tmp_path / "cache")
     client.publish("m", model := layers())
     client.fetch("m", dtype="bfloat16")
-    damage_in_place(*(tmp_path / "cache").glob("*.safetensors"), lambda data: flipped(data, len(data) - 1000))
+    [form] = (path for path in (tmp_path / "cache").iterdir() if "published" not in path.name)
+    damage_in_place(form, lambda data: flipped(data, len(data) - 1000))
     client.publish("m", model := model | {"steps": np.array(1)})
     assert_same(client.fetch("m", dtype="bfloat16"), embedded.convert(model, dtype="bfloat16"))

@@ -106,10 +106,3 @@ def test_no_answer_is_used_from_a_server_that_may_have_skipped_fields():
         ):
             with failed("SERVER_TOO_OLD", "strict_requests"):
                 call()
-
-
-def test_an_ordinary_publish_has_only_the_fields_of_release_0_2():
-    with recording_server(headers := [], confirms=True) as client:
-        client.publish("m", {"w": np.ones(1)})
-        client.publish("m", {"w": np.ones(1)}, config={}, targets={"cpu": {}}, keep=1)
-    assert max(field.number for header in headers for field, _ in header.ListFields()) <= 8

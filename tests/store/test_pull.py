@@ -79,7 +79,7 @@ def test_the_commands_push_pull_list_and_delete(flag, run_cli, store_servers, na
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"size": 64}
     assert json.loads(run("pull", name, "--dry-run", "--json"))["version"] == 4
 
-    assert json.loads(run("delete", name, "--json"))["versions"] == [1, 3, 4]
+    assert json.loads(run("delete", name, "--all", "--json"))["versions"] == [1, 3, 4]
     assert name not in json.loads(run("list", "--json"))
 
 

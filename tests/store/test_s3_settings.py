@@ -11,7 +11,7 @@ from restride.io.s3 import Client
 from restride_server.store.models import open_objects
 from tests.refusals import refused
 from tests.s3 import KEY, SECRET, environment_for, free_ports, start_proxy
-from tests.store.models import filled, keys_of, value_of
+from tests.store.models import filled, keys_of, uploads_of, value_of
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_a_request_that_times_out_is_still_inside_the_window_for_retries(stub):
 
 def test_a_part_that_stalls_is_sent_again(s3, s3_proxy, monkeypatch, tmp_path):
     def stall_once(request):
-        is_second_part = "partNumber=2" in request.path or request.headers.get("Range", "").startswith("bytes=8388608")
+        is_second_part = "partNumber=2" in request.path or request.headers.get("Range", "").startswith("bytes=4194")
         if is_second_part and (count := attempts.get(request.command, 0)) < 2:
             attempts[request.command] = count + 1
             return None if count else (done.wait(), (500, b""))[1]
@@ -111,7 +111,7 @@ def test_a_part_that_stalls_is_sent_again(s3, s3_proxy, monkeypatch, tmp_path):
     s3_proxy.intercept = stall_once
     monkeypatch.setenv("AWS_TIMEOUT", "3s")
     try:
-        restride.connect(store=location).publish("policy", filled(1, 9))
+        restride.connect(store=location).publish("policy", filled(1, 9, count=1))
         assert value_of(restride.connect(store=location, cache_dir=tmp_path / "cache").fetch("policy")) == 1
     finally:
         done.set()
@@ -123,5 +123,5 @@ def test_space_is_freed_on_a_server_with_no_bulk_delete(s3, s3_proxy):
     client = restride.connect(store=(location := s3.new_store()))
     for value in 1, 2:
         client.publish("policy", filled(value), keep=1)
-    assert len(keys_of(location)) == 1
+    assert uploads_of(location) == 1
     assert client.delete("policy") == [2] and not keys_of(location)

@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import save_file
 
 import restride
-from restride_server.store.bundles import BundleWriter
+from restride_server.store.folder import FolderObjects
 from restride_server.store.models import ModelStore
 from tests.refusals import failed, refused
 from tests.servers import run_restride
@@ -241,15 +241,14 @@ def test_keep_deletes_nothing_for_a_small_part_with_a_new_tensor(local):
 
 def test_keep_deletes_nothing_for_a_version_that_was_written_wrongly(local, monkeypatch):
     local.publish("m", filled(1))
-    finish = BundleWriter.finish
+    upload = FolderObjects.upload
 
-    def finish_and_decay(self, file):
-        digest = finish(self, file)
-        file.seek(-4096, 2)
-        file.write(b"decay")
-        return digest
+    def upload_and_decay(self, key, *given):
+        upload(self, key, *given)
+        if key.endswith(".safetensors"):
+            self.path_of(key).write_bytes(self.read(key)[:-5] + b"decay")
 
-    monkeypatch.setattr(BundleWriter, "finish", finish_and_decay)
+    monkeypatch.setattr(FolderObjects, "upload", upload_and_decay)
     with failed("DAMAGED_TENSOR"):
         local.publish("m", filled(2), keep=1)
     assert value_of(local.fetch("m")) == 1

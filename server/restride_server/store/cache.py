@@ -4,6 +4,8 @@ Any number of processes may share the folder. A file appears by a rename and nev
 has it open or mapped is not disturbed by its eviction. Locks only save work: nothing is wrong if two processes build
 the same file. Files are not synced, because each process checks a file's digests before it first uses it.
 A file's name holds its manifest's digest, so a sound file cannot pass for another.
+
+A spare file is one that costs only a copy to make again. It evicts nothing, and is the first to go.
 """
 
 import fcntl
@@ -31,6 +33,7 @@ _OWN_FILE = re.compile(r"[0-9a-f]{16}-[0-9a-z]+\.(safetensors|lock|partial)")
 # A builder that shows no progress for this long may be frozen, so those that wait for it build for themselves.
 _FROZEN_SECONDS = 5.0
 _POLL_SECONDS = 0.01
+_SPARE = "spare"
 _MOST_REMEMBERED = 100_000
 _FOLDER_MODES = {"owner": 0o700, "group": 0o750, "all": 0o755}
 
@@ -82,9 +85,9 @@ class Cache:
         self.make_folder()
         return self.folder.stat().st_ino
 
-    def lookup(self, name: str) -> Entry | None:
+    def lookup(self, name: str, *, is_spare: bool = False) -> Entry | None:
         """The file, if it is there and known to be sound. This is quick."""
-        return self._open(name, None) if name in self._sound else None
+        return self._open(name, None, is_spare=is_spare) if name in self._sound else None
 
     def find(self, name: str, step: Step, digest: str = "") -> Entry | None:
         """The file, if it is there and sound.
@@ -116,12 +119,12 @@ class Cache:
             yield cast(BinaryIO, file)
 
     @contextmanager
-    def new_file(self, size_bytes: int) -> Iterator[BinaryIO]:
+    def new_file(self, size_bytes: int, *, is_spare: bool = False) -> Iterator[BinaryIO]:
         """A file that is removed after the block unless it was kept. Its lock tells others that its writer lives."""
         self.make_folder()
-        path = self.folder / f"{secrets.token_hex(8)}-new.partial"
+        path = self.folder / f"{secrets.token_hex(8)}-{_SPARE if is_spare else 'new'}.partial"
         with ExitStack() as stack:
-            self.make_room(size_bytes)
+            self.make_room(size_bytes, size_bytes if is_spare else 0)
             with self.errors():
                 file = stack.enter_context(open(path, "x+b", 0, opener=partial(os.open, mode=self._mode & 0o666)))
                 stack.callback(path.unlink, missing_ok=True)
@@ -129,19 +132,19 @@ class Cache:
             yield file
 
     def make_room(self, size_bytes: int, counted_bytes: int = 0) -> None:
-        """`counted_bytes` of them are a hole in a file that is there already."""
+        """`counted_bytes` of them need only the disk: they are spare, or a hole in a file that is there already."""
         with self.errors():
             self._evict(size_bytes, counted_bytes=counted_bytes)
             check_room(self.folder, size_bytes)
 
-    def keep(self, file: BinaryIO, name: str, digest: str) -> Entry:
+    def keep(self, file: BinaryIO, name: str, digest: str, *, is_spare: bool = False) -> Entry:
         """Takes in a complete file from `new_file`, under a name that holds its digest."""
         with self.errors():
-            _mark_used(file)
+            _mark_used(file, 0 if is_spare else time.time_ns())
             self._remember(file, name, digest)
             with suppress(PermissionError):  # In a sticky folder, another user may have the name.
                 os.replace(file.name, self.folder / name)
-            self._evict(0, spared=name)
+            self._evict(0, kept="" if is_spare else name)
             return Entry(open(os.dup(file.fileno()), "rb", 0), name, digest)
 
     def discard(self, name: str) -> None:
@@ -163,7 +166,7 @@ class Cache:
         with self.errors():
             self._evict(0)
 
-    def _open(self, name: str, step: Step | None, expected_digest: str = "") -> Entry | None:
+    def _open(self, name: str, step: Step | None, expected_digest: str = "", *, is_spare: bool = False) -> Entry | None:
         """With `step`, a file that is not known to be sound is checked, and removed if it is damaged or another's."""
         with self.errors(), ExitStack() as stack:
             try:
@@ -178,7 +181,8 @@ class Cache:
                     self.discard(name)
                     return None
                 self._remember(file, name, digest)
-            _mark_used(file)
+            if not is_spare:
+                _mark_used(file, time.time_ns())
             stack.pop_all()
             return Entry(file, name, digest)
 
@@ -221,16 +225,17 @@ class Cache:
                     with suppress(FileNotFoundError):
                         yield entry.name, entry.stat()
 
-    def _evict(self, needed_bytes: int, spared: str = "", counted_bytes: int = 0) -> None:
+    def _evict(self, needed_bytes: int, kept: str = "", counted_bytes: int = 0) -> None:
         """Removes what dead processes left, and then the least recently used files until `needed_bytes` more fit."""
         files = [(name, status) for name, status in self._files() if not self._discard_if_abandoned(name, status)]
-        excess_bytes = sum(status.st_size for _, status in files) + needed_bytes - counted_bytes - self.limit_bytes
-        evictable = [(name, status) for name, status in files if name.endswith(".safetensors") and name != spared]
+        counted = (status.st_size for name, status in files if not name.endswith(f"-{_SPARE}.partial"))
+        excess_bytes = sum(counted) + needed_bytes - counted_bytes - self.limit_bytes
+        evictable = [(name, status) for name, status in files if name.endswith(".safetensors") and name != kept]
         # A full disk is a cause to evict only if that would make enough room.
         if (lacking_bytes := needed_bytes - free_bytes(self.folder)) <= sum(each.st_size for _, each in evictable):
             excess_bytes = max(excess_bytes, lacking_bytes)
         else:
-            excess_bytes -= needed_bytes
+            excess_bytes -= needed_bytes - counted_bytes
         for name, status in sorted(evictable, key=lambda file: file[1].st_atime_ns):
             if excess_bytes <= 0:
                 break
@@ -262,10 +267,10 @@ def _looks(file: BinaryIO) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _mark_used(file: BinaryIO) -> None:
+def _mark_used(file: BinaryIO, time_ns: int) -> None:
     """The time of last use is the file's access time, so that all who share the folder see it."""
     with suppress(OSError):
-        os.utime(file.fileno(), ns=(time.time_ns(), os.fstat(file.fileno()).st_mtime_ns))
+        os.utime(file.fileno(), ns=(time_ns, os.fstat(file.fileno()).st_mtime_ns))
 
 
 def _try_lock(file: BinaryIO) -> bool:

@@ -37,8 +37,8 @@ class LocalCopy:
         self._entry, self.file = entry, entry.file
         self.bundle: PagedBundle = open_bundle(entry.file, entry.name, step)
 
-    def complete(self) -> Entry:
-        """The caller closes its file."""
+    def complete(self, *, is_wanted: bool = True) -> Entry:
+        """The caller closes its file. Unless it `is_wanted` for itself, it is kept only as a source of forms."""
         return self._entry._replace(file=open(os.dup(self.file.fileno()), "rb", 0))
 
 
@@ -57,13 +57,14 @@ class _NewCopy(LocalCopy):
         self._missing = {self.bundle.offsets_bytes[at]: at for at in self.writer.order}
         self._lock = threading.Lock()
 
-    def complete(self) -> Entry:
+    def complete(self, *, is_wanted: bool = True) -> Entry:
         cache, digest = self._copies.cache, self._version.record.bundle_digest
         with self._lock, cache.errors():
             for offset_bytes in list(self._missing):
                 self._fill(offset_bytes)
             self.writer.flush()
-        return cache.keep(self.file, entry_name(digest, AS_PUBLISHED), digest)
+        is_spare = self._copies.is_spare(self._index) and not is_wanted
+        return cache.keep(self.file, entry_name(digest, AS_PUBLISHED), digest, is_spare=is_spare)
 
     def _prepare(self, index: int) -> None:
         with self._lock, self._copies.cache.errors():
@@ -102,6 +103,10 @@ class LocalCopies:
     def __init__(self, indexes: Indexes, cache: Cache, *, is_remote: bool) -> None:
         self.indexes, self.cache, self._is_remote = indexes, cache, is_remote
 
+    def is_spare(self, index: Index) -> bool:
+        """Whether its tensors all lie whole in a folder."""
+        return not (self._is_remote or any(generation.differences for generation in index.history))
+
     def assembly(self, version: Version, index: Index, step: Step) -> closing[Assembly]:
         return closing(Assembly(self.indexes, self.cache, version, index, step, is_remote=self._is_remote))
 
@@ -109,13 +114,13 @@ class LocalCopies:
     def opened(self, version: Version, index: Index, step: Step) -> Iterator[LocalCopy]:
         """A new copy is kept only if the block completes it. Meanwhile, others who want it wait."""
         digest = version.record.bundle_digest
-        name = entry_name(digest, AS_PUBLISHED)
+        name, is_spare = entry_name(digest, AS_PUBLISHED), self.is_spare(index)
         with ExitStack() as stack:
-            if (entry := self.cache.lookup(name)) is None:
+            if (entry := self.cache.lookup(name, is_spare=is_spare)) is None:
                 progress = stack.enter_context(self.cache.turn(name, step))
                 if (entry := self.cache.find(name, progress, digest)) is None:
                     assembly = stack.enter_context(self.assembly(version, index, progress))
-                    file = stack.enter_context(self.cache.new_file(0))
+                    file = stack.enter_context(self.cache.new_file(0, is_spare=is_spare))
                     yield _NewCopy(self, version, index, assembly, file, progress)
                     return
         with entry.file:

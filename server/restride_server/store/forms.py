@@ -282,7 +282,7 @@ class Forms:
             writer.finish()
             if copy.is_begun:
                 with suppress(Error):  # The form did not need what is left.
-                    copy.complete().file.close()
+                    copy.complete(is_wanted=False).file.close()
             self.on_conversion()
             return manifest.file.digest
 

@@ -265,7 +265,7 @@ class Publication(Upload):
                 check_room(root, sum(slot.size_bytes for slot in self._slots if not slot.base))
         self._assembly = self._open.enter_context(self._assembly_of(every))
         self._assembly.find_ancestor()
-        self._file = self._open.enter_context(store.cache.new_file(size_of(self._frame)))
+        self._file = self._open.enter_context(store.cache.new_file(size_of(self._frame), is_spare=not store.is_remote))
         return None
 
     @property
@@ -295,6 +295,8 @@ class Publication(Upload):
         self._index = self._index_of(text)
         self._uploads.put(records.object_key(self._name, index_name(self._upload_id)), self._describe(self._index))
         self._uploads.finish()
+        if header.keep and not self._store.is_remote:
+            self._read_back()
 
     def commit(self, session: Session, planner: Planner, sent_digest: str = "") -> PublishResponse:
         store, record = self._store, self._record
@@ -302,9 +304,8 @@ class Publication(Upload):
             raise mismatch("the data", sent_digest, self._data_digest)
         store.indexes.remember(record, self._index)
         if not self._file.closed:
-            store.cache.keep(
-                self._file, entry_name(record.bundle_digest, AS_PUBLISHED), record.bundle_digest
-            ).file.close()
+            name, is_spare = entry_name(record.bundle_digest, AS_PUBLISHED), store.copies.is_spare(self._index)
+            store.cache.keep(self._file, name, record.bundle_digest, is_spare=is_spare).file.close()
             self._open.close()
         # A worker that wakes to the version finds its form ready, and a target that fails stops the publish.
         for target in self._header.targets:
@@ -488,18 +489,26 @@ class Publication(Upload):
             yield part
         sent = self._sent[key]
         if sent.digest not in ("", digest.hexdigest()):
-            if self._base and slot.base and sent.kind != Item.WHOLE and not self._is_sound(slot.name, slot.base):
+            if (
+                self._base
+                and slot.base
+                and sent.kind != Item.WHOLE
+                and _digest_of(self._stored(slot.name, slot.base)) != slot.base.digest
+            ):
                 if not self._assembly.distrust_cache():
                     self._store.indexes.note_damage(self._name)
                 raise _base_changed(f"{self._base.version}, to which this publish refers, is damaged")
             raise mismatch(slot.name, sent.digest, digest.hexdigest())
         self._sent[key] = sent._replace(digest=digest.hexdigest())
 
-    def _is_sound(self, name: str, piece: Piece) -> bool:
-        digest = xxhash.xxh3_128()
-        for segment in self._stored(name, piece):
-            digest.update(segment.data)
-        return digest.hexdigest() == piece.digest
+    def _read_back(self) -> None:
+        """Older versions will be deleted for this one. S3 checks what it is sent, and a folder does not."""
+        version = Version(0, self._record)
+        with self._store.copies.assembly(version, self._index, self._step) as written:
+            for name, pieces in self._index.tensors.items():
+                for piece in (own for own in pieces if own.stored == self._generation):
+                    if (found := _digest_of(written.segments(name, piece))) != piece.digest:
+                        raise mismatch(name, piece.digest, found)
 
     def _store_due_pieces(self) -> None:
         """From the local copy, so that no trainer has to send them."""
@@ -551,6 +560,13 @@ def _unless(*reasons: str) -> Iterator[None]:
     except Error as error:
         if not error.reason.startswith(reasons):
             raise
+
+
+def _digest_of(parts: Iterable[Array]) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part.data)
+    return digest.hexdigest()
 
 
 def _lies_in(region: Region, shape: Shape) -> bool:

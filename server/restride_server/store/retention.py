@@ -19,7 +19,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from restride.errors import Error
@@ -145,6 +145,8 @@ class Retention:
                     del doomed[number]
                 else:
                     self._bury(name, number, record)
+                    if record and record.index_digest:  # Its publisher may have been killed before it could do this.
+                        self._objects.delete(_marker_key(name, record.upload_id, _HOLDS))
         return doomed, spared
 
     def _objects_of(self, name: str, versions: dict[int, Record | None]) -> set[str]:
@@ -257,26 +259,27 @@ class Retention:
 
     def collect_garbage(self) -> int:
         """Finishes the work of writers that were killed a day ago. Returns how many files it removed."""
-        oldest, removed = time.time() - GARBAGE_SECONDS, 0
+        oldest, removed, abandoned = time.time() - GARBAGE_SECONDS, 0, list[tuple[str, str, Marker]]()
+        is_whole = cache(self._catalog.is_whole)
         folders = MARKERS, TAGS, records.DAMAGED, records.VERSIONS
         for listed in [own for folder in folders for own in self._objects.list(folder) if own.modified < oldest]:
             if listed.key.endswith(PARTIAL_SUFFIX):
                 self._objects.delete(listed.key)
                 removed += 1
             elif (key := _MARKER_KEY.fullmatch(listed.key)) and (marker := self._marker(listed.key)):
-                removed += self._collect(key[1], listed, marker, is_holding=key[3] == _HOLDS)
+                name, marker_id, kind = key.groups()
+                if not is_whole(name, marker.highest):  # As in a store that is still being copied.
+                    continue
+                if kind == _HOLDS:
+                    marker = Marker(marker.highest, marker.objects, [marker_id])
+                    self._write(_marker_key(name, marker_id, _FREES), marker)
+                    self._objects.delete(listed.key)
+                abandoned.append((name, _marker_key(name, marker_id, _FREES), marker))
+        for name, marker_key, marker in abandoned:
+            if (count := self._free(name, marker.objects, marker.uploads)) is not None:
+                self._objects.delete(marker_key)
+                removed += count
         return removed
-
-    def _collect(self, name: str, listed: Listed, marker: Marker, *, is_holding: bool) -> int:
-        if not self._catalog.is_whole(name, marker.highest):  # As in a store that is still being copied.
-            return 0
-        uploads, key = [_id_of(listed)] if is_holding else marker.uploads, _marker_key(name, _id_of(listed), _FREES)
-        if is_holding:
-            self._write(key, Marker(marker.highest, marker.objects, uploads))
-            self._objects.delete(listed.key)
-        if (count := self._free(name, marker.objects, uploads)) is not None:
-            self._objects.delete(key)
-        return count or 0
 
     def _listed_objects(self, name: str) -> list[tuple[str, Listed]]:
         named = ((own.key.removeprefix(f"{BUNDLES}/{name}/"), own) for own in self._objects.list(f"{BUNDLES}/{name}"))

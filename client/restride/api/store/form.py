@@ -39,7 +39,7 @@ Result = TypeVar("Result")
 def fetch_request(name: str, version: int | str | None, device: Any, options: CheckedOptions) -> FetchRequest:
     request = FetchRequest(name=check_name(name), options=options.message, with_manifest=True)
     if isinstance(version, str):
-        request.tag = check_tag(version)
+        request.tag = check_tag(version, "version")
     elif version is not None:
         request.version = arguments.at_least(1, "version", version)
     if not options.has_recipe:

@@ -65,7 +65,7 @@ def number_of(session: Session, name: str, label: str, version: int | str, least
     """A version that the caller gave as its number, or as a tag."""
     if not isinstance(version, str):
         return arguments.at_least(least, label, version)
-    request = VersionsRequest(name=check_name(name), tag=check_tag(version))
+    request = VersionsRequest(name=check_name(name), tag=check_tag(version, label))
     return session.transport.models().versions(session, request)[0].version
 
 
@@ -147,7 +147,7 @@ def watch(session: Session, name: str, after: int | str = 0, *, tag: str | None 
 
 
 def watch_arguments(name: str, after: int | str, tag: str | None) -> tuple[str, str, int | str]:
-    after = check_tag(after) if isinstance(after, str) else arguments.at_least(0, "after", after)
+    after = check_tag(after, "after") if isinstance(after, str) else arguments.at_least(0, "after", after)
     return check_name(name), "" if tag is None else check_tag(tag), after
 
 

@@ -45,12 +45,12 @@ def check_name(name: object) -> str:
     return name
 
 
-def check_tag(tag: object) -> str:
+def check_tag(tag: object, label: str = "the tag") -> str:
     """Its first letter tells it from a version's number."""
     if not (isinstance(tag, str) and TAG.fullmatch(tag)):
         raise InputError(
             Reason.INVALID_ARGUMENT,
-            f"{sanitize(repr(tag))} cannot be a tag. A tag has up to 128 ASCII letters, digits, '-', '_' and '.', and "
+            f"{label} is {sanitize(repr(tag))}, but a tag has up to 128 ASCII letters, digits, '-', '_' and '.', and "
             "starts with a letter. Give a version's number as an integer.",
         )
     return tag
