@@ -1,7 +1,6 @@
 """Measures the model store against a safetensors file and a torch script: `python -m benchmarks.store [PART]...`
 
-The model is GPT-2 in float32. Each reader wants bfloat16, and half of each large matrix. The part
-`changes` takes SmolLM2, as its workers follow a trainer.
+The model is GPT-2 in float32. Each reader wants bfloat16, and half of each large matrix.
 """
 
 import argparse
@@ -13,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +29,6 @@ from restride_server.rpc.memory import promised_bytes
 from tests.servers import Server, start_server
 
 MODEL = "hf:openai-community/gpt2"
-TRAINED_MODEL = "hf:HuggingFaceTB/SmolLM2-135M"
 READERS = 8
 RECIPE = {"rule": [{"match": f"*{end}", "from": "AB", "shard": "AB"[axis]} for end, axis in AXES.items()]}
 FORM: dict[str, Any] = {"recipe": RECIPE, "dtype": "bfloat16", "shard": (0, 2), "framework": "torch"}
@@ -211,52 +208,7 @@ def large(folder: Path, file: Path) -> None:
     )
 
 
-def step(model: dict[str, torch.Tensor], share: float, random: np.random.Generator) -> None:
-    """Changes this share of the elements. As in training, most move by one unit in the last place."""
-    for tensor in model.values():
-        bits = tensor.view(torch.int16).numpy().reshape(-1)
-        chosen = np.flatnonzero(random.random(len(bits), np.float32) < share)
-        units = random.choice([-1, 1], len(chosen)) * random.geometric(0.85, len(chosen))
-        # The smallest values would wrap around to NaN.
-        bits[chosen] += np.where(bits[chosen] & 0x7FFF < 64, abs(units), units).astype(np.int16)
-
-
-def changes(folder: Path, _: Path) -> None:
-    file, random, rows = locate(TRAINED_MODEL), np.random.default_rng(0), []
-    model = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()}
-    workers: dict[str, dict[str, Any]] = {
-        "a whole worker": {},
-        "one of 3 llama-fused ranks": {"recipe": "llama-fused", "shard": (1, 3)},
-        "an fp8-row worker": {"quantize": "fp8-row"},
-    }
-    with replica(folder) as server, restride.connect(server.address, shared_memory=False) as client:
-        for title, options in workers.items():
-            fetch = partial(client.fetch, "policy", **options)
-            client.publish("policy", model, config=file.parent / "config.json", keep=1)
-            first, second, samples = fetch(), fetch(), []
-            for _ in range(3):
-                step(model, 0.015, random)
-                client.publish("policy", model, keep=2)
-                os.sync()
-                before = {name: bits_of(tensor).copy() for name, tensor in first.items()}
-                cold = timed(partial(fetch, into=first, have=first.version))
-                start = time.perf_counter()
-                sent_bytes = loopback_bytes(partial(fetch, into=second, have=second.version))
-                warm, whole = time.perf_counter() - start, timed(fetch)
-                assert all(np.array_equal(bits_of(first[name]), bits_of(own)) for name, own in fetch().items())
-                changed = sum(np.count_nonzero(bits_of(first[name]) != own) for name, own in before.items())
-                samples.append((sent_bytes / 1e6, sent_bytes / changed, 1000 * cold, 1000 * warm, 1000 * whole))
-            rows.append([title, *map(statistics.median, zip(*samples, strict=True))])
-    headings = ["MB sent", "bytes for each changed element", "the first reader, ms", "the next, ms", "without have, ms"]
-    print_table(["with 1.5% of the elements changed, over TCP", *headings], rows)
-
-
-def bits_of(tensor: Any) -> np.ndarray:
-    array = tensor.array if isinstance(tensor, restride.Tensor) else tensor
-    return array.view(f"u{array.itemsize}")
-
-
-PARTS = {part.__name__: part for part in (cached, first, changes, readers, publish, watch, large)}
+PARTS = {part.__name__: part for part in (cached, first, readers, publish, watch, large)}
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import pytest
 
 import restride
 from tests.refusals import refused
+from tests.servers import start_server
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -142,3 +143,42 @@ def test_jax_arrays_are_read_from_the_gpu(embedded, monkeypatch):
     values = np.arange(12, dtype=np.float32).reshape(3, 4)
     result = embedded.convert({"a.weight": jax.device_put(values)}, recipe=TRANSPOSE, framework="jax")
     np.testing.assert_array_equal(result["a.weight"], values.T)
+
+
+def test_a_publisher_casts_on_the_gpu_and_a_worker_there_takes_the_changes(tmp_path):
+    model, worker, stream = model_on("cuda", torch.float32), model_on("cuda", seed=1), torch.cuda.Stream()
+    with (
+        start_server("--store", tmp_path) as server,
+        restride.connect(server.address, shared_memory=False) as client,
+        client.publisher("policy", dtype="bfloat16") as publisher,
+        torch.cuda.stream(stream),
+    ):
+        stream.wait_stream(torch.cuda.default_stream())
+        for step in range(1, 4):
+            torch.cuda._sleep(200_000_000)
+            model["up_proj"].weight.data[step::7, ::9] *= 1.01
+            expected = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+            future = publisher.publish(model)
+            model["down_proj"].weight.data.add_(1)
+            client.fetch("policy", future.result(), into=worker, have=max(step - 1, 1))
+            assert_same(worker.state_dict(), expected)
+
+
+def test_fsdp_over_nccl_publishes_and_is_fetched_into(tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        monkeypatch.setenv(name, "lo")
+    torch.distributed.init_process_group(
+        "nccl", f"file://{tmp_path}/group", rank=0, world_size=1, device_id=torch.device("cuda:0")
+    )
+    try:
+        trainer, worker = (fully_shard(model_on("cuda", seed=seed)["up_proj"]) for seed in (0, 1))
+        client = restride.connect(store=tmp_path / "store", cache_dir=tmp_path / "cache")
+        with client.publisher("policy") as publisher:
+            for _ in range(2):
+                trainer.weight.to_local().data[::5, ::11] += 1
+                client.fetch("policy", publisher.publish(trainer).result(), into=worker, have=1)
+                assert_same(*({"weight": own.weight.full_tensor()} for own in (worker, trainer)))
+    finally:
+        torch.distributed.destroy_process_group()
