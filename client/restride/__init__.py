@@ -7,13 +7,15 @@ from restride.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from restride.api.client import AsyncClient, AsyncPublisher, Client, connect, connect_async
-    from restride.api.embedded import convert, prepare
+    from restride.api.embedded import convert, diff, draft, prepare
     from restride.api.fill import Evidence, Filled
     from restride.api.load import load, verify
     from restride.api.packing import Pack
     from restride.api.store.fetching import Weights
     from restride.api.store.publishing import Publisher
     from restride.api.store.versions import VersionInfo
+    from restride.compare.diff import Diff, TensorDiff
+    from restride.compare.draft import Draft
     from restride.errors import Error, InputError
     from restride.pipeline.options import Options
     from restride.reasons import Reason
@@ -32,6 +34,8 @@ __all__ = [
     "Device",
     "DeviceOption",
     "DeviceType",
+    "Diff",
+    "Draft",
     "Error",
     "Evidence",
     "Filled",
@@ -43,12 +47,15 @@ __all__ = [
     "Quantization",
     "Reason",
     "Tensor",
+    "TensorDiff",
     "Tls",
     "VersionInfo",
     "Weights",
     "connect",
     "connect_async",
     "convert",
+    "diff",
+    "draft",
     "load",
     "prepare",
     "verify",
@@ -58,7 +65,9 @@ __all__ = [
 _MODULES = {
     "api.client": ("AsyncClient", "AsyncPublisher", "Client", "connect", "connect_async"),
     "tensors.device": ("ConvertedDevice", "Device", "DeviceType"),
-    "api.embedded": ("convert", "prepare"),
+    "api.embedded": ("convert", "diff", "draft", "prepare"),
+    "compare.diff": ("Diff", "TensorDiff"),
+    "compare.draft": ("Draft",),
     "pipeline.options": ("Options",),
     "errors": ("Error", "InputError"),
     "reasons": ("Reason",),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from restride import arguments
-from restride.api import convert, devices, fill, flat, layouts, packing
+from restride.api import comparing, convert, devices, fill, flat, layouts, packing
 from restride.api import prepare as preparing
 from restride.api.store import fetching, publishing
 from restride.api.store import versions as versioning
@@ -218,6 +218,8 @@ class Client:
     restore = _blocking(preparing.restore)
     publish = _blocking(publishing.publish)
     publisher = _blocking(publishing.publisher)
+    diff = _blocking(comparing.diff)
+    draft = _blocking(comparing.draft)
     fetch = _blocking(fetching.fetch)
     pull = _blocking(fetching.pull)
     watch = _blocking(versioning.watch)
@@ -273,6 +275,8 @@ class AsyncClient:
     restore = _awaitable(preparing.restore)
     publish = _awaitable(publishing.publish)
     publisher = _with_async_publisher(publishing.publisher)
+    diff = _awaitable(comparing.diff)
+    draft = _awaitable(comparing.draft)
     fetch = _awaitable(fetching.fetch)
     pull = _awaitable(fetching.pull)
     versions = _awaitable(versioning.versions)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from restride.api import comparing
 from restride.api import convert as converting
 from restride.api import prepare as preparing
 from restride.api.client import local_client
@@ -24,3 +25,5 @@ def _embedded(call: Callable[Concatenate[Session, _P], _R]) -> Callable[_P, _R]:
 
 convert = _embedded(converting.convert)
 prepare = _embedded(preparing.prepare)
+diff = _embedded(comparing.diff)
+draft = _embedded(comparing.draft)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from restride.cli import (
+    compare,
     device,
     fill,
     health,
@@ -28,6 +29,8 @@ app.command("recipes")(recipes.command)
 app.command("restore")(prepare.restore)
 app.command("inspect")(prepare.inspect)
 app.command("verify")(prepare.verify)
+app.command("diff")(compare.diff)
+app.command("draft")(compare.draft)
 app.command("push")(stores.push)
 app.command("pull")(stores.pull)
 app.command("list")(stores.list_models)

@@ -1,0 +1,135 @@
+"""Compares two models by their values, and drafts the recipe between them."""
+
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from restride.cancellation import Cancellation
+from restride.errors import InputError, warn
+from restride.formats.source import Source, within_memory
+from restride.io.watching import check_sources, watching_sources
+from restride.pipeline.decode import decoded, stored_parts
+from restride.pipeline.describe import describe
+from restride.pipeline.open import ConfigArgument, open_source
+from restride.pipeline.run import Runner
+from restride.reasons import Reason
+from restride.recipes.config import main_float
+from restride.remote.transport.interface import Session
+from restride.v1.pack_pb2 import Manifest, PackOptions
+
+if TYPE_CHECKING:
+    from restride.compare.diff import Diff
+    from restride.compare.draft import Draft
+
+
+def diff(session: Session, a: Any, b: Any) -> "Diff":
+    """Compares two models by their values, whatever their names, layouts and formats are.
+
+    Quantized layers are decoded first, so the errors show what quantizing cost.
+
+    Args:
+        a: The original: anything that `convert` takes as its source, or the result of `fetch`.
+        b: The model to explain, likewise.
+
+    Returns:
+        `.equal`, `.unused`, and `.tensors`, which has a record for each name of `b`.
+
+    Raises:
+        restride.Error: A model cannot be read, or only one of them has a quantized layer that no config explains.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> k, v = np.random.default_rng(0).normal(size=(2, 4, 8))
+        >>> result = restride.diff({"k": k, "v": v}, {"k": v, "v": k + 0.5})
+        >>> [(name, tensor.status, tensor.sources) for name, tensor in result.tensors.items()]
+        [('k', 'derived', ['v']), ('v', 'changed', ['v'])]
+    """
+    from restride.compare.diff import diff_models
+    from restride.compare.models import Model
+
+    stop = session.cancellation or Cancellation()
+    with within_memory("the models"), watching_sources():
+        stored = [_open(session, a), _open(session, b)]
+        plain = [_decoded(session, source) for source in stored]
+        refusals = [source for source in plain if isinstance(source, InputError)]
+        if len(refusals) == 1:
+            raise refusals[0]
+        if refusals:
+            warn(f"the codes of quantized layers are compared as they are stored. {refusals[0].message}")
+        pairs = zip(stored, plain, strict=True)
+        sources = [own if isinstance(made, InputError) else _with_unread(own, made) for own, made in pairs]
+        result = diff_models(Model(sources[0], stop), Model(sources[1], stop))
+        check_sources()
+    return result
+
+
+def draft(session: Session, source: Any, target: Any, config: ConfigArgument = None) -> "Draft":
+    """Drafts the recipe that turns one model into another, such as the input of a script into its output.
+
+    It runs the recipe and compares the result, so every tensor that is not unexplained is exact on these weights.
+
+    Args:
+        source: The original: anything that `convert` takes as its source, or the result of `fetch`.
+        target: What the recipe should make of it, likewise.
+        config: As in `convert`. Sizes are named by the keys of the source's config.
+
+    Returns:
+        `.text` and `.recipe`, with the target's names that are `.unexplained` or `.unproven`.
+
+    Raises:
+        restride.Error: A model or the config cannot be read, or the recipe would be beyond a limit.
+
+    Example:
+        >>> import numpy as np, restride
+        >>> q, k = np.random.default_rng(0).normal(size=(2, 4, 8))
+        >>> restride.draft({"q": q, "k": k}, {"qk": np.concatenate([q, k]).T}).recipe["rule"]
+        [{'match': ['q', 'k'], 'rename': 'qk', 'from': 'OI', 'to': 'IO', 'join': 'O'}]
+    """
+    from restride.compare.draft import draft_recipe
+    from restride.compare.models import Model
+
+    stop = session.cancellation or Cancellation()
+    with within_memory("the models"), watching_sources():
+        original, wanted, settings = _open(session, source, config), _open(session, target), dict[str, Any]()
+        if _has_codes(_decoded(session, original)) and not _has_codes(_decoded(session, wanted), or_unknown=True):
+            settings = {"dequantize": True}
+            if dtype := main_float(named.tensor for named in describe(wanted).tensors):
+                settings["dtype"] = dtype
+            options = PackOptions(dequantize=True, dtype=dtype)
+            original = decoded(original, options, cache(session.engine), stop)
+        runner = Runner(session.engine(), stop)
+        result = draft_recipe(Model(original, stop), Model(wanted, stop), runner, settings)
+        check_sources()
+    return result
+
+
+def _open(session: Session, given: Any, config: ConfigArgument = None) -> Source:
+    """What was fetched brings its config along."""
+    source = open_source(session, given, config=config, prefer_unprepared=True)
+    if not source.config_json and isinstance(manifest := getattr(given, "manifest", None), Manifest):
+        file = manifest.file
+        return replace(source, config_json=file.converted_config_json or file.config_json)
+    return source
+
+
+def _decoded(session: Session, source: Source) -> Source | InputError:
+    try:
+        return decoded(
+            source, PackOptions(dequantize=True), cache(session.engine), session.cancellation or Cancellation()
+        )
+    except InputError as error:
+        if error.reason != Reason.UNKNOWN_QUANTIZATION:
+            raise
+        return error
+
+
+def _has_codes(source: Source | InputError, *, or_unknown: bool = False) -> bool:
+    return or_unknown if isinstance(source, InputError) else any(tensor.decoded_from for tensor in source.tensors)
+
+
+def _with_unread(stored: Source, plain: Source) -> Source:
+    """Decoding leaves out the scales of activations, but models that differ in them are not equal."""
+    if plain is stored:
+        return plain
+    known = {tensor.name for tensor in plain.tensors}.union(*stored_parts(stored).values())
+    return replace(plain, tensors=[*plain.tensors, *(own for own in stored.tensors if own.name not in known)])

@@ -1,0 +1,176 @@
+"""The commands that compare two models by their values: `diff` and `draft`."""
+
+import math
+import os
+import re
+import shutil
+import sys
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from restride.cli.options import Config, Json, open_client
+from restride.cli.output import counted, print_json, print_text
+from restride.cli.stores import Store, StoreServer, open_store, parse_model
+from restride.errors import printable
+
+if TYPE_CHECKING:
+    from restride.api.client import Client
+    from restride.compare.diff import Diff, TensorDiff
+
+_MODEL = "A file, a folder, s3://bucket/key, hf:owner/name, or NAME@VERSION in a store."
+_LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]+")
+_STATUSES = ("changed", "new", "derived", "equal")
+_MOST_ROWS, _MOST_SOURCES = 40, 6
+
+
+@contextmanager
+def _opened(names: Sequence[str], server: str | None, store: str | None) -> Iterator[tuple["Client", list[Any]]]:
+    """A name that is no path is a published model, if it has a version or a store is named."""
+    published = [
+        name
+        for name in names
+        if ":" not in name and not os.path.exists(name) and "/" not in name and ("@" in name or server or store)
+    ]
+    with open_store(server, store) if published else open_client(server or os.environ.get("RESTRIDE_SERVER")) as client:
+        yield client, [client.fetch(*parse_model(name)) if name in published else name for name in names]
+
+
+def diff(
+    a: Annotated[str, typer.Argument(help=f"The original. {_MODEL}")],
+    b: Annotated[str, typer.Argument(help="The model to explain, likewise.")],
+    show_all: Annotated[bool, typer.Option("--all", help="List each tensor, the equal ones too.")] = False,
+    server: StoreServer = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Compare two models by their values, across names, layouts and formats. The status is 0 only if they are equal."""
+    with _opened([a, b], server, store) as (client, models):
+        result = client.diff(*models)
+    if json:
+        tensors = {name: _as_json(tensor) for name, tensor in result.tensors.items()}
+        print_json({"equal": result.equal, "unused": result.unused, "tensors": tensors})
+    else:
+        _print_diff(result, show_all)
+    raise typer.Exit(0 if result.equal else 1)
+
+
+def _as_json(tensor: "TensorDiff") -> dict[str, Any]:
+    """JSON has no NaN and no infinity."""
+    fields = asdict(tensor).items()
+    return {key: None if isinstance(own, float) and not math.isfinite(own) else own for key, own in fields}
+
+
+def _print_diff(result: "Diff", show_all: bool) -> None:
+    width, rows = shutil.get_terminal_size().columns, list(_rows(result, show_all))
+    shown = rows if show_all else rows[:_MOST_ROWS]
+    cells = [("count", "status", "relative", "largest"), *(own for own, _ in shown)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    columns = 4 if any(own[2] for own in cells[1:]) else 2
+    for own, lines in zip(cells, [["tensor"], *(lines for _, lines in shown)], strict=True) if shown else ():
+        start = "".join(cell.ljust(size + 2) for cell, size in zip(own[:columns], widths, strict=False))
+        for line in map(printable, lines):
+            # A name is never cut, so that it can be copied. A long one moves left, on a line of its own.
+            if len(start) + len(line) > width and start.strip():
+                print_text(start.rstrip())
+                start = " " * len(start)
+            print_text(start[: max(width - len(line), 0)] + line)
+            start = " " * len(start)
+    if len(shown) < len(rows):
+        print_text(f"And {counted(len(rows) - len(shown), 'more row')}. --all lists every tensor.")
+    counts = Counter(tensor.status for tensor in result.tensors.values())
+    facts = [f"{counts[status]:,} {status}" for status in _STATUSES if counts[status]]
+    facts += [f"{len(result.unused):,} unused"] if result.unused else []
+    verdict = f"are equal: {counted(len(result.tensors), 'tensor')}" if result.equal else f"differ: {', '.join(facts)}"
+    print_text(("\n" if shown else "") + textwrap.fill(f"The models {verdict}.", width))
+
+
+def _rows(result: "Diff", show_all: bool) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """The cells of each row, and the lines of its last column. Tensors that differ only in their layer share one."""
+    from restride.cli.plan import pattern
+
+    groups: dict[Hashable, list[str]] = defaultdict(list)
+    for name, tensor in result.tensors.items():
+        if show_all or tensor.status != "equal":
+            groups[name if show_all else (tensor.status, tensor.how, _kind(name), _origin(name, tensor))].append(name)
+
+    def worst(names: Sequence[str], field: str) -> float:
+        errors = (getattr(result.tensors[name], field) or 0.0 for name in names)
+        return max(errors, key=lambda error: (math.isnan(error), error))
+
+    def rank(names: Sequence[str]) -> tuple[int, bool, float]:
+        tensor, error = result.tensors[names[0]], worst(names, "relative_error")
+        return _STATUSES.index(tensor.status), not math.isnan(error), -error
+
+    for names in sorted(groups.values(), key=rank):
+        first, lines = result.tensors[names[0]], [pattern(names)]
+        errors = [
+            f"{worst(names, field):.2e}" if first.status == "changed" else ""
+            for field in ("relative_error", "max_error")
+        ]
+        if first.status == "derived":
+            sources = _folded([source for name in names for source in result.tensors[name].sources])
+            if sources == lines and first.sources == names[:1]:
+                lines.append(f"  {first.how}")
+            elif len(sources) == 1:
+                lines.append(f"  {first.how}, from {sources[0]}")
+            else:
+                more = [f"and {len(sources) - _MOST_SOURCES:,} more"] if len(sources) > _MOST_SOURCES else []
+                lines += [f"  {first.how}, from", *(f"    {own}" for own in (*sources[:_MOST_SOURCES], *more))]
+        yield (f"{len(names):,}", first.status, *errors), lines
+    for names in [[name] for name in result.unused] if show_all else _kinds(result.unused):
+        yield (f"{len(names):,}", "unused", "", ""), [pattern(names)]
+
+
+def _kind(name: str) -> str:
+    return _LONE_NUMBER.sub("0", name)
+
+
+def _origin(name: str, tensor: "TensorDiff") -> Hashable:
+    """Two layers that were swapped must not fold into one row that shows no change."""
+    kinds = tuple(dict.fromkeys(map(_kind, tensor.sources)))
+    if kinds != (_kind(name),):
+        return kinds
+    numbers = zip(_LONE_NUMBER.findall(name), _LONE_NUMBER.findall(tensor.sources[0]), strict=True)
+    return tuple(own != theirs and (own, theirs) for own, theirs in numbers)
+
+
+def _kinds(names: Sequence[str]) -> list[list[str]]:
+    kinds = defaultdict(list)
+    for name in names:
+        kinds[_kind(name)].append(name)
+    return list(kinds.values())
+
+
+def _folded(names: Sequence[str]) -> list[str]:
+    from restride.cli.plan import pattern
+
+    return list(map(pattern, _kinds(names)))
+
+
+def draft(
+    source: Annotated[str, typer.Argument(help=f"The original. {_MODEL}")],
+    target: Annotated[str, typer.Argument(help="What the recipe should make of it, likewise.")],
+    config: Config = None,
+    server: StoreServer = None,
+    store: Store = None,
+    json: Json = False,
+) -> None:
+    """Print the recipe that turns one model into another. The status is 0 only if it makes every tensor."""
+    with _opened([source, target], server, store) as (client, models):
+        result = client.draft(models[0], models[1], config)
+    if json:
+        print_json(asdict(result))
+    else:
+        print_text(result.text.rstrip("\n"))
+    if result.unexplained:
+        print(f"The recipe does not make {counted(len(result.unexplained), 'tensor')}:", file=sys.stderr)
+    for name in result.unexplained:
+        nearest = f", nearest {result.nearest[name]}" if name in result.nearest else ""
+        print(printable(f"  {name}{nearest}"), file=sys.stderr)
+    raise typer.Exit(1 if result.unexplained else 0)

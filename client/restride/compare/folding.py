@@ -1,0 +1,419 @@
+"""Folds what was done to each tensor into few rules and a table of `[names]`.
+
+Steps that differ only in the numbers of their names make a template. The templates show which parts of names are
+replaced. Each template then gets the pattern that takes the most others along, of those that give every tensor which
+they match exactly its own step. If the pattern for all layers would take an exception, the exception goes first.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from restride.compare.models import NUMBER
+from restride.compare.rules import COUNTER
+from restride.errors import InputError
+from restride.recipes.matching import Renamer
+from restride.recipes.patterns import NameIndex, Pattern, as_glob, filled
+
+_PLACEHOLDERS = "nmijkl"
+_MOST_WISHES, _MOST_TEMPLATES, _MOST_PARTS = 400, 2000, 16
+_ANY = "{part}"
+DROP = {"drop": True}
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """What one rule does to one group of tensors."""
+
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    keys: Mapping[str, Any]
+    members: Sequence[str]
+    """The sources by their own names, where `sources` has one for each stack."""
+    how: str = ""
+    is_proven: bool = True
+
+
+class FoldedRule(NamedTuple):
+    keys: dict[str, Any]
+    steps: list[Step]
+
+
+class Folded(NamedTuple):
+    rules: list[FoldedRule]
+    names: dict[str, str]
+    unspoken: list[Step]
+    """Those whose names no pattern can spell."""
+
+
+class _Template(NamedTuple):
+    match: tuple[str, ...]
+    rename: tuple[str, ...]
+    steps: list[Step]
+
+    @property
+    def keys(self) -> Mapping[str, Any]:
+        return self.steps[0].keys
+
+
+def fold(steps: Sequence[Step], names: Sequence[str]) -> Folded:
+    """Of the sources with these names, those that no step takes are dropped."""
+    used = {name for step in steps for name in step.members}
+    return _Folder([*steps, *(_dropped(name) for name in names if name not in used)], names).fold()
+
+
+def _dropped(name: str) -> Step:
+    return Step((name,), (), DROP, [name])
+
+
+def _grouped(steps: Iterable[Step], key: Callable[[Step], Hashable]) -> list[list[Step]]:
+    groups = defaultdict(list)
+    for step in steps:
+        groups[key(step)].append(step)
+    return list(groups.values())
+
+
+def _numbers(names: Iterable[str]) -> list[str]:
+    return [number for name in names for number in NUMBER.findall(name)]
+
+
+class _Folder:
+    def __init__(self, steps: Sequence[Step], names: Sequence[str]) -> None:
+        self._names, self._index = names, NameIndex(names)
+        self._pending: dict[str, list[Step]] = {name: [] for name in names}
+        """Of each source that no rule has taken for good."""
+        for step in steps:
+            for name in dict.fromkeys(step.members):
+                self._pending[name].append(step)
+        kinds = {NUMBER.sub("0", name) for name in names}
+        self._kinds_after = Counter(kind[: found.end()] for kind in kinds for found in NUMBER.finditer(kind))
+        self._templates = self._templates_of(steps)
+        self._table = _names_table(self._templates)
+        self._renamer = Renamer(self._table)
+        self._examples = NameIndex([template.steps[0].members[0] for template in self._templates])
+        self._rules: list[FoldedRule] = []
+        self._done, self._unspoken = set[Step](), list[Step]()
+        self._spelled = set[str]()
+        """The names that `[names]` gets."""
+        self._drops: list[Step] = []
+
+    def fold(self) -> Folded:
+        self._write_all(self._templates, set())
+        while self._drops:
+            drops, self._drops = self._drops, []
+            self._write_all(self._templates_of(drops), set())
+        self._spelled |= self._pending.keys()
+        for key in list(self._table):
+            without = Renamer({other: value for other, value in self._table.items() if other != key})
+            if all(_renamed(without, name) == _renamed(self._renamer, name) for name in self._spelled if key in name):
+                del self._table[key]
+        return Folded(self._rules, self._table, self._unspoken)
+
+    def _templates_of(self, steps: Iterable[Step]) -> list[_Template]:
+        def kind(step: Step) -> Hashable:
+            return len(step.sources), NUMBER.sub("0", "\n".join(step.sources + step.targets)), json.dumps(step.keys)
+
+        return [template for group in _grouped(steps, kind) for template in self._generalized(group)]
+
+    def _generalized(self, steps: list[Step]) -> list[_Template]:
+        """Steps of one kind, with a placeholder for each number that varies. They are parted if it takes that."""
+        first = steps[0]
+        columns = list(zip(*(_numbers(step.sources + step.targets) for step in steps), strict=True))
+        places = [
+            (at, found) for at, name in enumerate(first.sources + first.targets) for found in NUMBER.finditer(name)
+        ]
+        varying = [at for at, column in enumerate(columns) if len(set(column)) > 1]
+        own = [at for at in varying if places[at][0] == 0]
+
+        def parted(keys: Iterable[Hashable]) -> list[_Template]:
+            groups = _grouped(steps, dict(zip(steps, keys, strict=True)).__getitem__)
+            return [template for group in groups for template in self._generalized(group)]
+
+        texts = {}
+        for at in varying:
+            (name, found), column = places[at], columns[at]
+            if at in own:
+                before = NUMBER.sub("0", found.string[: found.end()])
+                is_alone = re.search(r"(^|\.)0$", before) and found.string[found.end() :][:1] in ("", ".")
+                if own.index(at) >= len(_PLACEHOLDERS) or not (
+                    is_alone or len(set(column)) > 3 or self._kinds_after[before] > 2
+                ):
+                    return parted(column)
+                texts[at] = f"{{{_PLACEHOLDERS[own.index(at)]}}}"
+                continue
+            taken = {texts.get(other) for other, place in enumerate(places) if place[0] == name}
+            if same := [other for other in own if columns[other] == column]:
+                texts[at] = texts[min(same, key=lambda other: texts[other] in taken)]
+                continue
+            shifts = {
+                other: [int(new) - int(old) for old, new in zip(columns[other], column, strict=True)] for other in own
+            }
+            other = min(own, key=lambda other: len(set(shifts[other])), default=None)
+            if other is not None and name >= len(first.sources) and len(set(shifts[other])) > 1:
+                return parted(shifts[other])
+            if other is None or name < len(first.sources) or any(number != str(int(number)) for number in column):
+                return parted(column)
+            texts[at] = f"{texts[other][:-1]}{shifts[other][0]:+}}}"
+        spelled = [NUMBER.split(re.sub(r"[*{}]", "?", name)) for name in first.sources] + list(
+            map(NUMBER.split, first.targets)
+        )
+        numbers = iter(range(len(columns)))
+        for parts in spelled:
+            parts[1::2] = [texts.get(next(numbers), number) for number in parts[1::2]]
+        counter = f"{{{first.keys.get('stack') or first.keys.get('unstack')}}}"
+        patterns = tuple("".join(parts).replace(COUNTER, counter) for parts in spelled)
+        return [_Template(patterns[: len(first.sources)], patterns[len(first.sources) :], steps)]
+
+    def _is_plain(self, template: _Template) -> bool:
+        """Whether `[names]` does all that it needs."""
+        steps = template.steps
+        return not template.keys and all(_renamed(self._renamer, step.sources[0]) == step.targets[0] for step in steps)
+
+    def _write_all(self, templates: Iterable[_Template], waiting: set[Step]) -> None:
+        """With `waiting`, they are in the way of those steps, so even a plain one needs a rule."""
+        ranked = sorted(
+            ((self._is_plain(template), template) for template in templates),
+            key=lambda own: (own[0], own[1].keys != DROP, not own[1].keys, len(own[1].steps) > 1),
+        )
+        queue = deque(template for is_plain, template in ranked if waiting or not is_plain)
+        while queue:
+            template = queue.popleft()
+            steps = [step for step in template.steps if step not in self._done]
+            if not steps or self._write(template._replace(steps=steps)):
+                continue
+            matched = (name for pattern in template.match for name in self._matching(pattern))
+            others = {
+                step: None
+                for name in matched
+                if set(self._pending[name]).isdisjoint(own := set(steps))
+                for step in self._pending[name]
+            }
+            if others and len(others) <= len(steps) and waiting.isdisjoint(others):
+                self._write_all(self._templates_of(others), waiting | own)
+                if self._write(template):
+                    continue
+            if len(steps) == 1 and template.match == self._generalized(steps)[0].match:
+                self._unspoken += steps
+                self._done.update(steps)
+                continue
+            columns = [
+                column
+                for column in zip(*(_numbers(step.sources) for step in steps), strict=True)
+                if len(set(column)) > 1
+            ]
+            keys = dict(zip(steps, min(columns, key=lambda column: len(set(column)), default=steps), strict=True))
+            queue.extendleft(
+                reversed([own for group in _grouped(steps, keys.__getitem__) for own in self._generalized(group)])
+            )
+
+    def _matching(self, pattern: str) -> Iterator[str]:
+        names = (self._names[at] for at in self._index.matching(as_glob(pattern)))
+        return (name for name in names if name in self._pending)
+
+    def _write(self, template: _Template) -> bool:
+        """Adds the most general rule that is right, if any is."""
+
+        def rank(spelling: tuple[tuple[str, ...], tuple[str, ...]]) -> tuple[int, ...]:
+            pattern = spelling[0][0]
+            takes = sum(1 for _ in self._examples.matching(as_glob(pattern)))
+            is_lone = len(template.steps) == 1 and takes <= 1
+            is_whole = all(part == "*" or "*" not in part for part in pattern.split(".")) and _ANY not in pattern
+            stars, explicit = pattern.count("*"), len(re.findall(r"(?:^|\.)[A-Za-z_]", pattern))
+            return -takes, len(spelling[1]), not is_whole, stars if is_lone else stars > 1, explicit < 2, len(pattern)
+
+        is_literal = len(self._templates) > _MOST_TEMPLATES
+        spellings = list(_spellings(template, self._renamer, is_literal=is_literal))
+        alike = (own for own in self._templates if own.keys == template.keys and own.steps[0] not in self._done)
+        for other in () if is_literal else islice(alike, _MOST_PARTS):
+            spellings += _shared_spellings(template, other, self._renamer)
+        spellings = list(dict.fromkeys(spellings))
+        for match, rename in sorted(spellings, key=rank) if len(spellings) > 1 else spellings:
+            steps = self._steps_made(match, rename, template.keys)
+            if steps and steps.keys() | self._done.intersection(template.steps) >= set(template.steps):
+                break
+        else:
+            return False
+        members = dict.fromkeys(name for step in steps for name in step.members)
+        for name in members:
+            self._pending[name] = [step for step in self._pending[name] if step not in steps]
+        keeps = any(self._pending[name] for name in members)
+        for name in members:
+            if not keeps:
+                del self._pending[name]
+            elif not self._pending[name]:
+                self._drops += (drop := [_dropped(name)])
+                self._pending[name] = drop
+        self._done.update(steps)
+        self._spelled.update(name for spelled in steps.values() for name in spelled)
+        keys: dict[str, Any] = {"match": list(match) if "join" in template.keys else match[0]}
+        keys |= {"rename": list(rename) if len(rename) > 1 else rename[0]} if rename else {}
+        keys |= template.keys or ({} if rename else {"role": "other"})
+        self._rules.append(FoldedRule(keys | ({"keep": True} if keeps else {}), list(steps)))
+        return True
+
+    def _steps_made(
+        self, match: Sequence[str], rename: Sequence[str], keys: Mapping[str, Any]
+    ) -> dict[Step, list[str]] | None:
+        """With the names that the rule gives. None if it would do to a tensor what none of its steps does."""
+        counter, made = keys.get("stack") or keys.get("unstack") or "", dict[Step, list[str]]()
+        for part, text in enumerate(match):
+            try:
+                pattern = Pattern(text, digits=keys.get("stack", ""))
+                for name in self._matching(text):
+                    if (captures := pattern.captures(name)) is None:
+                        continue
+                    captures = captures._replace(placeholders={**captures.placeholders, counter: COUNTER})
+                    spelled = [filled(own, captures) for own in rename] or ([] if keys == DROP else [name])
+                    source = filled(text, captures) if "stack" in keys else name
+                    wanted = keys, len(match), (source,), tuple(map(self._renamer.rename, spelled))
+                    steps = (
+                        own
+                        for own in self._pending[name]
+                        if (own.keys, len(own.sources), own.sources[part : part + 1], own.targets) == wanted
+                    )
+                    if (step := next(steps, None)) is None:
+                        return None
+                    made[step] = spelled
+            except InputError:
+                return None
+        return made
+
+
+def _renamed(renamer: Renamer, name: str) -> str:
+    try:
+        return renamer.rename(name)
+    except InputError:  # Nothing is left of it.
+        return ""
+
+
+def _parts(name: str) -> list[str]:
+    return name.split(".") if name else []
+
+
+def _between(renamer: Renamer, head: Sequence[str], tail: Sequence[str], target: str) -> list[str] | None:
+    """What must stand between the start and the end of a name, for `[names]` to make the target of it."""
+    start, end = (_parts(_renamed(renamer, ".".join(own))) for own in (head, tail))
+    parts = _parts(target)
+    middle = parts[len(start) : len(parts) - len(end)]
+    return middle if [*start, *middle, *end] == parts else None
+
+
+def _spellings(
+    template: _Template, renamer: Renamer, *, is_literal: bool = False
+) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+    """Ways to write `match` and `rename`, with a * for the start of the names, for their end, or for neither."""
+    names = [name.split(".") for name in template.match]
+    first, counter = names[0], template.keys.get("stack")
+    most = 0 if is_literal else min(min(map(len, names)) - 1, _MOST_PARTS)
+    heads = min(len(commonprefix(names)), most)
+    tails = min(len(commonprefix([name[::-1] for name in names])), 0 if "from" in template.keys else most)
+    is_renamed = [_renamed(renamer, name) for name in template.match[: len(template.rename)]] != list(template.rename)
+    for head, tail in product(range(heads + 1), range(tails + 1)):
+        start, end = first[:head], first[len(first) - tail :]
+        if head + tail > most or f"{{{counter}}}" in ".".join(start + end):
+            continue
+        stars = ["*"][:head], ["*"][:tail]
+        match = tuple(".".join([*stars[0], *name[head : len(name) - tail], *stars[1]]) for name in names)
+        if not is_renamed and "join" not in template.keys:
+            yield match, ()
+            if template.keys == DROP:
+                continue
+        middles = [_between(renamer, start, end, target) for target in template.rename]
+        spelled = [".".join([*start, *middle, *end]) for middle in middles if middle is not None]
+        if tuple(_renamed(renamer, name) for name in spelled) == template.rename:
+            yield match, tuple(".".join([*stars[0], *(middle or ()), *stars[1]]) for middle in middles)
+
+
+def _shared_spellings(
+    template: _Template, other: _Template, renamer: Renamer
+) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+    """Those that take another template too, by a wildcard in the last part in which their names differ."""
+    parts, theirs = template.match[0].split("."), other.match[0].split(".")
+    shared = len(commonprefix([parts[::-1], theirs[::-1]]))
+    if len(template.match) > 1 or shared >= min(len(parts), len(theirs)):
+        return
+    *head, own = parts[: len(parts) - shared]
+    tail, rival = parts[len(parts) - shared :], theirs[-shared - 1]
+    if not template.rename or (_renamed(renamer, template.match[0]),) == template.rename:
+        start, end = commonprefix([own, rival]), commonprefix([own[::-1], rival[::-1]])[::-1]
+        for word in f"*{start}*", f"*{end}":
+            if len(word.strip("*")) > 3 and "{" not in own + rival:
+                yield (".".join([word, *tail]),), ()
+    elif "{" not in own:
+        part = f".{_renamed(renamer, own)}."
+        rename = tuple(f".{_ANY}.".join(f".{name}.".rsplit(part, 1))[1:-1] for name in template.rename)
+        yield from _spellings(template._replace(match=(".".join([*head, _ANY, *tail]),), rename=rename), renamer)
+
+
+def _names_table(templates: Sequence[_Template]) -> dict[str, str]:
+    """`[names]` also acts on what a rule has renamed, so a key is given up if it would spoil such a name."""
+    wishes = Counter[tuple[str, str]]()
+    for template in templates:
+        for wish in _wishes(template):
+            wishes[wish] += len(template.steps)
+    banned = set[str]()
+    while True:
+        table = _granted([wish for wish, _ in wishes.most_common(_MOST_WISHES)], banned)
+        renamer = Renamer(table)
+        spoiled = [name for template in templates if not any(_spellings(template, renamer)) for name in template.rename]
+        if not (culprits := {key for key in table if any(f".{key}." in f".{name}." for name in spoiled)}):
+            return table
+        banned |= culprits
+
+
+def _wishes(template: _Template) -> Iterator[tuple[str, str]]:
+    """The runs of parts between the placeholders, each with what should become of it."""
+    counter = f"{{{template.keys.get('stack') or template.keys.get('unstack')}}}"
+    sides = []
+    for name in (*template.match[:1], *template.rename[:1]):
+        sides.append([own.strip(".") for own in re.split(r"([^.]*\{[^.]*)", name.replace(counter, "_"))])
+    if len(sides) < 2 or len(sides[0]) != len(sides[1]) or "?" in template.match[0]:
+        return
+    is_one_to_one = len(template.match) == len(template.rename) == 1 and "None" in counter
+    pairs = list(zip(*sides, strict=True))
+    # What stands before a number that a rule must change is spelled by that rule.
+    begin = max((at + 1 for at in range(1, len(pairs), 2) if pairs[at][0] != pairs[at][1]), default=0)
+    yield from (wish for wish in pairs[begin : len(pairs) - (not is_one_to_one) : 2] if wish[0])
+
+
+def _granted(wishes: Sequence[tuple[str, str]], banned: set[str]) -> dict[str, str]:
+    """For each wish in turn, the shortest keys that grant it and break none that is granted."""
+    table, granted = dict[str, str](), {old: new for old, new in reversed(wishes) if old == new}
+    aligned = Counter(pair for old, new in wishes for pair in set(_aligned(old, new)))
+    for old, new in wishes:
+        if old in granted:
+            continue
+        for entries in _entries(Renamer(table), old, new, aligned):
+            keys = entries.keys()
+            if keys & (banned | table.keys()) or any(key.isdigit() or "" in key.split(".") for key in keys):
+                continue
+            renamer = Renamer(table | entries)
+            touched = [own for own in granted if any(key in own for key in keys)]
+            if _renamed(renamer, old) == new and all(_renamed(renamer, own) == granted[own] for own in touched):
+                table |= entries
+                granted[old] = new
+                break
+    return table
+
+
+def _aligned(old: str, new: str) -> list[tuple[str, str]]:
+    return list(zip(_parts(old), _parts(new), strict=True)) if old.count(".") == new.count(".") and new else []
+
+
+def _entries(renamer: Renamer, old: str, new: str, aligned: Counter[tuple[str, str]]) -> Iterator[dict[str, str]]:
+    """Parts get keys of their own only if other names replace them alike, as `aligned` counts."""
+    parts = old.split(".")
+    if _renamed(renamer, old) == new:
+        yield {}
+    changed = [(part, own) for part, own in _aligned(old, new) if _renamed(renamer, part) != own]
+    if changed and sum(aligned[pair] < 2 for pair in changed) < 2:
+        yield dict(changed)
+    for length in range(1, len(parts) + 1) if len(parts) <= _MOST_PARTS else ():
+        for begin in reversed(range(len(parts) - length + 1)):
+            if (middle := _between(renamer, parts[:begin], parts[begin + length :], new)) is not None:
+                yield {".".join(parts[begin : begin + length]): ".".join(middle)}

@@ -1,0 +1,323 @@
+"""Traces by their names the targets whose values cannot tell: constants, and what arithmetic has changed.
+
+Every guess must still give the target's values.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import combinations, islice
+from os.path import commonprefix
+
+import numpy as np
+
+from restride.compare.models import NUMBER, Model, as_float32, can_become, words
+from restride.compare.placement import Letter, Placement, axis_of, in_order
+from restride.compare.tracing import Cover, Piece, Trace, Tracer
+from restride.tensors import casts
+from restride.tensors.dtypes import Array
+from restride.tensors.spec import Shape
+from restride.tensors.views import contiguous_strides
+
+_PART = re.compile(r"[^./]*[./]")
+_MOST_NEIGHBOURS, _FIT_POINTS = 32, 1024
+
+
+def _prefixes(name: str) -> list[str]:
+    """From "" to the name of the tensor's layer."""
+    return ["", *(name[: found.end()] for found in _PART.finditer(name))]
+
+
+def _by_layer(model: Model, indices: Iterable[int]) -> dict[str, list[int]]:
+    layers = defaultdict(list)
+    for index in indices:
+        layers[_prefixes(model.names[index])[-1]].append(index)
+    return layers
+
+
+class Guesser:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._traces = tracer, tracer.traces
+        self._sources, self._targets = tracer.sources, tracer.targets
+
+    def guess_constants(self, targets: Sequence[int]) -> None:
+        """Zeros that look like padding may be a constant too, as when a fused bias has none for the keys."""
+        models, traces = self._targets, self._traces
+        pending = [at for at in targets if at not in traces or traces[at].size < models.size(at)]
+        examples = {
+            (models.parsed[at].kind, models.shapes[at]): at
+            for at, trace in sorted(traces.items(), key=lambda item: (item[1].size, item[1].is_proven))
+        }
+        for target in pending:
+            example = examples.get((models.parsed[target].kind, models.shapes[target]), target)
+            if not any(self._try(target, pieces) for pieces in self._as_in_layer(example, target)):
+                self._follow_weight(target)
+        constants = [at for at in pending if at not in traces and models.is_constant(at)]
+        wanted = set(constants)
+        for source, target in self._by_names(constants):
+            if target in traces or source in self._tracer.used:
+                continue
+            if self._try(target, [Piece(source, _by_shapes(self._sources.shapes[source], models.shapes[target]))]):
+                for sibling in self._target_layers[_prefixes(models.names[target])[-1]][:_MOST_NEIGHBOURS]:
+                    if sibling not in traces and sibling in wanted:
+                        self._follow_weight(sibling)
+        self._guess_stacks([at for at in constants if at not in traces])
+
+    def _try(self, target: int, pieces: Sequence[Piece]) -> bool:
+        """Records the pieces if they make the target, and more of it than is known."""
+        known = self._traces.get(target)
+        if not pieces or (known and sum(piece.placement.size for piece in pieces) <= known.size):
+            return False
+        cover = Cover(self._sources, self._targets, target)
+        for piece in pieces:
+            if not cover.fits(piece):
+                return False
+            cover.add(piece)
+        if trace := cover.trace():
+            is_proven = not any(map(self._sources.is_constant, trace.sources)) and not self._targets.is_constant(target)
+            self._tracer.record(target, trace._replace(is_proven=is_proven))
+        return trace is not None
+
+    def _as_in_layer(self, example: int, target: int) -> Iterator[list[Piece]]:
+        """The example's pieces, with numbers in their names moved as far as those of the target's name are."""
+        if example == target:
+            return
+        pairs = zip(self._targets.parsed[example].numbers, self._targets.parsed[target].numbers, strict=True)
+        shifts, pieces = [own - theirs for theirs, own in pairs if own != theirs], self._traces[example].pieces
+        count = len(self._sources.parsed[pieces[0].source].numbers)
+        for columns in islice(combinations(range(count), len(shifts)), _MOST_NEIGHBOURS):
+            moved = []
+            for source, placement in pieces:
+                parts = NUMBER.split(self._sources.names[source])
+                for column, shift in zip(columns, shifts, strict=True):
+                    if (at := 2 * column + 1) < len(parts):
+                        parts[at] = str(int(parts[at]) + shift)
+                other = self._sources.indices.get("".join(parts))
+                if other is None or self._sources.shapes[other] != self._sources.shapes[source]:
+                    break
+                moved.append(Piece(other, placement))
+            else:
+                yield moved
+
+    @cached_property
+    def _source_layers(self) -> dict[str, list[int]]:
+        return _by_layer(self._sources, range(len(self._sources.names)))
+
+    @cached_property
+    def _target_layers(self) -> dict[str, list[int]]:
+        return _by_layer(self._targets, range(len(self._targets.names)))
+
+    @cached_property
+    def outputs_last(self) -> bool:
+        """Whether the source's vectors more often fit the last axis of their layer's matrix than the first."""
+        votes, shapes = 0, self._sources.shapes
+        for layer in self._source_layers.values():
+            own = [shapes[at] for at in layer[:_MOST_NEIGHBOURS]]
+            votes += sum((shape[-1:] in own) - (shape[:1] in own) for shape in own if len(shape) == 2)
+        return votes > 0
+
+    def _follow_weight(self, target: int) -> None:
+        """A bias comes from the layers that its weight does, and its elements move as the weight's outputs do."""
+        name, shape = self._targets.names[target], self._targets.shapes[target]
+        own_words = words(self._targets.parsed[target].kind)
+        siblings = self._target_layers[_prefixes(name)[-1]][:_MOST_NEIGHBOURS]
+        weights = [at for at in siblings if at != target and at in self._traces]
+        weights.sort(key=lambda at: -len(own_words & words(self._targets.parsed[at].kind)))
+        for weight in weights[:4] if self._targets.size(target) else ():
+            if self._targets.size(weight) < self._targets.size(target):
+                continue
+            cover, pieces = Cover(self._sources, self._targets, target), []
+            for source, placement in self._traces[weight].pieces:
+                hints = own_words | words(self._sources.parsed[source].kind)
+                layer = self._source_layers[_prefixes(self._sources.names[source])[-1]][:_MOST_NEIGHBOURS]
+                ranks = {
+                    at: (self._sources.names[at] != name, at in self._tracer.used, -len(hints & words(own.kind)))
+                    for at in layer
+                    if at != source and (own := self._sources.parsed[at])
+                }
+                large = self._sources.shapes[source], self._targets.shapes[weight]
+                options = (
+                    Piece(at, own)
+                    for at in sorted(ranks, key=ranks.__getitem__)
+                    for own in _projections(placement, large, (self._sources.shapes[at], shape), self.outputs_last)
+                    if at not in self._tracer.used or own.size < self._sources.size(at) or target in self._traces
+                )
+                pieces += islice(filter(cover.fits, options), 1)
+            if self._try(target, pieces):
+                return
+
+    def _by_names(self, targets: Sequence[int]) -> list[tuple[int, int]]:
+        """Pairs of an unused source and a target of its size, the likeliest first.
+
+        The tensors of one block, such as `layers.3.`, come from one block of the source, whatever its name is.
+        """
+        blocks: dict[str, str] = {}
+        for target, trace in self._traces.items() if targets else ():
+            origin = commonprefix([self._sources.names[source] for source in trace.sources])
+            for prefix in _prefixes(self._targets.names[target]):
+                blocks[prefix] = commonprefix([blocks.get(prefix, origin), origin])
+        unused: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for source, name in enumerate(self._sources.names if targets else ()):
+            for prefix in () if source in self._tracer.used else _prefixes(name):
+                unused[prefix, self._sources.size(source)].append(source)
+        ranked, seen = [], Counter[tuple[str, int]]()
+        for target in targets:
+            name, size, (kind, numbers) = (
+                self._targets.names[target],
+                self._targets.size(target),
+                self._targets.parsed[target],
+            )
+            block = next((blocks[prefix] for prefix in reversed(_prefixes(name)) if prefix in blocks), "")
+            found = {}
+            for prefix in _prefixes(block):
+                if len(own := unused.get((prefix, size), [])) > 2 * _MOST_NEIGHBOURS:  # Those at the same place.
+                    begin = min(max(seen[prefix, size] - _MOST_NEIGHBOURS, 0), len(own) - 2 * _MOST_NEIGHBOURS)
+                    own = own[begin : begin + 2 * _MOST_NEIGHBOURS]
+                seen[prefix, size] += 1
+                found |= dict.fromkeys(own, len(prefix))
+            if (namesake := self._sources.indices.get(name)) is not None and self._sources.size(namesake) == size:
+                found[namesake] = len(block) + len(name)
+            ranks = [
+                (-depth, -len(words(kind) & words(own.kind)), own.numbers != numbers, target, source)
+                for source, depth in found.items()
+                if (own := self._sources.parsed[source])
+            ]
+            ranked += sorted(ranks)[:_MOST_NEIGHBOURS]
+        return [(source, target) for *_, target, source in sorted(ranked)]
+
+    def _guess_stacks(self, targets: Sequence[int]) -> None:
+        """All tensors of one kind may be a stack on the other side."""
+        unused = [at for at in self._sources.by_kind if at not in self._tracer.used] if targets else []
+        kinds = (
+            _kinds(self._sources, unused),
+            _kinds(self._targets, sorted(targets, key=self._targets.parsed.__getitem__)),
+        )
+        pairs = [
+            (own, theirs)
+            for shape, group in kinds[1].items()
+            for theirs in group[:_MOST_NEIGHBOURS]
+            for own in kinds[0].get(shape, ())[:_MOST_NEIGHBOURS]
+            if min(len(own), len(theirs)) == 1
+        ]
+        pairs.sort(
+            key=lambda pair: (
+                -len(words(self._sources.parsed[pair[0][0]].kind) & words(self._targets.parsed[pair[1][0]].kind))
+            )
+        )
+        for sources, stack in pairs:
+            if sources[0] in self._tracer.used or stack[0] in self._traces:
+                continue
+            shape = min(self._sources.shapes[sources[0]], self._targets.shapes[stack[0]], key=len)
+            letters, size = in_order(shape, shape).letters, math.prod(shape)
+            for index, target in enumerate(stack):
+                self._try(
+                    target,
+                    [Piece(at, Placement(index * size, place * size, letters)) for place, at in enumerate(sources)],
+                )
+
+    def guess_arithmetic(self, targets: Sequence[int], scales: Mapping[str, float]) -> dict[int, int]:
+        """Finds a scale or a shift, and prefers the named `scales`. For other targets, gives a source that is close."""
+        nearest, tries = dict[int, int](), Counter[int]()
+        floats = [at for at in targets if casts.is_float(self._targets.dtypes[at]) and self._targets.size(at) > 2]
+        for source, target in self._by_names(floats):
+            is_possible = can_become(self._sources.dtypes[source], self._targets.dtypes[target])
+            if target in self._traces or target in nearest or not is_possible or tries[target] >= 8:
+                continue
+            tries[target] += 1
+            for placement in dict.fromkeys(self._tracer.placements(source, target)):
+                if self._fit(Piece(source, placement), target, scales):
+                    nearest[target] = source
+                    break
+        return {target: source for target, source in nearest.items() if target not in self._traces}
+
+    def _fit(self, piece: Piece, target: int, scales: Mapping[str, float]) -> bool:
+        """Tells whether the values are close to a line, and records it if a plain scale or shift is exact."""
+        values, (taken, placed) = self._sources.values(piece.source), piece.placement.points(_FIT_POINTS)
+        x, y = (as_float32(own).astype(float) for own in (values[taken], self._targets.values(target)[placed]))
+        with np.errstate(all="ignore"):
+            if not abs(np.corrcoef(x, y)[0, 1]) > (0.8 if x.size > 16 else 0.99):
+                return False
+        slope, gap = x @ y / (x @ x), (y - x).mean()
+        named = [(name, scale) for name, scale in scales.items() if math.isclose(scale, slope, rel_tol=0.01)]
+        plain = [
+            *_roundings(slope),
+            *(
+                math.copysign(round(slope ** (2 * power)) ** (power / 2), slope)
+                for power in (1, -1)
+                if round(slope ** (2 * power))
+            ),
+        ]
+        options: list[tuple[float | str, float, float]] = [(1, 1, shift) for shift in _roundings(gap)]
+        options += [(name, scale, 0) for name, scale in (*named, *zip(plain, plain, strict=True))]
+        cover = Cover(self._sources, self._targets, target)
+        for name, scale, shift in options:
+
+            def computed(own: Array, scale: float = scale, shift: float = shift) -> Array:
+                with np.errstate(all="ignore"):
+                    scaled = as_float32(own) * np.float32(scale)
+                    return cover.converted(scaled + np.float32(shift) if shift else scaled)
+
+            if (computed(values[taken]) == cover.rest[placed]).all() and piece.placement.holds(
+                values, cover.rest, computed
+            ):
+                self._tracer.record(target, Trace([piece], True, name, shift))
+                break
+        return True
+
+
+def _roundings(number: float) -> list[float]:
+    return list(dict.fromkeys(float(f"{number:.{digits}g}") for digits in range(1, 9)))
+
+
+def _kinds(model: Model, indices: Iterable[int]) -> dict[Shape, list[list[int]]]:
+    """The tensors of each kind by the shape of their stack, and each tensor alone by its own."""
+    kinds, stacks = defaultdict(list), defaultdict(list)
+    for index in filter(model.is_constant, indices):
+        kinds[model.parsed[index].kind, model.shapes[index]].append(index)
+        stacks[model.shapes[index]].append([index])
+    for (_, shape), members in kinds.items():
+        if len(members) > 1:
+            stacks[len(members), *shape].insert(0, members)
+    return stacks
+
+
+def _by_shapes(source: Shape, target: Shape) -> Placement:
+    """A transposition if the lengths of the axes show one, and else the same order."""
+    axes = [
+        [(length, step) for length, step in zip(own, contiguous_strides(own, 1), strict=True) if length > 1]
+        for own in (source, target)
+    ]
+    lengths = [[length for length, _ in own] for own in axes]
+    if 0 in source or lengths[0] == lengths[1] or sorted(lengths[0]) != sorted(lengths[1]):
+        return in_order(source, target)
+    pairs = zip(*(sorted(own, key=lambda axis: axis[0]) for own in axes), strict=True)
+    letters = [Letter(source_step, target_step, range(length)) for (length, source_step), (_, target_step) in pairs]
+    return Placement(0, 0, tuple(sorted(letters, key=lambda letter: -letter.target_step)))
+
+
+def _projections(
+    placement: Placement, large: tuple[Shape, Shape], small: tuple[Shape, Shape], prefers_last: bool
+) -> Iterator[Placement]:
+    """The same placement between tensors that have only some of the axes. Each pair is of a source and a target."""
+    choices = []
+    for shape, own in zip(large, small, strict=True):
+        lengths = [length for length in own if length != 1]
+        subsets = islice(combinations(range(len(shape)), len(lengths)), 4 * _MOST_NEIGHBOURS)
+        choices.append([axes for axes in subsets if [shape[axis] for axis in axes] == lengths])
+    for source_axes in choices[0][:: -1 if prefers_last else 1]:
+        kept = [letter for letter in placement.letters if axis_of(large[0], letter.source_step) in source_axes]
+        for target_axes in choices[1]:
+            if kept == [own for own in placement.letters if axis_of(large[1], own.target_step) in target_axes]:
+                sides = list(zip(large, (source_axes, target_axes), strict=True))
+                letters = [Letter(_within(own[0], *sides[0]), _within(own[1], *sides[1]), own.order) for own in kept]
+                yield Placement(_within(placement[0], *sides[0]), _within(placement[1], *sides[1]), tuple(letters))
+
+
+def _within(position: int, shape: Shape, axes: Sequence[int]) -> int:
+    """The position among the elements that differ only along these axes."""
+    strides, result = contiguous_strides(shape, 1), 0
+    for axis in axes:
+        result = result * shape[axis] + position // strides[axis] % shape[axis]
+    return result
