@@ -30,6 +30,8 @@ from restride.tensors.dtypes import Array
 from restride.v1.pack_pb2 import PackOptions
 
 _LISTED_KINDS = 20
+# The loop would run further ahead than a small model's tensors are large.
+_BATCH_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,6 @@ class _Drafter:
         self._dtypes = self._choose_dtype()
         self._made: dict[Step, Sequence[int]] = {}
         """The steps, with their targets."""
-        self._checked: dict[str, Any] = {}
 
     def draft(self) -> Draft:
         for group in sorted(self._groups(), key=self._unit_axes):
@@ -177,29 +178,21 @@ class _Drafter:
             if error.reason == Reason.LIMIT_EXCEEDED:
                 raise
             return self._refused() or list(self._made)
-        tensor_map, targets = plan.tensor_map, self._targets
+        outputs, targets = plan.tensor_map.outputs, self._targets
         claimed = {targets.names[at]: step for step, group in self._made.items() for at in group}
-        if any(output.name not in claimed for output in tensor_map.outputs):
+        if any(output.name not in claimed for output in outputs):
             return list(self._made)
-        # What was made right before is not made again.
-        keys = {
-            output.name: (output, plan.computed and plan.manifest.tensors[at].arithmetic)
-            for at, output in enumerate(tensor_map.outputs)
-        }
-        sink = _Comparing(
-            targets,
-            {
-                at: targets.indices[output.name]
-                for at, output in enumerate(tensor_map.outputs)
-                if output.spec[:2] == targets.source.tensors[targets.indices[output.name]][1:3]
-                and self._checked.get(output.name) != keys[output.name]
-            },
-        )
-        self._runner.fill(plan.conversion(self._sources.source.conversion(plan.moves).open), sink)
-        self._checked |= {name: keys[name] for name in self._names(sink.right.values())}
-        return list(
-            dict.fromkeys(step for name, step in claimed.items() if self._checked.get(name) != keys.get(name, ()))
-        )
+        conversion = plan.conversion(self._sources.source.conversion(plan.moves).open)
+        right, batch, batch_bytes = set[str](), dict[int, int](), 0
+        for position, (name, spec, _) in enumerate(outputs):
+            tensor = targets.source.tensors[targets.indices[name]]
+            if spec.dtype is tensor.dtype and spec.shape == tuple(tensor.shape):
+                batch[position], batch_bytes = targets.indices[name], batch_bytes + spec.size_bytes
+            if batch_bytes >= _BATCH_BYTES or position == len(outputs) - 1:
+                self._runner.fill(conversion, sink := _Comparing(targets, batch))
+                right.update(self._names(sink.right.values()))
+                batch, batch_bytes = {}, 0
+        return list(dict.fromkeys(step for name, step in claimed.items() if name not in right))
 
     def _refused(self) -> list[Step]:
         """Plans each kind of layer alone. Its tensors go together, since those of a quantized one must."""

@@ -138,11 +138,12 @@ class Guesser:
                     if at != source and (own := self._sources.parsed[at])
                 }
                 large = self._sources.shapes[source], self._targets.shapes[weight]
+                is_reused = target in self._traces or self._tracer.used[source] > self._sources.size(source)
                 options = (
                     Piece(at, own)
                     for at in sorted(ranks, key=ranks.__getitem__)
                     for own in _projections(placement, large, (self._sources.shapes[at], shape), self.outputs_last)
-                    if at not in self._tracer.used or own.size < self._sources.size(at) or target in self._traces
+                    if is_reused or self._tracer.used[at] < self._sources.size(at)
                 )
                 pieces += islice(filter(cover.fits, options), 1)
             if self._try(target, pieces):
@@ -151,10 +152,12 @@ class Guesser:
     def _by_names(self, targets: Sequence[int]) -> list[tuple[int, int]]:
         """Pairs of an unused source and a target of its size, the likeliest first.
 
-        The tensors of one block, such as `layers.3.`, come from one block of the source, whatever its name is.
+        The tensors of one block, such as `layers.3.`, come from one block of the source, whatever its name is. Within
+        it, shared words decide, but for those that the source is known to spell otherwise, and then the order.
         """
-        blocks: dict[str, str] = {}
+        blocks, translated = dict[str, str](), set[str]()
         for target, trace in self._traces.items() if targets else ():
+            translated |= words(self._targets.parsed[target].kind) - words(self._sources.parsed[trace.sources[0]].kind)
             origin = commonprefix([self._sources.names[source] for source in trace.sources])
             for prefix in _prefixes(self._targets.names[target]):
                 blocks[prefix] = commonprefix([blocks.get(prefix, origin), origin])
@@ -177,10 +180,11 @@ class Guesser:
                     own = own[begin : begin + 2 * _MOST_NEIGHBOURS]
                 seen[prefix, size] += 1
                 found |= dict.fromkeys(own, len(prefix))
-            if (namesake := self._sources.indices.get(name)) is not None and self._sources.size(namesake) == size:
+            namesake = self._sources.indices.get(name)
+            if namesake is not None and self._sources.size(namesake) == size and name.startswith(_prefixes(block)[-1]):
                 found[namesake] = len(block) + len(name)
             ranks = [
-                (-depth, -len(words(kind) & words(own.kind)), own.numbers != numbers, target, source)
+                (-depth, -len(words(kind) & words(own.kind) - translated), own.numbers != numbers, target, source)
                 for source, depth in found.items()
                 if (own := self._sources.parsed[source])
             ]

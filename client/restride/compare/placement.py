@@ -25,8 +25,8 @@ from restride.tensors.spec import Shape
 from restride.tensors.views import contiguous_strides
 
 _SAMPLE_POINTS, _TILE_ELEMENTS = 256, 1 << 16
-_NEIGHBOURS, _MOST_DIRECTIONS = 8, 300
-_MOST_ANCHORS, _MOST_RIVALS, _MOST_ORDERS = 8, 1 << 16, 24
+_NEIGHBOURS, _FEW_DIRECTIONS, _MOST_TESTS = 8, 48, 300
+_MOST_ANCHORS, _MOST_RIVALS, _MOST_ORDERS = 8, 1 << 16, 64
 _BOTH_SIDES, _ONE_SIDE, _NO_SIDE = range(3)
 
 
@@ -144,16 +144,54 @@ def locate(source: Side, target: Side, dtype: np.dtype[Any]) -> Placement | None
     """The largest placement that is found to hold on a sample. Both sides have the bits of `dtype`."""
     if source.bits.size == target.bits.size and _agree(source, target, plain := in_order(source.shape, target.shape)):
         return plain
-    best, fruitless = None, 0
-    for anchor in islice(_anchors(source, target, dtype), 2 * _MOST_ANCHORS):
-        found = _Growth(source, target, *anchor).grown()
+    odds, best, fruitless = _odds(source, target), None, 0
+    for anchor in islice(_anchors(source, target, dtype), 2 * _MOST_ANCHORS if odds.other_bits > 4 else 3):
+        if (found := _Growth(source, target, anchor).grown(odds)) is None:
+            continue
         if found.size == min(source.bits.size, target.bits.size):
-            return found
+            best = found
+            break
         if best is None or found.size > best.size:
             best = found
-        elif found.size == best.size > _SAMPLE_POINTS and (fruitless := fruitless + 1) == 2:
+        elif (fruitless := fruitless + 1) == (2 if found.size == best.size > _SAMPLE_POINTS else 6):
             break
-    return best
+    if best is None or best.size == source.bits.size:
+        return best
+    # Any few values lie somewhere in a large tensor.
+    evidence_bits = best.size * odds.bits_of(source.bits[best.points()[0]]).mean()
+    needed_bits = math.log2(source.bits.size) + (
+        4 if best.size == target.bits.size else 24 + math.log2(target.bits.size)
+    )
+    return best if evidence_bits >= needed_bits else None
+
+
+class _Odds(NamedTuple):
+    """How unlikely it is that a value of one tensor equals a value of another by chance, in bits."""
+
+    zero_bits: float
+    other_bits: float
+    needed_bits: float
+    """For one line to stand out among all that are tried."""
+
+    def bits_of(self, values: Array) -> Array:
+        return np.where(values == 0, self.zero_bits, self.other_bits)
+
+
+def _odds(source: Side, target: Side) -> _Odds:
+    sample = (
+        source.bits
+        if source.bits.size <= _SAMPLE_POINTS
+        else source.bits[(np.random.default_rng(0).random(_SAMPLE_POINTS) * source.bits.size).astype(np.intp)]
+    )
+    counts, density = np.unique(sample[sample != 0], return_counts=True)[1], source.nonzero / source.bits.size
+    total = int(counts.sum()) + 2
+    other_bits = math.log2(total * total / (counts @ (counts - 1) + 1) / max(density, 1e-9))
+    # All letters of a small tensor may be short, and so may all runs of one that was only shuffled.
+    is_small = max(source.bits.size, target.bits.size) <= (2 * _SAMPLE_POINTS if other_bits > 5 else 32)
+    is_shuffled = source.nonzero == target.nonzero and other_bits > 5 and source.bits.sum() == target.bits.sum()
+    lines = 2 * len(_steps(source.shape)[0]) * len(_steps(target.shape)[0])
+    needed_bits = 0 if is_small or is_shuffled else math.log2(lines + 1) + 8 + other_bits
+    return _Odds(-math.log2(1 - min(density, 0.5)), other_bits, needed_bits)
 
 
 def _agree(source: Side, target: Side, placement: Placement) -> bool:
@@ -261,16 +299,31 @@ class _Lines:
                 yield (length, int(self.bits[self.position - index * step :: step][:length].sum())), step, index
 
 
+class _Direction(NamedTuple):
+    """A line on each side, along which some values agree with those next to the anchor."""
+
+    source_line: int
+    target_line: int
+    sign: int
+    before: int
+    after: int
+
+
 class _Growth:
-    def __init__(self, source: Side, target: Side, source_position: int, target_position: int) -> None:
+    def __init__(self, source: Side, target: Side, anchor: tuple[int, int]) -> None:
         self._sides = source, target
-        self._source, self._target = _Lines(source, source_position), _Lines(target, target_position)
+        self._source, self._target = _Lines(source, anchor[0]), _Lines(target, anchor[1])
         self._options: list[list[_Option]] = [[], [], []]
         """By the sides on which they divide an axis evenly."""
-        for direction in self._directions():
-            self._add_options(*direction)
+        self._tests = 0
 
-    def grown(self) -> Placement:
+    def grown(self, odds: _Odds) -> Placement | None:
+        """None if what agrees next to the anchor may well do so by chance."""
+        directions, evidence_bits = self._directions(odds)
+        if evidence_bits < odds.needed_bits:
+            return None
+        for direction in directions:
+            self._add_options(*direction)
         even = self._climbed([], self._options[_BOTH_SIDES])
         best = self._climbed(even, self._options[_ONE_SIDE] + self._options[_BOTH_SIDES])
         if _size(best) < min(side.bits.size for side in self._sides):
@@ -278,23 +331,58 @@ class _Growth:
             best = max(self._climbed(best, uneven), self._climbed(self._reordered(even), uneven), key=_size)
         return self._placement(best)
 
-    def _directions(self) -> Iterator[tuple[int, int, int, int, int]]:
-        """A line on each side, a sign, and how many elements before and after the anchor agree."""
+    def _directions(self, odds: _Odds) -> tuple[list[_Direction], float]:
+        """With the evidence of the best. Where there are many, only those that also hold along the best are kept."""
         source, target = self._source, self._target
         near, is_inside = (np.stack([own, own[:, ::-1]], 1) for own in (target.near, target.is_inside))
         agrees = (source.near[:, None, None] == near) & source.is_inside[:, None, None] & is_inside
-        halves = agrees[..., _NEIGHBOURS - 1 :: -1], agrees[..., _NEIGHBOURS + 1 :]
-        before, after = (np.logical_and.accumulate(half, -1).sum(-1) for half in halves)
-        found = np.argwhere(before + after)
-        found = found[np.argsort(-(before + after)[tuple(found.T)], kind="stable")[:_MOST_DIRECTIONS]]
-        for own, theirs, is_flipped in found.tolist():
-            sign, runs = -1 if is_flipped else 1, []
-            for way, counts in (-1, before), (1, after):
-                if (run := int(counts[own, theirs, is_flipped])) == _NEIGHBOURS:
-                    first, second = source.ray(own, way), target.ray(theirs, way * sign)
-                    run = int(np.append(first[: len(second)] != second[: len(first)], True).argmax()) - 1
-                runs.append(run)
-            yield own, theirs, sign, runs[0], runs[1]
+        own, theirs, flips = np.nonzero(agrees[..., _NEIGHBOURS - 1] | agrees[..., _NEIGHBOURS + 1])
+        if not own.size:
+            return [], 0
+        agrees, weights = agrees[own, theirs, flips], odds.bits_of(source.near[own])
+        halves = np.s_[:, _NEIGHBOURS - 1 :: -1], np.s_[:, _NEIGHBOURS + 1 :]
+        runs = [np.logical_and.accumulate(agrees[half], 1) for half in halves]
+        order = np.argsort(
+            -sum((run * weights[half]).sum(1) for run, half in zip(runs, halves, strict=True)), kind="stable"
+        )
+        found = np.stack([own, theirs, 1 - 2 * flips, runs[0].sum(1), runs[1].sum(1)], 1)[order]
+
+        def line(direction: _Direction) -> tuple[Array, Array]:
+            distances = np.arange(-direction.before, direction.after + 1)
+            steps = source.steps[direction.source_line], target.steps[direction.target_line] * direction.sign
+            return source.position + distances * steps[0], target.position + distances * steps[1]
+
+        likeliest = [self._extended(_Direction(*row)) for row in found[: _FEW_DIRECTIONS // 4].tolist()]
+        evidence = [float(odds.bits_of(source.bits[line(direction)[0]]).sum()) for direction in likeliest]
+        if max(evidence) < odds.needed_bits:
+            return [], 0
+        if len(found) > _FEW_DIRECTIONS:
+            taken, placed = line(likeliest[evidence.index(max(evidence))])
+            probes = np.lexsort((abs(taken - source.position), source.bits[taken] == 0))[: 2 * _NEIGHBOURS]
+            ways = np.where(found[:, 4] > 0, 1, -1)
+            steps = np.take(source.steps, found[:, 0]) * ways, np.take(target.steps, found[:, 1]) * ways * found[:, 2]
+            first = source.bits.take(taken[probes] + steps[0][:, None], mode="clip")
+            second = target.bits.take(placed[probes] + steps[1][:, None], mode="clip")
+            support = np.where(first == second, odds.bits_of(first), -1).sum(1)
+            found = found[np.argsort(-support, kind="stable")[:_FEW_DIRECTIONS]]
+        return list(dict.fromkeys([*likeliest, *(self._extended(_Direction(*row)) for row in found.tolist())])), max(
+            evidence
+        )
+
+    def _extended(self, direction: _Direction) -> _Direction:
+        """As far as its values agree, beyond the anchor's neighbours."""
+        runs = []
+        for way, run in (-1, direction.before), (1, direction.after):
+            if run == _NEIGHBOURS:
+                first = self._source.ray(direction.source_line, way)
+                second = self._target.ray(direction.target_line, way * direction.sign)
+                run = int(np.append(first[: len(second)] != second[: len(first)], True).argmax()) - 1
+            runs.append(run)
+        return direction._replace(before=runs[0], after=runs[1])
+
+    def _holds(self, options: Sequence[_Option]) -> bool:
+        self._tests += 1
+        return self._tests <= _MOST_TESTS and _agree(*self._sides, self._placement(options))
 
     def _add_options(self, own: int, theirs: int, sign: int, before: int, after: int) -> None:
         def other_index(length: int, index: int) -> int:
@@ -317,10 +405,10 @@ class _Growth:
             for number, option in enumerate(waiting):
                 if number in failed or _size(larger := _with(taken, option)) <= size:
                     continue
-                if _agree(*self._sides, self._placement(larger)):
+                if self._holds(larger):
                     taken = larger
                     break
-                if option.letter.length > size:  # The others agreed by chance.
+                if option.letter.length > size > 1 and self._holds([option]):  # The others agreed by chance.
                     taken, failed = [option], set()
                     break
                 failed.add(number)
@@ -343,7 +431,7 @@ class _Growth:
             *kept, _ = _with(taken, line)
             if _size(kept) * line.letter.length == _size(taken) or not (option := self._sorted_out(kept, line)):
                 continue
-            if _agree(*self._sides, self._placement([*kept, option])):
+            if self._holds([*kept, option]):
                 fixed = [own.letter for own in (*kept, option) if own.letter.is_reordered]
                 beside = [own for own in self._options[_BOTH_SIDES] if not any(map(own.letter.overlaps, fixed))]
                 taken = max(taken, self._climbed([*kept, option], beside), key=_size)

@@ -162,6 +162,8 @@ class Tracer:
         self._skipped: dict[int, int] = defaultdict(int)
         """For each list of equal slots, how many at its start are taken."""
         self._failures = Counter[Hashable]()
+        self._in_vain = 0
+        """How many searches have been made since the last piece was found."""
         self._ends: dict[DType, Array] = {}
 
     def record(self, target: int, trace: Trace) -> None:
@@ -248,6 +250,7 @@ class Tracer:
 
     def _add(self, cover: Cover, piece: Piece) -> None:
         cover.add(piece)
+        self._in_vain = 0
         self._taken.add((piece.source, piece.placement.source_offset))
 
     def _preferred(self, slots: list[tuple[int, int]], target: int) -> list[tuple[int, int]]:
@@ -273,11 +276,11 @@ class Tracer:
         """Adds at least one piece, if it finds any."""
         dtype = self.targets.values(cover.target).dtype
         rest = Side(cover.rest, cover.shape, int(np.count_nonzero(cover.rest)))
-        partial = []
-        for source in self._candidates(cover, is_hinted):
+        partial, self._in_vain = [], self._in_vain + 1
+        for source in islice(self._candidates(cover, is_hinted), 2 if self._in_vain > 2 * _CANDIDATES else None):
             bits, shape = cover.converted(self.sources.values(source)), self.sources.shapes[source]
             placement = locate(Side(bits, shape, int(np.count_nonzero(bits))), rest, dtype)
-            if placement and _is_evident(placement, bits, rest.bits.size):
+            if placement:
                 if placement.size not in (bits.size, rest.bits.size):
                     partial.append(Piece(source, placement))
                     if placement.size > 64 * _KEY_POINTS and self._accept(cover, partial.pop()):
@@ -368,12 +371,3 @@ def _agreement(sources: Array, is_smaller: Array, target: Array) -> tuple[Array,
         hits[:, end] = np.minimum(*shared)
         misses += np.where(is_smaller, listed.sum(1) - shared[0], (their_ranks < bounds).sum(1) - shared[1])
     return hits, misses
-
-
-def _is_evident(placement: Placement, source: Array, target_size: int) -> bool:
-    """Whether its values say too much to agree by chance. Any few values lie somewhere in a large tensor."""
-    counts = np.unique(source[placement.points()[0]], return_counts=True)[1]
-    if placement.size == source.size:
-        return True
-    evidence_bits = max(7 * len(counts) - 7, -counts @ np.log2(counts / counts.sum()))
-    return bool(evidence_bits >= math.log2(source.size / placement.size) + (4 if placement.size == target_size else 20))
