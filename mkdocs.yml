@@ -15,6 +15,8 @@ nav:
   - Tasks:
       - Converting a model: converting.md
       - Shipped recipes: shipped-recipes.md
+      - Replacing a script: drafting.md
+      - Comparing two models: comparing.md
       - Preparing a model: prepare.md
       - Quantizing: quantizing.md
       - Arithmetic and adapters: arithmetic.md

@@ -105,4 +105,4 @@ def follow(text, folder, hub=None, is_compared=lambda command: True):
                 report = f"$ {command}\n{result.stdout}"
                 if is_compared(command):
                     assert doctest.OutputChecker().check_output(shown, result.stdout, doctest.ELLIPSIS), report
-                assert result.returncode == shown.startswith("restride: "), report
+                assert result.returncode == (shown.startswith("restride: ") or "The models differ" in shown), report

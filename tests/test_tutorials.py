@@ -4,7 +4,8 @@ import pytest
 
 from tests.manual import MODEL, ROOT, follow, typed_in
 
-PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("tutorial-*.md"))]}
+PATHS = [ROOT / "README.md", ROOT / "docs/drafting.md", *sorted((ROOT / "docs").glob("tutorial-*.md"))]
+PAGES = {page.name: page.read_text() for page in PATHS}
 
 
 @pytest.mark.parametrize("name", PAGES)

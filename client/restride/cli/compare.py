@@ -83,7 +83,7 @@ def _print_diff(result: "Diff", show_all: bool) -> None:
             start = " " * len(start)
     if len(shown) < len(rows):
         print_text(f"And {counted(len(rows) - len(shown), 'more row')}. --all lists every tensor.")
-    counts = Counter(tensor.status for tensor in result.tensors.values())
+    counts = Counter[str](tensor.status for tensor in result.tensors.values())
     facts = [f"{counts[status]:,} {status}" for status in _STATUSES if counts[status]]
     facts += [f"{len(result.unused):,} unused"] if result.unused else []
     verdict = f"are equal: {counted(len(result.tensors), 'tensor')}" if result.equal else f"differ: {', '.join(facts)}"

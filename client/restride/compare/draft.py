@@ -47,7 +47,7 @@ class Draft:
     unproven: list[str]
     """The names of the target whose values would fit another rule too, such as a bias of zeros."""
     nearest: dict[str, str] = field(default_factory=dict)
-    """For some of the unexplained, a source that is close to it, or that holds its values where no rule can take them."""
+    """For some of the unexplained, a source that is close to it, or that has its values where no rule reaches."""
 
 
 def draft_recipe(sources: Model, targets: Model, runner: Runner, settings: Mapping[str, Any]) -> Draft:

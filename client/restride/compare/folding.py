@@ -11,10 +11,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from restride.compare.models import NUMBER
+from restride.compare.models import NUMBER, shared_start
 from restride.compare.rules import COUNTER
 from restride.errors import InputError
 from restride.recipes.matching import Renamer
@@ -310,8 +309,8 @@ def _spellings(
     names = [name.split(".") for name in template.match]
     first, counter = names[0], template.keys.get("stack")
     most = 0 if is_literal else min(min(map(len, names)) - 1, _MOST_PARTS)
-    heads = min(len(commonprefix(names)), most)
-    tails = min(len(commonprefix([name[::-1] for name in names])), 0 if "from" in template.keys else most)
+    heads = min(shared_start(*names), most)
+    tails = min(shared_start(*(name[::-1] for name in names)), 0 if "from" in template.keys else most)
     is_renamed = [_renamed(renamer, name) for name in template.match[: len(template.rename)]] != list(template.rename)
     for head, tail in product(range(heads + 1), range(tails + 1)):
         start, end = first[:head], first[len(first) - tail :]
@@ -334,13 +333,13 @@ def _shared_spellings(
 ) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
     """Those that take another template too, by a wildcard in the last part in which their names differ."""
     parts, theirs = template.match[0].split("."), other.match[0].split(".")
-    shared = len(commonprefix([parts[::-1], theirs[::-1]]))
+    shared = shared_start(parts[::-1], theirs[::-1])
     if len(template.match) > 1 or shared >= min(len(parts), len(theirs)):
         return
     *head, own = parts[: len(parts) - shared]
     tail, rival = parts[len(parts) - shared :], theirs[-shared - 1]
     if not template.rename or (_renamed(renamer, template.match[0]),) == template.rename:
-        start, end = commonprefix([own, rival]), commonprefix([own[::-1], rival[::-1]])[::-1]
+        start, end = own[: shared_start(own, rival)], own[len(own) - shared_start(own[::-1], rival[::-1]) :]
         for word in f"*{start}*", f"*{end}":
             if len(word.strip("*")) > 3 and "{" not in own + rival:
                 yield (".".join([word, *tail]),), ()

@@ -9,11 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations, islice
-from os.path import commonprefix
 
 import numpy as np
 
-from restride.compare.models import NUMBER, Model, as_float32, can_become, words
+from restride.compare.models import NUMBER, Model, as_float32, can_become, shared_start, words
 from restride.compare.placement import Letter, Placement, axis_of, in_order
 from restride.compare.tracing import Cover, Piece, Trace, Tracer
 from restride.tensors import casts
@@ -128,7 +127,7 @@ class Guesser:
         for weight in weights[:4] if self._targets.size(target) else ():
             if self._targets.size(weight) < self._targets.size(target):
                 continue
-            cover, pieces = Cover(self._sources, self._targets, target), []
+            cover, pieces = Cover(self._sources, self._targets, target), list[Piece]()
             for source, placement in self._traces[weight].pieces:
                 hints = own_words | words(self._sources.parsed[source].kind)
                 layer = self._source_layers[_prefixes(self._sources.names[source])[-1]][:_MOST_NEIGHBOURS]
@@ -158,9 +157,10 @@ class Guesser:
         blocks, translated = dict[str, str](), set[str]()
         for target, trace in self._traces.items() if targets else ():
             translated |= words(self._targets.parsed[target].kind) - words(self._sources.parsed[trace.sources[0]].kind)
-            origin = commonprefix([self._sources.names[source] for source in trace.sources])
+            origins = [self._sources.names[source] for source in trace.sources]
+            origin = origins[0][: shared_start(min(origins), max(origins))]
             for prefix in _prefixes(self._targets.names[target]):
-                blocks[prefix] = commonprefix([blocks.get(prefix, origin), origin])
+                blocks[prefix] = origin[: shared_start(blocks.get(prefix, origin), origin)]
         unused: dict[tuple[str, int], list[int]] = defaultdict(list)
         for source, name in enumerate(self._sources.names if targets else ()):
             for prefix in () if source in self._tracer.used else _prefixes(name):
@@ -173,7 +173,7 @@ class Guesser:
                 self._targets.parsed[target],
             )
             block = next((blocks[prefix] for prefix in reversed(_prefixes(name)) if prefix in blocks), "")
-            found = {}
+            found = dict[int, int]()
             for prefix in _prefixes(block):
                 if len(own := unused.get((prefix, size), [])) > 2 * _MOST_NEIGHBOURS:  # Those at the same place.
                     begin = min(max(seen[prefix, size] - _MOST_NEIGHBOURS, 0), len(own) - 2 * _MOST_NEIGHBOURS)
@@ -184,9 +184,9 @@ class Guesser:
             if namesake is not None and self._sources.size(namesake) == size and name.startswith(_prefixes(block)[-1]):
                 found[namesake] = len(block) + len(name)
             ranks = [
-                (-depth, -len(words(kind) & words(own.kind) - translated), own.numbers != numbers, target, source)
+                (-depth, -len(words(kind) & words(other.kind) - translated), other.numbers != numbers, target, source)
                 for source, depth in found.items()
-                if (own := self._sources.parsed[source])
+                if (other := self._sources.parsed[source])
             ]
             ranked += sorted(ranks)[:_MOST_NEIGHBOURS]
         return [(source, target) for *_, target, source in sorted(ranked)]
@@ -254,7 +254,7 @@ class Guesser:
             ),
         ]
         options: list[tuple[float | str, float, float]] = [(1, 1, shift) for shift in _roundings(gap)]
-        options += [(name, scale, 0) for name, scale in (*named, *zip(plain, plain, strict=True))]
+        options += [*((name, scale, 0) for name, scale in named), *((scale, scale, 0) for scale in plain)]
         cover = Cover(self._sources, self._targets, target)
         for name, scale, shift in options:
 

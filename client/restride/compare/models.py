@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,12 @@ class Name(NamedTuple):
 
 def parsed(name: str) -> Name:
     return Name(NUMBER.sub("0", name), tuple(map(int, NUMBER.findall(name))))
+
+
+def shared_start(*sequences: Sequence[Any]) -> int:
+    """How many items all of them begin with."""
+    columns = zip(*sequences, strict=False)
+    return sum(1 for _ in takewhile(lambda column: column.count(column[0]) == len(column), columns))
 
 
 @lru_cache(4096)

@@ -91,7 +91,7 @@ class Placement(NamedTuple):
             orders = [letter.order[own] for letter, own in zip(self.letters, tile, strict=True)]
             own = taken[tuple(_slice(order) if isinstance(order, range) else slice(None) for order in orders)]
             for axis, order in enumerate(orders):
-                own = own if isinstance(order, range) else own[(*[slice(None)] * axis, list(order))]
+                own = own if isinstance(order, range) else np.moveaxis(np.moveaxis(own, axis, 0)[list(order)], 0, axis)
             if not (convert(own) == placed[tuple(tile)]).all():
                 return False
         return True
@@ -450,7 +450,7 @@ class _Growth:
             ranks.append(np.lexsort(own))
             values.append(own[:, ranks[-1]])
         order = tuple(ranks[0][np.argsort(ranks[1])].tolist())
-        if not np.array_equal(*values) or order in (tuple(indices), tuple(indices[::-1])):
+        if not np.array_equal(values[0], values[1]) or order in (tuple(indices), tuple(indices[::-1])):
             return None
         return line._replace(letter=Letter(source_step, target_step, order))
 

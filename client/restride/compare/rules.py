@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from restride.compare.models import NUMBER, Model, words
 from restride.compare.placement import Letter, Placement, axis_of
-from restride.compare.sizes import SizeNames
+from restride.compare.sizes import Role, SizeNames
 from restride.compare.tracing import Trace
 from restride.tensors import layout
 from restride.tensors.spec import Shape
@@ -25,7 +25,7 @@ COUNTER = "\0"
 """Stands in a name for the number that counts a stack."""
 _SOURCE, _TARGET = 0, 1
 _COUNTED = 0
-"""The letter of a stack, if the whole is the tensors that are counted. Letters that only the parts have are negative."""
+"""The letter of a stack, if the whole is what is counted. Letters that only the parts have are negative."""
 # A longer order may well depend on the values, as one by importance does.
 _LONGEST_ORDER = 16
 _AXES = {1: "O", 2: "OI", 3: "OIW", 4: "OIHW", 5: "OIDHW"}
@@ -206,7 +206,9 @@ class RuleWriter:
         for at, letter in enumerate(axis):
             is_pair = at > 0 and sizes[letter] == 2 and len(axis) > 2
             if not (is_pair or letter in shape.orders):
-                role = "experts" if letter == shape.counter else "width" if at and at == len(axis) - 1 else "count"
+                role: Role = (
+                    "experts" if letter == shape.counter else "width" if at and at == len(axis) - 1 else "count"
+                )
                 named[letter] = self._sizes.name(sizes[letter], role, hints)
         free = max(
             reversed(axis),
@@ -363,7 +365,7 @@ class _Shape(NamedTuple):
         steps = [_strides(axes, own) for axes, own in zip(self.axes, sizes, strict=True)]
         source_offset = target_offset = 0
         letters = []
-        for letter in sizes[_SOURCE] | sizes[_TARGET]:
+        for letter in {*whole_sizes, *part_sizes}:
             size, begin = sizes[_SOURCE].get(letter, 1), 0
             indices = range(self.resized.get(letter, size))[:: -1 if letter in self.flipped else 1]
             if letter == self.along and self.whole == _SOURCE:

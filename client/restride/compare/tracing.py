@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
-from itertools import islice, takewhile
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ from restride.compare.models import (
     cast,
     extremes,
     has_nan,
+    shared_start,
     with_one_nan,
     words,
 )
@@ -269,8 +270,7 @@ class Tracer:
 
     def _affinity(self, source: int, target: int) -> tuple[int, int, float]:
         (own, own_numbers), (theirs, their_numbers) = self.sources.parsed[source], self.targets.parsed[target]
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(own_numbers, their_numbers, strict=False))
-        return len(list(shared)), len(words(own) & words(theirs)), _similarity(own, theirs)
+        return shared_start(own_numbers, their_numbers), len(words(own) & words(theirs)), _similarity(own, theirs)
 
     def _search(self, cover: Cover, is_hinted: bool) -> bool:
         """Adds at least one piece, if it finds any."""
