@@ -15,6 +15,7 @@ import numpy as np
 from fuzz.checkpoints import read_changed_checkpoint, search_pickle
 from fuzz.differences import apply_changed
 from fuzz.gguf_files import describe_changed_model, parse_changed_file
+from fuzz.manifests import read_changed_header, read_changed_manifest
 from fuzz.quantized import decode_changed
 from fuzz.requests import VALID, mutated
 from restride import Error
@@ -119,6 +120,12 @@ def _differences(data: atheris.FuzzedDataProvider) -> None:
     apply_changed(lambda count: data.ConsumeIntInRange(0, count - 1))
 
 
+def _manifests(data: atheris.FuzzedDataProvider) -> None:
+    data.PickValueInList([read_changed_header, read_changed_manifest])(
+        lambda count: data.ConsumeIntInRange(0, count - 1)
+    )
+
+
 _TARGETS = [
     _changed_fields,
     _changed_fields,
@@ -133,6 +140,7 @@ _TARGETS = [
     _pickles,
     _checkpoints,
     _differences,
+    _manifests,
 ]
 
 

@@ -41,7 +41,7 @@ def plan(shapes, preset=None, *, rules=None, config=None, graph=None, layouts=No
     options = PackOptions(recipe=load_recipe(preset, {"rule": rules or []}), config_json=text, graph=graph)
     if module is not None:
         options.evidence.layers.extend(known_layers(module))
-    tensor_map, explanations, _ = plan_map(tensors, options)
+    tensor_map, explanations, *_ = plan_map(tensors, options)
     return {
         tensors[output.sources[0]].name: _decision(output, explanation)
         for output, explanation in zip(tensor_map.outputs, explanations, strict=True)

@@ -150,5 +150,4 @@ def test_wildcards_capture_what_a_backtracking_regular_expression_does(tokens, n
     assert (found is None) == (expected is None)
     if found:
         groups = list(zip([token for token in tokens if token in ("*", "{}")], expected.groups(), strict=True))
-        assert list(found.stars) == [value for token, value in groups if token == "*"]
-        assert list(found.placeholders.values()) == [value for token, value in groups if token == "{}"]
+        assert list(found) == [value for kind in ("*", "{}") for token, value in groups if token == kind]

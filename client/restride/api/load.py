@@ -1,24 +1,29 @@
 """The calls that read a prepared file and need no client: `load` and `verify`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from restride.arrays.frameworks import check_framework, to_framework, torch_device
+from restride.bulk import pausing_gc
 from restride.errors import InputError, prefixed, sanitize
 from restride.formats.folder.format import check_companions
 from restride.formats.folder.index import Index, is_index, read_index
 from restride.formats.locate import locate
 from restride.formats.safetensors import bundle, prepared
-from restride.formats.safetensors.header import open_file
+from restride.formats.safetensors.header import Entry, File, open_file
 from restride.formats.safetensors.prepared import open_prepared
 from restride.io.memory_map import map_copy_on_write
 from restride.io.s3 import is_folder, is_s3, source_path
 from restride.io.watching import watching_sources
-from restride.pipeline.evidence import remember
+from restride.manifest.text import from_text
+from restride.manifest.upgrade import upgrade
+from restride.pipeline.evidence import remember, remember_lazily
 from restride.pipeline.results import named_results
 from restride.pipeline.run import Progress
 from restride.reasons import Reason
@@ -73,22 +78,29 @@ def bundle_tensors(manifest: Manifest, buckets: Sequence[Array], framework: str,
     return _prepared_tensors(manifest, places, _viewer(buckets, framework, device))
 
 
+@pausing_gc()
 def _load_file(path: Path, framework: str, device: Any) -> dict[str, Any]:
     file = open_file(path, map_copy_on_write)
     if prepared.has_manifest(file.header.metadata):
-        return _load_prepared(prepared.of_file(file), framework, device)
-    tensors, view = {}, _viewer([file.data], framework, device)
-    for name, entry in file.header.entries.items():
-        try:
-            tensors[name] = view(checked_spec(entry.dtype, entry.shape).addressable(), 0, entry.begin)
-        except InputError as error:
-            raise prefixed(name, error) from None
+        outlined = _load_outlined(file.header.metadata[bundle.MANIFEST_KEY], [file], framework, device)
+        return outlined or _load_prepared(prepared.of_file(file), framework, device)
+    entries = file.header.entries
+    places = ((checked_spec(dtype, shape), 0, begin) for dtype, shape, begin, _ in entries.values())
+    tensors = _viewed(entries, places, _viewer([file.data], framework, device))
     remember(tensors, file.header.metadata)
     return tensors
 
 
+@pausing_gc()
 def _load_shards(index: Index, framework: str, device: Any) -> dict[str, Any]:
     if prepared.has_manifest(index.metadata):
+        files = []
+        with suppress(InputError):  # A fault of the manifest comes first.
+            files = [open_file(index.shard(home), map_copy_on_write) for home in index.files]
+        homes = {name: home for home, file in zip(index.files, files, strict=False) for name in file.header.entries}
+        is_as_listed = homes == index.homes and sum(len(file.header.entries) for file in files) == len(homes)
+        if is_as_listed and (outlined := _load_outlined(index.metadata[bundle.MANIFEST_KEY], files, framework, device)):
+            return outlined
         return _load_prepared(prepared.of_index(index, map_copy_on_write), framework, device)
     tensors = {}
     for file in index.files:
@@ -96,6 +108,44 @@ def _load_shards(index: Index, framework: str, device: Any) -> dict[str, Any]:
         counted = index.counted(file, shard)
         tensors.update({name: tensor for name, tensor in shard.items() if name in counted})
     index.check_complete(set(tensors))
+    return tensors
+
+
+def _load_outlined(text: str, files: Sequence[File], framework: str, device: Any) -> dict[str, Any] | None:
+    """As `_load_prepared`, unless that takes the whole manifest."""
+    outline = prepared.checked_outline(text, [file.header for file in files])
+    if outline is None or any(entry.HasField("quantization") for entry in outline.sample.tensors):
+        return None
+    if outline.sample.file.format == "bundle":
+        blocks = [files[0].bits(entry) for entry in files[0].header.entries.values()]
+        homes, offsets_bytes = outline.buckets, outline.offsets_bytes
+    else:
+        blocks, begins, numbers = [file.data for file in files], dict[str, Entry](), dict[str, int]()
+        for number, file in enumerate(files):
+            begins |= file.header.entries
+            numbers |= dict.fromkeys(file.header.entries if number else (), number)
+        homes = [numbers.get(name, 0) for name in outline.names] if numbers else [0] * len(outline.names)
+        offsets_bytes = [begins[name].begin for name in outline.names]
+    places = zip(outline.specs, homes, offsets_bytes, strict=True)
+    tensors = _viewed(outline.names, places, _viewer(blocks, framework, device))
+    for index, first in outline.tied_to.items():
+        tensors[outline.names[index]] = tensors[outline.names[first]]
+    remember_lazily(tensors, partial(_upgraded, text))
+    return tensors
+
+
+def _upgraded(text: str) -> Manifest:
+    upgrade(manifest := from_text(text))
+    return manifest
+
+
+def _viewed(names: Iterable[str], places: Iterable[tuple[TensorSpec, int, int]], view: _View) -> dict[str, Any]:
+    tensors = {}
+    for name, place in zip(names, places, strict=True):
+        try:
+            tensors[name] = view(*place)
+        except InputError as error:
+            raise prefixed(name, error) from None
     return tensors
 
 
@@ -109,17 +159,20 @@ def _load_prepared(stored: prepared.Prepared, framework: str, device: Any) -> di
 
 
 def _prepared_tensors(manifest: Manifest, places: Sequence[tuple[int, int]], view: _View) -> dict[str, Any]:
-    tensors = named_results(manifest, lambda at: view(spec_of(manifest.tensors[at]).addressable(), *places[at]))
+    tensors = named_results(manifest, lambda at: view(spec_of(manifest.tensors[at]), *places[at]))
     remember(tensors, manifest)
     return tensors
 
 
 def _viewer(blocks: Sequence[Array], framework: str, device: Any) -> _View:
     def on_host(spec: TensorSpec, block: int, offset_bytes: int) -> Any:
-        bits = np.ndarray(spec.shape, spec.dtype.carrier, blocks[block], offset_bytes)
-        return to_framework(bits, spec.dtype, framework)
+        dtype, shape, _ = spec.addressable() if spec.dtype.has_blocks else spec
+        if framework == "numpy":
+            return np.ndarray(shape, dtype.numpy, blocks[block], offset_bytes)
+        return to_framework(np.ndarray(shape, dtype.carrier, blocks[block], offset_bytes), dtype, framework)
 
     def on_device(spec: TensorSpec, block: int, offset_bytes: int) -> Any:
+        spec = spec.addressable()
         element = to_framework(np.empty(0, spec.dtype.carrier), spec.dtype, framework).dtype
         data = moved[block][offset_bytes:][: spec.size_bytes]
         # A plain file's elements may not be aligned, which torch needs.

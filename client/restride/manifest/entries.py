@@ -18,7 +18,7 @@ FORMAT_VERSION = 3
 MOVES_VERSION = 2
 """That of a manifest whose parts say everything. Version 1 is upgraded to it as it is read."""
 
-LOSS_KINDS = {kind: map_pb2.LossKind.Value(f"LOSS_KIND_{kind.name}") for kind in LossKind}
+LOSS_KINDS: dict[LossKind, Any] = {kind: map_pb2.LossKind.Value(f"LOSS_KIND_{kind.name}") for kind in LossKind}
 
 
 def check_format_version(version: int) -> None:
@@ -45,9 +45,9 @@ def unencoded(manifest: Manifest) -> Sequence[ManifestEntry]:
 
 def note_computed(manifest: Manifest, names: Iterable[str]) -> None:
     """Records that the values of these sources are not in the result."""
-    kind = LOSS_KINDS[LossKind.COMPUTED]
-    noted = {loss.source for loss in manifest.losses if loss.kind == kind}
-    for name in dict.fromkeys(names):
+    kind, distinct = LOSS_KINDS[LossKind.COMPUTED], dict.fromkeys(names)
+    noted = {loss.source for loss in manifest.losses if loss.kind == kind} if distinct else set()
+    for name in distinct:
         if name not in noted:
             manifest.losses.add(kind=kind, source=name)
             manifest.format_version = FORMAT_VERSION

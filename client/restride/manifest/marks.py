@@ -5,9 +5,8 @@ layout that has no mark of its own is written as `pt`, with a key of ours beside
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from restride.manifest.entries import unencoded
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 FORMAT_KEY = "format"
@@ -42,15 +41,18 @@ def marks_of(preset: str) -> dict[str, str]:
     return {FORMAT_KEY: _MARKS[preset]} if preset in _MARKS else {FORMAT_KEY: _PYTORCH, LAYOUT_KEY: preset}
 
 
-def mark_file(manifest: Manifest) -> None:
-    """Turns `manifest.file.metadata`, which is the source's, into what the prepared file should say."""
+def mark_file(manifest: Manifest, entries: Sequence[ManifestEntry]) -> None:
+    """Turns `manifest.file.metadata`, which is the source's, into what the prepared file should say.
+
+    `entries` has at least one of each kind of its entries, before they were encoded.
+    """
     metadata = manifest.file.metadata
     for key in _SOURCE_KEYS.values():
         metadata.pop(key, None)
     metadata.setdefault(FORMAT_KEY, _PYTORCH)
     mark = _MARKS.get(manifest.preset or stored_for(metadata))
-    changed = [entry for entry in unencoded(manifest) if entry.HasField("transform")]
-    if not (changed or (mark and any(entry.steps for entry in unencoded(manifest)))):
+    changed = [entry for entry in entries if entry.HasField("transform")]
+    if not (changed or (mark and any(entry.steps for entry in entries))):
         return
     if mark and not any(_contradicts(entry, mark) for entry in changed):
         marks = {FORMAT_KEY: mark, LAYOUT_KEY: ""}

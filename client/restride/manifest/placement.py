@@ -25,27 +25,33 @@ def check_alignment(alignment_bytes: int) -> None:
     limits.ALIGNMENT_BYTES.check(alignment_bytes)
 
 
-def place(manifest: Manifest, outputs: Sequence[Output], ties: Ties, max_bucket_bytes: int) -> None:
-    """Gives each entry a span, and adds buckets as they are needed, with one open for each dtype."""
+def place(manifest: Manifest, outputs: Sequence[Output], ties: Ties, max_bucket_bytes: int) -> list[tuple[int, int]]:
+    """The bucket and the offset of each output. It adds buckets as they are needed, with one open for each dtype."""
     most_bytes, alignment_bytes = max_bucket_bytes or limits.BUFFER_BYTES.most, manifest.alignment_bytes
-    buckets: list[tuple[DType, int]] = []
+    bucket_dtypes, ends = list[DType](), list[int]()
     open_buckets: dict[DType, int] = {}
     places: list[tuple[int, int]] = []
-    for index, (output, entry) in enumerate(zip(outputs, manifest.tensors, strict=True)):
-        if ties[index] != index:
-            places.append(places[ties[index]])
-        else:
-            dtype, size_bytes = output.spec.addressable().dtype, entry.size_bytes
-            end = buckets[open_buckets[dtype]][1] if dtype in open_buckets else 0
-            begin = end + -end % max(alignment_bytes, dtype.width_bytes)
-            if dtype not in open_buckets or (begin and begin + size_bytes > most_bytes):
-                open_buckets[dtype], begin = len(buckets), 0
-                buckets.append((dtype, 0))
-            buckets[open_buckets[dtype]] = dtype, begin + size_bytes
-            places.append((open_buckets[dtype], begin))
-        entry.bucket, entry.offset_bytes = places[-1]
-    for dtype, size_bytes in buckets:
+    needs: dict[TensorSpec, tuple[DType, int, int]] = {}
+    for (_, spec, _), tied_to in zip(outputs, ties, strict=True):
+        if tied_to != len(places):
+            places.append(places[tied_to])
+            continue
+        if (need := needs.get(spec)) is None:
+            dtype = spec.addressable().dtype
+            need = needs[spec] = dtype, spec.size_bytes, max(alignment_bytes, dtype.width_bytes)
+        dtype, size_bytes, step_bytes = need
+        bucket = open_buckets.get(dtype)
+        begin = 0 if bucket is None else ends[bucket] + -ends[bucket] % step_bytes
+        if bucket is None or (begin and begin + size_bytes > most_bytes):
+            bucket, begin = len(ends), 0
+            open_buckets[dtype] = bucket
+            bucket_dtypes.append(dtype)
+            ends.append(0)
+        ends[bucket] = begin + size_bytes
+        places.append((bucket, begin))
+    for dtype, size_bytes in zip(bucket_dtypes, ends, strict=True):
         manifest.buckets.add(dtype=dtype.code, size_bytes=size_bytes)
+    return places
 
 
 def checked_ties(manifest: Manifest, tensor_map: TensorMap) -> Ties:

@@ -12,6 +12,7 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
+from restride.bulk import pausing_gc
 from restride.errors import InputError, sanitize
 from restride.manifest.entries import check_format_version
 from restride.reasons import Reason
@@ -24,6 +25,7 @@ BLANK_DIGEST = "0" * 16
 _MOST_INFLATED_BYTES = 1 << 30
 # zlib alone would let a few kilobytes stand for millions of entries.
 _MOST_INFLATION = 32
+_HASHED_CHARACTERS = 1 << 16
 
 
 def to_fields(message: Any) -> dict[str, Any]:
@@ -72,6 +74,7 @@ def _is_repeated(field: Any) -> bool:
     return isinstance(field.default_value, list)
 
 
+@pausing_gc()
 def to_text(manifest: Manifest) -> str:
     return _dumped(to_fields(manifest))
 
@@ -99,17 +102,31 @@ def to_compressed_text(manifest: Manifest) -> str:
     return to_text(wrapper)
 
 
+@pausing_gc()
 def from_text(text: str) -> Manifest:
     """Reads a manifest, and refuses one that is newer than this reader or that was altered."""
+    manifest = _parsed(text)
+    # As it was written, with any fields that a later Restride added, or else as it would be written now.
+    if not is_sealed(text, manifest.file.digest) and not is_sealed(to_text(manifest), manifest.file.digest):
+        raise _damaged("it does not match its own digest.")
+    return _with_device_checked(manifest)
+
+
+def parse_unsealed(text: str) -> Manifest:
+    """As `from_text`, for a part of a manifest, which its digest does not match."""
+    return _with_device_checked(_parsed(text))
+
+
+def _parsed(text: str) -> Manifest:
     try:
-        manifest = _parse(text)
+        return _parse(text)
     except InputError:
         raise
     except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, json_format.Error) as error:
         raise _damaged(sanitize(error)) from None
-    # As it was written, with any fields that a later Restride added, or else as it would be written now.
-    if not _is_sealed(text, manifest.file.digest) and not _is_sealed(to_text(manifest), manifest.file.digest):
-        raise _damaged("it does not match its own digest.")
+
+
+def _with_device_checked(manifest: Manifest) -> Manifest:
     try:
         DeviceOption.FromString(manifest.device_option)
     except DecodeError:
@@ -136,8 +153,17 @@ def _digest(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode())
 
 
-def _is_sealed(text: str, digest: str) -> bool:
-    return len(digest) == len(BLANK_DIGEST) and _digest(BLANK_DIGEST.join(text.rsplit(digest, 1))) == digest
+def is_sealed(text: str, digest: str) -> bool:
+    if len(digest) != len(BLANK_DIGEST):
+        return False
+    at, hashed = text.rfind(digest), xxhash.xxh3_64()
+    # In pieces, so that a text of many megabytes is not copied to fresh memory.
+    for begin in range(0, max(at, 0), _HASHED_CHARACTERS):
+        hashed.update(text[begin : min(begin + _HASHED_CHARACTERS, at)].encode())
+    hashed.update(BLANK_DIGEST.encode())
+    for begin in range(at + len(digest), len(text), _HASHED_CHARACTERS):
+        hashed.update(text[begin : begin + _HASHED_CHARACTERS].encode())
+    return at >= 0 and hashed.hexdigest() == digest
 
 
 def _parse(text: str) -> Manifest:

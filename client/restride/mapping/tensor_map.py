@@ -80,8 +80,11 @@ class TensorMap(NamedTuple):
 
     def ties(self) -> Ties:
         """Of the outputs."""
-        origins = (parts[0].source if parts else b"" for _, _, parts in self.outputs)
-        firsts = [self.untied(origin) if isinstance(origin, int) else origin for origin in origins]
+        firsts = [parts[0].source if parts else b"" for _, _, parts in self.outputs]
+        if any(source.tied_to is not None for source in self.inputs):
+            firsts = [self.untied(origin) if isinstance(origin, int) else origin for origin in firsts]
+        if len(set(firsts)) == len(firsts):
+            return list(range(len(firsts)))
         counts = Counter(firsts)
         return ties_of(
             self.tie_key(output) if counts[first] > 1 else index
@@ -130,11 +133,17 @@ def count_boxes(parts: Iterable[Part]) -> int:
     return sum(len(part.boxes) for part in parts)
 
 
+def spare_boxes(parts: Sequence[Part]) -> int:
+    """How many boxes of an output count towards the limit for a whole map."""
+    return max(0, count_boxes(parts) - 16 * len(parts))
+
+
 def bounded(outputs: Iterable[Output], tensor_count: int) -> Iterator[Output]:
     """Stops a planner whose outputs have far more boxes than any model needs."""
     extra = 0
     for output in outputs:
-        extra += max(0, count_boxes(output.parts) - 16 * len(output.parts))
+        if len(parts := output.parts) != 1 or len(parts[0].boxes) > 1:
+            extra += spare_boxes(parts)
         if extra > limits.MAP_PIECES.most:
             raise too_many_pieces(tensor_count, limits.MAP_PIECES.most)
         yield output
@@ -152,7 +161,7 @@ def check_names(names: Sequence[str]) -> None:
     limits.TENSORS.check(len(names))
     limits.NAME_LENGTH.check(max(map(len, names), default=0))
     seen = set()
-    for name in names:
+    for name in names if len(set(names)) < len(names) else ():
         if name in seen:
             raise InputError(
                 Reason.DUPLICATE_NAME, f"two tensors are named {sanitize(name)}. Each needs a name of its own."

@@ -11,7 +11,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from restride import limits
@@ -20,6 +20,7 @@ from restride.mapping.boxes import Box, Boxes, inverses, is_nested, run, without
 from restride.mapping.tensor_map import Input, Output, Part, TensorMap, check_names
 from restride.reasons import Reason
 from restride.tensors import casts
+from restride.tensors.dtypes import DType
 from restride.tensors.spec import TensorSpec
 
 _PRIME = 2**127 - 1
@@ -96,19 +97,46 @@ def padding_of(source: Input) -> tuple[Part, ...]:
 
 def losses(tensor_map: TensorMap) -> Iterator[Loss]:
     """All that the outputs don't tell of the inputs."""
-    reading = readers(tensor_map)
-    for index, source in enumerate(tensor_map.inputs):
-        if index not in reading:
-            yield Loss(LossKind.DROP, source.name)
-            continue
-        reads = reading[index]
-        exact = [boxes for at, boxes in reads if casts.is_exact(source.spec.dtype, tensor_map.outputs[at].spec.dtype)]
-        padding = tuple(part.boxes for part in padding_of(source))
-        if not _is_read(source.spec, padding, tuple(boxes for _, boxes in reads)):
-            is_shard = tensor_map.shard[1] > 1
-            yield Loss(LossKind.SHARD if is_shard else LossKind.CUT, source.name)
-        if len(exact) < len(reads) and not _is_read(source.spec, padding, tuple(exact)):
-            yield Loss(LossKind.CAST, source.name)
+    for source, kinds in zip(tensor_map.inputs, loss_kinds(tensor_map), strict=True):
+        for kind in kinds:
+            yield Loss(kind, source.name)
+
+
+def loss_kinds(tensor_map: TensorMap) -> list[tuple[LossKind, ...]]:
+    """Of each input. Layers that are alike share their boxes, so inputs that are read alike are judged once."""
+    # The reads of an input so far have a number, which leads to the next with each further read.
+    numbers: dict[tuple[int, DType, int], int] = {}
+    histories, boxes_by_id = [-1] * len(tensor_map.inputs), {}
+    for _, spec, parts in tensor_map.outputs:
+        for source, boxes in parts:
+            if isinstance(source, int):
+                if (number := numbers.get(step := (histories[source], spec.dtype, id(boxes)))) is None:
+                    number, boxes_by_id[id(boxes)] = numbers.setdefault(step, len(numbers)), boxes
+                histories[source] = number
+    steps = list(numbers)
+
+    @cache
+    def judged(history: int, spec: TensorSpec, checks: tuple[Part, ...]) -> tuple[LossKind, ...]:
+        reads = []
+        while history >= 0:
+            history, dtype, boxes_id = steps[history]
+            reads.append((dtype, boxes_by_id[boxes_id]))
+        return tuple(_lost(Input("", spec, checks), reads[::-1], is_shard=tensor_map.shard[1] > 1))
+
+    return [judged(history, own.spec, own.checks) for history, own in zip(histories, tensor_map.inputs, strict=True)]
+
+
+def _lost(source: Input, reads: Sequence[tuple[DType, Boxes]], *, is_shard: bool) -> Iterator[LossKind]:
+    """`reads` has the dtype of each output that reads the input, with its boxes."""
+    if not reads:
+        yield LossKind.DROP
+        return
+    exact = [boxes for dtype, boxes in reads if casts.is_exact(source.spec.dtype, dtype)]
+    padding = tuple(part.boxes for part in padding_of(source))
+    if not _is_read(source.spec, padding, tuple(boxes for _, boxes in reads)):
+        yield LossKind.SHARD if is_shard else LossKind.CUT
+    if len(exact) < len(reads) and not _is_read(source.spec, padding, tuple(exact)):
+        yield LossKind.CAST
 
 
 def describe_losses(lost: Sequence[Loss]) -> str:

@@ -72,8 +72,8 @@ def _chosen(functions: Mapping[str, Function], names: Sequence[str]) -> dict[int
     PATTERN_TRIES.check(sum(len(index.candidates(as_glob(text))) for text in functions))
     for text, function in functions.items():
         found = list(index.matching(as_glob(text)))
-        if as_glob(text) != text:
-            found = [position for position in found if Pattern(text).captures(names[position]) is not None]
+        if found and as_glob(text) != text:
+            found = list(index.captures(Pattern(text)))
         if not (free := [position for position in found if position not in chosen]):
             cause = (
                 f"matches no tensor of the source.{did_you_mean(text, names)} Patterns see the names before any rule."

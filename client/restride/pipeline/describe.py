@@ -1,9 +1,10 @@
 """Plans a model from its description, which has no data. The client and the store both plan here."""
 
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
+from restride.bulk import pausing_gc
 from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.manifest.entries import note_computed, sources_of
@@ -14,9 +15,10 @@ from restride.mapping.tensor_map import keeps_tensors
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.recipes.rules import quantizes
+from restride.tensors.inventory import Inventory
 from restride.v1.evidence_pb2 import RoleEvidence
 from restride.v1.pack_pb2 import Manifest, PackOptions, PreparedFile
-from restride.v1.tensor_pb2 import NamedTensor
+from restride.v1.tensor_pb2 import NamedTensor, Tensor
 
 
 class Description(NamedTuple):
@@ -27,15 +29,25 @@ class Description(NamedTuple):
 
 
 def describe(source: Source, evidence: RoleEvidence | None = None) -> Description:
-    tensors = [
-        NamedTensor(
-            name=name,
-            tied_to=tied_to,
-            tensor={"shape": shape, "quantization": quantization, "layout": layout, "format": format, **dtype.fields}
-            | ({"sizes": sizes} if layout and sizes else {}),
-        )
-        for name, dtype, shape, _, quantization, tied_to, layout, sizes, format, *_ in source.tensors
-    ]
+    names, kinds, descriptions, ties = list[str](), list[int](), list[Tensor](), {}
+    known: dict[Hashable, int] = {}
+    for name, dtype, shape, _, quantization, tied_to, layout, sizes, format, _, _, _ in source.tensors:
+        key: Hashable = dtype, shape, layout, format
+        if quantization is not None or sizes:
+            key = key, quantization and quantization.SerializeToString(), *sizes.items()
+        if (kind := known.get(key)) is None:
+            kind, own_sizes = known.setdefault(key, len(known)), sizes if layout and sizes else None
+            labels: dict[str, Any] = {
+                "quantization": quantization,
+                "layout": layout,
+                "sizes": own_sizes,
+                "format": format,
+            }
+            descriptions.append(Tensor(shape=shape, **labels, **dtype.fields))
+        if tied_to is not None:
+            ties[len(names)] = tied_to
+        names.append(name)
+        kinds.append(kind)
     file = PreparedFile(
         config_json=source.config_json,
         metadata=source.metadata,
@@ -45,14 +57,15 @@ def describe(source: Source, evidence: RoleEvidence | None = None) -> Descriptio
         source_header=None if source.manifest else source.safetensors_header,
         graph=None if source.graph is None else source.graph.SerializeToString(deterministic=True),
     )
-    return Description(tensors, file, evidence)
+    return Description(Inventory(names, kinds, descriptions, ties), file, evidence)
 
 
 def note_sources(manifest: Manifest, source: Source) -> None:
     """Records which of the source's tensors were decoded, merged or given to a function before they were planned."""
     computed = []
-    for message, tensor in zip(manifest.sources, source.tensors, strict=True):
+    for index, tensor in enumerate(source.tensors):
         if tensor.decoded_from or tensor.is_merged or tensor.is_applied:
+            message = manifest.sources[index]
             message.decoded_from, message.is_merged = tensor.decoded_from, tensor.is_merged
             message.is_applied = tensor.is_applied
             computed.append(tensor.name)
@@ -82,6 +95,7 @@ def original_of(manifest: Manifest) -> Description:
     return Description(tensors, file)
 
 
+@pausing_gc()
 def plan_model(model: Description, options: PackOptions) -> Plan:
     """The manifest is that of a bundle, but for its digests."""
     if options.HasField("shard") and SHARD_KEY in model.file.metadata:
@@ -114,7 +128,7 @@ def plan_model(model: Description, options: PackOptions) -> Plan:
                 file.converted_config_json = ""
             elif file.config_json:
                 file.metadata[UNFIT_CONFIG_KEY] = "true"
-    mark_file(plan.manifest)
+    mark_file(plan.manifest, plan.samples)
     return plan
 
 

@@ -6,8 +6,8 @@ remembered, by identity, for as long as they live.
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 from restride.arrays.trees import known_layers
 from restride.formats.source import Source, labels_of
@@ -17,14 +17,36 @@ from restride.v1.evidence_pb2 import RoleEvidence, TensorOrigin
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 
-class _Remembered(NamedTuple):
-    tensor: weakref.ref[Any]
+class _HandedOut:
+    """What describes the tensors of one call. Few callers pass them back, so it is read only when one does."""
+
+    def __init__(self, read: Callable[[], Manifest] | None, preset: str = "") -> None:
+        self._read, self._preset = read, preset
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        return self._read() if self._read else None
+
+    @cached_property
+    def entries(self) -> dict[str, ManifestEntry]:
+        return {entry.name: entry for entry in self.manifest.tensors} if self.manifest else {}
+
+    @cached_property
+    def _origins(self) -> dict[str, TensorOrigin]:
+        return _origins(self.manifest) if self.manifest else {}
+
+    def origin(self, name: str) -> TensorOrigin | None:
+        return TensorOrigin(preset=self._preset) if self._preset else self._origins.get(name)
+
+
+class _Remembered(weakref.ref[Any]):
     """Its callback forgets the tensor, before another object can have its id."""
+
+    __slots__ = ("call", "key", "names")
+    call: _HandedOut
+    key: int
     names: list[str]
     """Tied tensors are one object with several names."""
-    origins: Callable[[], Mapping[str, TensorOrigin]]
-    entry: ManifestEntry | None
-    manifest: Manifest | None
 
 
 _REMEMBERED: dict[int, _Remembered] = {}
@@ -58,7 +80,7 @@ def remembered_labels(tensors: Iterable[tuple[str, Any]]) -> dict[str, dict[str,
     labels = {}
     for name, tensor in tensors if _REMEMBERED else ():
         array = tensor.array if isinstance(tensor, Tensor) and not tensor.layout else tensor
-        entry = known.entry if (known := _REMEMBERED.get(id(array))) else None
+        entry = known.call.entries.get(known.names[0]) if (known := _REMEMBERED.get(id(array))) else None
         # A tensor can be given another shape in place.
         if entry and (entry.layout or entry.format) and tuple(getattr(array, "shape", ())) == tuple(entry.shape):
             labels[name] = labels_of(entry)
@@ -68,40 +90,43 @@ def remembered_labels(tensors: Iterable[tuple[str, Any]]) -> dict[str, dict[str,
 def remembered_manifest(tensors: Iterable[Any]) -> Manifest | None:
     """That of the one call which handed out all these tensors, if one did."""
     known = [_REMEMBERED.get(id(tensor.array if isinstance(tensor, Tensor) else tensor)) for tensor in tensors]
-    manifests = {id(own and own.manifest): own and own.manifest for own in known}
+    manifests = {id(own): own for own in (None if one is None else one.call.manifest for one in known)}
     return manifests.popitem()[1] if len(manifests) == 1 else None
 
 
 def remember(tensors: Mapping[str, Any], described_by: Manifest | Mapping[str, str]) -> None:
     """Notes the layouts of tensors that are about to be handed out, from their manifest or their file's metadata."""
-    origins: Callable[[], Mapping[str, TensorOrigin]]
-    entries: dict[str, ManifestEntry] = {}
-    manifest = None
     if isinstance(described_by, Manifest):
-        manifest = described_by
         # Of names that are tied, either side may have only one.
-        entries = {entry.name: entry for entry in described_by.tensors}
-        tensors = {name: tensors[name] for name in entries if name in tensors}
-        origins = cache(partial(_origins, described_by))
+        names = [entry.name for entry in described_by.tensors]
+        remember_lazily({name: tensors[name] for name in names if name in tensors}, lambda: described_by)
     elif preset := marks.stored_for(described_by):
-        names = list(tensors)
-        origins = cache(lambda: dict.fromkeys(names, TensorOrigin(preset=preset)))
-    else:
-        return
+        _remember(tensors, _HandedOut(None, preset))
+
+
+def remember_lazily(tensors: Mapping[str, Any], read_manifest: Callable[[], Manifest]) -> None:
+    """As `remember`, for tensors in the order of a manifest that has not been read."""
+    _remember(tensors, _HandedOut(read_manifest))
+
+
+def _remember(tensors: Mapping[str, Any], call: _HandedOut) -> None:
+    def forget(known: _Remembered, remembered: dict[int, _Remembered] = _REMEMBERED) -> None:
+        remembered.pop(known.key, None)
+
     for name, tensor in tensors.items():
-        key = id(tensor)
-        if key in _REMEMBERED and _REMEMBERED[key].origins is origins:
-            _REMEMBERED[key].names.append(name)
+        if (known := _REMEMBERED.get(key := id(tensor))) is not None and known.call is call:
+            known.names.append(name)
         elif type(tensor).__weakrefoffset__:  # A bytearray, which `into` may hold, cannot be referred to weakly.
-            reference = weakref.ref(tensor, partial(_REMEMBERED.pop, key))
-            _REMEMBERED[key] = _Remembered(reference, [name], origins, entries.get(name), manifest)
+            known = _Remembered(tensor, forget)
+            known.call, known.key, known.names = call, key, [name]
+            _REMEMBERED[key] = known
 
 
 def _origin(name: str, tensor: Any) -> TensorOrigin | None:
     known = _REMEMBERED.get(id(tensor))
     if known is None and isinstance(tensor, Tensor) and not tensor.layout:
         return _origin(name, tensor.array)
-    return known.origins().get(name if name in known.names else known.names[0]) if known else None
+    return known.call.origin(name if name in known.names else known.names[0]) if known else None
 
 
 def _rank(tensor: Any) -> int:

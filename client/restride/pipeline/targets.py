@@ -145,7 +145,8 @@ def with_copies(
         )
     manifest.format_version = FORMAT_VERSION
     manifest.ClearField("buckets")
-    place(manifest, tensor_map.outputs, ties, max_bucket_bytes)
+    for entry, where in zip(manifest.tensors, place(manifest, tensor_map.outputs, ties, max_bucket_bytes), strict=True):
+        entry.bucket, entry.offset_bytes = where
     return conversion._replace(
         tensor_map=tensor_map,
         open=lambda index: copied[index - count].open() if index >= count else conversion.open(index),

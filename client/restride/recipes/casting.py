@@ -1,5 +1,6 @@
 """Decides the dtype of each output: that of its destination, else its rule's, else the model's."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
@@ -31,11 +32,9 @@ class Casting:
                     f"a cast of the whole model to {name} has no scales, and would round its norms too. For FP8 "
                     'weights, use quantize, such as "fp8-block". To cast some tensors, give dtype in their rule.',
                 )
-        self._destinations = {} if quantizes(options) else dict(options.dtypes)
+        self.destinations = {} if quantizes(options) else dict(options.dtypes)
         self.overflow = casts.checked_overflow(options.overflow or options.recipe.overflow)
-        self.is_needed = bool(
-            self._model_wide or self._destinations or any(rule.dtype for rule in options.recipe.rules)
-        )
+        self.is_needed = bool(self._model_wide or self.destinations or any(rule.dtype for rule in options.recipe.rules))
 
     def spares(self, output: Output) -> bool:
         """Whether a model-wide cast to 16 bits leaves this float vector alone.
@@ -51,13 +50,13 @@ class Casting:
     @cached_property
     def _is_16_bit_model(self) -> bool:
         """By the bytes that a model-wide cast applies to."""
-        specs = [
-            source.spec
-            for position, source in enumerate(self._inputs)
-            if source.tied_to is None and self._is_plain_float(source.spec.dtype, [position])
-        ]
-        narrow_bytes = sum(spec.size_bytes for spec in specs if spec.dtype.width_bytes == 2)
-        return 2 * narrow_bytes > sum(spec.size_bytes for spec in specs)
+        layers = self._layers()
+        counts = Counter(own.spec for at, own in enumerate(self._inputs) if own.tied_to is None and at not in layers)
+        sizes_bytes = {
+            spec: spec.size_bytes * count for spec, count in counts.items() if casts.is_wide_float(spec.dtype)
+        }
+        narrow_bytes = sum(size_bytes for spec, size_bytes in sizes_bytes.items() if spec.dtype.width_bytes == 2)
+        return 2 * narrow_bytes > sum(sizes_bytes.values())
 
     def _is_plain_float(self, dtype: DType, positions: Sequence[int]) -> bool:
         return casts.is_wide_float(dtype) and self._layers().keys().isdisjoint(positions)
@@ -70,8 +69,8 @@ class Casting:
             dtype = own if rule_dtype == KEEP_DTYPE else dtypes.from_name(rule_dtype)
         elif self._model_wide and self._is_plain_float(own, sources) and not self.spares(output):
             dtype = self._model_wide
-        if output.name in self._destinations:
-            destination = dtypes.from_code(self._destinations[output.name])
+        if output.name in self.destinations:
+            destination = dtypes.from_code(self.destinations[output.name])
             dtype = destination if casts.is_float(dtype) and casts.is_float(destination) else dtype
         if dtype is not own:
             check_not_quantized(sources, own, dtype, self._layers(), has_scales=has_scales)

@@ -25,8 +25,9 @@ class Cell(NamedTuple):
 
 def gru_cells(shapes: Mapping[str, Shape]) -> Iterator[Cell]:
     """An LSTM has four gates, and a plain RNN one."""
-    for name, shape in shapes.items():
-        if len(shape) != 2 or not 0 < 3 * min(shape) == max(shape):
+    fitting = {shape for shape in set(shapes.values()) if len(shape) == 2 and 0 < 3 * min(shape) == max(shape)}
+    for name, shape in shapes.items() if fitting else ():
+        if shape not in fitting:
             continue
         if found := _PYTORCH.fullmatch(name):
             module, suffix = found.groups()

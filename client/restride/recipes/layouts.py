@@ -1,6 +1,6 @@
 """Decides the layouts that a preset gives a model's tensors, from their roles."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from restride.errors import InputError, prefixed, sanitize
@@ -15,7 +15,7 @@ from restride.recipes.presets import (
     transform_applied,
     transform_for,
 )
-from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers, stray_scales
+from restride.recipes.quantized.layers import QUANTIZED, QuantizedLayer, quantized_layers, stray_scales
 from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role, unknown
 from restride.recipes.roles.conventions import CONVENTIONS
 from restride.recipes.roles.inference import RoleInference, weight_rank
@@ -30,6 +30,7 @@ from restride.recipes.undecided import (
     refusal,
 )
 from restride.tensors import layout
+from restride.tensors.inventory import Inventory, inventory_of
 from restride.tensors.layout import shape_of
 from restride.v1.evidence_pb2 import TensorOrigin
 from restride.v1.pack_pb2 import PackOptions
@@ -69,33 +70,32 @@ def decide_layouts(
     `tensors` are all of the source's tensors under their original names, since each is evidence for the others.
     If the preset needs a role that the evidence leaves open, ROLE_UNDECIDED lists every such tensor.
     """
-    positions = sorted({*stated, *wanted})
     if not options.recipe.preset:
-        given = {position: LayoutDecision(None, each.role.value, each.reason) for position, each in stated.items()}
-        return dict.fromkeys(positions, LayoutDecision()) | given
-    return _Planner(tensors, options, stated).decide(positions)
+        by_role = {role: LayoutDecision(None, role.role.value, role.reason) for role in set(stated.values())}
+        return dict.fromkeys(wanted, LayoutDecision()) | {position: by_role[role] for position, role in stated.items()}
+    return _Planner(inventory_of(tensors), options, stated).decide(sorted({*stated, *wanted}))
 
 
 class _Planner:
-    def __init__(self, tensors: Sequence[NamedTensor], options: PackOptions, stated: Mapping[int, StatedRole]) -> None:
+    def __init__(self, tensors: Inventory, options: PackOptions, stated: Mapping[int, StatedRole]) -> None:
         self._preset = load_preset(options.recipe.preset)
         self._tensors = tensors
         self._stated = stated
         self._evidence = options.evidence
         self._has_graph = bool(options.graph.nodes)
-        self._names = [named.name for named in tensors]
-        origins = dict(options.evidence.origins)
+        self._names = tensors.names
+        origins, shapes = dict(options.evidence.origins), [tuple(tensor.shape) for tensor in tensors.descriptions]
         self._blockings = {
             named.name: blocking
             for named in (tensors if origins else ())
             if named.name in origins and (blocking := blocking_of(origins[named.name], named.tensor))
         }
-        self._shapes = {named.name: tuple(named.tensor.shape) for named in tensors}
+        self._shapes = dict(zip(self._names, map(shapes.__getitem__, tensors.kinds), strict=True))
         for name, blocking in self._blockings.items():
             self._shapes[name] = shape_of(layout.parse(blocking.source_layout), blocking.sizes)
         self._layouts = {
             named.name: named.tensor.layout
-            for named in tensors
+            for named in (tensors if any(tensor.layout for tensor in tensors.descriptions) else ())
             if named.tensor.layout and (named.name not in origins or _is_weights_layout(origins[named.name], named))
         }
         self._inference = RoleInference(self._shapes, self._layouts, options, self._blockings)
@@ -105,9 +105,13 @@ class _Planner:
 
     def decide(self, positions: Sequence[int]) -> dict[int, LayoutDecision]:
         gated = self._gated()
-        followers = []
+        followers, alike = [], dict[Hashable, LayoutDecision]()
         for position in positions:
             name, layer = self._names[position], self._quantized.get(position)
+            likeness = None if layer or name in gated else self._inference.likeness(name)
+            if decision := alike.get(key := (likeness, self._tensors.kinds[position], id(self._stated.get(position)))):
+                self._decisions[position] = decision
+                continue
             try:
                 if done := self._already_done(position):
                     self._decisions[position] = done
@@ -122,9 +126,11 @@ class _Planner:
                     self._decide(position)
             except InputError as error:
                 raise prefixed(name, error) from None
+            if likeness is not None and position in self._decisions:
+                alike[key] = self._decisions[position]
         for position in followers:
             self._follow(position, self._quantized[position])
-        if not self._has_graph:
+        if not self._has_graph and any(tensor.dtype in QUANTIZED for tensor in self._tensors.descriptions):
             self._doubt_strays()
         if self._undecided:
             raise refusal([each for _, each in sorted(self._undecided.items())], self._names, self._preset.name)

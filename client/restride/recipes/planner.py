@@ -1,35 +1,49 @@
 """Makes the tensor map that a recipe asks for, from names and shapes alone.
 
 For each group of tensors that a rule takes, and each tensor that none does, it finds the steps: the rule's own, or
-those that the preset has for the tensor's role. `arranging.py` turns them into boxes, once for all alike layers.
+those that the preset has for the tensor's role. `arranging.py` turns them into boxes. That is done once for all
+alike layers: the later ones only get their own names and sources.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 from restride import limits
+from restride.bulk import records
 from restride.errors import InputError, error_context, prefixed, sanitize
-from restride.mapping.tensor_map import Input, Output, Part, TensorMap, bounded, check_names, with_dtype
+from restride.mapping.tensor_map import (
+    Input,
+    Output,
+    Part,
+    TensorMap,
+    check_names,
+    spare_boxes,
+    too_many_pieces,
+    with_dtype,
+)
 from restride.reasons import Reason
 from restride.recipes.arithmetic import check_keeps_head, with_arithmetic
 from restride.recipes.arranging import Arrangement, Explanation, arrange, stated_sizes, unlike
 from restride.recipes.casting import SPARED, Casting
 from restride.recipes.config import ModelConfig
 from restride.recipes.layouts import LayoutDecision, StatedRole, decide_layouts
-from restride.recipes.matching import Group, Renamer, folded, match_rules
-from restride.recipes.patterns import filled
+from restride.recipes.matching import Group, Renamer, folded, match_rules, template_of
+from restride.recipes.patterns import Template
 from restride.recipes.presets import load_preset
 from restride.recipes.quantized.choosing import with_encodings, with_format
 from restride.recipes.quantized.companions import Made, check_companions, check_cuts, check_outer_scales
-from restride.recipes.quantized.layers import QuantizedLayer, quantized_layers
+from restride.recipes.quantized.layers import QUANTIZED, QuantizedLayer, quantized_layers
 from restride.recipes.roles import Role
 from restride.recipes.rules import CheckedRule, checked_rules, invalid, quantizes, stated_groups, steps_of
 from restride.recipes.steps import Steps, changing_layout, check_total
+from restride.tensors.inventory import Inventory, inventory_of
 from restride.tensors.layout import logical_sizes
-from restride.tensors.spec import spec_of
+from restride.tensors.spec import TensorSpec, spec_of
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.tensor_pb2 import NamedTensor
 
@@ -43,39 +57,59 @@ class ExplainedMap(NamedTuple):
     """One for each output."""
     warnings: Sequence[str] = ()
     """The keys of `[names]` that have no effect."""
+    kinds: Sequence[Hashable] = ()
+    """One for each output, if known. Outputs of one kind differ only in their names, and in which inputs they read."""
 
 
 def plan_map(tensors: Sequence[NamedTensor], options: PackOptions) -> ExplainedMap:
     limits.TENSORS.check(len(tensors))
-    return _Planner(tensors, options).plan()
+    return _Planner(inventory_of(tensors), options).plan()
 
 
 def inputs_of(tensors: Sequence[NamedTensor]) -> list[Input]:
     """Checks the tensors' names, shapes and ties."""
-    names = [named.name for named in tensors]
+    inventory = inventory_of(tensors)
+    names, kinds, specs = inventory.names, inventory.kinds, list[TensorSpec]()
     check_names(names)
-    untied: dict[str, int] = {}
-    inputs: list[Input] = []
-    for name, named in zip(names, tensors, strict=True):
-        try:
-            spec = spec_of(named.tensor)
-        except InputError as error:
-            raise prefixed(name, error) from None
-        tied_to = None
-        if not named.HasField("tied_to"):
-            untied[name] = len(inputs)
-        elif (tied_to := untied.get(named.tied_to)) is None or inputs[tied_to].spec != spec:
+    fault, count = None, len(names)
+    try:
+        specs.extend(map(spec_of, inventory.descriptions))
+    except InputError as error:
+        fault, count = error, kinds.index(len(specs))
+    inputs = records(Input, names[:count], map(specs.__getitem__, kinds))
+    positions = dict(zip(names, range(count), strict=False)) if inventory.tied_to else {}
+    for position, name in inventory.tied_to.items():
+        if position >= count:
+            break
+        first = positions.get(name, position)
+        if first >= position or first in inventory.tied_to or inputs[first].spec != inputs[position].spec:
             raise InputError(
                 Reason.INVALID_TIE,
-                f"{sanitize(name)}: it is tied to {sanitize(named.tied_to)}, which must be an earlier, untied tensor "
+                f"{sanitize(names[position])}: it is tied to {sanitize(name)}, which must be an earlier, untied tensor "
                 "of the same dtype and shape.",
             )
-        inputs.append(Input(name, spec, (), tied_to))
+        inputs[position] = inputs[position]._replace(tied_to=first)
+    if fault:
+        raise prefixed(names[count], fault)
     return inputs
 
 
+class _Result(NamedTuple):
+    """What is made of some tensors. It counts them from 0, so alike layers share it."""
+
+    spec: TensorSpec
+    parts: Sequence[Part]
+    explanation: Explanation
+    rule: CheckedRule | None
+    destination: int | None
+    """The dtype that the options give for its name."""
+    spare_boxes: int
+    padding: Sequence[tuple[Part, ...]]
+    """Of each of the tensors. Empty if none has any."""
+
+
 class _Planner:
-    def __init__(self, tensors: Sequence[NamedTensor], options: PackOptions) -> None:
+    def __init__(self, tensors: Inventory, options: PackOptions) -> None:
         self._tensors, self._options = tensors, options
         self._inputs = inputs_of(tensors)
         self._casting = Casting(options, self._inputs, lambda: self._layers)
@@ -83,42 +117,46 @@ class _Planner:
         self._config = ModelConfig(options.config_json)
         self._decisions = decide(tensors, self._inputs, options, self._config)
         self._shard = _checked_shard(options, self._decisions.work)
-        self._made: list[Made] = []
         self._steps: dict[str, Steps] = {}
+        self._templates: dict[str, list[Template]] = {}
         self._arrangements: dict[Hashable, Arrangement] = {}
-        self._padding: dict[int, tuple[Part, ...]] = {}
 
     @cached_property
     def _layers(self) -> dict[int, QuantizedLayer]:
         return quantized_layers(self._tensors)
 
     def plan(self) -> ExplainedMap:
-        limits.TENSORS.check(sum(map(self._result_count, self._decisions.work)))
-        outputs = list(bounded(self._outputs(), len(self._inputs)))
-        if self._options.recipe.rules:
-            check_companions(self._inputs, self._made, self._layers)
-            check_outer_scales(self._tensors, self._made, self._layers)
-            check_keeps_head(self._made, self._inputs, self._config)
-        if any(named.tensor.format for named in self._tensors):
-            self._made = [with_format(made, self._tensors) for made in self._made]
-        if quantizes(self._options):
-            self._made = with_encodings(self._made, self._tensors, self._options, self._config)
-            outputs = [made.output for made in self._made]
-        inputs = [
-            source._replace(checks=padding) if (padding := self._padding.get(index)) else source
-            for index, source in enumerate(self._inputs)
-        ]
-        return ExplainedMap(
-            TensorMap(inputs, outputs, self._casting.overflow, self._shard),
-            [made.explanation for made in self._made],
-            self._renamer.check_unused(),
-        )
+        work, options, descriptions = self._decisions.work, self._options, self._tensors.descriptions
+        multiplies = any(rule.unstack or rule.split for rule in options.recipe.rules)
+        limits.TENSORS.check(sum(map(self._result_count, work)) if multiplies else len(work))
+        outputs, results, makers = self._outputs()
+        inputs = self._with_padding(makers.values(), results)
+        explanations: list[Explanation] = [result.explanation for result in results]
+        kinds: list[Hashable] = list(map(id, results))
+        has_codes = options.recipe.rules and any(tensor.dtype in QUANTIZED for tensor in descriptions)
+        has_arithmetic = any(rule.scale or rule.shift or rule.fold for rule in options.recipe.rules)
+        has_formats = any(tensor.format for tensor in descriptions)
+        if has_codes or has_arithmetic or has_formats or quantizes(options):
+            made = records(Made, outputs, explanations, [result.rule for result in results])
+            if has_codes:
+                check_companions(self._inputs, made, self._layers)
+                check_outer_scales(self._tensors, made, self._layers)
+            check_keeps_head(made, self._inputs, self._config)
+            if has_formats:
+                made = [with_format(one, self._tensors) for one in made]
+            if quantizes(options):
+                made = with_encodings(made, self._tensors, options, self._config)
+            by_name = dict(zip(makers, kinds, strict=True))
+            outputs, explanations = [one.output for one in made], [one.explanation for one in made]
+            kinds = [(by_name[output.name], own.quantize, own.left_alone) for output, own, _ in made]
+        tensor_map = TensorMap(inputs, outputs, self._casting.overflow, self._shard)
+        return ExplainedMap(tensor_map, explanations, self._renamer.check_unused(), kinds)
 
     def _result_count(self, work: Group | int) -> int:
         """From shapes alone, so that a plan that is too large is refused before any of it is made."""
         if isinstance(work, int):
             return 1
-        count, tensor = len(work.rule.renames) or 1, self._tensors[work.members[0][0]].tensor
+        count, tensor = len(work.rule.renames) or 1, self._tensors.description(work.positions[0])
         if not work.rule.message.unstack:
             return count
         with suppress(InputError):  # Arranging it gives the same error, with the names of the rule and the tensor.
@@ -134,31 +172,82 @@ class _Planner:
             self._steps[rule.title] = steps_of(rule, self._config, *self._shard)
         return self._steps[rule.title]
 
-    def _outputs(self) -> Iterator[Output]:
-        makers: dict[str, Group | int] = {}
+    def _kinds(self) -> Sequence[Hashable]:
+        """Of each tensor: all that planning it depends on, besides its name, its rule and its role."""
+        if not ((self._casting.is_needed or self._options.recipe.rules) and self._layers):
+            return self._tensors.kinds
+        kinds: list[Hashable] = list(self._tensors.kinds)
+        for position, layer in self._layers.items():
+            kinds[position] = kinds[position], layer.weight == position, layer.blocks[position]
+        return kinds
+
+    def _outputs(self) -> tuple[list[Output], list[_Result], dict[str, Group | int]]:
+        """Each output, the result that it is a case of, and by its name the work that made it."""
+        outputs, results, makers = list[Output](), list[_Result](), dict[str, Group | int]()
+        known: dict[Hashable, Sequence[_Result]] = {}
+        kinds, layouts, destinations = self._kinds(), self._decisions.layouts, self._casting.destinations
+        names, rename, new, spare = self._tensors.names, self._renamer.rename, tuple.__new__, 0
         for work in self._decisions.work:
+            key: Hashable
+            if isinstance(work, int):
+                positions: Sequence[int] = (work,)
+                key = kinds[work], id(layouts[""][work])
+            else:
+                positions, title = work.positions, work.rule.title
+                key = title, *[kinds[position] for position in positions]
+                if title in layouts:
+                    key = key, *[id(layouts[title][position]) for position in positions]
+                if work.magnitudes or len(set(positions)) < len(positions):
+                    key = title, positions
             try:
-                results = [self._unmatched(work)] if isinstance(work, int) else list(self._by_rule(work))
+                if (alike := known.get(key)) is not None:
+                    originals = self._names(work, len(alike)) if isinstance(work, Group) else [names[work]]
+                    own_names = [self._checked(rename(name)) for name in originals]
+                    if destinations and [*map(destinations.get, own_names)] != [one.destination for one in alike]:
+                        alike = None
+                if alike is None:
+                    planned = [self._unmatched(work)] if isinstance(work, int) else list(self._by_rule(work))
+                    own_names, alike = [name for name, _ in planned], [result for _, result in planned]
+                    known[key] = alike
             except InputError as error:
                 raise error if isinstance(work, int) else prefixed(work.rule.title, error) from None
-            for made in results:
-                if (name := made.output.name) in makers:
+            for name, result in zip(own_names, alike, strict=False):
+                if name in makers:
                     raise self._named_twice(name, makers[name], work)
                 makers[name] = work
-                self._made.append(made)
-                yield made.output
-            limits.TENSORS.check(len(makers))
+                if result.spare_boxes and (spare := spare + result.spare_boxes) > limits.MAP_PIECES.most:
+                    raise too_many_pieces(len(names), limits.MAP_PIECES.most)
+                parts = [new(Part, (positions[at] if type(at) is int else at, boxes)) for at, boxes in result.parts]
+                outputs.append(new(Output, (name, result.spec, tuple(parts))))
+            results += alike
+        return outputs, results, makers
 
-    def _unmatched(self, position: int) -> Made:
-        decided, recipe = self._decisions.layouts[position, ""], self._options.recipe
-        [output], [explanation], *_ = self._by_preset(decided, "", [position])
+    def _with_padding(self, makers: Iterable[Group | int], results: Sequence[_Result]) -> list[Input]:
+        """Elements are padding only if every rule that reads the tensor says so."""
+        found: dict[int, tuple[Part, ...]] = {}
+        for work, result in zip(makers, results, strict=True) if any(result.padding for result in results) else ():
+            positions = [work] if isinstance(work, int) else work.positions
+            for position, padding in zip(positions, result.padding or repeat(()), strict=False):
+                if found.setdefault(position, padding) != padding:
+                    found[position] = ()
+        inputs = list(self._inputs)
+        for position, padding in found.items():
+            if padding:
+                inputs[position] = inputs[position]._replace(checks=padding)
+        return inputs
+
+    def _unmatched(self, position: int) -> tuple[str, _Result]:
+        decided, recipe = self._decisions.layouts[""][position], self._options.recipe
+        arrangement = self._by_preset(decided, "", [position])
+        [output], [explanation] = arrangement.outputs, arrangement.explanations
         if reason := decided.reason or (_NO_RULE if recipe.preset or recipe.rules else ""):
             explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
-        return self._finished(output, self._inputs[position].name, [position], None, explanation)
+        made = self._finished(output, self._inputs[position].name, [position], None, explanation)
+        return self._shared(made, output, arrangement)
 
-    def _by_rule(self, group: Group) -> Iterator[Made]:
-        rule, members, _, magnitudes = group
-        steps, positions = self._steps_of(rule), [position for stack in members for position in stack]
+    def _by_rule(self, group: Group) -> Iterator[tuple[str, _Result]]:
+        rule, positions, _, magnitudes = group
+        steps, members = self._steps_of(rule), group.members
         if rule.source or steps.unstack:
             decided, arrangement = LayoutDecision(), self._arranged(steps, rule.title, members)
         else:
@@ -170,15 +259,27 @@ class _Planner:
                 check_cuts(selection, positions, rule.source, self._inputs, self._layers)
         is_cited = decided.reason.startswith(rule.title)
         reason = decided.reason if is_cited else "; ".join(filter(None, [rule.title, decided.reason]))
-        for number, (output, explanation) in enumerate(zip(arrangement.outputs, arrangement.explanations, strict=True)):
+        names = self._names(group, len(arrangement.outputs))
+        for name, output, explanation in zip(names, arrangement.outputs, arrangement.explanations, strict=True):
             explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
-            made = self._finished(output, self._name(group, number), positions, rule, explanation)
+            made = self._finished(output, name, positions, rule, explanation)
             if rule.message.scale or rule.message.shift or magnitudes:
                 made = with_arithmetic(made, magnitudes, self._config, self._inputs, self._layers)
-            yield made
+            yield self._shared(made, output, arrangement)
+
+    def _shared(self, made: Made, arranged: Output, arrangement: Arrangement) -> tuple[str, _Result]:
+        """Its name, and the rest."""
+        (name, spec, own_parts), explanation, rule = made
+        # A cast changes only the constants.
+        parts = [
+            part if isinstance(part.source, int) else own for part, own in zip(arranged.parts, own_parts, strict=True)
+        ]
+        padding = arrangement.padding if any(arrangement.padding) else ()
+        destination = self._casting.destinations.get(name)
+        return name, _Result(spec, parts, explanation, rule, destination, spare_boxes(parts), padding)
 
     def _common_decision(self, positions: Sequence[int], rule_title: str) -> LayoutDecision:
-        first, *others = (self._decisions.layouts[position, rule_title] for position in positions)
+        first, *others = (self._decisions.layouts[rule_title][position] for position in positions)
         for position, other in zip(positions[1:], others, strict=True):
             if other.transform != first.transform:
                 names = (self._inputs[at].name for at in (position, positions[0]))
@@ -193,36 +294,35 @@ class _Planner:
         return self._arranged(own, (stack, decided.transform and decided.transform.SerializeToString()), [positions])
 
     def _arranged(self, steps: Steps, steps_key: Hashable, members: Sequence[Sequence[int]]) -> Arrangement:
-        positions = [position for stack in members for position in stack]
-        key = steps_key, *(self._tensors[position].tensor.SerializeToString() for position in positions)
-        if (arrangement := self._arrangements.get(key)) is None:
-            tensors = [[self._tensors[position] for position in stack] for stack in members]
-            arrangement = self._arrangements[key] = arrange(steps, tensors)
-        for position, padding in zip(positions, arrangement.padding, strict=True):
-            # Elements are padding only if every rule that reads the tensor says so.
-            if self._padding.setdefault(position, padding) != padding:
-                self._padding[position] = ()
-        return arrangement
+        key = steps_key, *(self._tensors.kinds[position] for stack in members for position in stack)
+        if key not in self._arrangements:
+            self._arrangements[key] = arrange(steps, [list(map(self._tensors.named, stack)) for stack in members])
+        return self._arrangements[key]
 
-    def _name(self, group: Group, number: int) -> str:
-        """Of the result with this number, before `[names]`."""
-        rule, members, captures, _ = group
-        original = self._inputs[members[0][0]].name
-        if not rule.renames:
-            return original
-        index, part = divmod(number, len(rule.renames))
-        if rule.message.unstack:
-            captures = captures._replace(placeholders={**captures.placeholders, rule.counter: str(index)})
-        if not (name := filled(rule.renames[part], captures)):
-            raise invalid(f"rename leaves nothing of the name {sanitize(original)}.")
+    def _names(self, group: Group, count: int) -> Iterator[str]:
+        """Of its results, before `[names]`."""
+        rule, positions, captures, _ = group
+        original = self._tensors.names[positions[0]]
+        if (templates := self._templates.get(rule.title)) is None:
+            templates = self._templates[rule.title] = [template_of(rule, text) for text in rule.renames]
+        if not templates:
+            yield original
+            return
+        for index in range(count // len(templates)):
+            for template in templates:
+                if not (name := template.filled((*captures, str(index)) if rule.counter else captures)):
+                    raise invalid(f"rename leaves nothing of the name {sanitize(original)}.")
+                yield name
+
+    def _checked(self, name: str) -> str:
+        limits.NAME_LENGTH.check(len(name))
         return name
 
     def _finished(
         self, arranged: Output, name: str, positions: Sequence[int], rule: CheckedRule | None, explanation: Explanation
     ) -> Made:
         """With its own sources, its last name, and its dtype."""
-        name = self._renamer.rename(name)
-        limits.NAME_LENGTH.check(len(name))
+        name = self._checked(self._renamer.rename(name))
         parts = tuple(Part(positions[at] if isinstance(at, int) else at, boxes) for at, boxes in arranged.parts)
         output = Output(name, arranged.spec, parts)
         if not self._casting.is_needed:
@@ -240,7 +340,7 @@ class _Planner:
     def _named_twice(self, name: str, *makers: Group | int) -> InputError:
         origins = []
         for work in makers:
-            source = sanitize(self._inputs[work if isinstance(work, int) else work.members[0][0]].name)
+            source = sanitize(self._inputs[work if isinstance(work, int) else work.positions[0]].name)
             origins.append(source if isinstance(work, int) else f"{source} by {work.rule.title}")
         return InputError(
             Reason.DUPLICATE_NAME,
@@ -266,33 +366,39 @@ def _checked_shard(options: PackOptions, work: Sequence[Group | int]) -> tuple[i
     return rank, world
 
 
-Use = tuple[int, str]
-"""A tensor's position, and the title of a rule that takes it, if any. With `keep`, a tensor has several uses."""
-
-
 class Decisions(NamedTuple):
     work: list[Group | int]
     """The groups of the rules, and the positions of the other tensors, in the order of the model."""
-    layouts: dict[Use, LayoutDecision]
-    """For each use whose layout is left to the preset."""
+    layouts: dict[str, Mapping[int, LayoutDecision]]
+    """By the title of each rule that leaves the layout to the preset, or "" for no rule, and then by position."""
 
 
-def decide(
-    tensors: Sequence[NamedTensor], inputs: Sequence[Input], options: PackOptions, config: ModelConfig
-) -> Decisions:
+class _Uses(NamedTuple):
+    """The tensors of a rule that leaves their layout to the preset. With `keep`, a tensor has several uses."""
+
+    role: StatedRole | None
+    positions: list[int]
+
+
+def decide(tensors: Inventory, inputs: Sequence[Input], options: PackOptions, config: ModelConfig) -> Decisions:
     recipe = options.recipe
     if recipe.preset:
         load_preset(recipe.preset)  # A misspelled preset is reported before any rule.
-    groups, unmatched = match_rules(checked_rules(recipe), [named.name for named in tensors])
-    groups = [folded(group, inputs) if group.rule.message.fold else group for group in groups]
-    uses: dict[Use, StatedRole | None] = {}
-    for rule, members, *_ in groups:
-        if not (rule.source or rule.message.drop or rule.message.unstack):
-            uses.update(dict.fromkeys(((position, rule.title) for position in members[0]), _stated(rule, config)))
-    uses.update(dict.fromkeys((position, "") for position in unmatched))
-    work: list[Group | int] = [*(group for group in groups if not group.rule.message.drop), *unmatched]
-    work.sort(key=lambda each: each if isinstance(each, int) else min(map(min, each.members)))
-    return Decisions(work, dict(_layouts(tensors, options, uses)))
+    groups, unmatched = match_rules(checked_rules(recipe), tensors.names)
+    if any(rule.fold for rule in recipe.rules):
+        groups = [folded(group, inputs) if group.rule.message.fold else group for group in groups]
+    uses: dict[str, _Uses] = {}
+    work: list[Group | int] = []
+    for title, own_groups in groupby(groups, key=attrgetter("rule.title")):
+        own = list(own_groups)
+        if not (rule := own[0].rule).message.drop:
+            work += own
+            if not (rule.source or rule.message.unstack):
+                uses[title] = _Uses(_stated(rule, config), [position for group in own for position in group.positions])
+    uses[""] = _Uses(None, unmatched)
+    if work:
+        work = sorted([*work, *unmatched], key=lambda one: one if isinstance(one, int) else min(one.positions))
+    return Decisions(work or list(unmatched), _layouts(tensors, options, uses))
 
 
 def _stated(rule: CheckedRule, config: ModelConfig) -> StatedRole | None:
@@ -303,21 +409,31 @@ def _stated(rule: CheckedRule, config: ModelConfig) -> StatedRole | None:
 
 
 def _layouts(
-    tensors: Sequence[NamedTensor], options: PackOptions, uses: dict[Use, StatedRole | None]
-) -> Iterator[tuple[Use, LayoutDecision]]:
+    tensors: Inventory, options: PackOptions, uses: Mapping[str, _Uses]
+) -> dict[str, Mapping[int, LayoutDecision]]:
     """A role holds only for its own rule's result. So each tensor's last use is decided first, then the one before."""
-    rounds: list[list[Use]] = [[]]
-    counts: Counter[int] = Counter()
-    for use in reversed(uses):
-        if counts[use[0]] == len(rounds):
-            rounds.append([])
-        rounds[counts[use[0]]].append(use)
-        counts[use[0]] += 1
+    rounds: list[dict[int, str]] = [{}]
+    later_uses: Counter[int] = Counter()
+    for title, (_, positions) in reversed(list(uses.items())):
+        if rounds[0].keys().isdisjoint(positions):
+            rounds[0].update(dict.fromkeys(positions, title))
+            continue
+        for position in positions:
+            later_uses[position] += position in rounds[0]
+            if later_uses[position] == len(rounds):
+                rounds.append({})
+            rounds[later_uses[position]][position] = title
+    layouts: dict[str, dict[int, LayoutDecision]] = {title: {} for title in uses}
     roles: dict[int, StatedRole | None] = {}
     decided: dict[int, LayoutDecision] = {}
-    for each in rounds:
-        if not roles or any(roles[use[0]] != uses[use] for use in each):
-            roles.update({use[0]: uses[use] for use in each})
+    for titles in rounds:
+        if not roles or any(roles[position] != uses[title].role for position, title in titles.items()):
+            by_title = {title: uses[title].role for title in set(titles.values())}
+            roles.update(zip(titles, map(by_title.get, titles.values()), strict=True))
             stated = {position: role for position, role in roles.items() if role}
-            decided = decide_layouts(tensors, options, stated, roles.keys() - stated.keys())
-        yield from ((use, decided[use[0]]) for use in each)
+            decided = decide_layouts(tensors, options, stated, roles.keys() - stated.keys() if stated else roles)
+        if len(rounds) == 1:
+            return dict.fromkeys(uses, decided)
+        for position, title in titles.items():
+            layouts[title][position] = decided[position]
+    return dict(layouts)

@@ -4,11 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
 
+from restride.bulk import pausing_gc, records
 from restride.errors import error_context
 from restride.formats.safetensors import bundle, header, prepared
 from restride.formats.source import Contents, Opening, Source, StoredTensor
@@ -30,10 +33,10 @@ def read(path: Path, opening: Opening) -> Source:
         stored = prepared.of_file(file)
         is_bundle = stored.manifest.file.format == "bundle"
         return replace(stored.source(), safetensors_header=None if is_bundle else file.header.text)
-    tensors = [
-        StoredTensor(name, entry.dtype, entry.shape, partial(file.open, entry))
-        for name, entry in file.header.entries.items()
-    ]
+    entries = file.header.entries.values()
+    types, shapes = map(attrgetter("dtype"), entries), map(attrgetter("shape"), entries)
+    with pausing_gc():
+        tensors = records(StoredTensor, file.header.entries, types, shapes, map(partial, repeat(file.open), entries))
     return Source(tensors, safetensors_header=file.header.text, metadata=file.header.metadata)
 
 

@@ -3,15 +3,19 @@
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from restride import limits
+from restride.bulk import pausing_gc, records
 from restride.errors import InputError, prefixed, sanitize
 from restride.io.memory_map import map_read_only, open_weights
 from restride.io.ranges import S3File
@@ -52,6 +56,9 @@ _TYPES = {spelling: dtypes.from_name(name) for spelling, name in _WHOLE.items()}
     spelling: dtypes.packed(dtypes.from_name(name), bits) for spelling, (name, bits) in _PACKED.items()
 }
 _SPELLINGS = {dtype: spelling for spelling, dtype in _TYPES.items()}
+_USUAL_ENTRY = re.compile(
+    r'"([^"]*)": ?(\{"dtype": ?"[^"]*", ?"shape": ?\[[0-9, ]*\]), ?"data_offsets": ?\[([0-9]+), ?([0-9]+)\]\}'
+)
 
 
 class Entry(NamedTuple):
@@ -172,7 +179,49 @@ def _read_header(file: BinaryIO) -> Header:
     return header
 
 
+@pausing_gc()
 def parse_header(raw: bytes) -> Header:
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        if usual := _parse_usual(raw):
+            return usual
+    return _parse_any(raw)
+
+
+def _parse_usual(raw: bytes) -> Header | None:
+    """A shortcut for a sound header as writers lay it out: any metadata, and then the entries in their data's order.
+
+    It parses each distinct dtype and shape once. Whatever makes it fail is left to `_parse_any` to explain.
+    """
+    text, metadata, start, at = raw.decode(), dict[str, str](), ["{"], 0
+    if found := re.match(rf'\{{"{METADATA}": ?', text):
+        metadata, at = json.JSONDecoder(object_pairs_hook=_unique_keys).raw_decode(text, found.end())
+        metadata, start = metadata or {}, [",", ", "]
+        for string in (*metadata, *metadata.values()):
+            if not str.isascii(string):
+                string.encode()
+    cut = _USUAL_ENTRY.split(text[at:])
+    names, descriptions, begins, ends = (cut[first::5] for first in range(1, 5))
+    joined = "".join(names)
+    is_listed = names and cut[0] in start and {*cut[5:-1:5]} <= {",", ", "} and cut[-1].rstrip(" ") == "}"
+    if not is_listed or "\\" in joined or not joined.isprintable() or len(names) > limits.TENSORS.most:
+        return None
+    kinds = {}
+    for description in set(descriptions):
+        fields = json.loads(description + "}")
+        if fields["dtype"] not in _TYPES:
+            return None
+        spec = checked_spec(_TYPES[fields["dtype"]], tuple(fields["shape"]))
+        kinds[description] = spec.dtype, spec.shape, spec.size_bytes
+    types, shapes, sizes_bytes = zip(*map(kinds.__getitem__, descriptions), strict=True)
+    edges = [0, *accumulate(sizes_bytes)]
+    entries = dict(zip(names, records(Entry, types, shapes, edges, edges[1:]), strict=True))
+    is_contiguous = begins == ["0", *ends[:-1]] and ends == list(map(str, edges[1:]))
+    if not is_contiguous or len(entries) < len(names) or METADATA in entries:
+        return None
+    return Header(text, entries, metadata, LENGTH_BYTES + len(raw), edges[-1])
+
+
+def _parse_any(raw: bytes) -> Header:
     try:
         text = raw.decode()
         fields = json.loads(text, object_pairs_hook=_unique_keys)

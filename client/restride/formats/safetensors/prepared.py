@@ -3,29 +3,34 @@
 import heapq
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from restride.bulk import pausing_gc
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.folder.index import Index, is_index, read_index
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.bundle import MANIFEST_KEY
-from restride.formats.safetensors.header import Entry, File, Header, MapFile, open_file, parse_header
+from restride.formats.safetensors.header import Entry, File, Header, MapFile, entry_for, open_file, parse_header
 from restride.formats.source import Source, StoredTensor, described_source
 from restride.io.memory_map import map_read_only
 from restride.io.ranges import Covered, MappedFile, S3File, each_read
 from restride.manifest import text as manifest_text
 from restride.manifest.entries import stored_ties
+from restride.manifest.outline import Outline, outline_of
 from restride.manifest.read import read_manifest
 from restride.mapping.interfaces import Reader
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
-from restride.tensors.dtypes import Array
+from restride.tensors.dtypes import Array, DType
+from restride.tensors.spec import Shape
 from restride.v1.pack_pb2 import Manifest
 
 _HASHED_BYTES, _EARLY_BYTES = 32 << 20, 80 << 20
@@ -168,6 +173,7 @@ def has_manifest(metadata: Mapping[str, object]) -> bool:
     return isinstance(metadata.get(MANIFEST_KEY), str)
 
 
+@pausing_gc()
 def of_file(file: File) -> Prepared:
     header = file.header
     with error_context(file.path):
@@ -199,6 +205,7 @@ def of_index(index: Index, map_file: MapFile = map_read_only) -> Prepared:
     return Prepared(index.path, manifest, tensor_map, files, homes, offsets_bytes)
 
 
+@pausing_gc()
 def checked_map(manifest: Manifest) -> TensorMap:
     """The digest finds accidents. This finds the faults of another writer, before they become wild views."""
     file = manifest.file
@@ -220,6 +227,34 @@ def checked_map(manifest: Manifest) -> TensorMap:
                 Reason.DAMAGED_MANIFEST, "the manifest's tensors are not those of the source's header in it."
             )
     return tensor_map
+
+
+def checked_outline(text: str, headers: Sequence[Header]) -> Outline | None:
+    """A shortcut for `of_file` and `of_index`, where only the tensors are wanted. If it gives None, ask them why."""
+    if (outline := outline_of(text)) is None or outline.sample.file.format not in bundle.FORMATS:
+        return None
+    with suppress(ValueError):
+        manifest_text.graph_of(sample := outline.sample)
+        for header in headers:
+            _check_header(header, sample, header.entries)
+        if outline.source_header is not None:
+            entries = parse_header(outline.source_header.encode()).entries
+            if not _lists(entries, outline.source_names, [spec[:2] for spec in outline.source_specs]):
+                return None
+        if sample.file.format == "bundle":
+            return outline if [bundle.place(sample).entries] == [header.entries for header in headers] else None
+        held = {spec: entry_for(spec.dtype, spec.shape, 0)[:2] for spec in set(outline.specs)}
+        entries = headers[0].entries if len(headers) == 1 else dict(chain(*(own.entries.items() for own in headers)))
+        return outline if _lists(entries, outline.names, list(map(held.__getitem__, outline.specs))) else None
+    return None
+
+
+def _lists(entries: Mapping[str, Entry], names: Sequence[str], kinds: list[tuple[DType, Shape]]) -> bool:
+    """Whether a header has just these tensors, with these dtypes and shapes."""
+    if len(entries) != len(names):
+        return False
+    found = entries.values() if list(entries) == names else filter(None, map(entries.get, names))
+    return [entry[:2] for entry in found] == kinds
 
 
 def _read(metadata: Mapping[str, str], holder: str) -> tuple[Manifest, TensorMap]:

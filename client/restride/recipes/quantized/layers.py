@@ -28,6 +28,7 @@ from restride.recipes.roles import vocabulary
 from restride.recipes.roles.candidates import Shape
 from restride.recipes.roles.layers import split_name
 from restride.tensors import dtypes
+from restride.tensors.inventory import inventory_of
 from restride.v1.tensor_pb2 import NamedTensor, Tensor
 
 WORDS = {dtypes.from_name(name).code for name in ("int16", "uint16", "int32", "uint32")}
@@ -49,8 +50,11 @@ _MOST_COMPARISONS = 100_000
 
 def siblings(tensors: Sequence[NamedTensor]) -> dict[int, list[int]]:
     """For the position of each weight, those of the tensors beside it."""
-    narrow = [position for position, named in enumerate(tensors) if named.tensor.dtype in QUANTIZED]
-    return _Siblings(tensors, narrow).gather() if narrow else {}
+    inventory = inventory_of(tensors)
+    kinds = {kind for kind, tensor in enumerate(inventory.descriptions) if tensor.dtype in QUANTIZED}
+    if not kinds:
+        return {}
+    return _Siblings(tensors, [position for position, kind in enumerate(inventory.kinds) if kind in kinds]).gather()
 
 
 class _Siblings:

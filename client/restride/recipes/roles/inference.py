@@ -1,7 +1,7 @@
 """Weighs what a rule, a stated layout, a module, an earlier conversion, a graph and the names say, in that order."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from restride import limits
@@ -71,12 +71,21 @@ class RoleInference:
     @cached_property
     def _names(self) -> NameInference:
         conventions = set(self._foreign.conventions.values())
+        is_changed = conventions or self._layouts
         return NameInference(
-            {self._spelled(name): self.in_pytorch_order(name) for name in self._shapes},
+            {self._spelled(name): self.in_pytorch_order(name) for name in self._shapes} if is_changed else self._shapes,
             self._config.without_orders() if conventions else self._config,
             shows_transposed=all(each.shows_transposed for each in conventions),
             has_module=self._module is not None,
         )
+
+    def likeness(self, name: str) -> Hashable | None:
+        """Equal for tensors of one shape about which all else is the same too. None where that is not known."""
+        if self._graph or self._module or name in self._origins or name in self._presets or name in self._layouts:
+            return None
+        if (rank := len(self._shapes[name])) not in WINDOW_LETTERS:
+            return ()
+        return self._names.likeness(name) if rank == 2 else None
 
     def stored_for(self, name: str) -> str:
         """The preset that the tensor is laid out for, unless it has PyTorch's layout or states its own."""

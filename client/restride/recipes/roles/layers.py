@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -71,6 +71,9 @@ class Layer:
 
 def split_name(name: str) -> tuple[str, str]:
     """The name of a tensor's layer, and its own."""
+    if "parametrizations" not in name:
+        layer_name, _, own = name.rpartition(".")
+        return layer_name, own
     start = f".{name}".rfind(".parametrizations.")
     if start < 0:
         start = name.rfind(".") + 1
@@ -78,23 +81,33 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def gather_layers(shapes: Mapping[str, Shape]) -> dict[str, Layer]:
+    """They know nothing of each other until `link_layers`."""
     layers: dict[str, Layer] = {}
     for name, shape in shapes.items():
         layer_name, parameter = split_name(name)
-        if layer_name not in layers:
-            own_name = next((part for part in reversed(layer_name.split(".")) if not part.isdigit()), "")
-            layers[layer_name] = Layer(layer_name, own_name)
-        layers[layer_name].parameters[parameter] = shape
+        if (layer := layers.get(layer_name)) is None:
+            if (own_name := layer_name.rpartition(".")[2]).isdigit():
+                own_name = next((part for part in reversed(layer_name.split(".")) if not part.isdigit()), "")
+            layer = layers[layer_name] = Layer(layer_name, own_name, {})
+        layer.parameters[parameter] = shape
+        if parameter == WEIGHTS[0]:
+            layer.weight = shape
+        elif parameter in WEIGHTS:
+            layer.weight = next(layer.parameters[own] for own in WEIGHTS if own in layer.parameters)
+    return layers
+
+
+def link_layers(layers: Collection[Layer]) -> None:
+    """Gives each layer its neighbours and its norms."""
     # Files sort their names as text, so only the numbers in the names tell the order of the layers.
     series: dict[tuple[str, str], list[tuple[int, Layer]]] = defaultdict(list)
-    for layer in layers.values():
-        layer.weight = next((layer.parameters[name] for name in WEIGHTS if name in layer.parameters), ())
+    for layer in layers:
         if layer.weight and (number := _LAST_NUMBER.search(layer.name)):
             series[layer.name[: number.start()], number[2]].append((int(number[1]), layer))
     for members in series.values():
         _link([layer for _, layer in sorted(members, key=lambda member: member[0])])
-    _pair_norms(layers.values())
-    return layers
+    if any(len(layer.weight) > 2 for layer in layers):
+        _pair_norms(layers)
 
 
 def _link(series: list[Layer]) -> None:

@@ -5,15 +5,16 @@ Such a name promises no order of the axes, so only shapes can show one.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from functools import cached_property
 
+from restride.recipes.patterns import skeleton_of
 from restride.recipes.roles import vocabulary
 from restride.recipes.roles.candidates import InferenceResult, Role, Shape, by_name, either, single, unknown
 from restride.recipes.roles.config import Config
 from restride.recipes.roles.convolutions import Convolutions
 from restride.recipes.roles.groups import Groups
-from restride.recipes.roles.layers import MAGNITUDES, WEIGHTS, Layer, gather_layers, split_name
+from restride.recipes.roles.layers import MAGNITUDES, WEIGHTS, Layer, gather_layers, link_layers, split_name
 
 _TORCH_MATRICES = re.compile(r"(in|q|k|v)_proj_weight|weight_(ih|hh|hr)(_l\d+)?(_reverse)?")
 """The matrices of MultiheadAttention and of the recurrent layers, which PyTorch applies as Linear does."""
@@ -33,9 +34,8 @@ class NameInference:
         self._shapes = shapes
         self._layers = gather_layers(shapes)
         self._config = config
+        self._shows_transposed = shows_transposed
         self._matrices = Matrices(self._layers.values(), config)
-        self._convolutions = Convolutions(self._layers.values(), config, shows_transposed)
-        self._groups = Groups(self._layers.values(), config, shows_transposed)
         self._is_pytorch = any(layer.weight for layer in self._layers.values())
 
     def infer(self, name: str, shape: Shape) -> InferenceResult:
@@ -56,6 +56,33 @@ class NameInference:
             return by_name(Role.OTHER, "that it is no layer's weight, which PyTorch would call 'weight'")
         return self._spellings.infer(name, shape)
 
+    def likeness(self, name: str) -> Hashable | None:
+        """Equal for matrices of one shape that `infer` treats alike. None if one's neighbours may count."""
+        layer_name, parameter = split_name(name)
+        layer = self._layers[layer_name]
+        if parameter != "weight" or _has_neighbours(layer) or name in self._layers:
+            return None
+        family_role = self._config.family_role(layer_name) if self._config.families else None
+        return skeleton_of(layer_name), layer.own_name, layer.weight, layer.parameters.get("bias"), family_role
+
+    @cached_property
+    def _linked(self) -> Collection[Layer]:
+        link_layers(self._layers.values())
+        return self._layers.values()
+
+    @cached_property
+    def _convolutions(self) -> Convolutions:
+        return Convolutions(self._linked, self._config, self._shows_transposed)
+
+    @cached_property
+    def _groups(self) -> Groups:
+        return Groups(self._linked, self._config, self._shows_transposed)
+
+    def _matrix(self, layer: Layer) -> InferenceResult:
+        if _has_neighbours(layer):
+            _ = self._linked
+        return self._matrices.infer(layer)
+
     @cached_property
     def _spellings(self) -> "Spellings":
         return Spellings(self._shapes, self._config)
@@ -68,12 +95,12 @@ class NameInference:
         if layer.parameters.get("bias") == layer.weight:
             return single(Role.OTHER, "its bias has the same shape, as in a layer norm")
         if len(layer.weight) == 2:
-            return self._matrices.infer(layer)
+            return self._matrix(layer)
         return self._groups.refine(layer, self._convolutions.infer(layer))
 
     def _empty(self, layer: Layer) -> InferenceResult:
         if len(layer.weight) == 2:
-            return self._matrices.infer(layer)
+            return self._matrix(layer)
         if "convolution" in vocabulary.kinds("module", layer.own_name):
             return by_name(Role.CONV, "that it is a convolution")
         return either((Role.OTHER, Role.CONV), "it is empty, and its name is not a known one")
@@ -87,6 +114,7 @@ class Spellings:
                 claims[respelled].append(name)
         unique = {names[0]: respelled for respelled, names in claims.items() if len(names) == 1}
         layers = gather_layers({respelled: shapes[name] for name, respelled in unique.items()})
+        link_layers(layers.values())
         self._layers = {
             name: layers[respelled.removesuffix("weight").removesuffix(".")]
             for name, respelled in unique.items()
@@ -148,15 +176,18 @@ def _may_begin_with_window(layer: Layer) -> bool:
 
 
 class Matrices:
-    def __init__(self, layers: Iterable[Layer], config: Config) -> None:
+    def __init__(self, layers: Collection[Layer], config: Config) -> None:
         self._config = config
         # For GPT-2's names and for all others: the orders that this model shows, each with a layer that shows it.
         self._orders: dict[bool, dict[Role, str]] = {True: {}, False: {}}
-        self._inputs: Counter[int] = Counter()
+        self._inputs = Counter([layer.weight[:2][-1] for layer in layers if layer.weight])
         """How many layers read each number of channels."""
-        for layer in layers:
-            self._inputs.update(layer.weight[1:2] or layer.weight)
-            if len(layer.weight) == 2 and (shown := order_by_shape(layer)):
+        matrices = [layer for layer in layers if len(layer.weight) == 2]
+        firsts: dict[Hashable, Layer] = {}
+        for layer in matrices:
+            firsts.setdefault((layer.own_name, layer.weight, layer.parameters.get("bias")), layer)
+        for layer in firsts.values():
+            if shown := order_by_shape(layer):
                 self._orders[layer.own_name in vocabulary.EITHER_ORDER].setdefault(shown.candidates[0].role, layer.name)
 
     def infer(self, layer: Layer) -> InferenceResult:
@@ -237,6 +268,11 @@ def order_by_shape(layer: Layer) -> InferenceResult | None:
         role = Role.DENSE if rows > columns else Role.DENSE_IO
         return by_name(role, f"{layer.own_name}, which widens, so its longer axis is the output")
     return None
+
+
+def _has_neighbours(layer: Layer) -> bool:
+    """Whether the role of a matrix may depend on the layers before and after it."""
+    return not layer.own_name or (layer.name[-1].isdigit() and layer.is_numbered)
 
 
 def _is_chained(layer: Layer) -> bool:

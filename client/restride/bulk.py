@@ -1,0 +1,31 @@
+"""Makes many small objects at once, as a model of 100,000 tensors needs."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from typing import Any, TypeVar
+
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+
+@contextmanager
+def pausing_gc() -> Iterator[None]:
+    """For a block that builds large structures without cycles, which the collector would search again and again.
+
+    The thread that paused it resumes it, so blocks that overlap cannot keep it off. No such block may wait for input.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def records(named_tuple: type[Record], *columns: Iterable[Any]) -> list[Record]:
+    """As `list(map(named_tuple, *columns))`, in less than half the time."""
+    fields, defaults = named_tuple._fields, named_tuple._field_defaults  # type: ignore[attr-defined]
+    rows = zip(*columns, *(repeat(defaults[field]) for field in fields[len(columns) :]), strict=False)
+    return list(map(tuple.__new__, repeat(named_tuple), rows))
