@@ -8,7 +8,7 @@ PYTEST := $(PYTHON) -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfi
 NATIVE := CMakeLists.txt $(shell find server/restride_server/kernel/native -type f)
 BUILT := $(VENV)/.restride-built
 DEVELOPMENT := $(VENV)/.restride-development
-BENCH ?= relayout remote admission prepare convert compare quantize checkpoints s3_sources store following model_files fill startup
+BENCH ?= relayout remote admission prepare convert planning compare quantize checkpoints s3_sources store following model_files fill startup
 
 .PHONY: setup setup-dev demo test lint bench protos check-protos snapshot sanitize check-arm check-caffe2 \
 	check-client check-fillers check-large check-models check-ports check-slow fuzz image wheel check-wheel docs

@@ -208,22 +208,5 @@ def memory(client: restride.Client, folder: Path) -> None:
     print_table([f"{source.stat().st_size // MIB} MiB in stacks of 128 experts", "peak anonymous MiB"], rows)
 
 
-def planning(client: restride.Client, folder: Path) -> None:
-    """A quarter of the tensors are stacked, and the rest are fused and sharded. All are renamed and cast."""
-    fuse = {"match": [f"*.{part}.weight" for part in "qkv"], "rename": "*.qkv.weight", "from": "(HD)I"}
-    fuse |= {"sizes": {"D": "head_dim"}, "join": "H", "shard": "H"}
-    recipe = {"dtype": "bfloat16", "rule": [fuse, STACK | {"to": "EIO"}], "names": {"layers": "blocks"}}
-    (folder / "config.json").write_text(json.dumps({"head_dim": 2}))
-    rows: list[list[Any]] = []
-    for count in (10_000, 100_000):
-        projections = {f"layers.{layer}.{part}.weight": (8, 4) for layer in range(count // 4) for part in "qkv"}
-        write_zeros(folder / "model.safetensors", projections | experts(count // 4 // 50, 50, (8, 4)))
-        start = time.perf_counter()
-        client.prepare(folder, "", recipe=recipe, shard=(0, 2), dry_run=True)
-        seconds = time.perf_counter() - start
-        rows.append([count, seconds, seconds / count * 1e6])
-    print_table(["tensors planned", "seconds", "microseconds per tensor"], rows)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, speed, reads, into, memory, planning)
+    run_parts(__doc__, speed, reads, into, memory)

@@ -171,7 +171,6 @@ def memory(client: restride.Client, folder: Path) -> None:
 def count(client: restride.Client, folder: Path) -> None:
     steps = {
         "prepare, s": lambda: client.prepare(folder / "many", folder / "out.safetensors", preset="flax"),
-        "load, s": lambda: restride.load(folder / "out.safetensors"),
         "restore, s": lambda: client.restore(folder / "out.safetensors", folder / "back.safetensors"),
     }
     rows = []

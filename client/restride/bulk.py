@@ -13,7 +13,7 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 def pausing_gc() -> Iterator[None]:
     """For a block that builds large structures without cycles, which the collector would search again and again.
 
-    The thread that paused it resumes it, so blocks that overlap cannot keep it off. No such block may wait for input.
+    The thread that paused it resumes it, so blocks that overlap cannot keep it off. Keep the blocks short.
     """
     was_enabled = gc.isenabled()
     gc.disable()

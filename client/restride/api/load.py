@@ -66,10 +66,10 @@ def load(path: str | os.PathLike[str], *, framework: str = "numpy", device: Any 
         raise InputError(
             Reason.INVALID_SOURCE, "load maps a local file. To read a model on S3 into memory, use convert."
         )
-    located = locate(path)
-    if is_index(located):
-        return _load_shards(read_index(located), framework, device)
-    return _load_file(located, framework, device)
+    with watching_sources():
+        located = locate(path)
+        index = read_index(located) if is_index(located) else None
+    return _load_shards(index, framework, device) if index else _load_file(located, framework, device)
 
 
 def bundle_tensors(manifest: Manifest, buckets: Sequence[Array], framework: str, device: Any) -> dict[str, Any]:

@@ -181,7 +181,7 @@ def watched_files() -> dict[Path, os.stat_result]:
 
 
 def job_notes() -> dict[object, Any]:
-    """What the job has learnt of its sources on S3. Outside a job, nothing is kept."""
+    """What the job has learnt of its sources. Outside a job, nothing is kept."""
     watch = _current.get()
     return watch.notes if watch else {}
 

@@ -4,7 +4,7 @@ import base64
 import json
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import xxhash
@@ -19,6 +19,8 @@ from restride.reasons import Reason
 from restride.v1.device_pb2 import DeviceOption
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
+from restride.v1.recipe_pb2 import Transform
+from restride.v1.tensor_pb2 import Tensor
 
 BLANK_DIGEST = "0" * 16
 
@@ -26,13 +28,14 @@ _MOST_INFLATED_BYTES = 1 << 30
 # zlib alone would let a few kilobytes stand for millions of entries.
 _MOST_INFLATION = 32
 _HASHED_CHARACTERS = 1 << 16
+_SHARED_BYTES = 256
 
 
 def to_fields(message: Any) -> dict[str, Any]:
     """Protobuf's JSON mapping, in the one spelling that equal messages share.
 
     json_format takes ten times as long as a message's own constructor. So this spelling is one that both accept: the
-    fields' own names, and integers as numbers.
+    fields' own names, and integers as numbers. Parts of the result may be shared, so don't change it.
     """
     if _has_floats(message.DESCRIPTOR):  # They may be no JSON numbers.
         return dict(sorted(json_format.MessageToDict(message, preserving_proto_field_name=True).items()))
@@ -41,6 +44,18 @@ def to_fields(message: Any) -> dict[str, Any]:
         name, encode = _encoder(field)
         fields[name] = encode(value) if encode else value
     return fields
+
+
+def _shared_fields(message: Any) -> dict[str, Any]:
+    """Alike layers repeat their small messages, such as a source's description."""
+    if type(message) in (Tensor, Transform) and len(serialized := message.SerializeToString()) <= _SHARED_BYTES:
+        return _parsed_fields(type(message), serialized)
+    return to_fields(message)
+
+
+@lru_cache(256)
+def _parsed_fields(kind: Any, serialized: bytes) -> dict[str, Any]:
+    return to_fields(kind.FromString(serialized))
 
 
 @cache
@@ -55,7 +70,7 @@ def _encoder(field: Any) -> tuple[str, Callable[[Any], Any] | None]:
     if _is_map(field):
         return field.name, lambda value: dict(sorted(value.items()))
     if field.message_type:
-        one = to_fields
+        one = to_fields if _is_repeated(field) else _shared_fields
     elif field.enum_type:
         names = {number: value.name for number, value in field.enum_type.values_by_number.items()}
         one = lambda number: names.get(number, number)  # noqa: E731
@@ -146,7 +161,7 @@ def _damaged(cause: str) -> InputError:
 
 
 def _dumped(fields: dict[str, Any]) -> str:
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(fields, ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def _digest(text: str) -> str:

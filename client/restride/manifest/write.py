@@ -1,6 +1,8 @@
 """From tensors and options to a plan: all that the loop needs, and the manifest that stores and explains it."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from restride import limits
@@ -24,6 +26,10 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackOptions
 from restride.v1.tensor_pb2 import NamedTensor
 from restride.values.arithmetic import Computed, computed_reader, with_arithmetic
 from restride.values.table import format_named
+from restride.varint import varint
+
+_LENGTH_DELIMITED = 2
+_MERGED_AT_ONCE = 1024
 
 
 class Plan(NamedTuple):
@@ -137,16 +143,53 @@ def _manifest(
 
 
 def _write_sources(manifest: Manifest, inputs: Sequence[Input], tensors: Inventory, writer: PartWriter) -> None:
-    samples, append = [MapSource() for _ in tensors.descriptions], manifest.sources.append
+    samples = [MapSource() for _ in tensors.descriptions]
     for sample, tensor in zip(samples, tensors.descriptions, strict=True):
         copy_description(tensor, sample.tensor)
-    for source, kind in zip(inputs, tensors.kinds, strict=True):
-        (sample := samples[kind]).name = source.name
-        append(sample)
+    _add_named(manifest, "sources", "name", samples, zip(tensors.kinds, [own.name for own in inputs], strict=True))
+    for index, source in enumerate(inputs):
         if source.tied_to is not None:
-            manifest.sources[-1].tied_to = source.tied_to
+            manifest.sources[index].tied_to = source.tied_to
         if source.checks:
-            writer.write(padding_of(source), manifest.sources[-1].padding)
+            writer.write(padding_of(source), manifest.sources[index].padding)
+
+
+def _add_named(
+    manifest: Manifest, field: str, name_field: str, samples: Sequence[Any], named: Iterable[tuple[int, str]]
+) -> None:
+    """Adds messages that differ from some samples only in a name. `named` has each one's sample and name."""
+    listed = Manifest.DESCRIPTOR.fields_by_name[field]
+    numbers = listed.number, listed.message_type.fields_by_name[name_field].number
+    tag, name_tag = (varint(number << 3 | _LENGTH_DELIMITED) for number in numbers)
+
+    @cache
+    def before_name(sample: int, name_bytes: int) -> bytes:
+        start: bytes = samples[sample].SerializeToString() + name_tag + varint(name_bytes)
+        return tag + varint(len(start) + name_bytes) + start
+
+    _merge(manifest, (before_name(sample, len(text := name.encode())) + text for sample, name in named))
+
+
+def _merge(manifest: Manifest, serialized: Iterator[bytes]) -> None:
+    """Protobuf parses messages several times as fast as Python can make them."""
+    while batch := list(islice(serialized, _MERGED_AT_ONCE)):
+        manifest.MergeFromString(b"".join(batch))
+
+
+class _Sample:
+    """The entry of one kind of output, in a manifest of its own. It is changed for each output of that kind."""
+
+    def __init__(self, manifest: Manifest, output: Output, explanation: Explanation, writer: PartWriter) -> None:
+        self.holder = Manifest()
+        self.entry = self.holder.tensors.add(**_fields(output, explanation))
+        writer.write(output.parts, self.entry.parts)
+        self.reads: list[tuple[int, Any]] = [
+            (at, part) for at, part in enumerate(self.entry.parts) if part.HasField("source")
+        ]
+        self.has_one_source, self.bucket = len(output.sources) == 1, 0
+        if self.has_one_source:
+            describe_only_source(manifest, self.entry, output.sources[0])
+        self.is_renamed = self.entry.HasField("source_name")
 
 
 def _write_entries(
@@ -157,40 +200,40 @@ def _write_entries(
     places: Sequence[tuple[int, int]],
     writer: PartWriter,
 ) -> list[ManifestEntry]:
-    """Copying a message takes far less time than making one. So each kind has a sample, which is changed and copied."""
-    inputs, moved, append = explained.tensor_map.inputs, explained.tensor_map.outputs, manifest.tensors.append
-    samples: dict[Hashable, tuple[ManifestEntry, list[Any], bool]] = {}
-    index = 0
-    for output, explanation, kind in zip(
-        moved, explained.explanations, explained.kinds or range(len(moved)), strict=True
-    ):
-        if kind not in samples:
-            entry, sources = ManifestEntry(**_fields(output, explanation)), output.sources
-            writer.write(output.parts, entry.parts)
-            if len(sources) == 1:
-                describe_only_source(manifest, entry, sources[0])
-            samples[kind] = entry, list(entry.parts), len(sources) == 1
-        entry, parts, has_one_source = samples[kind]
-        entry.name = name = output.name
-        for part, (source, _) in zip(parts, output.parts, strict=False):
-            if isinstance(source, int):
-                part.source = last = source
-        if has_one_source and inputs[last].name != name:
-            entry.source_name = inputs[last].name
-        elif has_one_source:
-            entry.ClearField("source_name")
-        if index in encodings:
-            _, format, indices = encodings[index]
-            manifest.encodings.add(tensors=indices, weight=entry)
-            for at in indices:
-                manifest.tensors.add(**entry_fields(outputs[at]), bucket=places[at][0], offset_bytes=places[at][1])
-            manifest.tensors[index].format = format
-            index += len(indices)
-        else:
-            entry.bucket, entry.offset_bytes = places[index]
-            append(entry)
+    """Gives an entry of each kind."""
+    inputs, moved, samples = explained.tensor_map.inputs, explained.tensor_map.outputs, dict[Hashable, _Sample]()
+    kinds = explained.kinds or range(len(moved))
+
+    def serialized() -> Iterator[bytes]:
+        index = 0
+        source: Any
+        for output, explanation, kind in zip(moved, explained.explanations, kinds, strict=True):
+            sample = samples.get(kind) or samples.setdefault(kind, _Sample(manifest, output, explanation, writer))
+            entry, (name, _, parts) = sample.entry, output
+            entry.name = name
+            for at, part in sample.reads:
+                part.source = source = parts[at].source
+            if sample.has_one_source and inputs[source].name != name:
+                entry.source_name, sample.is_renamed = inputs[source].name, True
+            elif sample.is_renamed:
+                entry.ClearField("source_name")
+            if index in encodings:
+                _, format, indices = encodings[index]
+                encoded = Manifest(encodings=[{"tensors": indices, "weight": entry}])
+                for at in indices:
+                    encoded.tensors.add(**entry_fields(outputs[at]), bucket=places[at][0], offset_bytes=places[at][1])
+                encoded.tensors[0].format = format
+                yield encoded.SerializeToString()
+                index += len(indices)
+                continue
+            bucket, entry.offset_bytes = places[index]
+            if bucket != sample.bucket:
+                entry.bucket = sample.bucket = bucket
+            yield sample.holder.SerializeToString()
             index += 1
-    return [entry for entry, _, _ in samples.values()]
+
+    _merge(manifest, serialized())
+    return [sample.entry for sample in samples.values()]
 
 
 def entry_fields(output: Output) -> dict[str, Any]:
@@ -222,12 +265,14 @@ def _note_losses(manifest: Manifest, explained: ExplainedMap) -> None:
             computed += output.sources
         if explanation.arithmetic:
             magnitudes.update(moves.inputs[index].name for index in explanation.arithmetic.magnitudes)
-    samples, append = {kind.name: Loss(kind=number) for kind, number in LOSS_KINDS.items()}, manifest.losses.append
-    for source, kinds in zip(moves.inputs, loss_kinds(moves), strict=True):
-        for kind in kinds:
-            if not (magnitudes and kind == LossKind.DROP and source.name in magnitudes):
-                (sample := samples[kind._name_]).source = source.name
-                append(sample)
+    order = list(LOSS_KINDS)
+    lost = (
+        (order.index(kind), source.name)
+        for source, kinds in zip(moves.inputs, loss_kinds(moves), strict=True)
+        for kind in kinds
+        if not (magnitudes and kind == LossKind.DROP and source.name in magnitudes)
+    )
+    _add_named(manifest, "losses", "source", [Loss(kind=number) for number in LOSS_KINDS.values()], lost)
     note_computed(manifest, (moves.inputs[index].name for index in computed))
     if manifest.encodings:
         manifest.source_bytes = sum(source.spec.size_bytes for source in moves.inputs if source.tied_to is None)

@@ -32,8 +32,9 @@ _MAY_BE_DENSE = re.compile(r'dense|moe\w*": false|"mlp_only_layers": \[\d|(spars
 
 def check_not_wrapped(manifest: Manifest, config: Mapping[str, Any]) -> None:
     """Refuses the names that a model has inside torch.compile, DDP, FSDP, activation checkpointing or PEFT."""
-    names = [entry.name for entry in manifest.tensors]
-    if "model_type" not in config or not names:
+    names = [entry.name for entry in manifest.tensors] if "model_type" in config else []
+    joined = " ".join(names)
+    if not (joined.startswith(("module.", "base_model.")) or "_orig_mod." in joined or "_wrapped_module." in joined):
         return
     parts = sorted({part for name in names for part in _WRAPPER.findall(name)})
     prefixes = {found.groups() for name in names if (found := _PREFIX.match(_WRAPPER.sub("", name)))}

@@ -15,7 +15,7 @@ from restride.formats.source import MAX_FILE_BYTES, Contents
 from restride.formats.table import FOLDER, FORMATS, GGUF, PYTORCH, SAFETENSORS, Format, detect
 from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
-from restride.manifest.entries import unencoded
+from restride.manifest.entries import MOVES_VERSION, unencoded
 from restride.manifest.marks import UNFIT_CONFIG_KEY
 from restride.mapping.interfaces import Conversion
 from restride.pipeline.fit import check_config_fits, check_not_wrapped
@@ -75,7 +75,8 @@ class OutputPath:
                     "whose [require] it does not meet, or it is a wrapper, such as PEFT's, around the config's own "
                     "model. Give that model, or pass a config that fits, with config= or --config.",
                 )
-            check_unties_head(config or {}, unencoded(manifest))
+            if manifest.format_version > MOVES_VERSION:
+                check_unties_head(config or {}, unencoded(manifest))
             config = with_quantization(config, manifest)
             contents = Contents(config, companions, _file_stem(recipe, file.file_stem, config), self.max_file_bytes)
             file.left_out.extend(file.left_behind)

@@ -15,8 +15,8 @@ from restride.io.memory_map import read_ahead
 from restride.io.ranges import each_read, fetching
 from restride.manifest.marks import SHARD_KEY, stated_metadata
 from restride.mapping.boxes import run
-from restride.mapping.interfaces import Conversion, Reader
-from restride.mapping.windows import ArrayReader, gather, windows
+from restride.mapping.interfaces import Conversion, Reader, Window
+from restride.mapping.windows import ArrayReader, gather
 from restride.pipeline.evidence import remembered_manifest
 from restride.reasons import Reason
 from restride.recipes.matching import matched_names
@@ -61,10 +61,12 @@ def _sample(reader: Reader, spec: TensorSpec, world: int, most_runs: int) -> byt
     elements = min(max(spec.length // (_SHARE * world), _LEAST_ELEMENTS), spec.length)
     count, length = min(max(elements // _RUN_ELEMENTS, 1), most_runs), min(elements, _RUN_ELEMENTS)
     step = spec.length // count
+    if isinstance(reader, ArrayReader) and reader.strides_elements is None:
+        runs = reader.read(Window((count, length), (step - length) // 2, (step, 1)))
+        if count > 1:
+            read_ahead(runs)
+        return runs.tobytes()
     boxes = tuple(box for at in range(count) for box in run(at * step + (step - length) // 2, at * length, length))
-    if count > 1 and isinstance(reader, ArrayReader) and reader.strides_elements is None:
-        for window, _ in windows(reader, boxes):
-            read_ahead(reader.read(window))
     with fetching([(reader, boxes)]):
         return gather(reader, boxes, np.empty(count * length, spec.dtype.carrier)).tobytes()
 

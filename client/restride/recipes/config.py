@@ -3,10 +3,11 @@
 import json
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from restride.errors import InputError, error_context, sanitize
@@ -50,12 +51,22 @@ def sections_of(config: Mapping[str, Any]) -> list[Any]:
 
 def cast_dtype(manifest: Manifest) -> str:
     """The dtype that most of a model's float elements were cast or decoded to. Empty if most were not."""
+    sizes_bytes: dict[tuple[int, int, bool], int] = defaultdict(int)
+    sources = manifest.sources if manifest.format_version > 2 else ()  # Only a later version decodes.
+    decoded = {at for at, source in enumerate(sources) if source.decoded_from}
+    for entry in chain(manifest.tensors, (encoding.weight for encoding in manifest.encodings)):
+        # Most entries repeat their one source, which is quicker to read than their parts.
+        source_code, is_decoded = entry.source.dtype, False
+        if decoded or not source_code:
+            if (first := next((part.source for part in entry.parts if part.HasField("source")), None)) is None:
+                continue
+            source_code, is_decoded = manifest.sources[first].tensor.dtype, first in decoded
+        sizes_bytes[source_code, entry.dtype, is_decoded] += entry.size_bytes
     elements: Counter[str] = Counter()
-    for entry in (*manifest.tensors, *(encoding.weight for encoding in manifest.encodings)):
-        first = next((manifest.sources[part.source] for part in entry.parts if part.HasField("source")), None)
-        if first is not None and casts.is_wide_float(own := dtypes.of_message(first.tensor)):
-            is_kept = entry.dtype == own.code and not first.decoded_from
-            elements["" if is_kept else dtypes.of_message(entry).name] += math.prod(entry.shape)
+    for (source_code, code, is_decoded), size_bytes in sizes_bytes.items():
+        if casts.is_wide_float(dtypes.from_code(source_code)):
+            dtype, is_kept = dtypes.from_code(code), code == source_code and not is_decoded
+            elements["" if is_kept else dtype.name] += size_bytes // dtype.width_bytes
     return max(elements, key=elements.__getitem__, default="")
 
 

@@ -186,7 +186,7 @@ class _Planner:
         outputs, results, makers = list[Output](), list[_Result](), dict[str, Group | int]()
         known: dict[Hashable, Sequence[_Result]] = {}
         kinds, layouts, destinations = self._kinds(), self._decisions.layouts, self._casting.destinations
-        names, rename, new, spare = self._tensors.names, self._renamer.rename, tuple.__new__, 0
+        names, has_names, new, spare = self._tensors.names, bool(self._options.recipe.names), tuple.__new__, 0
         for work in self._decisions.work:
             key: Hashable
             if isinstance(work, int):
@@ -194,15 +194,17 @@ class _Planner:
                 key = kinds[work], id(layouts[""][work])
             else:
                 positions, title = work.positions, work.rule.title
-                key = title, *[kinds[position] for position in positions]
+                key = title, *map(kinds.__getitem__, positions)
                 if title in layouts:
                     key = key, *[id(layouts[title][position]) for position in positions]
                 if work.magnitudes or len(set(positions)) < len(positions):
                     key = title, positions
             try:
                 if (alike := known.get(key)) is not None:
-                    originals = self._names(work, len(alike)) if isinstance(work, Group) else [names[work]]
-                    own_names = [self._checked(rename(name)) for name in originals]
+                    if isinstance(work, int) or not work.rule.renames:
+                        own_names = [self._last_name(names[positions[0]]) if has_names else names[positions[0]]]
+                    else:
+                        own_names = [*map(self._last_name, self._names(work, len(alike)))]
                     if destinations and [*map(destinations.get, own_names)] != [one.destination for one in alike]:
                         alike = None
                 if alike is None:
@@ -217,7 +219,9 @@ class _Planner:
                 makers[name] = work
                 if result.spare_boxes and (spare := spare + result.spare_boxes) > limits.MAP_PIECES.most:
                     raise too_many_pieces(len(names), limits.MAP_PIECES.most)
-                parts = [new(Part, (positions[at] if type(at) is int else at, boxes)) for at, boxes in result.parts]
+                parts = []
+                for at, boxes in result.parts:
+                    parts.append(new(Part, (positions[at] if type(at) is int else at, boxes)))
                 outputs.append(new(Output, (name, result.spec, tuple(parts))))
             results += alike
         return outputs, results, makers
@@ -314,15 +318,15 @@ class _Planner:
                     raise invalid(f"rename leaves nothing of the name {sanitize(original)}.")
                 yield name
 
-    def _checked(self, name: str) -> str:
-        limits.NAME_LENGTH.check(len(name))
+    def _last_name(self, name: str) -> str:
+        limits.NAME_LENGTH.check(len(name := self._renamer.rename(name)))
         return name
 
     def _finished(
         self, arranged: Output, name: str, positions: Sequence[int], rule: CheckedRule | None, explanation: Explanation
     ) -> Made:
         """With its own sources, its last name, and its dtype."""
-        name = self._checked(self._renamer.rename(name))
+        name = self._last_name(name)
         parts = tuple(Part(positions[at] if isinstance(at, int) else at, boxes) for at, boxes in arranged.parts)
         output = Output(name, arranged.spec, parts)
         if not self._casting.is_needed:

@@ -15,6 +15,7 @@ from pathlib import Path
 import xxhash
 
 from restride import limits
+from restride.bulk import pausing_gc
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.folder.index import WEIGHT_MAP, read_index
 from restride.formats.folder.listing import CONFIG, WEIGHTS_KEY
@@ -39,6 +40,7 @@ _STEM = re.compile(r"\w[\w.+ -]{0,49}|[A-Za-z0-9_][A-Za-z0-9_.+ -]{0,199}")
 _NEVER_SHARDED = ("adapter_model", "adapters", "pytorch_lora_weights", "open_clip_model", "learned_embeds")
 
 
+@pausing_gc()
 def read(path: Path, opening: Opening) -> Source:
     """`path` is the index."""
     index = read_index(path)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from restride import limits
 from restride.errors import InputError, sanitize
 from restride.io.memory_map import open_weights
+from restride.io.watching import job_notes
 from restride.reasons import Reason
 
 WEIGHT_MAP = "weight_map"
@@ -83,6 +84,15 @@ def is_index(path: Path) -> bool:
 
 
 def read_index(path: Path) -> Index:
+    """A job reads it once, though it needs it both to choose a folder's model and to open that."""
+    notes = job_notes()
+    if (Index, path) not in notes:
+        notes[Index, path] = _read_index(path)
+    index: Index = notes[Index, path]
+    return index
+
+
+def _read_index(path: Path) -> Index:
     with open_weights(path) as file:
         _INDEX_BYTES.check(path.stat().st_size)
         try:
@@ -92,15 +102,15 @@ def read_index(path: Path) -> Index:
         except (ValueError, RecursionError) as error:
             raise InputError(Reason.INVALID_FILE, f"the index is not valid JSON: {sanitize(error)}.") from None
         homes = fields.get(WEIGHT_MAP) if isinstance(fields, dict) else None
-        if not (homes and isinstance(homes, dict) and all(isinstance(each, str) for each in homes.values())):
+        if not (homes and isinstance(homes, dict) and set(map(type, homes.values())) == {str}):
             raise InputError(
                 Reason.INVALID_FILE, f"expected an index of shards: JSON with a {WEIGHT_MAP} of names to files."
             )
         files = {each: _relative_name(each) for each in set(homes.values())}
     metadata = fields.get("metadata")
-    return Index(
-        path, {name: files[each] for name, each in homes.items()}, metadata if isinstance(metadata, dict) else {}
-    )
+    if any(spelled != file for spelled, file in files.items()):
+        homes = {name: files[spelled] for name, spelled in homes.items()}
+    return Index(path, homes, metadata if isinstance(metadata, dict) else {})
 
 
 def _consistent_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from restride import limits
+from restride.bulk import pausing_gc
 from restride.errors import InputError
 from restride.formats.safetensors.header import LENGTH_BYTES, Entry, entry_for, framed, header_json
 from restride.manifest import text as manifest_text
@@ -60,6 +61,7 @@ def place(manifest: Manifest) -> Placement:
     return placed(manifest, named_entries(manifest.tensors))
 
 
+@pausing_gc()
 def frame(manifest: Manifest) -> Frame:
     """Lays out the file, and blanks the manifest's digests."""
     manifest.file.digest = manifest_text.BLANK_DIGEST

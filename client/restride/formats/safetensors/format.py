@@ -46,7 +46,7 @@ def files(path: Path) -> list[Path]:
 
 def check(manifest: Manifest, contents: Contents) -> None:
     if manifest.file.format != "bundle":
-        header.check_names({entry.name for entry in manifest.tensors})
+        header.check_names([entry.name for entry in manifest.tensors])
 
 
 def is_own(path: Path) -> bool:

@@ -146,7 +146,7 @@ def header_json(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> by
     fields: dict[str, object] = {METADATA: metadata}
     for name, (dtype, shape, begin, end) in entries.items():
         fields[name] = {"dtype": _SPELLINGS[dtype], "shape": shape, "data_offsets": (begin, end)}
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+    return json.dumps(fields, ensure_ascii=False, check_circular=False, separators=(",", ":")).encode()
 
 
 def framed(header: bytes, data_start: int) -> bytes:
