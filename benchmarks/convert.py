@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 
 import restride
-from benchmarks.prepare import MIB, best_seconds, copy, peak_anonymous_mib, run_parts, sync, write_zeros
+from benchmarks.prepare import MIB, best_seconds, peak_anonymous_mib, run_parts, sync, write_zeros
 from benchmarks.timing import print_table, take_turns
 from restride.formats.locate import locate
 
@@ -62,6 +62,13 @@ PORTS = {
             "gate_up_proj.weight": ["gate_proj.weight", "up_proj.weight"],
         },
         {"o_proj.weight": 1, "down_proj.weight": 1, "embed_tokens.weight": 0},
+    ),
+    "T5-small, float32 to bfloat16, 1 of 2": Port(
+        "hf:google-t5/t5-small",
+        "bfloat16",
+        2,
+        {"Attention.qkv.weight": ["Attention.q.weight", "Attention.k.weight", "Attention.v.weight"]},
+        {".o.weight": 1, ".wi.weight": 0, ".wo.weight": 1, "shared.weight": 0},
     ),
     "BERT-base, float32 to bfloat16, 1 of 2": Port(
         "hf:google-bert/bert-base-uncased",
@@ -117,6 +124,13 @@ def ours(client: restride.Client, port: Port, source: Path, output: Path) -> Non
     client.prepare(source, output, recipe=port.recipe(), shard=(0, port.world))
 
 
+def write(data: bytes, output: Path) -> None:
+    with output.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def speed(client: restride.Client, folder: Path) -> None:
     rows = []
     for title, port in PORTS.items():
@@ -128,15 +142,19 @@ def speed(client: restride.Client, folder: Path) -> None:
         contestants: dict[str, Callable[[Path], object]] = {
             "ours": partial(ours, client, port, source),
             "script": partial(script, port, source),
-            "copy": partial(copy, expected),
+            "write": partial(write, expected.read_bytes()),
         }
         seconds = best_seconds(contestants, output, rounds=9)
-        seconds |= best_seconds(as_commands(port, source, folder), output, rounds=3)
-        ratios = (("script", "ours"), ("its command", "our command"), ("ours", "copy"))
-        rows.append([title, seconds["ours"], *(seconds[first] / seconds[second] for first, second in ratios)])
-    print_table(
-        ["fuse, cast and shard", "seconds", "speedup", "speedup as a command", "time / copying the result"], rows
-    )
+        rows.append([title, seconds["ours"], seconds["script"] / seconds["ours"], seconds["ours"] / seconds["write"]])
+    print_table(["fuse, cast and shard", "seconds", "speedup", "time / one write and fsync"], rows)
+
+
+def commands(client: restride.Client, folder: Path) -> None:
+    rows = []
+    for title, port in PORTS.items():
+        seconds = best_seconds(as_commands(port, locate(port.model), folder), folder / "out.safetensors", rounds=3)
+        rows.append([title, seconds["our command"], seconds["its command"] / seconds["our command"]])
+    print_table(["fuse, cast and shard, as commands", "seconds", "speedup"], rows)
 
 
 def cold_run(run: Callable[[], object], source: Path) -> tuple[int, float]:
@@ -209,4 +227,4 @@ def memory(client: restride.Client, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, speed, reads, into, memory)
+    run_parts(__doc__, speed, commands, reads, into, memory)

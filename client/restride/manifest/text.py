@@ -48,8 +48,9 @@ def to_fields(message: Any) -> dict[str, Any]:
 
 def _shared_fields(message: Any) -> dict[str, Any]:
     """Alike layers repeat their small messages, such as a source's description."""
-    if type(message) in (Tensor, Transform) and len(serialized := message.SerializeToString()) <= _SHARED_BYTES:
-        return _parsed_fields(type(message), serialized)
+    kind: Any = type(message)
+    if kind in (Tensor, Transform) and len(serialized := message.SerializeToString()) <= _SHARED_BYTES:
+        return _parsed_fields(kind, serialized)
     return to_fields(message)
 
 

@@ -158,7 +158,7 @@ def _add_named(
     manifest: Manifest, field: str, name_field: str, samples: Sequence[Any], named: Iterable[tuple[int, str]]
 ) -> None:
     """Adds messages that differ from some samples only in a name. `named` has each one's sample and name."""
-    listed = Manifest.DESCRIPTOR.fields_by_name[field]
+    listed: Any = Manifest.DESCRIPTOR.fields_by_name[field]
     numbers = listed.number, listed.message_type.fields_by_name[name_field].number
     tag, name_tag = (varint(number << 3 | _LENGTH_DELIMITED) for number in numbers)
 

@@ -54,6 +54,7 @@ def cast_dtype(manifest: Manifest) -> str:
     sizes_bytes: dict[tuple[int, int, bool], int] = defaultdict(int)
     sources = manifest.sources if manifest.format_version > 2 else ()  # Only a later version decodes.
     decoded = {at for at, source in enumerate(sources) if source.decoded_from}
+    source_code: int
     for entry in chain(manifest.tensors, (encoding.weight for encoding in manifest.encodings)):
         # Most entries repeat their one source, which is quicker to read than their parts.
         source_code, is_decoded = entry.source.dtype, False

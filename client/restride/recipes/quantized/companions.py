@@ -236,7 +236,7 @@ def check_companions(inputs: Sequence[Input], made: Sequence[Made], layers: Mapp
     for each in made if layers else ():
         for source in layers.keys() & each.output.sources:
             results[source].append(each)
-    for layer in {layers[position] for position in results if layers[position].weight == position}:
+    for layer in (layers[position] for position in results if layers[position].weight == position):
         _check_keeps_scales(layer, inputs, results)
     if not any(each.is_by_rule for own in results.values() for each in own):
         return
