@@ -5,7 +5,10 @@
     python examples/publish_and_watch.py jax-worker &
     python examples/publish_and_watch.py trainer
 
-The model learns to tell which half of an image is brighter. Each worker prints its accuracy as the versions arrive.
+The model learns to tell which half of an image is brighter. The trainer moves the tag `prod` to each new version, and
+the workers print their accuracy as they follow it. Start them with a higher --until, and they also follow a rollback:
+
+    restride tag brighter-half@1 prod --server 127.0.0.1:50051
 """
 
 import argparse
@@ -18,7 +21,7 @@ import numpy as np
 
 import restride
 
-NAME = "brighter-half"
+NAME, TAG = "brighter-half", "prod"
 
 
 def examples(seed: int, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,31 +45,37 @@ def trainer(client: restride.Client) -> Iterator[tuple[int, str]]:
     torch.manual_seed(0)
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for step in count(1):
-        images, labels = map(torch.from_numpy, examples(step, 256))
-        loss = torch.nn.functional.cross_entropy(model(images), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if step % 20 == 0:
-            yield client.publish(NAME, model, keep=10), f"loss {loss.item():.3f}"
+    # Every run starts again from step 1, which only `force` allows.
+    with client.publisher(NAME, dtype="bfloat16", keep=10, force=True) as publisher:
+        for step in count(1):
+            images, labels = map(torch.from_numpy, examples(step, 256))
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if step % 20 == 0:
+                future = publisher.publish(model, step=step, metadata={"loss": loss.item()})
+            elif step % 20 == 10 and step > 20:  # The upload has had ten steps to finish.
+                yield client.tag(NAME, TAG, future.result()), f"released at step {step}"
 
 
 def torch_worker(client: restride.Client) -> Iterator[tuple[int, str]]:
-    """Runs in bfloat16. Each version goes into a spare model, so that a failed fetch cannot spoil the serving one."""
+    """Each version's changes go into a spare model, so that a failed fetch cannot spoil the serving one."""
     import torch
 
     serving = network().to(torch.bfloat16)
     spare, (images, labels) = copy.deepcopy(serving), examples(0, 1000)
-    for version in client.watch(NAME):
-        client.fetch(NAME, version, into=spare)
+    serving_version = spare_version = None
+    for version in client.watch(NAME, tag=TAG):
+        client.fetch(NAME, version, into=spare, have=spare_version)
         serving, spare = spare, serving
+        serving_version, spare_version = version, serving_version
         answers = serving(torch.from_numpy(images).bfloat16()).argmax(1).numpy()
         yield version, f"accuracy {np.mean(answers == labels):.3f}"
 
 
 def jax_worker(client: restride.Client) -> Iterator[tuple[int, str]]:
-    """Gets Flax's layouts and names, and never imports torch."""
+    """Gets Flax's layouts and names in float32, and never imports torch."""
     import jax
 
     @jax.jit
@@ -77,8 +86,9 @@ def jax_worker(client: restride.Client) -> Iterator[tuple[int, str]]:
         return (features @ weights["head.kernel"] + weights["head.bias"]).argmax(1)
 
     images, labels = examples(0, 1000)
-    for version in client.watch(NAME):
-        weights = client.fetch(NAME, version, recipe={"preset": "flax", "names": {"weight": "kernel"}}, framework="jax")
+    recipe = {"preset": "flax", "dtype": "float32", "names": {"weight": "kernel"}}
+    for version in client.watch(NAME, tag=TAG):
+        weights = client.fetch(NAME, version, recipe=recipe, framework="jax")
         yield version, f"accuracy {np.mean(predict(weights, images) == labels):.3f}"
 
 

@@ -9,6 +9,7 @@ import pytest
 import restride
 from tests.servers import start_server
 from tests.store import trainers
+from tests.store.test_format import described, read
 
 WORLD = 4
 
@@ -43,3 +44,9 @@ def test_the_pieces_in_the_store_give_what_the_server_joined(folder, name, kind,
     joined = restride.connect(store=folder / "store", cache_dir=folder / "cache").fetch(name)
     fetched = restride.connect(store=location, cache_dir=tmp_path).fetch(name)
     assert all(np.array_equal(fetched[key], joined[key]) for key in joined)
+
+
+@pytest.mark.parametrize(("name", "version"), [("net", 3), ("placed", 3), ("dense", 6)])
+def test_the_pieces_of_many_ranks_are_read_as_specified(folder, name, version):
+    joined = restride.connect(store=folder / "store", cache_dir=folder / "cache").fetch(name, version)
+    assert described(read(folder / "store", name, version)[-1]) == described(joined)

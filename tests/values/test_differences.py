@@ -1,4 +1,4 @@
-"""The encoding of differences, against a reader and bytes that follow docs/store-rpc.md word by word."""
+"""The encoding of differences, against a reader and bytes that follow docs/store-format.md word by word."""
 
 import io
 import random

@@ -1,4 +1,4 @@
-"""Encodes how a tensor's bytes differ from an earlier version's. docs/store-rpc.md specifies the bytes.
+"""Encodes how a tensor's bytes differ from an earlier version's. docs/store-format.md specifies the bytes.
 
 A step of training changes few elements, and most of those by one unit in the last place. So the distance to each
 changed word, and the difference of its bits, mostly fit a byte each, and those bytes compress well. A tensor is cut
