@@ -26,8 +26,9 @@ def calls(client_class):
 
 def test_both_clients_have_the_same_calls():
     blocking, awaited = calls(restride.Client), calls(restride.AsyncClient)
-    # Each has its own kind of iterator.
-    assert blocking.pop("watch").parameters == awaited.pop("watch").parameters
+    # Each has its own kind of iterator, and of publisher.
+    for name in "watch", "publisher":
+        assert blocking.pop(name).parameters == awaited.pop(name).parameters
     assert blocking == awaited
     assert all(inspect.iscoroutinefunction(getattr(restride.AsyncClient, name)) for name in blocking)
 
