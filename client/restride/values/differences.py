@@ -61,7 +61,7 @@ def _is_worthwhile(steps: Array) -> bool:
 def _compressed(gaps: Array, steps: Array) -> bytes:
     zstd, signed = _zstandard(), steps.view(f"<i{steps.itemsize}")
     zigzags = ((signed << 1) ^ (signed >> (8 * steps.itemsize - 1))).view(steps.dtype)
-    runs = [numbers.clip(0, _ESCAPE).astype(np.uint8) for numbers in (gaps, zigzags)]
+    runs = [np.minimum(numbers, _ESCAPE).astype(np.uint8) for numbers in (gaps, zigzags)]
     for numbers in gaps, zigzags:
         runs += list(numbers.compress(numbers >= _ESCAPE).view(np.uint8).reshape(-1, numbers.itemsize).T.copy())
     # The bytes are close to random, so short matches only cost bits. A block of its own gives each run its own code.

@@ -117,6 +117,12 @@ class Assembly:
                     raise self._indexes.damaged(self._version, f"{sanitize(name)}: {error}", error.reason) from None
             yield data
 
+    def last_difference(self, name: str, piece: Piece) -> Iterator[bytes] | None:
+        """The difference that the last generation stored for a piece, if it did."""
+        if (found := self._listing(self._index.history[-1]).get((name, piece.start))) is None:
+            return None
+        return iter(partial(_RangeReader(self._read, found).read, differences.SEGMENT_BYTES), b"")
+
     def find_ancestor(self) -> None:
         """Call it before making room in the cache, which may evict the ancestor."""
         for number, digest, _ in reversed(self._index.history):
@@ -154,6 +160,8 @@ class Assembly:
                         yield from (Range(found, 0, size_bytes) for found, size_bytes in own.differences.items())
                 if not self._ancestor_of(piece):
                     yield _range_of(piece)
+        for own in self._index.history[-1:]:
+            yield from (Range(found, 0, size_bytes) for found, size_bytes in own.differences.items())
 
     def _listing(self, generation: Generation) -> dict[tuple[str, Shape], Range]:
         if generation.number not in self._listings:

@@ -7,8 +7,9 @@ So they are checked, evicted and sent as a form is.
 import hashlib
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
@@ -23,17 +24,23 @@ from restride.remote.transport.interface import Session
 from restride.tensors.dtypes import UINT8, Array
 from restride.tensors.spec import spec_of
 from restride.v1.model_pb2 import Differences
-from restride.v1.pack_pb2 import PackOptions, PreparedFile
+from restride.v1.pack_pb2 import ManifestEntry, PackOptions, PreparedFile
 from restride.v1.tensor_pb2 import NamedTensor
 from restride.values import differences
 from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle
-from restride_server.store.cache import Cache, Entry, entry_name
+from restride_server.store.cache import Entry, entry_name
 from restride_server.store.catalog import Version
+from restride_server.store.copies import LocalCopies
 from restride_server.store.forms import Forms, request_key
 from restride_server.store.objects import Step
 from restride_server.store.planner import Planner
 
 _REMEMBERED_BYTES = 4 << 20
+# Larger stored differences may take longer to download than to compute.
+_STORED_SHARE = 1 / 16
+
+_Stored = Callable[[ManifestEntry, ManifestEntry], Iterable[bytes] | None]
+"""Gives the difference between two tensors, if the store has it."""
 
 Wanted = tuple[Version, PackOptions]
 """One form of a version."""
@@ -50,8 +57,8 @@ def pair_key(old: Wanted, new: Wanted) -> str:
 
 
 class DifferenceFiles:
-    def __init__(self, forms: Forms, cache: Cache) -> None:
-        self._forms, self._cache = forms, cache
+    def __init__(self, forms: Forms, copies: LocalCopies) -> None:
+        self._forms, self._copies, self._cache = forms, copies, copies.cache
         self._known: LRUCache[str, tuple[str, bytes]] = LRUCache(_REMEMBERED_BYTES, lambda known: len(known[1]) + 512)
         self._lock = threading.Lock()
 
@@ -69,7 +76,8 @@ class DifferenceFiles:
             with form.file:
                 variant = hashlib.sha256(f"differences {base.name} {form.name}".encode()).hexdigest()[:32]
                 name = entry_name(new[0].record.bundle_digest, variant)
-                obtain = partial(self._cache.obtain, name, 0, partial(self._build, base, form, planner), session.check)
+                build = partial(self._build, base, form, None if recheck else (old[0], new[0]), planner)
+                obtain = partial(self._cache.obtain, name, 0, build, session.check)
                 entry = obtain()
                 if recheck:  # It may be sound in itself, and made from a form that was not.
                     entry.file.close()
@@ -88,13 +96,45 @@ class DifferenceFiles:
             self._known[pair_key(old, new)] = entry.name, found.listing
         return found
 
-    def _build(self, base: Entry, form: Entry, planner: Planner, file: BinaryIO, step: Step) -> str:
+    @contextmanager
+    def _stored(self, versions: tuple[Version, Version] | None, step: Step, planner: Planner) -> Iterator[_Stored]:
+        """The publisher's own differences serve every tensor that a form holds as it was published."""
+        if versions is None or not versions[1].record.index_digest:
+            yield lambda *_: None
+            return
+        before, after = (self._copies.indexes.of(version, planner) for version in versions)
+        follows = [own.bundle_digest for own in after.history[-2:-1]] == [versions[0].record.bundle_digest]
+        is_small = sum(after.history[-1].differences.values()) < _STORED_SHARE * versions[1].record.size_bytes
+        digests = {entry.name: entry.digest for entry in before.bundle.manifest.tensors}
+        names = {
+            (digests.get(entry.name), entry.digest, entry.size_bytes): entry.name
+            for entry in (after.bundle.manifest.tensors if follows and is_small else ())
+            if len(after.tensors.get(entry.name, ())) == 1
+        }
+
+        def stored(base: ManifestEntry, entry: ManifestEntry) -> Iterable[bytes] | None:
+            name = names.get((base.digest, entry.digest, entry.size_bytes))
+            return None if name is None else assembly.last_difference(name, after.tensors[name][0])
+
+        with self._copies.assembly(versions[1], replace(after, tensors={}), step) as assembly:
+            yield stored
+
+    def _build(
+        self,
+        base: Entry,
+        form: Entry,
+        versions: tuple[Version, Version] | None,
+        planner: Planner,
+        file: BinaryIO,
+        step: Step,
+    ) -> str:
         lengths = (os.pread(entry.file.fileno(), LENGTH_BYTES, 0) for entry in (base, form))
         planner.reserve(sum(int.from_bytes(length, "little") for length in lengths))
         old, new = (open_bundle(entry.file, entry.name, step) for entry in (base, form))
         # A bundle's header comes first and states its sizes, which are known only at the end.
         with self._cache.scratch() as scratch, open(scratch.fileno(), "r+b", closefd=False) as data:
-            listing = _write_differences(old, new, data).SerializeToString()
+            with self._stored(versions, step, planner) as stored:
+                listing = _write_differences(old, new, stored, data).SerializeToString()
             sizes_bytes = {"listing": len(listing), "differences": data.tell()}
             tensors = [NamedTensor(name=name, tensor={"shape": [n], **UINT8.fields}) for name, n in sizes_bytes.items()]
             manifest = plan_model(Description(tensors, PreparedFile()), PackOptions()).manifest
@@ -107,7 +147,7 @@ class DifferenceFiles:
         return manifest.file.digest
 
 
-def _write_differences(old: PagedBundle, new: PagedBundle, data: BinaryIO) -> Differences:
+def _write_differences(old: PagedBundle, new: PagedBundle, stored: _Stored, data: BinaryIO) -> Differences:
     """The forms' digests are not checked here, since a reader checks what each difference gives."""
     listing, indices = Differences(), {entry.name: index for index, entry in enumerate(old.manifest.tensors)}
     for index, (entry, tied_to) in enumerate(zip(new.manifest.tensors, stored_ties(new.manifest), strict=True)):
@@ -117,8 +157,8 @@ def _write_differences(old: PagedBundle, new: PagedBundle, data: BinaryIO) -> Di
         if spec_of(base) != spec:
             continue
         if base.digest != entry.digest:
-            for before, after in zip(_segments(old, base_index), _segments(new, index), strict=True):
-                data.write(differences.encode(before, after, spec.dtype.width_bytes))
+            encode = partial(differences.encode, width_bytes=spec.dtype.width_bytes)
+            data.writelines(stored(base, entry) or map(encode, _segments(old, base_index), _segments(new, index)))
         if (size_bytes := data.tell() - begin) < entry.size_bytes or not size_bytes:
             listing.tensors.add(tensor=index, base_digest=base.digest, offset_bytes=begin, size_bytes=size_bytes)
             listing.saved_bytes += entry.size_bytes - size_bytes

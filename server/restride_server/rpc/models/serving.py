@@ -48,7 +48,7 @@ class Serving:
 
     def __init__(self, store: ModelStore, memory_limit_bytes: int) -> None:
         self.store = store
-        self.differences = DifferenceFiles(store.forms, store.cache)
+        self.differences = DifferenceFiles(store.forms, store.copies)
         self.waiting_calls = 0
         window_bytes = max(min(_CONVERSION_BYTES, memory_limit_bytes), _LEAST_CONVERSION_BYTES)
         self._stopping = Session(EmbeddedTransport(call_bytes=window_bytes // CALLS_PER_BUDGET), Cancellation())
