@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import restride
-from tests.compare.models import BFLOAT16, CONFIG, as_initialized, llama_shapes, weights
+from tests.compare.models import BFLOAT16, CONFIG, as_initialized, assert_same, llama_shapes, weights
 from tests.compare.test_draft import NO_RULE, SCRIPTS, as_meta, changed, fused_by_groups, stacked_experts
 
 KEY, VALUE = (f"model.layers.1.self_attn.{kind}_proj.weight" for kind in "kv")
@@ -190,6 +190,31 @@ def test_quantized_layers_are_decoded_and_a_recipe_to_their_plain_weights_dequan
 
     drafted = restride.draft(tmp_path / "small", as_meta(plain))
     assert drafted.unexplained == [] and drafted.recipe["dequantize"] is True
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("fp8-row", None), ("mlx4:32", "float16"), ("int4:32", None), ("q8_0", None)]
+)
+def test_a_recipe_to_quantized_layers_quantizes_and_one_between_them_moves_their_codes(wide, tmp_path, format, dtype):
+    def written(model, name):
+        if format == "q8_0":
+            return restride.convert(model, quantize=format)
+        restride.prepare(model, tmp_path / name, quantize=format, dtype=dtype, config=WIDE)
+        return tmp_path / name
+
+    other = weights(llama_shapes(WIDE), 5)
+    ported, other_ported = (written(fused_by_groups(own), str(id(own))) for own in (restride.convert(wide), other))
+    for source, other_source in (wide, other), (written(wide, "small"), written(other, "other")):
+        drafted = restride.draft(source, ported)
+        assert ("quantize" in drafted.text) == (source is wide)
+        # A table of a joined weight's shape is no copy of its parts' tables.
+        assert drafted.unexplained == [
+            name for name in restride.convert(ported) if source != wide and "qkv.weight_shape" in name
+        ]
+        expected = {
+            name: own for name, own in restride.convert(other_ported).items() if name not in drafted.unexplained
+        }
+        assert_same(restride.convert(other_source, recipe=drafted.recipe, config=WIDE), expected)
 
 
 def test_codes_that_no_config_explains_are_compared_only_with_other_codes(wide):

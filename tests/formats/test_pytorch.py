@@ -349,3 +349,18 @@ def test_other_layers_beside_the_model_need_a_key_but_copies_of_it_do_not(embedd
     with refused("AMBIGUOUS_SOURCE", "others under head. ", "key="):
         embedded.convert(tmp_path / "m.pt")
     assert list(embedded.convert(tmp_path / "m.pt", key="model")) == ["fc.weight"]
+
+
+def test_storages_may_be_numbered_as_litgpt_does(tmp_path):
+    class Numbering(pickle.Pickler):
+        def persistent_id(self, value):
+            return ("storage", torch.FloatStorage, 7, "cpu", 3) if isinstance(value, torch.TypedStorage) else None
+
+    values = torch.tensor([1.0, 2.0, 3.0])
+    with zipfile.ZipFile(tmp_path / "model.pth", "w") as archive:
+        with archive.open("model/data.pkl", "w") as file:
+            Numbering(file, 2).dump({"w": values})
+        archive.writestr("model/data/7", values.numpy().tobytes())
+        archive.writestr("model/version", "3")
+    assert torch.equal(torch.load(tmp_path / "model.pth")["w"], values)
+    assert restride.convert(tmp_path / "model.pth")["w"].tolist() == [1, 2, 3]

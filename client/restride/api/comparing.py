@@ -1,12 +1,15 @@
 """Compares two models by their values, and drafts the recipe between them."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from restride.api.convert import convert
 from restride.cancellation import Cancellation
 from restride.errors import InputError, warn
-from restride.formats.source import Source, within_memory
+from restride.formats.source import Source, StoredTensor, loading, within_memory
 from restride.io.watching import check_sources, watching_sources
 from restride.pipeline.decode import decoded, stored_parts
 from restride.pipeline.describe import describe
@@ -15,6 +18,7 @@ from restride.pipeline.run import Runner
 from restride.reasons import Reason
 from restride.recipes.config import main_float
 from restride.remote.transport.interface import Session
+from restride.tensors.dtypes import Array, DType
 from restride.v1.pack_pb2 import Manifest, PackOptions
 
 if TYPE_CHECKING:
@@ -85,20 +89,25 @@ def draft(session: Session, source: Any, target: Any, config: ConfigArgument = N
         >>> restride.draft({"q": q, "k": k}, {"qk": np.concatenate([q, k]).T}).recipe["rule"]
         [{'match': ['q', 'k'], 'rename': 'qk', 'from': 'OI', 'to': 'IO', 'join': 'O'}]
     """
-    from restride.compare.draft import draft_recipe
+    from restride.compare.draft import Quantizing, draft_recipe
     from restride.compare.models import Model
 
     stop = session.cancellation or Cancellation()
     with within_memory("the models"), watching_sources():
-        original, wanted, settings = _open(session, source, config), _open(session, target), dict[str, Any]()
-        if _has_codes(_decoded(session, original)) and not _has_codes(_decoded(session, wanted), or_unknown=True):
-            settings = {"dequantize": True}
-            if dtype := main_float(named.tensor for named in describe(wanted).tensors):
-                settings["dtype"] = dtype
-            options = PackOptions(dequantize=True, dtype=dtype)
-            original = decoded(original, options, cache(session.engine), stop)
+        original, wanted = _open(session, source, config), _open(session, target)
+        plain, settings, quantizing = _decoded(session, wanted), dict[str, Any](), None
+        formats = _formats(_decoded(session, original))
+        # Codes of one format on both sides, or of an unknown one on either, are moved as they are stored.
+        if isinstance(plain, Source) and formats is not None and formats != _formats(plain):
+            if formats:
+                dtype = main_float(named.tensor for named in describe(plain).tensors)
+                settings = {"dequantize": True} | ({"dtype": dtype} if dtype else {})
+                original = decoded(original, PackOptions(**settings), cache(session.engine), stop)
+            if _formats(plain):
+                round_trip = partial(_round_trip, session, original)
+                quantizing = Quantizing(_with_unread(wanted, plain), stored_parts(wanted), round_trip)
         runner = Runner(session.engine(), stop)
-        result = draft_recipe(Model(original, stop), Model(wanted, stop), runner, settings)
+        result = draft_recipe(Model(original, stop), Model(wanted, stop), runner, settings, quantizing)
         check_sources()
     return result
 
@@ -123,8 +132,23 @@ def _decoded(session: Session, source: Source) -> Source | InputError:
         return error
 
 
-def _has_codes(source: Source | InputError, *, or_unknown: bool = False) -> bool:
-    return or_unknown if isinstance(source, InputError) else any(tensor.decoded_from for tensor in source.tensors)
+def _formats(source: Source | InputError) -> set[str] | None:
+    return None if isinstance(source, InputError) else {tensor.decoded_from for tensor in source.tensors} - {""}
+
+
+def _round_trip(session: Session, source: Source, cast: str, format: str, dtype: DType) -> Source:
+    """Each tensor as it is after encoding and decoding. One that cannot be encoded is zeros."""
+
+    def values(tensor: StoredTensor) -> Array:
+        try:
+            rule = {"match": "*", "dtype": cast, "quantize": format}
+            codes = convert(session, {"layer.weight": tensor.read()}, recipe={"rule": [rule]})
+            return np.asarray(convert(session, codes, dequantize=True, dtype=dtype.name)["layer.weight"])
+        except InputError:
+            return np.zeros(tensor.shape, dtype.numpy)
+
+    tensors = [own._replace(dtype=dtype, open=loading(partial(values, own))) for own in source.tensors]
+    return replace(source, tensors=tensors)
 
 
 def _with_unread(stored: Source, plain: Source) -> Source:

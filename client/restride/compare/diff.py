@@ -80,7 +80,8 @@ def diff_models(a: Model, b: Model) -> Diff:
         if (known := results.get(target)) and (known.status == "equal" or _is_mere_change(a, b, target, trace, kept)):
             continue
         how = described(a, b, target, trace, is_shared=uses[trace.sources[0]] > 1)
-        results[target] = TensorDiff("derived", [a.names[source] for source in trace.sources], how=how)
+        how += [f"cast to {b.dtypes[target].name}"] if a.dtypes[trace.sources[0]] is not b.dtypes[target] else []
+        results[target] = TensorDiff("derived", [a.names[source] for source in trace.sources], how=", ".join(how))
     tensors = {name: results.get(target) or TensorDiff("new", [], None, None) for target, name in enumerate(b.names)}
     used = {name for tensor in tensors.values() for name in tensor.sources}
     return Diff(tensors, [name for name in a.names if name not in used])

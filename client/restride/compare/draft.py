@@ -1,13 +1,12 @@
 """Drafts the recipe that makes one model of another: traces the targets, writes and folds rules, and runs them."""
 
-import json
-import re
 import tomllib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,9 @@ from restride.compare.guessing import Guesser
 from restride.compare.models import NUMBER, Model, are_equal
 from restride.compare.rules import Link, RuleWriter, described
 from restride.compare.sizes import SizeNames
+from restride.compare.text import recipe_text
 from restride.compare.tracing import Tracer
-from restride.errors import InputError, printable
+from restride.errors import InputError
 from restride.formats.source import Source
 from restride.manifest.write import Plan, plan_tensors
 from restride.pipeline.describe import describe
@@ -25,11 +25,11 @@ from restride.pipeline.run import Runner
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.recipes.parse import load_recipe
-from restride.tensors import casts
-from restride.tensors.dtypes import Array
+from restride.tensors import casts, dtypes
+from restride.tensors.dtypes import Array, DType
 from restride.v1.pack_pb2 import PackOptions
+from restride.values.table import FORMATS
 
-_LISTED_KINDS = 20
 # The loop would run further ahead than a small model's tensors are large.
 _BATCH_BYTES = 4 << 20
 
@@ -50,83 +50,106 @@ class Draft:
     """For some of the unexplained, a source that is close to it, or that has its values where no rule reaches."""
 
 
-def draft_recipe(sources: Model, targets: Model, runner: Runner, settings: Mapping[str, Any]) -> Draft:
+class Quantizing(NamedTuple):
+    """How to trace a target's quantized layers. Their decoded values are those of sources that were quantized alike."""
+
+    decoded: Source
+    parts: Mapping[str, Sequence[str]]
+    """The stored tensors of each decoded one."""
+    round_trip: Callable[[str, str, DType], Source]
+    """Gives the source cast to a dtype or "keep", encoded in a format, and decoded to another dtype."""
+
+
+def draft_recipe(
+    sources: Model, targets: Model, runner: Runner, settings: Mapping[str, Any], quantizing: Quantizing | None
+) -> Draft:
     """`settings` are the keys of the recipe under which `sources` is what the rules see."""
-    return _Drafter(sources, targets, runner, settings).draft()
+    return _Drafter(sources, targets, runner, settings, quantizing).draft()
 
 
 class _Drafter:
-    def __init__(self, sources: Model, targets: Model, runner: Runner, settings: Mapping[str, Any]) -> None:
-        self._sources, self._targets, self._runner, self._settings = sources, targets, runner, dict(settings)
-        sizes, everything = SizeNames(ModelConfig(sources.source.config_json).root), range(len(targets.names))
-        tracer = Tracer(sources, targets)
+    def __init__(
+        self, sources: Model, targets: Model, runner: Runner, settings: Mapping[str, Any], quantizing: Quantizing | None
+    ) -> None:
+        self._sources, self._stored, self._runner, self._settings = sources, targets, runner, dict(settings)
+        self._targets = targets = Model(quantizing.decoded, targets.stop) if quantizing else targets
+        self._parts = quantizing.parts if quantizing else {}
+        self._formats = [tensor.decoded_from for tensor in targets.source.tensors]
+        self._dtypes = [dtype.name for dtype in targets.dtypes]
+        """What each target is cast to, before any encoding."""
+        sizes, tracer = SizeNames(ModelConfig(sources.source.config_json).root), Tracer(sources, targets)
         self._traces, guesser = tracer.traces, Guesser(tracer)
-        tracer.trace_all(everything)
-        guesser.guess_constants(everything)
-        self._nearest = guesser.guess_arithmetic([at for at in everything if at not in self._traces], sizes.scales())
+        tracer.trace_all(plain := [at for at, format in enumerate(self._formats) if not format])
+        if quantizing:
+            self._trace_quantized(tracer, quantizing)
+        guesser.guess_constants(plain)
+        self._nearest = guesser.guess_arithmetic([at for at in plain if at not in self._traces], sizes.scales())
         self._writer = RuleWriter(sources, sizes, outputs_last=guesser.outputs_last)
-        self._dtypes = self._choose_dtype()
+        self._cast_sources = self._choose_dtype()
         self._made: dict[Step, Sequence[int]] = {}
         """The steps, with their targets."""
 
     def draft(self) -> Draft:
-        for group in sorted(self._groups(), key=self._unit_axes):
+        for group in sorted(self._groups(), key=lambda group: self._targets.shapes[group[0]].count(1)):
             self._add(group)
-        while True:
+        while self._made:
             steps = sorted(self._made, key=lambda step: self._sources.indices[step.members[0]])
             folded = fold(steps, self._sources.names)
-            unexplained = self._names(set(range(len(self._targets.names))).difference(*self._made.values()))
-            unproven = self._names(
-                at for group in self._made.values() for at in group if not self._traces[at].is_proven
-            )
-            nearest = {at: trace.sources[0] for at, trace in self._traces.items()} | self._nearest
-            indices = self._targets.indices
-            near = {
-                name: self._sources.names[nearest[indices[name]]] for name in unexplained if indices[name] in nearest
-            }
-            text = _text(self._settings, folded, unexplained, unproven)
-            if not self._made:  # No rule can be wrong, and a name may be beyond any pattern.
-                text = _text(
-                    self._settings,
-                    Folded([FoldedRule({"match": "*", "optional": True, **DROP}, [])], {}, []),
-                    unexplained,
-                    [],
-                )
-            recipe = tomllib.loads(text)
+            result = self._result(folded)
             try:
-                wrong = [step for step in folded.unspoken if step in self._made] or (
-                    self._wrong(recipe) if self._made else []
-                )
+                wrong = [step for step in folded.unspoken if step in self._made] or self._wrong(result.recipe)
             except InputError as error:
                 if error.reason != Reason.CAST_OVERFLOW or "overflow" in self._settings:
                     raise
                 self._settings["overflow"] = "ieee"
                 continue
             if not wrong:
-                return Draft(text, recipe, unexplained, unproven, near)
+                return result
             for step in wrong:
                 del self._made[step]
+        return self._result(Folded([FoldedRule({"match": "*", "optional": True, **DROP}, [])], {}, []))
 
-    def _names(self, targets: Iterable[int]) -> list[str]:
-        return [self._targets.names[at] for at in sorted(targets)]
+    def _result(self, folded: Folded) -> Draft:
+        made = {name: self._traces[at] for group in self._made.values() for at in group for name in self._names(at)}
+        unexplained = [name for name in self._stored.names if name not in made]
+        unproven = [name for name in self._stored.names if name in made and not made[name].is_proven]
+        sources = {at: trace.sources[0] for at, trace in self._traces.items()} | self._nearest
+        names = ((name, source) for at, source in sources.items() for name in self._names(at))
+        nearest = {name: self._sources.names[source] for name, source in names if name not in made}
+        text = recipe_text(self._settings, folded, unexplained, unproven)
+        return Draft(text, tomllib.loads(text), unexplained, unproven, nearest)
+
+    def _names(self, target: int) -> Sequence[str]:
+        """As it is stored."""
+        name = self._targets.names[target]
+        return self._parts.get(name, [name])
+
+    def _trace_quantized(self, tracer: Tracer, quantizing: Quantizing) -> None:
+        """A cast before the encoding is likely to the dtype of the tensors that are not encoded."""
+        kinds, targets = defaultdict(list), self._targets
+        for target, format in enumerate(self._formats):
+            kinds[format, targets.dtypes[target]].append(target)
+        usual = [dtype.name for format, dtype in kinds if not format and casts.is_wide_float(dtype)]
+        for ((format, dtype), members), cast in product(kinds.items(), [*usual, "keep"]):
+            if format.partition(":")[0] in FORMATS and (left := [at for at in members if at not in tracer.traces]):
+                own = Tracer(Model(quantizing.round_trip(cast, format, dtype), targets.stop), targets)
+                own.trace_all(left)
+                for target, trace in own.traces.items():
+                    tracer.record(target, trace)
+                    self._dtypes[target] = self._sources.dtypes[trace.sources[0]].name if cast == "keep" else cast
 
     def _choose_dtype(self) -> list[str]:
-        """Makes the commonest cast the model's, and gives what each source then becomes."""
-        sources, targets, counts = self._sources, self._targets, Counter[str]()
+        """Makes a cast the model's if most elements have it, and gives the dtype that each source then gets."""
+        sources, counts = self._sources, Counter[str]()
         for target, trace in self._traces.items():
-            before, after = sources.dtypes[trace.sources[0]], targets.dtypes[target]
+            before, after = (
+                sources.dtypes[trace.sources[0]],
+                dtypes.from_name(self._dtypes[target].removeprefix("packed ")),
+            )
             if casts.is_wide_float(before) and casts.is_wide_float(after):
-                counts[after.name] += targets.size(target)
-        if counts and "dtype" not in self._settings:
-            dtype, size = counts.most_common(1)[0]
-            if (
-                2
-                * sum(
-                    targets.size(at) for at, own in self._traces.items() if sources.dtypes[own.sources[0]].name == dtype
-                )
-                < size
-            ):
-                self._settings = {"dtype": dtype} | self._settings
+                counts["" if before is after else after.name] += trace.size
+        if dtype := max(counts, key=counts.__getitem__, default=""):
+            self._settings = {"dtype": dtype} | self._settings
         if "dtype" not in self._settings:
             return [dtype.name for dtype in sources.dtypes]
         return [output.spec.dtype.name for output in _planned(sources.source, self._settings).tensor_map.outputs]
@@ -137,11 +160,8 @@ class _Drafter:
         for target in filter(self._traces.__contains__, self._targets.by_kind):
             trace = self._traces[target]
             is_share = trace.size < sum(map(self._sources.size, trace.sources))
-            groups[(frozenset(trace.sources), self._targets.dtypes[target]) if is_share else target].append(target)
+            groups[(frozenset(trace.sources), self._dtypes[target]) if is_share else target].append(target)
         return groups.values()
-
-    def _unit_axes(self, group: Sequence[int]) -> int:
-        return self._targets.shapes[group[0]].count(1)
 
     def _add(self, group: Sequence[int]) -> None:
         """As one step if a rule can do that, and else each target alone."""
@@ -155,20 +175,21 @@ class _Drafter:
             for target in group if len(group) > 1 else ():
                 self._add([target])
             return
-        keys, trace, dtype = dict(written.keys), traces[0], targets.dtypes[group[0]]
+        keys, trace, dtype, format = dict(written.keys), traces[0], self._dtypes[group[0]], self._formats[group[0]]
         keys |= {"scale": trace.scale} if trace.scale != 1 else {"shift": trace.shift} if trace.shift else {}
-        if self._dtypes[trace.sources[0]] != dtype.name:
-            keys["dtype"] = "keep" if sources.dtypes[trace.sources[0]] is dtype else dtype.name
-        how = described(sources, targets, group[0], trace, is_shared=len(group) > 1)
-        how = (
-            how.replace("split", "unstacked and split" if "split" in keys else "unstacked")
-            if "unstack" in keys
-            else how
-        )
-        how = how if "dtype" in keys else re.sub(r"(, )?cast to \w+$", "", how)
-        members = [sources.names[at] for at in trace.sources]
-        step = Step(written.sources, written.targets, keys, members, how, all(own.is_proven for own in traces))
-        self._made[step] = group
+        how = [
+            own for own in described(sources, targets, group[0], trace, is_shared=len(group) > 1) if own != "renamed"
+        ]
+        if "unstack" in keys:
+            how = ["unstacked", *(own for own in how if own != "split" or "split" in keys)]
+        if self._cast_sources[trace.sources[0]] != dtype:
+            keys["dtype"] = "keep" if sources.dtypes[trace.sources[0]].name == dtype else dtype
+            how.append(f"{'left in' if keys['dtype'] == 'keep' else 'cast to'} {dtype}")
+        if format:
+            keys["quantize"] = format
+            how.append("quantized")
+        members, is_proven = [sources.names[at] for at in trace.sources], all(own.is_proven for own in traces)
+        self._made[Step(written.sources, written.targets, keys, members, ", ".join(how), is_proven)] = group
 
     def _wrong(self, recipe: Mapping[str, Any]) -> list[Step]:
         """Runs the recipe, and gives the steps that are refused or that do not make their targets."""
@@ -178,19 +199,20 @@ class _Drafter:
             if error.reason == Reason.LIMIT_EXCEEDED:
                 raise
             return self._refused() or list(self._made)
-        outputs, targets = plan.tensor_map.outputs, self._targets
-        claimed = {targets.names[at]: step for step, group in self._made.items() for at in group}
-        if any(output.name not in claimed for output in outputs):
-            return list(self._made)
+        outputs, stored = plan.tensor_map.outputs, self._stored
+        claimed = {name: step for step, group in self._made.items() for at in group for name in self._names(at)}
+        if strays := {output.name.rpartition(".")[0] for output in outputs if output.name not in claimed}:
+            # A library may name the scales of a format otherwise.
+            return list({step for name, step in claimed.items() if name.rpartition(".")[0] in strays} or self._made)
         conversion = plan.conversion(self._sources.source.conversion(plan.moves).open)
         right, batch, batch_bytes = set[str](), dict[int, int](), 0
         for position, (name, spec, _) in enumerate(outputs):
-            tensor = targets.source.tensors[targets.indices[name]]
+            tensor = stored.source.tensors[stored.indices[name]]
             if spec.dtype is tensor.dtype and spec.shape == tuple(tensor.shape):
-                batch[position], batch_bytes = targets.indices[name], batch_bytes + spec.size_bytes
+                batch[position], batch_bytes = stored.indices[name], batch_bytes + spec.size_bytes
             if batch_bytes >= _BATCH_BYTES or position == len(outputs) - 1:
-                self._runner.fill(conversion, sink := _Comparing(targets, batch))
-                right.update(self._names(sink.right.values()))
+                self._runner.fill(conversion, sink := _Comparing(stored, batch))
+                right.update(stored.names[at] for at in sink.right.values())
                 batch, batch_bytes = {}, 0
         return list(dict.fromkeys(step for name, step in claimed.items() if name not in right))
 
@@ -247,65 +269,3 @@ class _Comparing:
             expected = self._model.values(self.right[index]).view(np.uint8)[offset_bytes : offset_bytes + len(data)]
             if not are_equal(np.ascontiguousarray(data), expected):
                 del self.right[index]
-
-
-def _text(settings: Mapping[str, Any], folded: Folded, unexplained: Sequence[str], unproven: Sequence[str]) -> str:
-    lines = ["# Drafted by restride from the values of two models."]
-    lines += _listed("The recipe does not make these tensors of the target:", unexplained)
-    lines += _listed("These are unproven, since their values would fit another source or layout too:", unproven)
-    if not (settings or folded.rules or folded.names):
-        settings = {"dtype": "keep"}  # A file with no key is refused.
-    lines += [f"{key} = {_toml(value)}" for key, value in settings.items()]
-    for keys, steps in folded.rules:
-        lines += [
-            "",
-            f"[[rule]]  # {_comment(keys, steps)}",
-            *(f"{key} = {_toml(value)}" for key, value in keys.items()),
-        ]
-    if folded.names:
-        lines += ["", "[names]", *(f"{_key(key)} = {_toml(value)}" for key, value in folded.names.items())]
-    return "\n".join([*lines, ""])
-
-
-def folded_names(names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-    """The names of each kind, after a pattern with a * for each number in which they differ."""
-    kinds = defaultdict(list)
-    for name in names:
-        kinds[NUMBER.sub("0", name)].append(name)
-    for group in kinds.values():
-        columns = zip(*map(NUMBER.split, group), strict=True)
-        yield "".join(column[0] if len(set(column)) == 1 else "*" for column in columns), group
-
-
-def _listed(title: str, names: Sequence[str]) -> list[str]:
-    patterns = [printable(pattern) for pattern, _ in folded_names(names)]
-    more = [f"and {len(patterns) - _LISTED_KINDS} more"] if len(patterns) > _LISTED_KINDS else []
-    return [f"# {title}", *(f"#   {line}" for line in (*patterns[:_LISTED_KINDS], *more))] if names else []
-
-
-def _comment(keys: Mapping[str, Any], steps: Sequence[Step]) -> str:
-    if "drop" in keys:
-        return "Nothing more comes from these." if len(steps) != 1 else "Nothing more comes from this."
-    if "role" in keys:
-        return "An exception to a later rule."
-    how = Counter(step.how for step in steps).most_common(1)[0][0] or "renamed"
-    doubts = sum(not step.is_proven for step in steps)
-    sentences = [f"{how[0].upper()}{how[1:]}."]
-    sentences += ["The source is used again."] if "keep" in keys else []
-    sentences += [f"{'It is' if doubts == len(steps) else f'{doubts} of {len(steps)} are'} unproven."] if doubts else []
-    return " ".join(sentences)
-
-
-def _key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _toml(key)
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_key(key)} = {_toml(own)}' for key, own in value.items())} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, str):
-        escaped = (own if own.isprintable() else f"\\U{ord(own):08x}" for own in re.sub(r'(["\\])', r"\\\1", value))
-        return f'"{"".join(escaped)}"'
-    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value)

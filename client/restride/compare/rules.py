@@ -48,8 +48,8 @@ class Written(NamedTuple):
     """All but `match` and `rename`."""
 
 
-def described(sources: Model, targets: Model, target: int, trace: Trace, *, is_shared: bool) -> str:
-    """In a few words. `is_shared` says that other targets come from the same source."""
+def described(sources: Model, targets: Model, target: int, trace: Trace, *, is_shared: bool) -> list[str]:
+    """What was done, apart from a cast. `is_shared` says that other targets come from the same source."""
     used, shape = trace.sources, targets.shapes[target]
     letters = {placement.letters for _, placement in trace.pieces}
     is_permuted = any(first[0] < second[0] for own in letters for first, second in pairwise(own))
@@ -58,7 +58,7 @@ def described(sources: Model, targets: Model, target: int, trace: Trace, *, is_s
     facts = {
         "stacked" if is_stack and len(shape) > len(sources.shapes[used[0]]) else "joined": len(used) > 1,
         "split" if is_shared else "cut": is_less,
-        "transposed" if max(map(len, letters)) == 2 else "permuted": is_permuted,
+        "transposed" if len(shape) == max(map(len, letters)) == 2 else "permuted": is_permuted,
         "reordered": len(trace.pieces) > len(used) or any(letter.is_reordered for own in letters for letter in own),
         "flipped": any(letter.is_flipped for own in letters for letter in own),
         "padded": trace.size < targets.size(target),
@@ -66,8 +66,7 @@ def described(sources: Model, targets: Model, target: int, trace: Trace, *, is_s
     facts["reshaped"] = not any(facts.values()) and shape != sources.shapes[used[0]]
     facts |= {"scaled": trace.scale != 1, "shifted": bool(trace.shift)}
     facts["renamed"] = not any(facts.values()) and targets.names[target] != sources.names[used[0]]
-    facts[f"cast to {targets.dtypes[target].name}"] = sources.dtypes[used[0]] is not targets.dtypes[target]
-    return ", ".join(word for word, holds in facts.items() if holds)
+    return [word for word, holds in facts.items() if holds]
 
 
 class RuleWriter:
@@ -218,7 +217,7 @@ class RuleWriter:
                 letter not in shape.orders and letter != shape.counter,
                 sizes[letter] > 2,
                 isinstance(named[letter], int),
-                letter == axis[0],
+                letter == axis[0] and isinstance(named[letter], int),
             ),
         )
         return ((letter, size) for letter, size in named.items() if letter != free)

@@ -140,6 +140,7 @@ def _storage(identifier: Any) -> Storage | Opaque:
         return Opaque(identifier[1].name)
     _, named, key, _, length, *view = identifier[:6]
     kind, offset = named.name.rpartition(".")[2].removesuffix("Storage"), view[0][1] if view and view[0] else 0
+    key = str(counts([key])[0]) if type(key) is int else key  # LitGPT numbers its storages.
     return Storage(text(key), _STORED_DTYPES.get(kind, kind), *counts((length, offset)))
 
 
