@@ -246,6 +246,17 @@ def test_a_shift_and_a_scale_are_offered():
     assert {rule.get("scale") or rule["shift"] for rule in rules} == {"sqrt(hidden_size)", 0.125, 1}
 
 
+def test_a_scale_is_found_beside_a_change_of_layout():
+    script = changed("q_proj", lambda array: interleaved(array, 6).T.copy() * BFLOAT16.type(0.25))
+    assert [rule["scale"] for rule in assert_replaces(script, llama_shapes()).recipe["rule"]] == [0.25]
+
+
+def test_a_symmetric_matrix_is_transposed_like_those_of_the_other_layers():
+    symmetric = changed(r"[01]\.self_attn\.o_proj", lambda array: array + array.T)
+    drafted = assert_replaces(SCRIPTS["transposed"], llama_shapes(), prepared=symmetric)
+    assert drafted.unproven == [f"model.layers.{n}.self_attn.o_proj.weight" for n in (0, 1)]
+
+
 def with_one_change(array):
     array = array.copy()
     array.flat[array.size // 3] *= 2

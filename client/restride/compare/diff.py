@@ -8,14 +8,14 @@ from typing import Literal
 import numpy as np
 
 from restride.compare.guessing import Guesser
-from restride.compare.models import Model, are_equal, bits_of, can_become, chunks
+from restride.compare.models import Model, are_equal, bits_of, cast, chunks
 from restride.compare.placement import in_order
 from restride.compare.rules import described
-from restride.compare.tracing import Cover, Piece, Trace, Tracer
-from restride.tensors.dtypes import Array
+from restride.compare.tracing import Cover, Effort, Piece, Trace, Tracer
+from restride.tensors.dtypes import Array, DType
 
 # A tensor that is closer than this to its namesake is looked up, but not searched for.
-_NEAR_ERROR, _SMALL_ELEMENTS = 0.5, 1 << 14
+_NEAR_ERROR = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +51,11 @@ class Diff:
 
 def diff_models(a: Model, b: Model) -> Diff:
     tracer, results = Tracer(a, b), dict[int, TensorDiff]()
-    searched, near, hinted = list[int](), list[int](), list[int]()
+    efforts = dict[int, Effort]()
     for target, name in enumerate(b.names):
         source = a.indices.get(name)
         if source is None or a.source.tensors[source].shape != b.source.tensors[target].shape:
-            searched.append(target)
+            efforts[target] = Effort.SEARCH
             continue
         shape, is_cast = b.shapes[target], a.dtypes[source] is not b.dtypes[target]
         piece = Piece(source, in_order(shape, shape))
@@ -66,15 +66,13 @@ def diff_models(a: Model, b: Model) -> Diff:
             if not is_cast:
                 results[target] = TensorDiff("equal", [name])
         else:
-            max_error, relative_error, may_be_permuted = _errors(a.values(source), b.values(target))
+            max_error, relative_error, may_be_permuted = _errors(a.values(source), b.values(target), b.dtypes[target])
             results[target] = TensorDiff("changed", [name], max_error, relative_error)
-            if may_be_permuted or (is_cast and b.size(target) <= _SMALL_ELEMENTS and relative_error > 0.02):
-                hinted.append(target)
-            elif not is_cast or can_become(a.dtypes[source], b.dtypes[target]) or relative_error > _NEAR_ERROR:
-                (near if relative_error < _NEAR_ERROR else searched).append(target)
+            by_error = Effort.LOOK_UP if relative_error < _NEAR_ERROR else Effort.EVIDENT
+            efforts[target] = Effort.NAMESAKE if may_be_permuted else by_error
     kept = set(tracer.used)
-    tracer.trace_all(searched + hinted, near, hinted)
-    Guesser(tracer).guess_constants(searched)
+    tracer.trace_all(efforts)
+    Guesser(tracer).guess_constants([at for at in efforts if at not in results or b.is_constant(at)])
     uses = Counter(source for trace in tracer.traces.values() for source in trace.sources)
     for target, trace in tracer.traces.items():
         if (known := results.get(target)) and (known.status == "equal" or _is_mere_change(a, b, target, trace, kept)):
@@ -94,21 +92,18 @@ def _is_mere_change(a: Model, b: Model, target: int, trace: Trace, kept: set[int
     return b.is_constant(target) and not kept.isdisjoint(trace.sources)
 
 
-def _errors(a: Array, b: Array) -> tuple[float, float, bool]:
+def _errors(a: Array, b: Array, dtype: DType) -> tuple[float, float, bool]:
     """The largest and the relative error, and whether the bits have the same sum, as they do after a permutation."""
     largest, error, norm, sums = 0.0, 0.0, 0.0, 0
     with np.errstate(all="ignore"):
         for chunk in chunks(a.size):
             first, second = a[chunk], b[chunk]
             own = _quick_errors(first, second) or _exact_errors(first, second)
-            largest, error, norm = (
-                float(np.maximum(largest, own[0])),
-                math.hypot(error, own[1]),
-                math.hypot(norm, own[2]),
-            )
-            sums += _sum_of_bits(first) - _sum_of_bits(second)
+            largest = float(np.maximum(largest, own[0]))
+            error, norm = math.hypot(error, own[1]), math.hypot(norm, own[2])
+            sums += _sum_of_bits(cast(first, dtype) if a.dtype.kind != "c" else first) - _sum_of_bits(second)
     relative_error = error / norm if norm else error and error * math.inf
-    return largest, relative_error, a.dtype == b.dtype and sums % (1 << 8 * a.itemsize) == 0
+    return largest, relative_error, sums % (1 << 8 * b.itemsize) == 0
 
 
 def _sum_of_bits(values: Array) -> int:
@@ -134,7 +129,7 @@ def _widened(values: Array) -> Array | None:
         bits &= np.int32(-0x70002000)
         wide = np.multiply(bits.view(np.float32), np.float32(2.0**112), bits.view(np.float32))
         return wide if max(wide.max(), -wide.min()) < 65536 else None
-    if values.dtype.kind == "V" and values.itemsize == 2 and values.dtype.name == "bfloat16":
+    if values.dtype.type.__name__ == "bfloat16":
         return np.left_shift(bits_of(values), 16, dtype=np.uint32).view(np.float32)
     return values if values.dtype == np.float32 else None
 

@@ -16,7 +16,7 @@ from restride.compare.models import NUMBER, Model, are_equal
 from restride.compare.rules import Link, RuleWriter, described
 from restride.compare.sizes import SizeNames
 from restride.compare.text import recipe_text
-from restride.compare.tracing import Tracer
+from restride.compare.tracing import Effort, Tracer
 from restride.errors import InputError
 from restride.formats.source import Source
 from restride.manifest.write import Plan, plan_tensors
@@ -79,9 +79,11 @@ class _Drafter:
         """What each target is cast to, before any encoding."""
         sizes, tracer = SizeNames(ModelConfig(sources.source.config_json).root), Tracer(sources, targets)
         self._traces, guesser = tracer.traces, Guesser(tracer)
-        tracer.trace_all(plain := [at for at, format in enumerate(self._formats) if not format])
+        plain = [at for at, format in enumerate(self._formats) if not format]
+        tracer.trace_all(dict.fromkeys(plain, Effort.SEARCH))
         if quantizing:
             self._trace_quantized(tracer, quantizing)
+        guesser.unify_layers()
         guesser.guess_constants(plain)
         self._nearest = guesser.guess_arithmetic([at for at in plain if at not in self._traces], sizes.scales())
         self._writer = RuleWriter(sources, sizes, outputs_last=guesser.outputs_last)
@@ -133,7 +135,7 @@ class _Drafter:
         for ((format, dtype), members), cast in product(kinds.items(), [*usual, "keep"]):
             if format.partition(":")[0] in FORMATS and (left := [at for at in members if at not in tracer.traces]):
                 own = Tracer(Model(quantizing.round_trip(cast, format, dtype), targets.stop), targets)
-                own.trace_all(left)
+                own.trace_all(dict.fromkeys(left, Effort.SEARCH))
                 for target, trace in own.traces.items():
                     tracer.record(target, trace)
                     self._dtypes[target] = self._sources.dtypes[trace.sources[0]].name if cast == "keep" else cast

@@ -6,14 +6,14 @@ Every guess must still give the target's values.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import combinations, islice
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import combinations, islice, permutations, product
 
 import numpy as np
 
-from restride.compare.models import NUMBER, Model, as_float32, can_become, shared_start, words
-from restride.compare.placement import Letter, Placement, axis_of, in_order
+from restride.compare.models import NUMBER, Model, as_float32, bits_of, can_become, shared_start, words
+from restride.compare.placement import Letter, Placement, Side, axis_of, in_order, locate
 from restride.compare.tracing import Cover, Piece, Trace, Tracer
 from restride.tensors import casts
 from restride.tensors.dtypes import Array
@@ -64,17 +64,35 @@ class Guesser:
                         self._follow_weight(sibling)
         self._guess_stacks([at for at in constants if at not in traces])
 
+    def unify_layers(self) -> None:
+        """Values may fit more than was done to them, as a symmetric matrix does. Then the other layers decide."""
+        kinds: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for target, trace in self._traces.items():
+            way = tuple((self._sources.parsed[at].kind, placement) for at, placement in trace.pieces)
+            kinds[self._targets.parsed[target].kind, self._targets.shapes[target]][way].append(target)
+        for ways in (sorted(own.values(), key=len, reverse=True) for own in kinds.values() if 1 < len(own) <= 8):
+            for followed, others in permutations(ways, 2):
+                for target in list(others) if followed else ():
+                    if trace := next(
+                        filter(None, map(partial(self._traced, target), self._as_in_layer(followed[0], target))), None
+                    ):
+                        self._traces[target] = trace._replace(is_proven=False)
+                        others.remove(target)
+
+    def _traced(self, target: int, pieces: Sequence[Piece]) -> Trace | None:
+        cover = Cover(self._sources, self._targets, target)
+        for piece in pieces:
+            if not cover.fits(piece):
+                return None
+            cover.add(piece)
+        return cover.trace()
+
     def _try(self, target: int, pieces: Sequence[Piece]) -> bool:
         """Records the pieces if they make the target, and more of it than is known."""
         known = self._traces.get(target)
         if not pieces or (known and sum(piece.placement.size for piece in pieces) <= known.size):
             return False
-        cover = Cover(self._sources, self._targets, target)
-        for piece in pieces:
-            if not cover.fits(piece):
-                return False
-            cover.add(piece)
-        if trace := cover.trace():
+        if trace := self._traced(target, pieces):
             is_proven = not any(map(self._sources.is_constant, trace.sources)) and not self._targets.is_constant(target)
             self._tracer.record(target, trace._replace(is_proven=is_proven))
         return trace is not None
@@ -194,65 +212,69 @@ class Guesser:
     def _guess_stacks(self, targets: Sequence[int]) -> None:
         """All tensors of one kind may be a stack on the other side."""
         unused = [at for at in self._sources.by_kind if at not in self._tracer.used] if targets else []
-        kinds = (
-            _kinds(self._sources, unused),
-            _kinds(self._targets, sorted(targets, key=self._targets.parsed.__getitem__)),
-        )
+        origins = _kinds(self._sources, unused)
         pairs = [
             (own, theirs)
-            for shape, group in kinds[1].items()
-            for theirs in group[:_MOST_NEIGHBOURS]
-            for own in kinds[0].get(shape, ())[:_MOST_NEIGHBOURS]
+            for shape, group in _kinds(self._targets, sorted(targets, key=self._targets.parsed.__getitem__)).items()
+            for own, theirs in product(origins.get(shape, [])[:_MOST_NEIGHBOURS], group[:_MOST_NEIGHBOURS])
             if min(len(own), len(theirs)) == 1
         ]
-        pairs.sort(
-            key=lambda pair: (
-                -len(words(self._sources.parsed[pair[0][0]].kind) & words(self._targets.parsed[pair[1][0]].kind))
-            )
-        )
+        pairs.sort(key=lambda pair: -self._shared_words(pair[0][0], pair[1][0]))
         for sources, stack in pairs:
             if sources[0] in self._tracer.used or stack[0] in self._traces:
                 continue
             shape = min(self._sources.shapes[sources[0]], self._targets.shapes[stack[0]], key=len)
             letters, size = in_order(shape, shape).letters, math.prod(shape)
             for index, target in enumerate(stack):
-                self._try(
-                    target,
-                    [Piece(at, Placement(index * size, place * size, letters)) for place, at in enumerate(sources)],
-                )
+                placements = (Placement(index * size, place * size, letters) for place in range(len(sources)))
+                if not self._try(target, list(map(Piece, sources, placements))):
+                    break
+
+    def _shared_words(self, source: int, target: int) -> int:
+        return len(words(self._sources.parsed[source].kind) & words(self._targets.parsed[target].kind))
 
     def guess_arithmetic(self, targets: Sequence[int], scales: Mapping[str, float]) -> dict[int, int]:
         """Finds a scale or a shift, and prefers the named `scales`. For other targets, gives a source that is close."""
-        nearest, tries = dict[int, int](), Counter[int]()
+        nearest, tries = dict[int, int](), Counter[Hashable]()
         floats = [at for at in targets if casts.is_float(self._targets.dtypes[at]) and self._targets.size(at) > 2]
+        by_signs: dict[tuple[Shape, Shape], list[Placement]] = defaultdict(list)
         for source, target in self._by_names(floats):
             is_possible = can_become(self._sources.dtypes[source], self._targets.dtypes[target])
             if target in self._traces or target in nearest or not is_possible or tries[target] >= 8:
                 continue
-            tries[target] += 1
-            for placement in dict.fromkeys(self._tracer.placements(source, target)):
-                if self._fit(Piece(source, placement), target, scales):
-                    nearest[target] = source
-                    break
+            shapes, kind = (
+                (self._sources.shapes[source], self._targets.shapes[target]),
+                self._targets.parsed[target].kind,
+            )
+            tries.update([target, kind])
+            if tries[kind] <= 2:
+                by_signs[shapes] += self._by_signs(source, target)
+            placements = dict.fromkeys([*self._tracer.placements(source, target), *by_signs[shapes]])
+            if any(self._fit(Piece(source, placement), target, scales) for placement in placements):
+                nearest[target] = source
         return {target: source for target, source in nearest.items() if target not in self._traces}
+
+    def _by_signs(self, source: int, target: int) -> list[Placement]:
+        """A positive scale keeps the signs, so they show where the elements went."""
+        sides = []
+        for model, index in (self._sources, source), (self._targets, target):
+            signs = (bits_of(values := model.values(index)) >> (8 * values.itemsize - 1)).astype(np.uint8)
+            sides.append(Side(signs, model.shapes[index], int(np.count_nonzero(signs))))
+        is_alike = sides[0].nonzero == sides[1].nonzero > 0
+        found = locate(sides[0], sides[1], np.dtype(np.uint8)) if is_alike else None
+        return [found] if found and found.size == self._targets.size(target) else []
 
     def _fit(self, piece: Piece, target: int, scales: Mapping[str, float]) -> bool:
         """Tells whether the values are close to a line, and records it if a plain scale or shift is exact."""
         values, (taken, placed) = self._sources.values(piece.source), piece.placement.points(_FIT_POINTS)
         x, y = (as_float32(own).astype(float) for own in (values[taken], self._targets.values(target)[placed]))
         with np.errstate(all="ignore"):
-            if not abs(np.corrcoef(x, y)[0, 1]) > (0.8 if x.size > 16 else 0.99):
+            if not x.dot(y) or not abs(np.corrcoef(x, y)[0, 1]) > (0.8 if x.size > 16 else 0.99):
                 return False
         slope, gap = x @ y / (x @ x), (y - x).mean()
         named = [(name, scale) for name, scale in scales.items() if math.isclose(scale, slope, rel_tol=0.01)]
-        plain = [
-            *_roundings(slope),
-            *(
-                math.copysign(round(slope ** (2 * power)) ** (power / 2), slope)
-                for power in (1, -1)
-                if round(slope ** (2 * power))
-            ),
-        ]
+        roots = (round(slope ** (2 * power)) ** (power / 2) for power in (1, -1) if 1 < slope**power < 1e4)
+        plain = [*_roundings(slope), *roots]
         options: list[tuple[float | str, float, float]] = [(1, 1, shift) for shift in _roundings(gap)]
         options += [*((name, scale, 0) for name, scale in named), *((scale, scale, 0) for scale in plain)]
         cover = Cover(self._sources, self._targets, target)
@@ -263,9 +285,8 @@ class Guesser:
                     scaled = as_float32(own) * np.float32(scale)
                     return cover.converted(scaled + np.float32(shift) if shift else scaled)
 
-            if (computed(values[taken]) == cover.rest[placed]).all() and piece.placement.holds(
-                values, cover.rest, computed
-            ):
+            is_likely = (computed(values[taken]) == cover.rest[placed]).all()
+            if is_likely and piece.placement.holds(values, cover.rest, computed):
                 self._tracer.record(target, Trace([piece], True, name, shift))
                 break
         return True
@@ -276,10 +297,12 @@ def _roundings(number: float) -> list[float]:
 
 
 def _kinds(model: Model, indices: Iterable[int]) -> dict[Shape, list[list[int]]]:
-    """The tensors of each kind by the shape of their stack, and each tensor alone by its own."""
+    """By their shapes: each tensor, each kind as a stack, and those of a kind that differ in their last number."""
     kinds, stacks = defaultdict(list), defaultdict(list)
-    for index in filter(model.is_constant, indices):
-        kinds[model.parsed[index].kind, model.shapes[index]].append(index)
+    for index in indices:
+        kind, numbers = model.parsed[index]
+        for outer in {(), numbers[:-1]}:
+            kinds[(kind, outer), model.shapes[index]].append(index)
         stacks[model.shapes[index]].append([index])
     for (_, shape), members in kinds.items():
         if len(members) > 1:

@@ -210,10 +210,12 @@ def _anchors(source: Side, target: Side, dtype: np.dtype[Any]) -> Iterator[tuple
             yield anchor
     part, whole = (source, target) if source.nonzero <= target.nonzero else (target, source)
     own, theirs = (extremes(side.bits.view(dtype)).positions for side in (part, whole))
-    own = own.reshape(2, -1).T.ravel()
     values, rivals = part.bits[own], whole.bits[theirs]
-    repeats, shared = (values[:, None] == values).sum(1), (values[:, None] == rivals).any(1)
-    for position in list(dict.fromkeys(own[np.lexsort((repeats, ~shared))].tolist()))[:_MOST_ANCHORS]:
+    repeats, is_shared = (values[:, None] == values).sum(1), (values[:, None] == rivals).any(1)
+    # The first would do if the part lies wholly in the other. Each costs a pass over that.
+    count = _MOST_ANCHORS if whole.bits.size <= _TILE_ELEMENTS else min(max(int(is_shared.sum()), 2), _MOST_ANCHORS)
+    order = np.lexsort((np.arange(len(own)) % max(len(own) // 2, 1), repeats, ~is_shared))
+    for position in list(dict.fromkeys(own[order].tolist()))[:count]:
         for place in _likeliest(part, position, whole):
             yield (position, place) if part is source else (place, position)
 

@@ -11,9 +11,11 @@ So a model costs a search for each kind of change, and a look-up for each piece.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
+from enum import Enum, auto
 from functools import cached_property, lru_cache
+from heapq import nlargest
 from itertools import islice
 from typing import NamedTuple
 
@@ -39,9 +41,20 @@ from restride.tensors.spec import Shape
 from restride.tensors.views import contiguous_strides
 
 _KEY_POINTS, _MOST_SLOTS, _MOST_PATTERNS = 24, 1 << 17, 32
-_MOST_SEARCHES, _CANDIDATES, _EQUALS = 48, 4, 16
+_MOST_SEARCHES, _CANDIDATES, _EQUALS, _SCRAP_ELEMENTS = 48, 4, 16, 1024
 # After so many searches in a row have failed for tensors of one kind, or of one shape, ever fewer are made.
 _KIND_PATIENCE, _SHAPE_PATIENCE = 4, 64
+
+
+class Effort(Enum):
+    LOOK_UP = auto()
+    """Only by the patterns that are known."""
+    EVIDENT = auto()
+    """Also a search in the sources whose extremes clearly agree."""
+    SEARCH = auto()
+    """Also in those that only their names suggest."""
+    NAMESAKE = auto()
+    """The same, but first in the source of the target's name."""
 
 
 class Piece(NamedTuple):
@@ -72,7 +85,7 @@ class Cover:
     def __init__(self, sources: Model, targets: Model, target: int) -> None:
         self.target, self.shape, self.dtype = target, targets.shapes[target], targets.dtypes[target]
         self._sources, values = sources, targets.values(target)
-        self._has_nan = has_nan(values, self.dtype)
+        self.values_dtype, self._has_nan = values.dtype, has_nan(values, self.dtype)
         self.rest = bits_of(with_one_nan(values) if self._has_nan else values)
         """With zeros in place of the pieces."""
         self.pieces: list[Piece] = []
@@ -173,15 +186,13 @@ class Tracer:
             self.used[source] += placement.size
             self._taken.add((source, placement.source_offset))
 
-    def trace_all(self, targets: Iterable[int], looked_up: Iterable[int] = (), hinted: Iterable[int] = ()) -> None:
-        """No search is made for those that are only `looked_up`. The `hinted` likely come from their namesakes."""
-        searched, hinted = set(targets), set(hinted)
-        wanted = {*searched, *looked_up}
-        order = [at for at in self.targets.by_kind if at in wanted and not self.targets.is_constant(at)]
-        tried = {target: self._trace(target, target in searched, target in hinted) for target in order}
+    def trace_all(self, efforts: Mapping[int, Effort]) -> None:
+        """Takes targets, each with what to spend on it. Constants are left out, since their values tell nothing."""
+        order = [at for at in self.targets.by_kind if at in efforts and not self.targets.is_constant(at)]
+        tried = {target: self._trace(target, efforts[target]) for target in order}
         for target, count in tried.items():
             if target not in self.traces and count < len(self.patterns(self.targets.shapes[target])):
-                self._trace(target, False, False)
+                self._trace(target, Effort.LOOK_UP)
 
     def placements(self, source: int, target: int) -> list[Placement]:
         """The known ways to make a target of all of a source."""
@@ -194,30 +205,28 @@ class Tracer:
             self._patterns[shape] = [_Pattern(shape, shape, in_order(shape, shape))]
         return self._patterns[shape]
 
-    def _trace(self, target: int, may_search: bool, is_hinted: bool) -> int:
+    def _trace(self, target: int, effort: Effort) -> int:
         """Gives the number of patterns that it knew."""
         cover = Cover(self.sources, self.targets, target)
         known = list(self.patterns(cover.shape))
+        patience = {(effort, self.targets.parsed[target].kind): _KIND_PATIENCE, (effort, cover.shape): _SHAPE_PATIENCE}
         for pattern in known:
             if not cover.is_full:
                 self._look_up(cover, pattern)
-        if not cover.is_done and may_search and (self._is_worth_searching(cover) or is_hinted):
-            for _ in range(_MOST_SEARCHES):
-                if not self._search(cover, is_hinted) or cover.is_done:
+        if effort != Effort.LOOK_UP and not cover.is_done:
+            self._failures.update(patience.keys())
+            excess = max(self._failures[key] if self._failures[key] > most else 1 for key, most in patience.items())
+            for _ in range(_MOST_SEARCHES) if excess.bit_count() == 1 else ():
+                if not self._search(cover, effort) or cover.is_done:
                     break
         if trace := cover.trace():
             self.record(target, trace)
-            self._failures[self.targets.parsed[target].kind] = self._failures[cover.shape] = 0
+            for key in patience:
+                del self._failures[key]
         else:
             self._patterns[cover.shape] = known
             self._taken -= {(at, placement.source_offset) for at, placement in cover.pieces if at not in self.used}
         return len(known)
-
-    def _is_worth_searching(self, cover: Cover) -> bool:
-        keys = {self.targets.parsed[cover.target].kind: _KIND_PATIENCE, cover.shape: _SHAPE_PATIENCE}
-        self._failures.update(keys.keys())
-        counts = [self._failures[key] for key, patience in keys.items() if self._failures[key] > patience]
-        return not counts or max(counts).bit_count() == 1
 
     @cached_property
     def _by_shape(self) -> dict[Shape, list[int]]:
@@ -235,7 +244,7 @@ class Tracer:
                     values = self.sources.values(source)
                     for offset, key in _keys(values, pattern.source_slots, pattern.source_points, cover.dtype):
                         index.setdefault(key, []).append((source, offset))
-        count, rest = len(cover.pieces), cover.rest.view(self.targets.values(cover.target).dtype)
+        count, rest = len(cover.pieces), cover.rest.view(cover.values_dtype)
         for place, key in _keys(rest, pattern.target_slots, pattern.target_points, cover.dtype) if index else ():
             pieces = (
                 Piece(source, Placement(offset, place, pattern.placement.letters))
@@ -272,22 +281,18 @@ class Tracer:
         (own, own_numbers), (theirs, their_numbers) = self.sources.parsed[source], self.targets.parsed[target]
         return shared_start(own_numbers, their_numbers), len(words(own) & words(theirs)), _similarity(own, theirs)
 
-    def _search(self, cover: Cover, is_hinted: bool) -> bool:
-        """Adds at least one piece, if it finds any."""
-        dtype = self.targets.values(cover.target).dtype
-        rest = Side(cover.rest, cover.shape, int(np.count_nonzero(cover.rest)))
-        partial, self._in_vain = [], self._in_vain + 1
-        for source in islice(self._candidates(cover, is_hinted), 2 if self._in_vain > 2 * _CANDIDATES else None):
+    def _search(self, cover: Cover, effort: Effort) -> bool:
+        """Adds at least one piece, if it finds any. A small one that covers neither side is the last resort."""
+        rest, scraps = Side(cover.rest, cover.shape, int(np.count_nonzero(cover.rest))), []
+        self._in_vain += 1
+        for source in islice(self._candidates(cover, effort), 3 if self._in_vain > 2 * _CANDIDATES else None):
             bits, shape = cover.converted(self.sources.values(source)), self.sources.shapes[source]
-            placement = locate(Side(bits, shape, int(np.count_nonzero(bits))), rest, dtype)
-            if placement:
-                if placement.size not in (bits.size, rest.bits.size):
-                    partial.append(Piece(source, placement))
-                    if placement.size > 64 * _KEY_POINTS and self._accept(cover, partial.pop()):
-                        return True
+            if placement := locate(Side(bits, shape, int(np.count_nonzero(bits))), rest, cover.values_dtype):
+                if placement.size < min(bits.size, rest.bits.size, _SCRAP_ELEMENTS):
+                    scraps.append(Piece(source, placement))
                 elif self._accept(cover, Piece(source, placement)):
                     return True
-        return any(self._accept(cover, piece) for piece in sorted(partial, key=lambda own: -own.placement.size))
+        return any(self._accept(cover, piece) for piece in sorted(scraps, key=lambda own: -own.placement.size))
 
     def _accept(self, cover: Cover, piece: Piece) -> bool:
         if not cover.fits(piece):
@@ -302,29 +307,30 @@ class Tracer:
             self._add(cover, piece)
         return True
 
-    def _candidates(self, cover: Cover, is_hinted: bool) -> Iterator[int]:
+    def _candidates(self, cover: Cover, effort: Effort) -> Iterator[int]:
         """The sources that most likely have a piece of the rest."""
-        namesake = self.sources.indices.get(self.targets.names[cover.target]) if is_hinted else None
+        namesake = self.sources.indices[self.targets.names[cover.target]] if effort == Effort.NAMESAKE else None
         if namesake is not None and can_become(self.sources.dtypes[namesake], cover.dtype):
             yield namesake
-        ends, nonzero = _ends_of(cover.rest.view(self.targets.values(cover.target).dtype))
+        ends, nonzero = _ends_of(cover.rest.view(cover.values_dtype))
         hits, misses = _agreement(self._source_ends(cover.dtype), self._summaries[1] <= nonzero, ends)
-        possible = np.array([can_become(dtype, cover.dtype) for dtype in self.sources.dtypes], bool)
-        possible &= self._summaries[2]
-        agreeing = np.flatnonzero(possible & (misses <= hits.sum(1) // 8))
+        castable = {dtype: can_become(dtype, cover.dtype) for dtype in set(self.sources.dtypes)}
+        is_possible = self._summaries[2] & [castable[dtype] for dtype in self.sources.dtypes]
+        agreeing = np.flatnonzero(is_possible & (misses <= hits.sum(1) // 8))
         by_values = agreeing[np.argsort(-(hits[agreeing] @ [2, 1]), kind="stable")[:_CANDIDATES]].tolist()
-        by_names = sorted(
-            agreeing.tolist(), key=lambda at: (at not in self.used, self._affinity(at, cover.target)[:2]), reverse=True
-        )
-        # Where neither lies wholly in the other, they still share more of their least values than chance allows.
-        overlapping = [
-            at for at in np.argsort(-hits[:, 0])[:2].tolist() if possible[at] and hits[at, 0] > EXTREMES // 8
-        ]
-        first = [at for at in by_values if hits[at].any()]
-        begun = [at for at, size in self.used.items() if possible[at] and size < self.sources.size(at)]
-        begun.sort(key=lambda at: self._affinity(at, cover.target)[:2], reverse=True)
-        found = dict.fromkeys([*first, *by_names[:_CANDIDATES], *overlapping, *begun[:2]])
-        yield from (source for source in found if source != namesake)
+        found = [at for at in by_values if hits[at].sum() > (EXTREMES // 8 if effort == Effort.EVIDENT else 0)]
+
+        def by_names(sources: Iterable[int], count: int) -> list[int]:
+            return nlargest(count, sources, lambda at: (at not in self.used, self._affinity(at, cover.target)[:2]))
+
+        if effort != Effort.EVIDENT:
+            found += by_names(agreeing.tolist(), _CANDIDATES)
+            # Where neither lies wholly in the other, they still share more of their least values than chance allows.
+            found += [at for at in np.argsort(-hits[:, 0])[:2].tolist() if is_possible[at] and hits[at, 0] > 4]
+            found += by_names(
+                (at for at, size in self.used.items() if is_possible[at] and size < self.sources.size(at)), 2
+            )
+        yield from (source for source in dict.fromkeys(found) if source != namesake)
 
     @cached_property
     def _summaries(self) -> tuple[Array, Array, Array]:
