@@ -94,7 +94,7 @@ class _Folder:
         self._templates = self._templates_of(steps)
         self._table = _names_table(self._templates)
         self._renamer = Renamer(self._table)
-        self._examples = NameIndex([template.steps[0].members[0] for template in self._templates])
+        self._examples = NameIndex(list({template.steps[0].members[0] for template in self._templates}))
         self._rules: list[FoldedRule] = []
         self._done, self._unspoken = set[Step](), list[Step]()
         self._spelled = set[str]()
