@@ -17,7 +17,7 @@ from restride.compare.models import NUMBER, shared_start
 from restride.compare.rules import COUNTER
 from restride.errors import InputError
 from restride.recipes.matching import Renamer
-from restride.recipes.patterns import NameIndex, Pattern, as_glob, filled
+from restride.recipes.patterns import NameIndex, Pattern, Template, as_glob
 
 _PLACEHOLDERS = "nmijkl"
 _MOST_WISHES, _MOST_TEMPLATES, _MOST_PARTS = 400, 2000, 16
@@ -263,12 +263,14 @@ class _Folder:
         for part, text in enumerate(match):
             try:
                 pattern = Pattern(text, digits=keys.get("stack", ""))
+                captured = text.count("*"), [*pattern.placeholders, counter]
+                original, *renames = (Template(own, *captured) for own in (text, *rename))
                 for name in self._matching(text):
                     if (captures := pattern.captures(name)) is None:
                         continue
-                    captures = captures._replace(placeholders={**captures.placeholders, counter: COUNTER})
-                    spelled = [filled(own, captures) for own in rename] or ([] if keys == DROP else [name])
-                    source = filled(text, captures) if "stack" in keys else name
+                    captures = (*captures, COUNTER)
+                    spelled = [own.filled(captures) for own in renames] or ([] if keys == DROP else [name])
+                    source = original.filled(captures) if "stack" in keys else name
                     wanted = keys, len(match), (source,), tuple(map(self._renamer.rename, spelled))
                     steps = (
                         own
