@@ -1,11 +1,14 @@
 """`ModelService` from plain generated stubs: its frames, its tokens and its limits."""
 
+import struct
 import subprocess
 import sys
 
 import grpc
 import numpy as np
 import pytest
+import xxhash
+import zstandard
 
 import restride
 from restride.v1.model_pb2 import DeleteRequest, FetchRequest, PublishRequest, WatchRequest
@@ -161,3 +164,32 @@ def test_a_read_token_that_would_restrict_nobody_is_refused(token):
 
 def test_a_server_refuses_to_start_on_what_is_no_store():
     assert "INVALID_STORE" in run_restride("serve", "--listen", "127.0.0.1:0", "--store", "ftp://models").stderr
+
+
+def items(*parts):
+    """The frames of items, each given as its first byte, its body and its new content."""
+    data = b"".join(bytes([kind]) + body + xxhash.xxh3_128_digest(content) for kind, body, content in parts)
+    return PublishRequest(chunk={"data": data}), PublishRequest(end={"total_bytes": len(data)})
+
+
+def test_items_and_parts_work_as_the_manual_says(server, stub, name):
+    def answers(*frames, **fields):
+        return list(stub.Publish(iter([header(name, sends_items=True, **fields), *frames]), timeout=60))
+
+    def base_digests(responses):
+        return b"".join(response.base_digests for response in responses)
+
+    assert base_digests(answers(*items((0, DATA, DATA)))) == bytes(16)
+    padding = PublishRequest(padding=bytes(100))
+    assert base_digests(answers(padding, *items((1, b"", DATA)))) == xxhash.xxh3_128_digest(DATA)
+    # The 32-bit word 2 goes up by one.
+    body, changed = zstandard.compress(bytes([2, 2])), DATA[:8] + b"\x01" + DATA[9:]
+    answers(*items((2, struct.pack("<BII", 4, 1, len(body)) + body, changed)))
+    part_ids = [
+        answers(*items((0, half, half)), part={"pieces": [{"start": [start], "shape": [2]}]})[-1].part_id
+        for start, half in ((0, DATA[8:]), (2, DATA[:8]))
+    ]
+    assert answers(PublishRequest(end={}), part_ids=part_ids)[-1].version == 4
+    with restride.connect(server.address) as client:
+        fetched = [client.fetch(name, version)["w"].tobytes() for version in range(1, 5)]
+    assert fetched == [DATA, DATA, changed, DATA[8:] + DATA[:8]]
