@@ -78,3 +78,14 @@ def test_converted_shards_are_refused_in_another_order():
     np.testing.assert_array_equal(merged(shards), MODEL["w"])
     with refused("SHARDS_MISMATCH", "rank 1 of 2"):
         merged(shards[::-1])
+
+
+def test_a_shard_has_one_fingerprint_whether_it_is_taken_before_the_tensors_or_after(embedded, tmp_path):
+    model = {"w": np.random.default_rng(0).random((512, 600), np.float32)}
+    np.savez(tmp_path / "m.npz", **model)
+    found = set()
+    for source, output in [(model, "a.safetensors"), (tmp_path / "m.npz", "b.safetensors"), (tmp_path / "m.npz", "c")]:
+        embedded.prepare(source, tmp_path / output, recipe=ROWS, shard=(1, 2))
+        found.add(restride.verify(tmp_path / output).file.metadata["restride.shard_of"])
+    assert len(found) == 1
+    assert found != {"0" * 16}

@@ -32,7 +32,7 @@ from restride.pipeline.outputs import output_of
 from restride.pipeline.plan import Given, plan_conversion
 from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Progress, Runner
-from restride.pipeline.shards import mark_shard
+from restride.pipeline.shards import marking_shard
 from restride.remote.transport.interface import Session
 from restride.tensors.device import Device
 from restride.v1.pack_pb2 import Manifest, PackOptions
@@ -143,11 +143,13 @@ def prepare(
             if model.safetensors_header and model.path and path.exists() and path.samefile(model.path):
                 # Elsewhere a source's own manifest is left out, since it would grow with each conversion.
                 manifest.file.source_header = model.safetensors_header
-            mark_shard(manifest, planned.conversion, recipe)
-            opened = (model, *planned.sources)
-            runner = Runner(session.engine(), session.cancellation, copies=any(own.given for own in opened))
+            opened, mark = (model, *planned.sources), marking_shard(manifest, planned.conversion, recipe)
+            if is_in_memory := any(own.given for own in opened):
+                mark()  # Later, nothing would notice a write to the tensors.
+            runner = Runner(session.engine(), session.cancellation, copies=is_in_memory)
             measure_error(manifest, planned.conversion, session.engine(), session.cancellation)
-            destination.write(runner, planned.conversion, manifest, contents, watching_tensors(opened, progress))
+            report = watching_tensors(opened, progress)
+            destination.write(runner, planned.conversion, manifest, contents, report, None if is_in_memory else mark)
     return manifest
 
 

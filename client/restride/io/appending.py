@@ -19,6 +19,7 @@ class Appender:
         self._descriptor = descriptor
         self._pending: list[memoryview] = []
         self.position = self.written = self._on_its_way = position
+        self._step_bytes = _BLOCK_BYTES // 2
 
     def append(self, data: memoryview, seen: Callable[[memoryview], object] | None = None) -> None:
         """`seen` gets each part just before it is written, so that the processor's cache serves both."""
@@ -42,9 +43,10 @@ class Appender:
             unwritten_bytes = self.position - self.written
             self._pending = [memoryview(b"".join(self._pending))[-unwritten_bytes:]] if unwritten_bytes else []
         # The disk would otherwise idle until the final sync. That sync also reports any failure of this one.
-        if sys.platform == "linux" and self.written - self._on_its_way >= _WRITEBACK_BYTES:
+        # The first steps are short, so that it starts early.
+        if sys.platform == "linux" and self.written - self._on_its_way >= self._step_bytes:
             libc.start_writeback(self._descriptor, self._on_its_way, self.written - self._on_its_way)
-            self._on_its_way = self.written
+            self._on_its_way, self._step_bytes = self.written, min(2 * self._step_bytes, _WRITEBACK_BYTES)
 
 
 def write_at_start(descriptor: int, data: bytes) -> None:

@@ -12,6 +12,7 @@ import secrets
 import shutil
 import socket
 import stat
+import sys
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -20,8 +21,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from restride.errors import Error, InputError, sanitize
+from restride.io import libc
 from restride.io.s3 import is_s3
-from restride.io.watching import finish_watching
+from restride.io.watching import finish_watching, unmap_sources
 from restride.reasons import Reason
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -187,6 +189,9 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 def _sync(file: BinaryIO) -> None:
     file.flush()
+    if sys.platform == "linux":  # The last bytes travel while the sources' pages are unmapped.
+        libc.start_writeback(file.fileno(), 0, 0)
+        unmap_sources()
     os.fsync(file.fileno())
 
 

@@ -34,7 +34,7 @@ def sigaction(number: int, action: ctypes.Structure, previous: ctypes.Structure 
 
 
 def start_writeback(descriptor: int, offset_bytes: int, size_bytes: int) -> None:
-    """Sends part of a file to the disk without waiting for it. Linux only."""
+    """Sends part of a file to the disk without waiting for it. A size of 0 is all the rest. Linux only."""
     span = ctypes.c_int64(offset_bytes), ctypes.c_int64(size_bytes)
     _library().sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
 
@@ -43,6 +43,11 @@ def is_resident(page_address: int) -> bool:
     flags = ctypes.c_ubyte()
     _library().mincore(ctypes.c_void_p(page_address), ctypes.c_size_t(1), ctypes.byref(flags))
     return bool(flags.value & 1)
+
+
+def unmap_pages(page_address: int, size_bytes: int) -> None:
+    """Of a shared mapping of a file. They stay in the system's cache, and the next read maps them again."""
+    _library().madvise(ctypes.c_void_p(page_address), ctypes.c_size_t(size_bytes), mmap.MADV_DONTNEED)
 
 
 def will_need(page_address: int, size_bytes: int) -> None:

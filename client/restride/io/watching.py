@@ -192,6 +192,14 @@ def watch_mapping(path: Path, owner: object, address: int, size_bytes: int) -> N
         watch.guard.protect(owner, address, size_bytes, partial(watch.changed.append, path))
 
 
+def unmap_sources() -> None:
+    """Does most of the work of closing the job's mappings now, for a job that is about to wait. Linux only."""
+    watch = _current.get()
+    for owner, begin, end, _ in watch.guard.mappings if watch else ():
+        if (_kept_mapped := owner()) is not None:
+            libc.unmap_pages(begin, end - begin)
+
+
 def _was_written(before: os.stat_result, now: os.stat_result) -> bool:
     if (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
         return True

@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
@@ -108,6 +108,12 @@ def seal(manifest: Manifest, draft: str = "") -> str:
     manifest.file.digest = _digest(text)
     # Only the names of a folder's files follow it, and their digests are never blank.
     return f'"digest":"{manifest.file.digest}"'.join(text.rsplit(blank, 1))
+
+
+def with_metadata(text: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """The text of a manifest whose file's metadata has changed. If `old` is empty, nothing has."""
+    before, after = (f'"metadata":{_dumped(dict(sorted(metadata.items())))}' for metadata in (old, new))
+    return text if before == after or not old else text.replace(before, after, 1)
 
 
 def to_compressed_text(manifest: Manifest) -> str:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from restride import arguments
@@ -17,7 +16,7 @@ from restride.io.atomic import as_path, check_can_create, check_not_a_source, ou
 from restride.io.memory_map import reading
 from restride.manifest.entries import MOVES_VERSION, unencoded
 from restride.manifest.marks import UNFIT_CONFIG_KEY
-from restride.mapping.interfaces import Conversion
+from restride.mapping.interfaces import Conversion, Sink
 from restride.pipeline.fit import check_config_fits, check_not_wrapped
 from restride.pipeline.run import Progress, Runner
 from restride.reasons import Reason
@@ -118,13 +117,31 @@ class OutputPath:
         return self.path
 
     def write(
-        self, runner: Runner, conversion: Conversion, manifest: Manifest, contents: Contents, progress: Progress | None
+        self,
+        runner: Runner,
+        conversion: Conversion,
+        manifest: Manifest,
+        contents: Contents,
+        progress: Progress | None,
+        complete: Callable[[], None] | None = None,
     ) -> None:
-        """Call `check_replaceable` first."""
+        """Call `check_replaceable` first.
+
+        `complete` fills in metadata that has its length already. A safetensors file gets its header last, so there it
+        runs while the disk is busy with the tensors.
+        """
         assert self.path is not None
         total_bytes = sum(entry.size_bytes for entry in manifest.tensors)
         runner.report_to(progress, total_bytes)
-        self.format.module.write(self.path, manifest, partial(runner.fill, conversion), contents)
+
+        def fill(sink: Sink) -> None:
+            runner.fill(conversion, sink)
+            if complete and self.format is SAFETENSORS:
+                complete()
+
+        if complete and self.format is not SAFETENSORS:
+            complete()
+        self.format.module.write(self.path, manifest, fill, contents)
         if progress:  # Tied tensors may have been written only once.
             progress(total_bytes, total_bytes)
 

@@ -33,6 +33,7 @@ from restride.tensors.views import as_bytes
 from restride.values.encoding import bands, encode_calls, encoded_bytes
 
 _BATCH_BYTES, _BATCH_PARTS = 8 << 20, 1024
+_FIRST_BATCH_BYTES = 3 << 20
 # A slab of a transposition reads a little of every row, so thin ones would waste most of each cache line.
 _SLABS, _LARGEST_SLAB_BYTES = 16, 32 << 20
 _IN_FLIGHT_BYTES = 64 << 20
@@ -173,7 +174,10 @@ class Runner:
         def is_in_place(position: int) -> bool:
             return bool(self.engine and self.engine.is_local) and buffer(position, 0, 0) is not None
 
-        for batch in _batches(conversion, order, call_bytes, is_in_place):
+        # A sink that writes has nothing to do until the first batch is made.
+        starts_small = order and self.engine and self.engine.is_local and not (self._s3_job or is_in_place(order[0]))
+        first_bytes = _FIRST_BATCH_BYTES if starts_small else _BATCH_BYTES
+        for batch in _batches(conversion, order, call_bytes, first_bytes, is_in_place):
             # Opening may check a digest or inflate, so a reader is kept for as long as each next batch needs it.
             needed = {tensor_map.untied(source) for slab in batch for source in slab.output.sources}
             held = {index: held.get(index) or _Once(partial(open_input, index)) for index in needed}
@@ -261,11 +265,15 @@ def _work(conversion: Conversion, order: Iterable[int]) -> Iterator[_Slab]:
 
 
 def _batches(
-    conversion: Conversion, order: Iterable[int], call_bytes: int, is_in_place: Callable[[int], bool]
+    conversion: Conversion, order: Iterable[int], call_bytes: int, first_bytes: int, is_in_place: Callable[[int], bool]
 ) -> Iterator[list[_Slab]]:
-    """Neighbouring outputs together, or one slab of a large output. With its inputs, each fits in `call_bytes`."""
+    """Neighbouring outputs together, or one slab of a large output. With its inputs, each fits in `call_bytes`.
+
+    The first batch gathers `first_bytes`, and the next ones twice as much each, up to the usual size.
+    """
     tensor_map, batch, opened = conversion.tensor_map, list[_Slab](), set[int]()
     batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
+    most_bytes = min(first_bytes, _BATCH_BYTES)
     for work in _work(conversion, order):
         position, _, output, encoding = work
         length, size_bytes, width_bytes = output.spec.length, output.spec.size_bytes, output.spec.dtype.width_bytes
@@ -275,13 +283,13 @@ def _batches(
         element_cost_bytes = width_bytes + max((spec.dtype.width_bytes for spec in specs.values()), default=0)
         cost_bytes = length * element_cost_bytes + _PART_BYTES * len(output.parts)
         if batch and (
-            batch_bytes + size_bytes > _BATCH_BYTES
+            batch_bytes + size_bytes > most_bytes
             or batch_cost_bytes + cost_bytes > call_bytes
             or parts >= _BATCH_PARTS
             or (opened_bytes >= min(_OPENED_BYTES, call_bytes) and not opened.issuperset(specs))
         ):
             yield batch
-            batch, opened = [], set()
+            batch, opened, most_bytes = [], set(), min(2 * most_bytes, _BATCH_BYTES)
             batch_bytes = batch_cost_bytes = opened_bytes = parts = 0
         if size_bytes <= _BATCH_BYTES and cost_bytes <= call_bytes:
             batch.append(work)

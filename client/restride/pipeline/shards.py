@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +15,7 @@ from restride.formats.source import Source
 from restride.io.memory_map import read_ahead
 from restride.io.ranges import each_read, fetching
 from restride.manifest.marks import SHARD_KEY, stated_metadata
+from restride.manifest.text import BLANK_DIGEST
 from restride.mapping.boxes import run
 from restride.mapping.interfaces import Conversion, Reader, Window
 from restride.mapping.windows import ArrayReader, gather
@@ -54,6 +56,13 @@ def mark_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> No
     is_applied = any(own.is_applied for own in manifest.sources)
     digests = map(sample, indices) if is_applied else each_read(sample, indices, is_small=True)
     manifest.file.metadata[FINGERPRINT_KEY] = xxhash.xxh3_64_hexdigest(b"".join(digests))
+
+
+def marking_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> Callable[[], None]:
+    """Leaves room for the fingerprint, and gives the `mark_shard` to call before the header is written."""
+    if manifest.shard.world:
+        manifest.file.metadata[FINGERPRINT_KEY] = BLANK_DIGEST
+    return partial(mark_shard, manifest, conversion, recipe)
 
 
 def _sample(reader: Reader, spec: TensorSpec, world: int, most_runs: int) -> bytes:
