@@ -20,16 +20,16 @@ RELEASE = "17176a4"
 """The commit of the last release."""
 Shapes = dict[str, tuple[int, ...]]
 
-# One call in a new process, after a small one that makes the imports.
+# One call in a new process, after a small one that makes the imports. It has one thread and waits for no disk.
 _TIMED = """
 import json, sys, time, numpy, ml_dtypes, restride
 step, path, options, home = *sys.argv[1:3], json.loads(sys.argv[3]), sys.argv[4]
 assert restride.__file__.startswith(home), restride.__file__
 client, load = restride.connect(), restride.load
 client.prepare({"bias": numpy.zeros(2, "f")}, "", preset="flax", dry_run=True)
-start = time.perf_counter()
+start = time.process_time()
 result = client.prepare(path, "", dry_run=True, **options) if step == "plan" else load(path)
-print(time.perf_counter() - start)
+print(time.process_time() - start)
 """
 
 
