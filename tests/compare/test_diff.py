@@ -224,6 +224,9 @@ def test_codes_that_no_config_explains_are_compared_only_with_other_codes(wide):
         restride.diff(wide, codes)
     with pytest.warns(UserWarning, match="compared as they are stored"):
         assert restride.diff(codes, codes).equal
+    with pytest.warns(UserWarning, match="compared as they are stored"):
+        model = {"fc.weight": np.arange(24, dtype=np.int8).reshape(4, 6)}
+        assert restride.diff(model, {"fc.kernel": model["fc.weight"].T}).tensors["fc.kernel"].how == "transposed"
 
 
 @pytest.mark.parametrize("call", [restride.diff, restride.draft])

@@ -15,8 +15,8 @@ from restride.pipeline.decode import decoded, stored_parts
 from restride.pipeline.describe import describe
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.run import Runner
-from restride.reasons import Reason
 from restride.recipes.config import main_float
+from restride.recipes.quantized.layers import QUANTIZED
 from restride.remote.transport.interface import Session
 from restride.tensors.dtypes import Array, DType
 from restride.v1.pack_pb2 import Manifest, PackOptions
@@ -56,7 +56,9 @@ def diff(session: Session, a: Any, b: Any) -> "Diff":
         stored = [_open(session, a), _open(session, b)]
         plain = [_decoded(session, source) for source in stored]
         refusals = [source for source in plain if isinstance(source, InputError)]
-        if len(refusals) == 1:
+        # Codes mean something only beside other codes.
+        narrow = [{tensor.dtype for tensor in own.tensors if tensor.dtype.code in QUANTIZED} for own in stored]
+        if len(refusals) == 1 and (narrow[0].isdisjoint(narrow[1]) or any(map(_formats, plain))):
             raise refusals[0]
         if refusals:
             warn(f"the codes of quantized layers are compared as they are stored. {refusals[0].message}")
@@ -127,8 +129,6 @@ def _decoded(session: Session, source: Source) -> Source | InputError:
             source, PackOptions(dequantize=True), cache(session.engine), session.cancellation or Cancellation()
         )
     except InputError as error:
-        if error.reason != Reason.UNKNOWN_QUANTIZATION:
-            raise
         return error
 
 

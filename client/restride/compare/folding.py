@@ -11,6 +11,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
+from operator import sub
 from typing import Any, NamedTuple
 
 from restride.compare.models import NUMBER, shared_start
@@ -81,6 +82,10 @@ def _numbers(names: Iterable[str]) -> list[str]:
     return [number for name in names for number in NUMBER.findall(name)]
 
 
+def _distinct(values: Iterable[Hashable]) -> int:
+    return len(set(values))
+
+
 class _Folder:
     def __init__(self, steps: Sequence[Step], names: Sequence[str]) -> None:
         self._names, self._index = names, NameIndex(names)
@@ -121,52 +126,45 @@ class _Folder:
 
     def _generalized(self, steps: list[Step]) -> list[_Template]:
         """Steps of one kind, with a placeholder for each number that varies. They are parted if it takes that."""
-        first = steps[0]
-        columns = list(zip(*(_numbers(step.sources + step.targets) for step in steps), strict=True))
-        places = [
-            (at, found) for at, name in enumerate(first.sources + first.targets) for found in NUMBER.finditer(name)
-        ]
-        varying = [at for at, column in enumerate(columns) if len(set(column)) > 1]
-        own = [at for at in varying if places[at][0] == 0]
+        first, count = steps[0], len(steps[0].sources)
+        names = (*(re.sub(r"[*{}]", "?", name) for name in first.sources), *first.targets)
+        columns = zip(*(_numbers(step.sources + step.targets) for step in steps), strict=True)
+        placeholders, patterns = dict[str, tuple[str, ...]](), list[str]()
+        for at, parts in enumerate(map(NUMBER.split, names)):
+            for place, column in zip(range(1, len(parts), 2), columns, strict=False):
+                if _distinct(column) == 1:
+                    continue
+                same = [name for name, own in placeholders.items() if own == column]
+                if at == 0:
+                    if len(placeholders) == len(_PLACEHOLDERS) or not self._counts_layers(names[0], place, column):
+                        return self._parted(steps, column)
+                    placeholders[name := _PLACEHOLDERS[len(placeholders)]] = column
+                elif same:
+                    name = min(same, key=lambda own: f"{{{own}}}" in parts)
+                elif at < count or not placeholders or any(number != str(int(number)) for number in column):
+                    return self._parted(steps, column)
+                else:
+                    shifts = {
+                        name: list(map(sub, map(int, column), map(int, own))) for name, own in placeholders.items()
+                    }
+                    name = min(shifts, key=lambda own: _distinct(shifts[own]))
+                    if _distinct(shifts[name]) > 1:
+                        return self._parted(steps, shifts[name])
+                    name += f"{shifts[name][0]:+}"
+                parts[place] = f"{{{name}}}"
+            patterns.append("".join(parts).replace(COUNTER, _counter(first.keys)))
+        return [_Template(tuple(patterns[:count]), tuple(patterns[count:]), steps)]
 
-        def parted(keys: Iterable[Hashable]) -> list[_Template]:
-            groups = _grouped(steps, dict(zip(steps, keys, strict=True)).__getitem__)
-            return [template for group in groups for template in self._generalized(group)]
+    def _counts_layers(self, name: str, place: int, column: Sequence[str]) -> bool:
+        """The numbers of `layers.0` and `block_0.*` do, and those of `fc1` and `fc2` are parts of names."""
+        parts = NUMBER.split(name)
+        before = NUMBER.sub("0", "".join(parts[: place + 1]))
+        is_alone = f".{before}".endswith(".0") and parts[place + 1][:1] in ("", ".")
+        return is_alone or _distinct(column) > 3 or self._kinds_after[before] > 2
 
-        texts = {}
-        for at in varying:
-            (name, found), column = places[at], columns[at]
-            if at in own:
-                before = NUMBER.sub("0", found.string[: found.end()])
-                is_alone = re.search(r"(^|\.)0$", before) and found.string[found.end() :][:1] in ("", ".")
-                if own.index(at) >= len(_PLACEHOLDERS) or not (
-                    is_alone or len(set(column)) > 3 or self._kinds_after[before] > 2
-                ):
-                    return parted(column)
-                texts[at] = f"{{{_PLACEHOLDERS[own.index(at)]}}}"
-                continue
-            taken = {texts.get(other) for other, place in enumerate(places) if place[0] == name}
-            if same := [other for other in own if columns[other] == column]:
-                texts[at] = texts[min(same, key=lambda other: texts[other] in taken)]
-                continue
-            shifts = {
-                other: [int(new) - int(old) for old, new in zip(columns[other], column, strict=True)] for other in own
-            }
-            other = min(own, key=lambda other: len(set(shifts[other])), default=None)
-            if other is not None and name >= len(first.sources) and len(set(shifts[other])) > 1:
-                return parted(shifts[other])
-            if other is None or name < len(first.sources) or any(number != str(int(number)) for number in column):
-                return parted(column)
-            texts[at] = f"{texts[other][:-1]}{shifts[other][0]:+}}}"
-        spelled = [NUMBER.split(re.sub(r"[*{}]", "?", name)) for name in first.sources] + list(
-            map(NUMBER.split, first.targets)
-        )
-        numbers = iter(range(len(columns)))
-        for parts in spelled:
-            parts[1::2] = [texts.get(next(numbers), number) for number in parts[1::2]]
-        counter = f"{{{first.keys.get('stack') or first.keys.get('unstack')}}}"
-        patterns = tuple("".join(parts).replace(COUNTER, counter) for parts in spelled)
-        return [_Template(patterns[: len(first.sources)], patterns[len(first.sources) :], steps)]
+    def _parted(self, steps: list[Step], keys: Iterable[Hashable]) -> list[_Template]:
+        groups = _grouped(steps, dict(zip(steps, keys, strict=True)).__getitem__)
+        return [template for group in groups for template in self._generalized(group)]
 
     def _is_plain(self, template: _Template) -> bool:
         """Whether `[names]` does all that it needs."""
@@ -185,13 +183,9 @@ class _Folder:
             steps = [step for step in template.steps if step not in self._done]
             if not steps or self._write(template._replace(steps=steps)):
                 continue
-            matched = (name for pattern in template.match for name in self._matching(pattern))
-            others = {
-                step: None
-                for name in matched
-                if set(self._pending[name]).isdisjoint(own := set(steps))
-                for step in self._pending[name]
-            }
+            own = set(steps)
+            matched = [self._pending[name] for pattern in template.match for name in self._matching(pattern)]
+            others = dict.fromkeys(step for pending in matched if own.isdisjoint(pending) for step in pending)
             if others and len(others) <= len(steps) and waiting.isdisjoint(others):
                 self._write_all(self._templates_of(others), waiting | own)
                 if self._write(template):
@@ -199,16 +193,10 @@ class _Folder:
             if len(steps) == 1 and template.match == self._generalized(steps)[0].match:
                 self._unspoken += steps
                 self._done.update(steps)
-                continue
-            columns = [
-                column
-                for column in zip(*(_numbers(step.sources) for step in steps), strict=True)
-                if len(set(column)) > 1
-            ]
-            keys = dict(zip(steps, min(columns, key=lambda column: len(set(column)), default=steps), strict=True))
-            queue.extendleft(
-                reversed([own for group in _grouped(steps, keys.__getitem__) for own in self._generalized(group)])
-            )
+            else:
+                columns = zip(*(_numbers(step.sources) for step in steps), strict=True)
+                varying = [column for column in columns if _distinct(column) > 1]
+                queue.extendleft(self._parted(steps, min(varying, key=_distinct, default=steps))[::-1])
 
     def _matching(self, pattern: str) -> Iterator[str]:
         names = (self._names[at] for at in self._index.matching(as_glob(pattern)))
@@ -259,30 +247,41 @@ class _Folder:
         self, match: Sequence[str], rename: Sequence[str], keys: Mapping[str, Any]
     ) -> dict[Step, list[str]] | None:
         """With the names that the rule gives. None if it would do to a tensor what none of its steps does."""
-        counter, made = keys.get("stack") or keys.get("unstack") or "", dict[Step, list[str]]()
-        for part, text in enumerate(match):
-            try:
-                pattern = Pattern(text, digits=keys.get("stack", ""))
-                captured = text.count("*"), [*pattern.placeholders, counter]
-                original, *renames = (Template(own, *captured) for own in (text, *rename))
-                for name in self._matching(text):
-                    if (captures := pattern.captures(name)) is None:
-                        continue
-                    captures = (*captures, COUNTER)
-                    spelled = [own.filled(captures) for own in renames] or ([] if keys == DROP else [name])
-                    source = original.filled(captures) if "stack" in keys else name
+        made = dict[Step, list[str]]()
+        try:
+            for part, text in enumerate(match):
+                for name, source, spelled in self._outcomes(text, rename, keys):
                     wanted = keys, len(match), (source,), tuple(map(self._renamer.rename, spelled))
-                    steps = (
-                        own
-                        for own in self._pending[name]
-                        if (own.keys, len(own.sources), own.sources[part : part + 1], own.targets) == wanted
-                    )
-                    if (step := next(steps, None)) is None:
+                    steps = {
+                        step: spelled
+                        for step in self._pending[name]
+                        if (step.keys, len(step.sources), step.sources[part : part + 1], step.targets) == wanted
+                    }
+                    if not steps:
                         return None
-                    made[step] = spelled
-            except InputError:
-                return None
+                    made |= steps
+        except InputError:
+            return None
         return made
+
+    def _outcomes(
+        self, match: str, rename: Sequence[str], keys: Mapping[str, Any]
+    ) -> Iterator[tuple[str, str, list[str]]]:
+        """Each name that a pattern takes, that name as a step has it, and the names that the rule gives."""
+        pattern, counter = Pattern(match, digits=keys.get("stack", "")), _counter(keys)
+        own, *renames = (
+            Template(text.replace(counter, COUNTER), match.count("*"), pattern.placeholders)
+            for text in (match, *rename)
+        )
+        for name in self._matching(match):
+            if (captures := pattern.captures(name)) is not None:
+                spelled = [template.filled(captures) for template in renames] or ([] if keys == DROP else [name])
+                yield name, own.filled(captures) if "stack" in keys else name, spelled
+
+
+def _counter(keys: Mapping[str, Any]) -> str:
+    """The placeholder that counts a rule's stack. If it has none, one that no name has."""
+    return f"{{{keys.get('stack') or keys.get('unstack') or COUNTER}}}"
 
 
 def _renamed(renamer: Renamer, name: str) -> str:
@@ -309,14 +308,14 @@ def _spellings(
 ) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
     """Ways to write `match` and `rename`, with a * for the start of the names, for their end, or for neither."""
     names = [name.split(".") for name in template.match]
-    first, counter = names[0], template.keys.get("stack")
+    first, counter = names[0], _counter(template.keys)
     most = 0 if is_literal else min(min(map(len, names)) - 1, _MOST_PARTS)
     heads = min(shared_start(*names), most)
     tails = min(shared_start(*(name[::-1] for name in names)), 0 if "from" in template.keys else most)
     is_renamed = [_renamed(renamer, name) for name in template.match[: len(template.rename)]] != list(template.rename)
     for head, tail in product(range(heads + 1), range(tails + 1)):
         start, end = first[:head], first[len(first) - tail :]
-        if head + tail > most or f"{{{counter}}}" in ".".join(start + end):
+        if head + tail > most or counter in ".".join(start + end):
             continue
         stars = ["*"][:head], ["*"][:tail]
         match = tuple(".".join([*stars[0], *name[head : len(name) - tail], *stars[1]]) for name in names)
@@ -369,13 +368,13 @@ def _names_table(templates: Sequence[_Template]) -> dict[str, str]:
 
 def _wishes(template: _Template) -> Iterator[tuple[str, str]]:
     """The runs of parts between the placeholders, each with what should become of it."""
-    counter = f"{{{template.keys.get('stack') or template.keys.get('unstack')}}}"
+    counter = _counter(template.keys)
     sides = []
     for name in (*template.match[:1], *template.rename[:1]):
         sides.append([own.strip(".") for own in re.split(r"([^.]*\{[^.]*)", name.replace(counter, "_"))])
     if len(sides) < 2 or len(sides[0]) != len(sides[1]) or "?" in template.match[0]:
         return
-    is_one_to_one = len(template.match) == len(template.rename) == 1 and "None" in counter
+    is_one_to_one = len(template.match) == len(template.rename) == 1 and COUNTER in counter
     pairs = list(zip(*sides, strict=True))
     # What stands before a number that a rule must change is spelled by that rule.
     begin = max((at + 1 for at in range(1, len(pairs), 2) if pairs[at][0] != pairs[at][1]), default=0)

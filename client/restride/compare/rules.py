@@ -28,6 +28,7 @@ _COUNTED = 0
 """The letter of a stack, if the whole is what is counted. Letters that only the parts have are negative."""
 # A longer order may well depend on the values, as one by importance does.
 _LONGEST_ORDER = 16
+_EXPERTS = {"expert", "experts"}
 _AXES = {1: "O", 2: "OI", 3: "OIW", 4: "OIHW", 5: "OIDHW"}
 _KERNEL_AXES = {1: "O", 2: "IO", 3: "WIO", 4: "HWIO", 5: "DHWIO"}
 
@@ -53,7 +54,7 @@ def described(sources: Model, targets: Model, target: int, trace: Trace, *, is_s
     used, shape = trace.sources, targets.shapes[target]
     letters = {placement.letters for _, placement in trace.pieces}
     is_permuted = any(first[0] < second[0] for own in letters for first, second in pairwise(own))
-    is_stack = len({NUMBER.sub("0", sources.names[at]) for at in used[:64]}) < min(len(used), 64) > 1
+    is_stack = len({sources.parsed[at].kind for at in used}) < len(used)
     is_less = trace.size < sum(map(sources.size, used))
     facts = {
         "stacked" if is_stack and len(shape) > len(sources.shapes[used[0]]) else "joined": len(used) > 1,
@@ -77,7 +78,7 @@ class RuleWriter:
         self._written: dict[Any, tuple[list[int], dict[str, Any]] | None] = {}
 
     def write(self, links: Sequence[Link]) -> Written | None:
-        """Axes of length 1 leave no trace, so they go where an earlier rule has put axes."""
+        """Write those with the fewest axes of length 1 first: such axes go where an earlier rule has put others."""
         label = self._labels.get(links[0].names[_SOURCE], "")
         links = max(
             (counted for side in (_SOURCE, _TARGET) for counted in _counted(links, side)), key=_count, default=links
@@ -99,7 +100,7 @@ class RuleWriter:
 
     def _keys(self, shape: "_Shape", hints: frozenset[str], label: str) -> dict[str, Any]:
         source, target = self._with_unit_axes(shape)
-        counter = "E" if {"expert", "experts"} & hints else "N"
+        counter = "E" if _EXPERTS & hints else "N"
         moves = shape.along is not None or shape.resized or shape.flipped or shape.orders
         keys: dict[str, Any] = {}
         if not moves and target == source:
@@ -167,26 +168,16 @@ class RuleWriter:
     ) -> dict[int, str]:
         names = {} if shape.counter is None else {shape.counter: counter}
         axes = [own for axis in source if (own := [letter for letter in axis if letter not in names])]
-        usual = (_KERNEL_AXES if "kernel" in hints or (self._outputs_last and len(axes) == 2) else _AXES).get(
-            len(axes), ""
-        )
-        if len(axes) == 3 and ({"expert", "experts"} & hints or shape.sizes.get(axes[0][0], 1) == 1):
-            usual = "BTD" if shape.sizes.get(axes[0][0], 1) == 1 else "EOI"
-        if len(label) == len(axes) and label.isalpha():
-            usual = label.upper()
+        usual = self._usual_letters([math.prod(shape.sizes.get(own, 1) for own in axis) for axis in axes], hints, label)
         wishes = {axis[0]: wish for axis, wish in zip(axes, usual, strict=False) if len(axis) == 1}
-        for axis in axes:
-            pair = next((letter for letter in axis[1:] if shape.sizes.get(letter) == 2 and len(axis) > 2), None)
-            others = [letter for letter in axis if letter != pair]
+        for axis in (axis for axis in axes if len(axis) > 1):
+            pairs = [letter for letter in axis[1:] if shape.sizes.get(letter) == 2 and len(axis) > 2][:1]
+            others = [letter for letter in axis if letter not in pairs]
             wished = "GH" if axis[0] in shape.orders else "GRD" if shape.along in axis[1:] else "GHD"[-len(others) :]
-            wishes |= (
-                dict(zip([*others[: len(wished)], pair or _unit(99)], [*wished[: len(others)], "P"], strict=True))
-                if len(axis) > 1
-                else {}
-            )
+            wishes |= dict(zip(others, wished, strict=False)) | dict.fromkeys(pairs, "P")
         letters = dict.fromkeys(letter for axis in (*source, *target) for letter in axis)
         for letter, wish in wishes.items():
-            if letter in letters and wish not in names.values():
+            if wish not in names.values():
                 names[letter] = wish
         spare = (own for own in "JKTBCUXYZ" + ascii_uppercase if own not in names.values())
         for letter in letters:
@@ -197,6 +188,14 @@ class RuleWriter:
         if stated and stated.reorders(layout.of_axes(own_axes)):
             names[axes[-1][-1]] = next(spare, "?")
         return names
+
+    def _usual_letters(self, lengths: Sequence[int], hints: frozenset[str], label: str) -> str:
+        if len(label) == len(lengths) and label.isalpha():
+            return label.upper()
+        if len(lengths) == 3 and (lengths[0] == 1 or _EXPERTS & hints):
+            return "BTD" if lengths[0] == 1 else "EOI"
+        is_kernel = "kernel" in hints or (self._outputs_last and len(lengths) == 2)
+        return (_KERNEL_AXES if is_kernel else _AXES).get(len(lengths), "")
 
     def _stated(self, shape: "_Shape", axis: list[int], hints: frozenset[str]) -> Iterator[tuple[int, int | str]]:
         """The sizes of all letters of an axis but one, which is the one that most likely differs in another model."""
