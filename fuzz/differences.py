@@ -11,7 +11,7 @@ from restride import Error
 from restride.values import differences
 
 
-def _changed(content: bytes, below: Below) -> bytes:
+def changed_bytes(content: bytes, below: Below) -> bytes:
     changed = bytearray(content)
     for _ in range(below(4)):
         at = below(len(changed) + 1)
@@ -26,10 +26,10 @@ def apply_changed(below: Below) -> None:
     sound = differences.encode(old, new, width)
     word_bytes, count, _ = struct.unpack_from("<BII", sound)
     if count and below(2):
-        body = zstandard.compress(_changed(zstandard.decompress(sound[9:]), below))
+        body = zstandard.compress(changed_bytes(zstandard.decompress(sound[9:]), below))
         given = struct.pack("<BII", word_bytes, max(count + below(3) - 1, 0), len(body)) + body
     else:
-        given = _changed(sound, below)
+        given = changed_bytes(sound, below)
     piece = old.copy()
     try:
         differences.apply(io.BytesIO(given).read, piece)

@@ -229,9 +229,7 @@ class Publication(Upload):
         self._has_followed = self._is_settled = False
         self._files: dict[str, StoredFile] = {}
         self._differences: dict[str, int] = {}
-        self._held: set[str] = set()
-        """The objects of bases that the marker has held."""
-        self._committed: tuple[int, Index] | None = None
+        self._is_committed = False
         # The digests come once the data has.
         self._record = records.Record(self._name, self._publish_id, "", self._upload_id, 0, "")
 
@@ -321,7 +319,7 @@ class Publication(Upload):
             self._may_be_committed = False
             raise
         self._may_be_committed, self._is_settled = False, True
-        self._committed = (number, self._index) if is_own else None
+        self._is_committed = is_own
         return PublishResponse(version=number)
 
     def _release(self) -> None:
@@ -329,19 +327,13 @@ class Publication(Upload):
             return
         store, name, header = self._store, self._name, self._header
         ids = ([self._upload_id] if self._has_marker else []) + (header.part_ids[:] if self._is_settled else [])
-        if self._committed is None:
+        if not self._is_committed:
             store.retention.release(name, ids, uploads=ids)
         else:
-            number, index = self._committed
-            spent = {*self._differences, *(sent.object for sent in self._sent.values() if sent.object)} - index.objects
-            store.retention.release(name, ids, spent)
+            spent = {*self._differences, *(sent.object for sent in self._sent.values() if sent.object)}
+            store.retention.release(name, ids, spent - self._index.objects)
             if not self._base and store.indexes.is_damaged(name):
                 store.objects.delete(records.damage_key(name))
-            if not store.catalog.has(name, number):
-                store.retention.release(name, (), {index_name(self._upload_id), *index.objects})
-        # Whoever deleted the base meanwhile had to leave its objects.
-        if self._held and not (self._base and store.catalog.has(name, self._base.version.number)):
-            store.retention.release(name, (), self._held)
 
     def _earlier_attempt(self) -> PublishResponse | None:
         is_repeated = self._header.HasField("after_version")
@@ -377,8 +369,7 @@ class Publication(Upload):
             record = catalog.read_if_sound(self._name, number := max(bases_of_parts))
             version = Version(number, record) if isinstance(record, records.Record) else None
         base = version and self._shared(version, planner)
-        self._held |= base.index.objects if base else set()
-        self._hold(Marker(objects=self._held, uploads=self._header.part_ids[:]))
+        self._hold(Marker(objects=base.index.objects if base else (), uploads=self._header.part_ids[:]))
         self._base = base if base and catalog.has(self._name, base.version.number) else None
         if bases_of_parts and (len(bases_of_parts) > 1 or not self._base) and not self._earlier_attempt():
             raise _base_changed("the parts of this publish refer to a version that is gone, or to different ones")

@@ -7,6 +7,8 @@ conflict, each writes first and reads second, and at least one sees the other:
   it takes them still exists. It removes the marker once its own record exists.
 - Whoever removes a version or a marker reads the records, then the markers, and then looks for new records. An object
   that none of them names can never be named again, and is deleted.
+- If a publisher's marker is in its way, it leaves a marker of its own, and looks once more. A publisher removes its
+  marker, and then finishes the work of those that it finds.
 - A tagger writes a marker that names its version, and then looks for a deleter's. A deleter does the same the other way
   round. The deleter gives way, and the tagger waits.
 
@@ -14,11 +16,12 @@ A marker also accounts for its objects if its writer is killed. Nothing is ever 
 """
 
 import json
+import math
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -29,7 +32,7 @@ from restride_server.store import records
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.folder import PARTIAL_SUFFIX
 from restride_server.store.index import Indexes, index_name
-from restride_server.store.objects import Listed, Objects, Step
+from restride_server.store.objects import Listed, Objects
 from restride_server.store.records import BUNDLES, MARKERS, OBJECT_NAME, TAGS, Record, Tombstone
 from restride_server.store.transfers import Item, Result, side_by_side
 
@@ -93,19 +96,28 @@ class Retention:
 
     def tag(self, name: str, tag: str, number: int) -> None:
         self._catalog.find(name, number)
-        marker_id, given_up = secrets.token_hex(16), time.monotonic() + 2 * CLAIM_SECONDS
+        self._catalog.find(name, number)
+        key = _marker_key(name, secrets.token_hex(16), _HOLDS)
         try:
-            while True:
-                self.hold(name, marker_id, Marker(versions=[number]))
-                is_claimed = number in self._claimed(name, _FREES)
-                self._catalog.find(name, number)
-                if not is_claimed or time.monotonic() > given_up:
-                    break
-                time.sleep(_PAUSE_SECONDS)
+            claimed_at = self._claim(name, key, number)
             self._objects.replace(_tag_key(name, tag), json.dumps({"version": number}).encode() + b"\n")
+            if time.monotonic() > claimed_at + CLAIM_SECONDS / 2:  # A deleter may have taken it for a dead writer's.
+                self._claim(name, key, number)
         finally:
             with suppress(Error):
-                self.release(name, [marker_id])
+                self._objects.delete(key)
+
+    def _claim(self, name: str, key: str, number: int) -> float:
+        """Waits until no deleter can miss the claim, and raises if the version is gone. Returns when it was made."""
+        given_up = time.monotonic() + 2 * CLAIM_SECONDS
+        while True:
+            claimed_at = time.monotonic()
+            self._write(key, Marker(versions=[number]))
+            is_claimed = number in self._claimed(name, _FREES, key)
+            self._catalog.find(name, number)
+            if not is_claimed or claimed_at > given_up:
+                return claimed_at
+            time.sleep(_PAUSE_SECONDS)
 
     def untag(self, name: str, tag: str | None) -> bool:
         """None removes every tag. False if there was none to remove."""
@@ -114,9 +126,11 @@ class Retention:
             self._objects.delete(_tag_key(name, own))
         return bool(tags)
 
-    def _claimed(self, name: str, kind: str) -> set[int]:
-        """The versions that taggers, or deleters, are at work on."""
-        recent = [own.key for own in self._listed_markers(name, kind) if own.modified > time.time() - CLAIM_SECONDS]
+    def _claimed(self, name: str, kind: str, own_key: str) -> set[int]:
+        """The versions that taggers, or deleters, are at work on. The caller's new marker shows the store's clock."""
+        written = {own.key: own.modified for own in self._objects.list(f"{MARKERS}/{name}")}
+        oldest = written.get(own_key, time.time()) - CLAIM_SECONDS
+        recent = [key for key, modified in written.items() if _is_marker(key, kind) and modified > oldest]
         return {number for marker in self._each(self._marker, recent) if marker for number in marker.versions}
 
     def delete(self, name: str, numbers: Iterable[int]) -> tuple[dict[int, Record | None], list[int]]:
@@ -131,22 +145,22 @@ class Retention:
                 doomed[number] = record
         if not doomed:
             return doomed, spared
-        with self._freeing(name, Marker(objects=self._objects_of(name, doomed), versions=list(doomed))) as renew:
-            checked_at = None
-            for number, record in list(doomed.items()):
-                if checked_at is None or time.monotonic() > checked_at + CLAIM_SECONDS / 3:
-                    if checked_at is not None:
-                        renew()
-                    checked_at = time.monotonic()
-                    # A tagger writes its tag before it removes its marker.
-                    tagged = self._claimed(name, _HOLDS) | set(self.tags(name).values())
-                if number in tagged:
-                    spared.append(number)
-                    del doomed[number]
-                else:
-                    self._bury(name, number, record)
-                    if record and record.index_digest:  # Its publisher may have been killed before it could do this.
-                        self._objects.delete(_marker_key(name, record.upload_id, _HOLDS))
+        marker, checked_at = Marker(objects=self._objects_of(name, doomed), versions=list(doomed)), -math.inf
+        key = _marker_key(name, secrets.token_hex(16), _FREES)
+        for number, record in list(doomed.items()):
+            if time.monotonic() > checked_at + CLAIM_SECONDS / 3:
+                checked_at = time.monotonic()
+                self._announce(name, key, marker)
+                # A tagger writes its tag before it removes its marker.
+                tagged = self._claimed(name, _HOLDS, key) | set(self.tags(name).values())
+            if number in tagged:
+                spared.append(number)
+                del doomed[number]
+            else:
+                self._bury(name, number, record)
+                if record and record.index_digest:  # Its publisher may have been killed before it could do this.
+                    self._objects.delete(_marker_key(name, record.upload_id, _HOLDS))
+        self._finish(name, {key: marker})
         return doomed, spared
 
     def _objects_of(self, name: str, versions: dict[int, Record | None]) -> set[str]:
@@ -190,59 +204,77 @@ class Retention:
         return [marker and marker.part for marker in self._each(self._marker, keys)]
 
     def are_held(self, name: str, marker_ids: Collection[str]) -> bool:
-        keys = {own.key for own in self._listed_markers(name, _HOLDS)} if marker_ids else set()
+        keys = set(self._marker_keys(name, _HOLDS) if marker_ids else ())
         return all(_marker_key(name, marker_id, _HOLDS) in keys for marker_id in marker_ids)
 
     def release(
         self, name: str, marker_ids: Collection[str], objects: Collection[str] = (), uploads: Collection[str] = ()
     ) -> None:
         """Removes markers, and frees whichever of these objects, and of these uploads' objects, nothing else needs."""
-        with self._freeing(name, Marker(objects=objects, uploads=uploads)):
-            self._each(self._objects.delete, [_marker_key(name, marker_id, _HOLDS) for marker_id in marker_ids])
+        work = {}
+        if objects or uploads:
+            key = _marker_key(name, secrets.token_hex(16), _FREES)
+            work[key] = Marker(objects=objects, uploads=uploads)
+            self._announce(name, key, work[key])
+        self._each(self._objects.delete, [_marker_key(name, marker_id, _HOLDS) for marker_id in marker_ids])
+        keys = [key for key in (self._marker_keys(name, _FREES) if marker_ids else ()) if key not in work]
+        others = zip(keys, self._each(self._marker, keys), strict=True)
+        # One that names versions is a deleter's, which may not have written its tombstones yet.
+        self._finish(name, work | {key: marker for key, marker in others if marker and not marker.versions})
 
-    @contextmanager
-    def _freeing(self, name: str, marker: Marker) -> Iterator[Step]:
-        """The block removes what holds the marker's objects, and gets a way to renew the marker."""
-        if not (marker.objects or marker.uploads or marker.versions):
-            yield lambda: None
-            return
-        key, marker = (
-            _marker_key(name, secrets.token_hex(16), _FREES),
-            marker._replace(highest=self._catalog.highest_number(name)),
-        )
+    def _announce(self, name: str, key: str, marker: Marker) -> bool:
+        """Writes a marker of what is to be freed. False on a full disk, where deleting must work without one."""
+        try:
+            self._write(key, marker._replace(highest=max(marker.highest, self._catalog.highest_number(name))))
+        except Error as error:
+            if error.reason != Reason.DISK_FULL:
+                raise
+            return False
+        return True
 
-        def write() -> None:
-            try:
-                self._write(key, marker)
-            except Error as error:
-                if error.reason != Reason.DISK_FULL:  # Deleting must work on a full disk.
-                    raise
+    def _finish(self, name: str, work: dict[str, Marker]) -> int:
+        """Frees what these markers name, and leaves one marker for all that must wait. Returns how many it deleted."""
+        if not work:
+            return 0
+        markers = list(work.values())
+        objects = {own for marker in markers for own in marker.objects}
+        if uploads := {own for marker in markers for own in marker.uploads}:
+            objects |= {own for own, _ in self._listed_objects(name) if _upload_of(own) in uploads}
+        unneeded, waiting = self._unneeded(name, objects)
+        self._each(self._objects.delete, [records.object_key(name, own) for own in sorted(unneeded)])
+        rest = {}
+        if waiting:
+            key = _marker_key(name, secrets.token_hex(16), _FREES)
+            rest[key] = Marker(max(marker.highest for marker in markers), waiting)
+            if (len(markers) == 1 and not markers[0].versions) or not self._announce(name, key, rest[key]):
+                return len(unneeded)
+        self._each(self._objects.delete, list(work))
+        return len(unneeded) + self._finish(name, rest)
 
-        write()
-        yield write
-        if self._free(name, marker.objects, marker.uploads) is not None:
-            self._objects.delete(key)
-
-    def _free(self, name: str, objects: Iterable[str], uploads: Collection[str]) -> int | None:
-        """Returns how many it deleted, or None if some must wait for a marker, or for a record that cannot be read."""
+    def _unneeded(self, name: str, objects: set[str]) -> tuple[set[str], set[str]]:
+        """Those that can be deleted, and those that must wait for a marker, or for a record that cannot be read."""
         unneeded, held, seen = set(objects), set[str](), 0
-        if uploads:
-            unneeded |= {own for own, _ in self._listed_objects(name) if _upload_of(own) in uploads}
         highest, numbers = self._catalog.known(name)
         while unneeded:
             for needed in self._each(partial(self._needed_by, name), [number for number in numbers if number > seen]):
                 if needed is None:
-                    return None
+                    return set(), unneeded
                 unneeded -= needed
-            for listed in self._listed_markers(name, _HOLDS):
-                if marker := self._marker(listed.key):
-                    ids = {*marker.uploads, _id_of(listed)}
-                    held |= unneeded.intersection(marker.objects) | {own for own in unneeded if _upload_of(own) in ids}
+            # A part's marker may go, and that of the publish which joins it come, unseen by one listing.
+            for _ in range(2):
+                held |= self._held(name, unneeded)
             seen, (highest, numbers) = highest, self._catalog.known(name)
             if highest == seen:
                 break
-        self._each(self._objects.delete, [records.object_key(name, own) for own in sorted(unneeded - held)])
-        return None if unneeded & held else len(unneeded)
+        return unneeded - held, unneeded & held
+
+    def _held(self, name: str, objects: set[str]) -> set[str]:
+        keys, names, uploads = self._marker_keys(name, _HOLDS), set[str](), set[str]()
+        for key, marker in zip(keys, self._each(self._marker, keys), strict=True):
+            if marker:
+                names.update(marker.objects)
+                uploads.update(marker.uploads, [_upload_of(key.rpartition("/")[2])])
+        return {own for own in objects if own in names or _upload_of(own) in uploads}
 
     def _needed_by(self, name: str, number: int) -> set[str] | None:
         """None if that cannot be told."""
@@ -259,7 +291,7 @@ class Retention:
 
     def collect_garbage(self) -> int:
         """Finishes the work of writers that were killed a day ago. Returns how many files it removed."""
-        oldest, removed, abandoned = time.time() - GARBAGE_SECONDS, 0, list[tuple[str, str, Marker]]()
+        oldest, removed, abandoned = time.time() - GARBAGE_SECONDS, 0, dict[str, dict[str, Marker]]()
         is_whole = cache(self._catalog.is_whole)
         folders = MARKERS, TAGS, records.DAMAGED, records.VERSIONS
         for listed in [own for folder in folders for own in self._objects.list(folder) if own.modified < oldest]:
@@ -274,20 +306,15 @@ class Retention:
                     marker = Marker(marker.highest, marker.objects, [marker_id])
                     self._write(_marker_key(name, marker_id, _FREES), marker)
                     self._objects.delete(listed.key)
-                abandoned.append((name, _marker_key(name, marker_id, _FREES), marker))
-        for name, marker_key, marker in abandoned:
-            if (count := self._free(name, marker.objects, marker.uploads)) is not None:
-                self._objects.delete(marker_key)
-                removed += count
-        return removed
+                abandoned.setdefault(name, {})[_marker_key(name, marker_id, _FREES)] = marker
+        return removed + sum(self._finish(name, work) for name, work in abandoned.items())
 
     def _listed_objects(self, name: str) -> list[tuple[str, Listed]]:
         named = ((own.key.removeprefix(f"{BUNDLES}/{name}/"), own) for own in self._objects.list(f"{BUNDLES}/{name}"))
         return [(own, listed) for own, listed in named if OBJECT_NAME.fullmatch(own)]
 
-    def _listed_markers(self, name: str, kind: str) -> list[Listed]:
-        listing = self._objects.list(f"{MARKERS}/{name}")
-        return [own for own in listing if (key := _MARKER_KEY.fullmatch(own.key)) and key[3] == kind]
+    def _marker_keys(self, name: str, kind: str) -> list[str]:
+        return [own.key for own in self._objects.list(f"{MARKERS}/{name}") if _is_marker(own.key, kind)]
 
     def _marker(self, key: str) -> Marker | None:
         """A damaged one still stands for its own upload."""
@@ -312,8 +339,8 @@ def _marker_key(name: str, marker_id: str, kind: str) -> str:
     return f"{MARKERS}/{name}/{marker_id}.{kind}.json"
 
 
-def _id_of(marker: Listed) -> str:
-    return _upload_of(marker.key.rpartition("/")[2])
+def _is_marker(key: str, kind: str) -> bool:
+    return (found := _MARKER_KEY.fullmatch(key)) is not None and found[3] == kind
 
 
 def _upload_of(object_name: str) -> str:
