@@ -11,7 +11,7 @@ DEVELOPMENT := $(VENV)/.restride-development
 BENCH ?= relayout remote admission prepare convert planning compare quantize checkpoints s3_sources store following model_files fill startup
 
 .PHONY: setup setup-dev demo test lint bench protos check-protos snapshot sanitize check-arm check-caffe2 \
-	check-client check-fillers check-large check-models check-ports check-slow fuzz image wheel check-wheel docs
+	check-client check-fillers check-large check-models check-ports check-slow check-vllm fuzz image wheel check-wheel docs
 
 setup: $(BUILT)
 
@@ -41,7 +41,7 @@ check-protos: $(PYTHON)
 	set -e; fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; scripts/generate-stubs.sh "$$fresh"; \
 	for stub in $$(cd "$$fresh" && find . -type f); do cmp "$$fresh/$$stub" "client/$$stub"; done
 
-snapshot check-arm check-caffe2 check-wheel sanitize: $(DEVELOPMENT)
+snapshot check-arm check-caffe2 check-vllm check-wheel sanitize: $(DEVELOPMENT)
 	scripts/$@.sh
 
 wheel: $(PYTHON)

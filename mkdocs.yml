@@ -21,6 +21,7 @@ nav:
       - Quantizing: quantizing.md
       - Arithmetic and adapters: arithmetic.md
       - Publishing and fetching: store.md
+      - Serving with vLLM: vllm.md
       - Changing layouts: layouts.md
       - Packing: packing.md
       - Converting devices: devices.md

@@ -1,0 +1,1 @@
+"""Plug-ins that other programs load. Nothing else in Restride imports them."""
