@@ -119,6 +119,10 @@ def a_refusal_reaches_every_rank(mesh, client, location):
         client.publish("refused", model, step=6 + rank)
     with refused("SHARDS_MISMATCH", "different values", "mine"):
         client.publish("refused", model | {"mine": torch.tensor(rank)})
+    with refused("INVALID_ARGUMENT", "rank 2", "keep"):
+        client.publish("refused", iter(model.items()), keep=0 if rank == 2 else 1)
+    with refused("FILE_NOT_FOUND", "rank 3"):
+        client.publish("refused", model, config=location / "absent.json" if rank == 3 else None)
     with refused("UNSUPPORTED_TENSOR", "Partial"):
         client.publish("refused", {"w": DTensor.from_local(torch.ones(2), mesh, [Partial()])})
     with refused("INVALID_ARGUMENT", "keep would delete"):

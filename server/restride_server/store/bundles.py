@@ -4,6 +4,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -122,10 +123,14 @@ class BundleWriter:
                 self._move_to(following, is_gap=True)
         self._note(self._appender.written)
 
-    def write_whole(self, index: int, parts: Iterable[Array]) -> None:
+    def write_whole(
+        self, index: int, parts: Iterable[Array], errors: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """`errors` surrounds the writes alone, since a failure to make a part is not this disk's."""
         offset_bytes = 0
         for part in parts:
-            self.write(index, offset_bytes, part)
+            with errors():
+                self.write(index, offset_bytes, part)
             offset_bytes += len(part)
 
     def flush(self) -> None:

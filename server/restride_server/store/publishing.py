@@ -282,10 +282,12 @@ class Publication(Upload):
             self._sent = receiver.sent
         with cache.errors():
             writer = BundleWriter(self._file, self._manifest, self._frame)
-            for index, slots in self._tensors.items():
-                pieces = [self._checked(slot, self._bytes_of(slot, receiver)) for slot in slots]
-                writer.write_whole(index, joined(slots[0].spec.addressable(), [slot.region for slot in slots], pieces))
-            receiver.finish()
+        for index, slots in self._tensors.items():
+            pieces = [self._checked(slot, self._bytes_of(slot, receiver)) for slot in slots]
+            parts = joined(slots[0].spec.addressable(), [slot.region for slot in slots], pieces)
+            writer.write_whole(index, parts, cache.errors)
+        receiver.finish()
+        with cache.errors():
             text = writer.finish()[LENGTH_BYTES:].decode()
         self._data_digest = joined_digest(map(writer.digest_of, self._tensors))
         self._store_due_pieces()

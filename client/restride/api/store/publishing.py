@@ -9,20 +9,19 @@ from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 from restride import arguments
 from restride.api.store.attaching import attach, attach_origin, origin_config
 from restride.api.store.fetching import Weights
 from restride.api.store.items import Data, digests_in, file_items, piece_items, source_items
-from restride.api.store.ranks import Ranks, publish_together
+from restride.api.store.ranks import Ranks, publish_together, with_ranks
 from restride.api.store.snapshots import Caster, Piece, Snapshot, take_snapshot
-from restride.arrays.distributed import is_dtensor
 from restride.cancellation import Cancellation
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.formats.source import Source, within_memory
-from restride.io.watching import check_sources, finish_watching, forget_sources, watching_sources
+from restride.io.watching import check_sources, forget_sources, watching_sources
 from restride.mapping.tensor_map import identity
 from restride.pipeline.adapter import AdapterArgument, merged
 from restride.pipeline.changes import watching_tensors
@@ -96,16 +95,16 @@ def publish(
         >>> client.fetch("policy", device="cuda:0")["w"].dtype
         dtype('float16')
     """
-    settings = _Settings.of(name, config, module, targets, keep, dtype, force, adapter, key, progress)
+    settings = cache(partial(_Settings.of, name, config, module, targets, keep, dtype, force, adapter, key, progress))
     session.transport.models()
-    with _opened(session, settings, source) as given:
-        if _is_of_ranks(given):
-            together = Publisher(session, settings)
-            outcome = together._start(session, given, source, step, metadata, force)
-            together._close(session)
-            return outcome.result()
+    source, is_of_ranks = with_ranks(source)
+    if is_of_ranks:
+        outcome = (together := Publisher(session, settings))._publish(session, source, step, metadata, force)
+        together._close(session)
+        return outcome.result()
+    with _opened(session, settings(), source) as given:
         report = watching_tensors([given], progress)
-        header, files, model = _described(session, settings, given, source, step, metadata)
+        header, files, model = _described(session, settings(), given, source, step, metadata)
         conversion = model.conversion(identity(inputs_of(header.tensors)))
         # The bytes may be read in another thread, and which files are watched is known only in this one.
         context = copy_context()
@@ -168,7 +167,8 @@ def publisher(
         (3, array([1., 1., 1., 0.], dtype=float16))
     """
     session.transport.models()
-    return Publisher(session, _Settings.of(name, config, module, targets, keep, dtype, force, adapter, key, progress))
+    settings = _Settings.of(name, config, module, targets, keep, dtype, force, adapter, key, progress)
+    return Publisher(session, lambda: settings)
 
 
 @dataclass(frozen=True)
@@ -250,10 +250,6 @@ def _opened(session: Session, settings: _Settings, source: Any) -> Iterator[Sour
         )
 
 
-def _is_of_ranks(model: Source) -> bool:
-    return any(map(is_dtensor, model.given.values()))
-
-
 class _Version(NamedTuple):
     header: PublishHeader
     files: list[bytes]
@@ -297,6 +293,14 @@ def _publish_alone(session: Session, header: PublishHeader, items: Items) -> int
     return session.transport.models().publish(session, header, items).version
 
 
+class _Taken(NamedTuple):
+    """A version that no longer depends on its source."""
+
+    header: PublishHeader
+    files: list[bytes]
+    snapshot: Snapshot
+
+
 class _Outcome(Future[int]):
     def __await__(self) -> Generator[Any, None, int]:
         import asyncio
@@ -307,7 +311,8 @@ class _Outcome(Future[int]):
 class Publisher:
     """Made by `Client.publisher`. Its versions appear in the order of the calls."""
 
-    def __init__(self, session: Session, settings: _Settings) -> None:
+    def __init__(self, session: Session, settings: Callable[[], _Settings]) -> None:
+        """What `settings` raises on one rank reaches the others."""
         self._settings, self._transport, self._stop = settings, session.transport, Cancellation()
         self._lock = threading.Lock()
         self._last: Future[int] | None = None
@@ -379,8 +384,21 @@ class Publisher:
             if self._is_closed:
                 raise Error(Reason.CLIENT_CLOSED, "the publisher is closed. Make another.")
             self._wait(session)
-            with _opened(session, self._settings, source) as model:
-                return self._start(session, model, source, step, metadata, force)
+            source, is_of_ranks = with_ranks(source)
+            if is_of_ranks:
+                self._ranks = self._ranks or Ranks(session.transport.models().timeout_seconds)
+            taken: Future[_Taken] = Future()
+            try:
+                taken.set_result(self._take(session, source, step, metadata, force))
+            except Exception as error:
+                if not is_of_ranks:
+                    raise
+                taken.set_exception(error)
+            self._last = outcome = _Outcome()
+            outcome.set_running_or_notify_cancel()
+            work = partial(self._send, taken, self._ranks if is_of_ranks else None)
+            threading.Thread(target=_settle, args=[outcome, work], name="restride-publisher").start()
+            return outcome
 
     def _wait(self, session: Session) -> None:
         if last := self._last:
@@ -392,50 +410,33 @@ class Publisher:
             self._last = None
             last.result()
 
-    def _start(
-        self, session: Session, model: Source, source: Any, step: int | None, metadata: object, force: bool
-    ) -> Future[int]:
-        if is_of_ranks := _is_of_ranks(model):
-            self._ranks = self._ranks or Ranks(session.transport.models().timeout_seconds)
-        taken: Future[tuple[_Version, Snapshot]] = Future()
-        try:
-            check = watching_tensors([model], None)
-            version = _described(session, self._settings, model, source, step, metadata)
-            version.header.force |= _switch(force)
-            snapshot = take_snapshot(version.model, Runner(None, session.cancellation), self._take_spare)
+    def _take(self, session: Session, source: Any, step: int | None, metadata: object, force: bool) -> _Taken:
+        with _opened(session, settings := self._settings(), source) as given:
+            check = watching_tensors([given], None)
+            header, files, model = _described(session, settings, given, source, step, metadata)
+            header.force |= _switch(force)
+            snapshot = take_snapshot(model, Runner(None, session.cancellation), self._take_spare)
             check(0, 0)
-            finish_watching()
-            # The caller's tensors must not outlive the call.
-            taken.set_result((version._replace(model=Source([])), snapshot))
-        except Exception as error:
-            if not is_of_ranks:
-                raise
-            taken.set_exception(error)
-        self._last = outcome = _Outcome()
-        outcome.set_running_or_notify_cancel()
-        work = partial(self._send, taken, self._ranks if is_of_ranks else None)
-        threading.Thread(target=_settle, args=[outcome, work], name="restride-publisher").start()
-        return outcome
+        return _Taken(header, files, snapshot)
 
     def _take_spare(self) -> Array | None:
         spare, self._spare = self._spare, None
         return spare
 
-    def _send(self, taken: Future[tuple[_Version, Snapshot]], ranks: Ranks | None) -> int:
+    def _send(self, taken: Future[_Taken], ranks: Ranks | None) -> int:
         session = Session(self._transport, self._stop)
         earlier = {(piece.name, piece.region): piece for piece in self._sent.pieces} if self._sent else {}
 
         def items(header: PublishHeader, pieces: Sequence[Piece], base_digests: bytes) -> Data:
-            files = taken.result()[0].files if header.sent_files else []
+            files = taken.result().files if header.sent_files else []
             yield from file_items(files, bases := digests_in(base_digests))
-            yield from piece_items(session, pieces, earlier, bases, self._settings.progress)
+            yield from piece_items(session, pieces, earlier, bases, self._settings().progress)
 
         def send(header: PublishHeader, pieces: Sequence[Piece]) -> PublishResponse:
             return session.transport.models().publish(session, header, partial(items, header, pieces))
 
         def prepared() -> tuple[PublishHeader, Sequence[Piece]]:
-            version, snapshot = taken.result()
-            return version.header, snapshot.pieces
+            return taken.result().header, taken.result().snapshot.pieces
 
         try:
             if ranks:
@@ -444,9 +445,9 @@ class Publisher:
                 number = _publish_alone(session, prepared()[0], partial(items, *prepared()))
         except BaseException:
             # The error's traceback keeps this snapshot, so a new one beside it would be a third.
-            self._spare = self._spare if taken.exception() else taken.result()[1].memory
+            self._spare = self._spare if taken.exception() else taken.result().snapshot.memory
             raise
-        self._spare, self._sent = self._sent and self._sent.memory, taken.result()[1]
+        self._spare, self._sent = self._sent and self._sent.memory, taken.result().snapshot
         return number
 
 

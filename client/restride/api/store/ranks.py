@@ -6,15 +6,18 @@ groups may be busy in another thread. Every rank takes part in every exchange, e
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from restride.api.store.snapshots import Piece
+from restride.arrays.distributed import is_dtensor
+from restride.arrays.trees import flattened, is_module, is_tree
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
 from restride.formats.pytorch.chunks import STATISTICS
 from restride.mapping.pieces import Region, tiling
+from restride.pipeline.memory import settled
 from restride.reasons import Reason
 from restride.tensors.spec import spec_of
 from restride.v1.model_pb2 import PublishHeader, PublishResponse
@@ -27,6 +30,22 @@ Send = Callable[[PublishHeader, Sequence[Piece]], PublishResponse]
 
 _idle: dict[float | None, list["weakref.ref[Any]"]] = {}
 """Groups by their timeout. Each holds sockets, so it is used again, for as long as torch keeps it."""
+
+
+def with_ranks(source: Any) -> tuple[Any, bool]:
+    """The source, which can now be read again, and whether it holds DTensors.
+
+    This is told before anything can be refused, so that a rank which refuses still joins the others.
+    """
+    if not (
+        is_tree(source)
+        and "torch.distributed.tensor" in sys.modules
+        and sys.modules["torch"].distributed.is_initialized()
+    ):
+        return source, False
+    source = settled("the model", source) if isinstance(source, Iterator) else source
+    tensors = source.parameters() if is_module(source) else ()
+    return source, any(map(is_dtensor, tensors)) or any(map(is_dtensor, flattened("the model", source).values()))
 
 
 class Ranks:

@@ -183,5 +183,7 @@ def _copied_by_torch(value: Any, dtype: DType, data: Array) -> bool:
     out = to_torch(
         data.view(dtype.carrier).reshape(value.shape).view(dtype.numpy if dtype.is_builtin else dtype.carrier), dtype
     )
-    out.copy_(value.detach() if value.is_cpu else value.detach().to(out.dtype))
-    return not _may_overflow(source, dtype, data)
+    result = out.copy_(value.detach()) if value.is_cpu else value.detach().to(out.dtype)
+    if result is not out:
+        out.copy_(result)
+    return casts.is_exact(source, dtype) or math.isfinite(result.sum().item()) or not _may_overflow(source, dtype, data)
