@@ -20,7 +20,7 @@ def store(request, tmp_path):
 
 def test_its_versions_targets_roles_and_files_are_read(store, tmp_path):
     client = restride.connect(store=store, cache_dir=tmp_path / "cache")
-    assert client.list_models() == {"policy": [2]}
+    assert client.list_models()["policy"] == [2] and "retired" not in client.list_models()
     np.testing.assert_array_equal(
         client.fetch("policy", device="cuda")["b.weight"], iota(3, 5, dtype="f2"), strict=True
     )
@@ -32,6 +32,56 @@ def test_its_versions_targets_roles_and_files_are_read(store, tmp_path):
     with refused("MODEL_NOT_FOUND", "was deleted"):
         client.fetch("policy", 1)
     assert [client.publish(name, {"w": iota(2)}) for name in ("policy", "retired")] == [3, 2]
+
+
+def trained(steps):
+    """Two ranks held it: one tensor by rows, and one by columns."""
+    model = {"rows": iota(4, 32), "columns": iota(16, 8, dtype="f2"), "frozen": iota(6, dtype="i4")}
+    for step in range(1, steps + 1):
+        model["rows"][step, step] = model["columns"][step, 7 - 2 * step] = -step
+    return model
+
+
+@pytest.mark.parametrize("store", [2], indirect=True)
+def test_differences_pieces_steps_metadata_and_tags_are_read(store, tmp_path):
+    client = restride.connect(store=store, cache_dir=tmp_path / "cache")
+    assert len(list(store.glob("bundles/trained/*-changes.bin"))) == 6
+    assert [(own.version, own.step, own.metadata, list(own.tags)) for own in client.versions("trained")] == [
+        (3, 200, {"reward": 0.5}, ["prod"]),
+        (4, 300, {"reward": 0.75}, []),
+    ]
+    assert_same(client.fetch("trained"), trained(3))
+    with refused("STALE_STEP"):
+        client.publish("trained", trained(3), step=300)
+    assert client.publish("trained", trained(1), step=301, keep=1) == 5
+    cold = restride.connect(store=store, cache_dir=tmp_path / "cold")
+    assert cold.list_models()["trained"] == [3, 5]
+    assert_same(cold.fetch("trained", "prod"), trained(2))
+    assert_same(cold.fetch("trained"), trained(1))
+
+
+@pytest.mark.parametrize("store", [1], indirect=True)
+@pytest.mark.parametrize("way", ["keep", "delete", "by hand"])
+def test_a_new_version_needs_nothing_of_one_in_format_1(way, store, tmp_path):
+    """The release deletes a bundle without asking who else uses it."""
+    client, old = restride.connect(store=store, cache_dir=tmp_path / "cache"), list(store.glob("bundles/policy/*"))
+    model = {"a.weight": iota(5, 3), "b.weight": iota(3, 5)}
+    assert client.publish("policy", model, keep=1 if way == "keep" else None) == 3
+    if way == "delete":
+        assert_same(client.fetch("policy", 2), model)
+        client.delete("policy", 2)
+    for path in old if way == "by hand" else ():
+        path.unlink()
+    assert len(old) == 2 and not any(path.exists() for path in old)
+
+    cold = restride.connect(store=store, cache_dir=tmp_path / "cold")
+    assert_same(cold.fetch("policy"), model)
+    assert cold.fetch("policy", device="cuda")["a.weight"].dtype == np.float16
+    cold.pull("policy", tmp_path / "out", format="folder")
+    assert (tmp_path / "out/vocab.txt").read_text() == "one\ntwo\n"
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {"width": 3}
+    client.delete("policy")
+    assert not list(store.glob("bundles/*/*")) and not list(store.glob("markers/*/*"))
 
 
 def test_a_newer_record_is_refused_by_name(store, tmp_path):
