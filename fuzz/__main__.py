@@ -18,6 +18,7 @@ from fuzz.gguf_files import describe_changed_model, parse_changed_file
 from fuzz.manifests import read_changed_header, read_changed_manifest
 from fuzz.quantized import decode_changed
 from fuzz.requests import VALID, mutated
+from fuzz.store import publish_changed_items, use_changed_store
 from restride import Error
 from restride.manifest.write import plan_tensors
 from restride.mapping.validate import validate
@@ -126,6 +127,14 @@ def _manifests(data: atheris.FuzzedDataProvider) -> None:
     )
 
 
+def _stores(data: atheris.FuzzedDataProvider) -> None:
+    use_changed_store(lambda count: data.ConsumeIntInRange(0, count - 1))
+
+
+def _items(data: atheris.FuzzedDataProvider) -> None:
+    publish_changed_items(lambda count: data.ConsumeIntInRange(0, count - 1))
+
+
 _TARGETS = [
     _changed_fields,
     _changed_fields,
@@ -140,6 +149,8 @@ _TARGETS = [
     _pickles,
     _checkpoints,
     _differences,
+    _stores,
+    _items,
     _manifests,
 ]
 

@@ -4,7 +4,7 @@ import gzip
 import json
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
@@ -159,7 +159,7 @@ def _changed_text(text: bytes, below: Below) -> bytes:
     return _changed_json(text, below) if below(4) else changed_bytes(text, below)
 
 
-def _rewrite_index(contents: dict[str, bytes], change: Any) -> None:
+def _rewrite_index(contents: dict[str, bytes], change: Callable[[bytes], bytes]) -> None:
     """As a faulty writer would, with digests that match."""
     values = json.loads(contents[key := records.record_key("m", 2)])
     index_key = records.object_key("m", f"{values['upload_id']}-index.json.gz")
@@ -226,6 +226,6 @@ def publish_changed_items(below: Below) -> None:
             _publish(store, changed_bytes(data, below), part_ids=ids)
         except Error:
             _publish(store, b"", part_ids=ids, abandons_parts=True)
-            assert set(memory.contents) == before
+            assert set(memory.contents) == before, "a refused publish left something"
         else:
             assert tensors_of(store_on(memory, Path(folder, "cold")), "m", 2) == {"a": new, "b": old}

@@ -1,12 +1,14 @@
 """Damage in the store or the cache is found by its digests, and never served."""
 
 import os
+import random
 from contextlib import ExitStack
 from functools import partial
 
 import pytest
 
 import restride
+from fuzz.store import publish_changed_items, use_changed_store
 from restride_server.store import retention
 from restride_server.store.models import ModelStore, open_objects
 from restride_server.store.records import record_key
@@ -185,3 +187,9 @@ def test_a_record_cut_to_the_size_of_a_tombstone_is_damage_and_keeps_its_bundle(
         assert ModelStore(location).tidy() == 0 and uploads_of(location) == 2
     assert client.delete("policy", number) == [number]
     assert value_of(client.fetch("policy")) == 3 - number
+
+
+@pytest.mark.parametrize("target", [use_changed_store, publish_changed_items])
+def test_what_the_fuzzer_changes_is_refused_or_does_no_harm(target):
+    for seed in range(50):
+        target(random.Random(seed).randrange)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,7 +28,7 @@ from restride_server.store.models import ModelStore
 from tests.refusals import failed
 from tests.s3 import environment_for
 from tests.servers import start_server, wait_until
-from tests.store.models import filled, keys_of, uploads_of, value_of
+from tests.store.models import assert_same, filled, keys_of, uploads_of, value_of
 from tests.store.relay import start_relay
 
 # Far more than gRPC and the sockets hold, so that a transfer is still running when its fault comes.
@@ -108,6 +109,24 @@ def test_garbage_is_left_for_a_day_and_no_publish_outlasts_that(location, monkey
     with failed("PUBLISH_EXPIRED"):
         client.publish("policy", filled(2))
     assert client.list_models() == {"policy": [1]} and uploads_of(location) == 1
+
+
+@pytest.mark.parametrize("copied_records", [0, 1, 2])
+def test_nothing_is_collected_from_a_store_that_is_still_being_copied(copied_records, tmp_path, monkeypatch):
+    old, new, model = tmp_path / "old", tmp_path / "new", filled(1)
+    client = restride.connect(store=old)
+    for value in 1, 2, 3:
+        client.publish("policy", model := model | {"part.0": filled(value)["part.0"]})
+    with monkeypatch.context() as patch:  # As if the deleter were killed. Its marker names what the others share.
+        patch.setattr(retention.Retention, "_finish", lambda *_: 0)
+        client.delete("policy", 1)
+    late = [path.name for path in sorted(old.glob("versions/policy/*"))][copied_records:]
+    shutil.copytree(old, new, ignore=lambda _, names: late)
+    monkeypatch.setattr(retention, "GARBAGE_SECONDS", -60)
+    assert ModelStore(new).tidy() == 0 and keys_of(new) == keys_of(old)
+    shutil.copytree(old / "versions", new / "versions", dirs_exist_ok=True)
+    assert ModelStore(new).tidy() == 2 and not keys_of(new, "markers")
+    assert_same(restride.connect(store=new, cache_dir=tmp_path / "cold").fetch("policy"), model)
 
 
 def test_a_publish_whose_server_is_killed_makes_one_version_on_another(replicas, collect):

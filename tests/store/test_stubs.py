@@ -96,6 +96,158 @@ def test_a_bad_publish_is_refused_and_stores_nothing(server, stub, name):
     wait_until(lambda: not server.metric("restride_memory_in_use_bytes"))
 
 
+GRID = np.arange(64, dtype=np.float32).reshape(4, 16)
+WHOLE, KEPT, DIFFERENCE = b"\0", b"\1", b"\2"
+LEFT, RIGHT = ([0, 0], [4, 8]), ([0, 8], [4, 8])
+
+
+def digest(values):
+    return xxhash.xxh3_128_digest(values.tobytes())
+
+
+def whole(values):
+    return WHOLE + values.tobytes() + digest(values)
+
+
+def nudged(values, position):
+    """The values with one of them a unit in the last place larger, and the item that says so, made by hand."""
+    new = values.copy()
+    new.view(np.uint32).flat[position] += 1
+    body = zstandard.compress(bytes([position, 2]))
+    return new, DIFFERENCE + struct.pack("<BII", 4, 1, len(body)) + body + digest(new)
+
+
+def send(stub, name, data=b"", shape=GRID.shape, **fields):
+    """The chunks are cut without regard to the items."""
+    chunks = [PublishRequest(chunk={"offset_bytes": at, "data": data[at : at + 7]}) for at in range(0, len(data), 7)]
+    frames = header(name, shape, sends_items=True, **fields), *chunks, PublishRequest(end={"total_bytes": len(data)})
+    return stub.Publish(iter(frames), timeout=60)
+
+
+def part(*regions, tensor=0):
+    return {"pieces": [{"tensor": tensor, "start": start, "shape": shape} for start, shape in regions]}
+
+
+def part_id(stub, name, region, data, **fields):
+    return list(send(stub, name, data, part=part(region), **fields))[-1].part_id
+
+
+def fetched_w(server, name, version=None):
+    with restride.connect(server.address) as client:
+        return client.fetch(name, version)["w"].tobytes()
+
+
+def test_items_are_whole_kept_or_a_difference(server, stub, name):
+    new, difference = nudged(GRID, 5)
+    steps = (whole(GRID), bytes(16), GRID), (KEPT + digest(GRID), digest(GRID), GRID), (difference, digest(GRID), new)
+    for number, (data, base_digests, expected) in enumerate(steps, 1):
+        responses = list(send(stub, name, data))
+        assert b"".join(response.base_digests for response in responses) == base_digests
+        assert responses[-1].version == number and fetched_w(server, name) == expected.tobytes()
+
+
+def test_bad_items_are_refused_and_make_no_version(stub, name):
+    new, difference = nudged(GRID, 5)
+    for data in KEPT + digest(GRID), difference:
+        assert reason_of(send(stub, name, data)) == "MALFORMED_EXCHANGE"
+    list(send(stub, name, whole(GRID)))
+    file = {"sent_files": [{"name": "vocab.txt", "size_bytes": 4}]}
+    past_the_end = zstandard.compress(bytes([64, 2]))
+    cases = [
+        ("MALFORMED_EXCHANGE", b"\3" + whole(GRID)[1:], {}),
+        ("MALFORMED_EXCHANGE", KEPT + digest(GRID), {"shares_nothing": True}),
+        ("MALFORMED_EXCHANGE", KEPT + digest(GRID), {"shape": [16, 4]}),
+        ("MALFORMED_EXCHANGE", DIFFERENCE + bytes(25) + whole(GRID), file),
+        ("DAMAGED_TENSOR", WHOLE + b"text" + bytes(16) + whole(GRID), file),
+        ("DAMAGED_TENSOR", whole(GRID)[:-16] + digest(new), {}),
+        ("DAMAGED_TENSOR", whole(GRID)[:-16] + bytes(16), {}),
+        ("DAMAGED_TENSOR", KEPT + digest(new), {}),
+        ("DAMAGED_TENSOR", difference[:-16] + digest(GRID), {}),
+        ("DAMAGED_TENSOR", DIFFERENCE + struct.pack("<BII", 4, 1, 3) + b"abc" + digest(new), {}),
+        ("DAMAGED_TENSOR", DIFFERENCE + struct.pack("<BII", 4, 1, 1 << 31), {}),
+        ("DAMAGED_TENSOR", difference[:6] + struct.pack("<I", len(past_the_end)) + past_the_end + digest(new), {}),
+        *(("DATA_SIZE_MISMATCH", data, {}) for data in (b"", whole(GRID)[:99], whole(GRID)[:-1], difference[:12])),
+        *(("DATA_SIZE_MISMATCH", data, {}) for data in (whole(GRID) + WHOLE, 2 * difference)),
+    ]
+    assert [reason_of(send(stub, name, data, **fields)) for _, data, fields in cases] == [case[0] for case in cases]
+    assert list(send(stub, name, difference))[-1].version == 2
+
+
+def test_parts_make_a_version_only_once_they_are_joined(server, stub, name):
+    left, right = np.hsplit(GRID, 2)
+    ids = [part_id(stub, name, RIGHT, whole(right)), part_id(stub, name, LEFT, whole(left))]
+    assert reason_of(stub.Fetch(FetchRequest(name=name))) == "MODEL_NOT_FOUND"
+    for again in {}, {"after_version": 0}:
+        assert list(send(stub, name, part_ids=ids, publish_id="once", **again))[-1].version == 1
+    assert reason_of(send(stub, name, part_ids=ids)) == "PUBLISH_EXPIRED"
+
+    new, difference = nudged(right, 9)
+    ids = [part_id(stub, name, LEFT, KEPT + digest(left)), part_id(stub, name, RIGHT, difference)]
+    assert list(send(stub, name, part_ids=ids))[-1].version == 2
+    assert [fetched_w(server, name, number) for number in (1, 2)] == [GRID.tobytes(), np.hstack([left, new]).tobytes()]
+
+
+def test_a_bad_part_is_refused(stub, name):
+    data = whole(GRID[:, :8])
+    cases = [
+        ("MALFORMED_EXCHANGE", data, part(LEFT, tensor=1)),
+        ("MALFORMED_EXCHANGE", data, part(LEFT, tensor=-1)),
+        *(("MALFORMED_EXCHANGE", data, part((start, [4, 8]))) for start in ([0, 9], [-1, 0], [0], [0, 0, 0])),
+        *(("MALFORMED_EXCHANGE", data, part(([0, 0], shape))) for shape in ([4, 0], [4, -8], [32], [4, 1 << 62])),
+        ("MALFORMED_EXCHANGE", KEPT + data[-16:], part(LEFT)),
+        ("DATA_SIZE_MISMATCH", data[:-1], part(LEFT)),
+        ("DATA_SIZE_MISMATCH", data + data, part(LEFT)),
+    ]
+    assert [reason_of(send(stub, name, data, part=own)) for _, data, own in cases] == [case[0] for case in cases]
+    assert reason_of(stub.Publish(iter([header(name, part=part(([0], [4]))), CHUNK, END]))) == "MALFORMED_EXCHANGE"
+
+
+def test_parts_that_are_not_the_model_are_not_joined(server, stub, name):
+    left, right = (
+        part_id(stub, name, region, whole(own)) for region, own in zip((LEFT, RIGHT), np.hsplit(GRID, 2), strict=True)
+    )
+    wide = part_id(stub, name, ([0, 7], [4, 9]), whole(GRID[:, 7:]))
+    wrong = part_id(stub, name, RIGHT, whole(GRID[:, 8:])[:-16] + digest(GRID))
+    elsewhere = part_id(stub, f"{name}-other", RIGHT, whole(GRID[:, 8:]))
+    abandoned = part_id(stub, name, RIGHT, whole(GRID[:, 8:]))
+    list(send(stub, name, part_ids=[abandoned, "0" * 32], abandons_parts=True))
+    cases = [
+        ("MISSING_SHARD", [left]),
+        ("INVALID_FILE", [left, wide]),
+        ("INVALID_FILE", [left, left, right]),
+        ("DAMAGED_TENSOR", [left, wrong]),
+        *(("PUBLISH_EXPIRED", [left, unknown]) for unknown in ("0" * 32, elsewhere, abandoned)),
+        ("INVALID_ARGUMENT", [left, f"../{name}-other/{elsewhere}"]),
+    ]
+    assert [reason_of(send(stub, name, part_ids=ids)) for _, ids in cases] == [case[0] for case in cases]
+    assert reason_of(send(stub, name, shape=[4, 12], part_ids=[left, right])) == "MALFORMED_EXCHANGE"
+    assert reason_of(send(stub, name, whole(GRID), part_ids=[left, right])) == "DATA_SIZE_MISMATCH"
+    for dtype in "INT32", "FLOAT16", "FLOAT64":
+        frames = [header(name, GRID.shape, sends_items=True, part_ids=[left, right]), PublishRequest(end={})]
+        frames[0].header.tensors[0].tensor.dtype = f"DATA_TYPE_{dtype}"
+        assert reason_of(stub.Publish(iter(frames))) == "MALFORMED_EXCHANGE", dtype
+    assert list(send(stub, name, part_ids=[left, right]))[-1].version == 1
+    assert fetched_w(server, name) == GRID.tobytes()
+
+
+def test_a_damaged_difference_in_a_part_is_not_blamed_on_the_store(stub, name):
+    every, (new, difference) = ([0, 0], GRID.shape), nudged(GRID, 5)
+    list(send(stub, name, whole(GRID)))
+    for data in DIFFERENCE + struct.pack("<BII", 4, 1, 3) + b"abc" + digest(new), difference[:-16] + digest(GRID):
+        assert reason_of(send(stub, name, part_ids=[part_id(stub, name, every, data)])) == "DAMAGED_TENSOR"
+    assert list(send(stub, name, difference))[-1].version == 2
+
+
+def test_parts_whose_base_is_gone_are_refused(stub, name):
+    every = [0, 0], GRID.shape
+    list(send(stub, name, whole(GRID)))
+    kept = part_id(stub, name, every, KEPT + digest(GRID))
+    list(send(stub, name, whole(-GRID), keep=1))
+    assert reason_of(send(stub, name, part_ids=[kept])) == "BASE_CHANGED"
+    again = part_id(stub, name, every, whole(GRID), shares_nothing=True)
+    assert list(send(stub, name, part_ids=[again], shares_nothing=True))[-1].version == 3
+
+
 def test_other_bad_requests_are_refused(stub, name):
     publish(stub, header(name), CHUNK, END)
     for wrong in {"version": -1}, {"offset_bytes": -1}, {"offset_bytes": 1 << 30}, {"length_bytes": -1}:

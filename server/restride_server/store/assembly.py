@@ -98,8 +98,8 @@ class Assembly:
         return True
 
     def segments(self, name: str, piece: Piece) -> Segments:
-        listed = (self._listing(own).get((name, piece.start)) for own in self._generations(piece))
-        patches = [_RangeReader(self._read, found).read for found in listed if found]
+        listed = ((own, self._listing(own).get((name, piece.start))) for own in self._generations(piece))
+        patches = [(own, _RangeReader(self._read, found).read) for own, found in listed if found]
         if ancestor := self._ancestor_of(piece):
             olds = segments_of(ancestor.bundle, ancestor.indices[name], piece.region)
         else:
@@ -108,11 +108,12 @@ class Assembly:
         for data in olds:
             self._step()
             data = data.copy() if patches else data
-            for read in patches:
+            for generation, read in patches:
                 try:
                     differences.apply(read, data)
                 except InputError as error:
-                    if error.reason != Reason.DAMAGED_TENSOR:
+                    # A generation has no digest while it is being published, and then the fault is its sender's.
+                    if error.reason != Reason.DAMAGED_TENSOR or not generation.bundle_digest:
                         raise
                     raise self._indexes.damaged(self._version, f"{sanitize(name)}: {error}", error.reason) from None
             yield data

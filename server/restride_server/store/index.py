@@ -143,7 +143,7 @@ def parse_index(data: bytes, most_bytes: int) -> Index:
         )
         numbers = [number for file in index.files.values() for number in file[2:]]
         numbers += [number for own in index.history for number in (own.number, *own.differences.values())]
-        is_sound = _are_counts(numbers) and all(map(records.OBJECT_NAME.fullmatch, index.objects))
+        is_sound = are_counts(numbers) and all(map(records.OBJECT_NAME.fullmatch, index.objects))
         digests = [own.bundle_digest for own in index.history]
         if is_sound and isinstance(index.header, str) and digests and all(map(str.isalnum, digests)):
             return index
@@ -154,12 +154,12 @@ def parse_index(data: bytes, most_bytes: int) -> Index:
 
 def _piece(values: dict[str, Any]) -> Piece:
     piece = Piece(tuple(values["start"]), tuple(values["shape"]), *map(values.__getitem__, Piece._fields[2:]))
-    if not (_are_counts([*piece.start, *piece.shape, *piece[4:]]) and len(bytes.fromhex(piece.digest)) == 16):
+    if not (are_counts([*piece.start, *piece.shape, *piece[4:]]) and len(bytes.fromhex(piece.digest)) == 16):
         raise ValueError
     return piece
 
 
-def _are_counts(numbers: list[Any]) -> bool:
+def are_counts(numbers: list[Any]) -> bool:
     return all(type(number) is int and 0 <= number <= limits.BUFFER_BYTES.most for number in numbers)
 
 

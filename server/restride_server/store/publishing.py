@@ -133,6 +133,7 @@ class Upload:
         self._part = {
             "base": self._base.version.number if self._base and is_based else 0,
             "differences": differences,
+            "tensors": {slot.name: _form_of(slot.spec) for slot in self._slots},
             "pieces": [(slot.name, *slot.region, *self._placed(slot, receiver.sent)) for slot in self._slots],
         }
 
@@ -424,7 +425,11 @@ class Publication(Upload):
     def _slots_of_tensors(self, parts: list[Any]) -> dict[int, list[Slot]]:
         """By the index of each tensor that has bytes of its own."""
         regions: dict[str, list[Region]] = {}
+        specs = {entry.name: spec_of(entry) for entry in self._manifest.tensors} if parts else {}
         for part in parts:
+            for name, form in part["tensors"].items():
+                if name in specs and form != _form_of(specs[name]):
+                    raise frames.malformed(f"a part describes {sanitize(name)} otherwise than the header does.")
             self._differences |= part["differences"]
             for name, start, shape, *sent in part["pieces"]:
                 regions.setdefault(name, []).append(Region(tuple(start), tuple(shape)))
@@ -466,6 +471,8 @@ class Publication(Upload):
         try:
             yield from self._assembly.segments(name, piece)
         except Error as error:
+            if isinstance(error, InputError) and error.reason == Reason.DAMAGED_TENSOR:  # A part came so.
+                raise
             if self._base and (error.reason.startswith("DAMAGED_") or error.reason == Reason.MODEL_NOT_FOUND):
                 raise _base_changed(f"{self._base.version}, to which this publish refers, is damaged") from None
             raise
@@ -553,6 +560,10 @@ def _unless(*reasons: str) -> Iterator[None]:
     except Error as error:
         if not error.reason.startswith(reasons):
             raise
+
+
+def _form_of(spec: TensorSpec) -> str:
+    return f"{spec.dtype.name}{list(spec.shape)}"
 
 
 def _digest_of(parts: Iterable[Array]) -> str:

@@ -28,10 +28,11 @@ from typing import Any, NamedTuple
 from restride.errors import Error
 from restride.reasons import Reason
 from restride.remote.protocol.models import NAME, TAG
+from restride.remote.protocol.models import Item as Kind
 from restride_server.store import records
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.folder import PARTIAL_SUFFIX
-from restride_server.store.index import Indexes, index_name
+from restride_server.store.index import Indexes, are_counts, index_name
 from restride_server.store.objects import Listed, Objects
 from restride_server.store.records import BUNDLES, MARKERS, OBJECT_NAME, TAGS, Record, Tombstone
 from restride_server.store.transfers import Item, Result, side_by_side
@@ -45,6 +46,7 @@ CLAIM_SECONDS = 60.0
 _HOLDS, _FREES = "holds", "frees"
 _MARKER_KEY = re.compile(rf"{MARKERS}/({NAME.pattern})/({records.UPLOAD_ID.pattern})\.({_HOLDS}|{_FREES})\.json")
 _TAG_KEY = re.compile(rf"{TAGS}/{NAME.pattern}/({TAG.pattern})\.json")
+_DIGEST = re.compile(r"[0-9a-f]{32}")
 _PAUSE_SECONDS = 0.05
 
 
@@ -68,8 +70,21 @@ def parse_marker(serialized: bytes) -> Marker:
         marker = Marker(*(values[key] for key in Marker._fields))
         names = [*map(OBJECT_NAME.fullmatch, marker.objects), *map(records.UPLOAD_ID.fullmatch, marker.uploads)]
         if all(names) and all(type(number) is int for number in (marker.highest, *marker.versions)):
-            return marker
+            return marker if _is_part(marker.part) else marker._replace(part=None)
     raise ValueError("it is no marker")
+
+
+def _is_part(part: Any) -> bool:
+    """Only its form is checked here. The digests of its pieces check what it says."""
+    with suppress(ValueError, TypeError, LookupError, AttributeError):
+        numbers, objects = [part["base"], *part["differences"].values()], [*part["differences"]]
+        for name, start, shape, kind, digest, changes_bytes, object_name, offset_bytes in part["pieces"]:
+            if not (type(name) is str and _DIGEST.fullmatch(digest) and (object_name == "") is (kind != Kind.WHOLE)):
+                return False
+            numbers += [*start, *shape, Kind(kind).value, changes_bytes, offset_bytes]
+            objects += [object_name] if kind == Kind.WHOLE else []
+        return type(part["tensors"]) is dict and are_counts(numbers) and all(map(OBJECT_NAME.fullmatch, objects))
+    return False
 
 
 class Retention:
