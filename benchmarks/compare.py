@@ -1,6 +1,7 @@
 """`draft` and `diff` against reading both models, and how they grow with the number of experts.
 
-Reading is safetensors' own `load_file` into NumPy's memory, from the page cache. It downloads three models.
+Loading is safetensors' `load_file`, and scanning reads the files into one small buffer, both from the page cache.
+It downloads three models. Its arguments may name some of its parts: drafts, diffs and experts.
 """
 
 import sys
@@ -19,6 +20,7 @@ import restride
 from benchmarks.timing import describe_machine, print_table, take_turns
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COLUMNS = ["seconds", "times loading both", "times scanning both", "memory (MiB)"]
 DRAFTS = [
     (SMOLLM2, {"recipe": "llama-megatron"}),
     ("openai/whisper-tiny", {"recipe": "whisper-mlx", "dtype": "float16"}),
@@ -31,19 +33,28 @@ def downloaded(repository: str) -> Path:
     return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
 
 
-def read(*files: Path) -> None:
+def load(*files: Path) -> None:
     for file in files:
         safetensors.numpy.load_file(file)
 
 
+def scan(*files: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for file in files:
+        with file.open("rb", buffering=0) as opened:
+            while opened.readinto(buffer):
+                pass
+
+
 def against_reading(call: Callable[..., object], *files: Path) -> list[float]:
-    """Seconds for reading and for the call, their ratio, and the call's peak of allocated memory in MiB."""
-    seconds = take_turns({"read": partial(read, *files), "call": partial(call, *files)}, rounds=2)
+    """The cells under `COLUMNS`. The run that measures memory is also the warm-up."""
     tracemalloc.start()
     call(*files)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return [seconds["read"], seconds["call"], seconds["call"] / seconds["read"], peak_bytes / 2**20]
+    contestants = {run.__name__: partial(run, *files) for run in (load, scan)} | {"call": partial(call, *files)}
+    seconds = take_turns(contestants, rounds=3, before=lambda _: None)
+    return [seconds["call"], seconds["call"] / seconds["load"], seconds["call"] / seconds["scan"], peak_bytes / 2**20]
 
 
 def complete_draft(source: Path, target: Path) -> None:
@@ -55,7 +66,7 @@ def drafts(folder: Path) -> None:
     for repository, options in DRAFTS:
         restride.prepare(source := downloaded(repository), target := folder / "target.safetensors", **options)
         rows.append([f"{repository}, `{options['recipe']}`", *against_reading(complete_draft, source, target)])
-    print_table(["draft", "reading (s)", "draft (s)", "ratio", "memory (MiB)"], rows)
+    print_table(["draft", *COLUMNS], rows)
 
 
 def diffs(folder: Path) -> None:
@@ -63,20 +74,21 @@ def diffs(folder: Path) -> None:
     model = safetensors.numpy.load_file(source)
     key, value = (f"model.layers.7.self_attn.{kind}_proj.weight" for kind in "kv")
 
-    def tuned(array: np.ndarray) -> np.ndarray:
-        return (array.astype(np.float32) + rng.standard_normal(array.shape, np.float32) / 500).astype(array.dtype)
+    def tuned(array: np.ndarray, deviation: float = 0.005) -> np.ndarray:
+        noise = rng.standard_normal(array.shape, np.float32) * deviation
+        return (array.astype(np.float32) + noise).astype(array.dtype)
 
     others = {
         "a copy": lambda: model,
         "k and v swapped in one layer": lambda: model | {key: model[value], value: model[key]},
         "every tensor changed a little": lambda: {name: tuned(array) for name, array in model.items()},
-        "every tensor unrelated": lambda: {name: tuned(np.zeros_like(array)) for name, array in model.items()},
+        "every tensor unrelated": lambda: {name: tuned(np.zeros_like(array), 0.15) for name, array in model.items()},
     }
     rows = []
     for title, make in others.items():
         safetensors.numpy.save_file(make(), other := folder / "other.safetensors")
         rows.append([title, *against_reading(restride.diff, source, other)])
-    print_table(["diff of SmolLM2 and", "reading (s)", "diff (s)", "ratio", "memory (MiB)"], rows)
+    print_table(["diff of SmolLM2 and", *COLUMNS], rows)
 
 
 def experts(folder: Path) -> None:
