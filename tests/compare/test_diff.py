@@ -160,6 +160,7 @@ def test_what_only_one_model_has_is_new_or_unused():
     result = restride.diff(model, other)
     assert differing(result) == {"gain": ("new", []), "extra": ("new", [])} and result.unused == [KEY]
     assert not restride.diff(model, {KEY: model[KEY]}).equal
+    assert differing(restride.diff({}, {KEY: model[KEY]})) == {KEY: ("new", [])}
 
 
 def test_one_changed_element_of_a_renamed_tensor_makes_it_new():

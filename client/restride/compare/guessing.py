@@ -7,12 +7,12 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import combinations, islice, permutations, product
 
 import numpy as np
 
-from restride.compare.models import NUMBER, Model, as_float32, bits_of, can_become, shared_start, words
+from restride.compare.models import NUMBER, Model, as_float32, bits_of, can_become, cast, shared_start, words
 from restride.compare.placement import Letter, Placement, Side, axis_of, in_order, locate
 from restride.compare.tracing import Cover, Piece, Trace, Tracer
 from restride.tensors import casts
@@ -40,6 +40,7 @@ class Guesser:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._traces = tracer, tracer.traces
         self._sources, self._targets = tracer.sources, tracer.targets
+        self._last_arithmetic: list[tuple[float | str, float, float]] = []
 
     def guess_constants(self, targets: Sequence[int]) -> None:
         """Zeros that look like padding may be a constant too, as when a fused bias has none for the keys."""
@@ -73,10 +74,9 @@ class Guesser:
         for ways in (sorted(own.values(), key=len, reverse=True) for own in kinds.values() if 1 < len(own) <= 8):
             for followed, others in permutations(ways, 2):
                 for target in list(others) if followed else ():
-                    if trace := next(
-                        filter(None, map(partial(self._traced, target), self._as_in_layer(followed[0], target))), None
-                    ):
-                        self._traces[target] = trace._replace(is_proven=False)
+                    fitting = (self._traced(target, pieces) for pieces in self._as_in_layer(followed[0], target))
+                    if found := next(filter(None, fitting), None):
+                        self._traces[target] = found._replace(is_proven=False)
                         others.remove(target)
 
     def _traced(self, target: int, pieces: Sequence[Piece]) -> Trace | None:
@@ -274,11 +274,15 @@ class Guesser:
         slope, gap = x @ y / (x @ x), (y - x).mean()
         named = [(name, scale) for name, scale in scales.items() if math.isclose(scale, slope, rel_tol=0.01)]
         roots = (round(slope ** (2 * power)) ** (power / 2) for power in (1, -1) if 1 < slope**power < 1e4)
-        plain = [*_roundings(slope), *roots]
+        narrowed = float(cast(np.array(slope), self._targets.dtypes[target]))
+        plain = [*_roundings(slope)[:3], *roots, narrowed, *_roundings(slope)[3:]]
         options: list[tuple[float | str, float, float]] = [(1, 1, shift) for shift in _roundings(gap)]
-        options += [*((name, scale, 0) for name, scale in named), *((scale, scale, 0) for scale in plain)]
+        options += [
+            *((name, scale, 0) for name, scale in named),
+            *((own, own, 0) for own in plain if 0 < abs(own) < 1e30),
+        ]
         cover = Cover(self._sources, self._targets, target)
-        for name, scale, shift in options:
+        for name, scale, shift in [*self._last_arithmetic, *options]:
 
             def computed(own: Array, scale: float = scale, shift: float = shift) -> Array:
                 with np.errstate(all="ignore"):
@@ -288,6 +292,7 @@ class Guesser:
             is_likely = (computed(values[taken]) == cover.rest[placed]).all()
             if is_likely and piece.placement.holds(values, cover.rest, computed):
                 self._tracer.record(target, Trace([piece], True, name, shift))
+                self._last_arithmetic = [(name, scale, shift)]
                 break
         return True
 

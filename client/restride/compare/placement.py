@@ -144,7 +144,7 @@ def locate(source: Side, target: Side, dtype: np.dtype[Any]) -> Placement | None
     """The largest placement that is found to hold on a sample. Both sides have the bits of `dtype`."""
     if source.bits.size == target.bits.size and _agree(source, target, plain := in_order(source.shape, target.shape)):
         return plain
-    odds, best, fruitless = _odds(source, target), None, 0
+    odds, best, fruitless = _odds(source, target, dtype), None, 0
     for anchor in islice(_anchors(source, target, dtype), 2 * _MOST_ANCHORS if odds.other_bits > 4 else 3):
         if (found := _Growth(source, target, anchor).grown(odds)) is None:
             continue
@@ -177,15 +177,18 @@ class _Odds(NamedTuple):
         return np.where(values == 0, self.zero_bits, self.other_bits)
 
 
-def _odds(source: Side, target: Side) -> _Odds:
+def _odds(source: Side, target: Side, dtype: np.dtype[Any]) -> _Odds:
+    size = source.bits.size
     sample = (
         source.bits
-        if source.bits.size <= _SAMPLE_POINTS
-        else source.bits[(np.random.default_rng(0).random(_SAMPLE_POINTS) * source.bits.size).astype(np.intp)]
+        if size <= _SAMPLE_POINTS
+        else source.bits[np.random.default_rng(0).integers(size, size=_SAMPLE_POINTS)]
     )
     counts, density = np.unique(sample[sample != 0], return_counts=True)[1], source.nonzero / source.bits.size
     total = int(counts.sum()) + 2
     other_bits = math.log2(total * total / (counts @ (counts - 1) + 1) / max(density, 1e-9))
+    if dtype.kind == "f" and dtype.itemsize > 2 and counts.size == counts.sum() and (sample & 0xFFFF).any():
+        other_bits += 12  # A sample is too small to show how rarely wide floats repeat.
     # All letters of a small tensor may be short, and so may all runs of one that was only shuffled.
     is_small = max(source.bits.size, target.bits.size) <= (2 * _SAMPLE_POINTS if other_bits > 5 else 32)
     is_shuffled = source.nonzero == target.nonzero and other_bits > 5 and source.bits.sum() == target.bits.sum()

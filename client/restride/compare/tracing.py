@@ -315,7 +315,7 @@ class Tracer:
         ends, nonzero = _ends_of(cover.rest.view(cover.values_dtype))
         hits, misses = _agreement(self._source_ends(cover.dtype), self._summaries[1] <= nonzero, ends)
         castable = {dtype: can_become(dtype, cover.dtype) for dtype in set(self.sources.dtypes)}
-        is_possible = self._summaries[2] & [castable[dtype] for dtype in self.sources.dtypes]
+        is_possible = self._summaries[2] & np.array([castable[dtype] for dtype in self.sources.dtypes], bool)
         agreeing = np.flatnonzero(is_possible & (misses <= hits.sum(1) // 8))
         by_values = agreeing[np.argsort(-(hits[agreeing] @ [2, 1]), kind="stable")[:_CANDIDATES]].tolist()
         found = [at for at in by_values if hits[at].sum() > (EXTREMES // 8 if effort == Effort.EVIDENT else 0)]
