@@ -157,7 +157,18 @@ def draw(results_by_cores: dict[int, list[Result]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    suites = ["calls", "models", "held-out", "unchanged", "channels", "casts", "images", "random", "sizes"]
+    suites = [
+        "calls",
+        "models",
+        "more-models",
+        "matrices",
+        "unchanged",
+        "channels",
+        "casts",
+        "images",
+        "random",
+        "sizes",
+    ]
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5, help="samples of each contestant, of which the best counts")
@@ -167,7 +178,8 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = {
         "models": relayout_cases.MODEL_CASES,
-        "held-out": relayout_cases.HELD_OUT_CASES,
+        "more-models": relayout_cases.MORE_MODEL_CASES,
+        "matrices": relayout_cases.MATRIX_CASES,
         "unchanged": relayout_cases.UNCHANGED_CASES,
         "channels": relayout_cases.CHANNEL_CASES,
         "casts": relayout_cases.CAST_CASES,

@@ -70,8 +70,8 @@ MODEL_CASES = (
     Case("attention heads", "float16", (8, 2048, 32, 64), (0, 2, 1, 3)),
 )
 
-# The same kinds as MODEL_CASES. No rule for CPUs with AVX-512's byte permutes was chosen by timing these.
-HELD_OUT_CASES = (
+# The same kinds as MODEL_CASES, in other sizes.
+MORE_MODEL_CASES = (
     Case("activations NCHW to NHWC", "float32", (24, 96, 60, 80), (0, 2, 3, 1)),
     Case("activations NHWC to NCHW", "float32", (48, 38, 38, 128), (0, 3, 1, 2)),
     Case("half activations", "float16", (16, 320, 64, 64), (0, 2, 3, 1)),
@@ -87,6 +87,15 @@ HELD_OUT_CASES = (
     Case("NCHW to NCHW16c", "float32", (48, 16, 16, 28, 28), (0, 1, 3, 4, 2)),
     Case("OIHW to OIHW8i8o", "float32", (160, 8, 96, 8, 3, 3), (0, 2, 4, 5, 3, 1)),
     Case("attention heads", "float16", (4, 1500, 20, 128), (0, 2, 1, 3)),
+)
+
+MATRIX_CASES = tuple(
+    Case(f"{dtype} {rows}x{columns}", dtype, (rows, columns), (1, 0))
+    for dtype, shapes in (
+        ("float16", ((4096, 4096), (2048, 8192), (5120, 3456), (2048, 11008), (3000, 5000), (4099, 5003))),
+        ("float32", ((4096, 4096), (2048, 8192), (2560, 3456), (768, 11008), (3000, 3000), (3001, 4099))),
+    )
+    for rows, columns in shapes
 )
 
 UNCHANGED_CASES = tuple(Case(f"{size} MiB", "float32", (size << 18,), (0,)) for size in (24, 64, 256))

@@ -132,6 +132,20 @@ def matrices(rng):
     return permutation(rng, width, [rng.integers(1, 3), *columns, *rows], order, irregular=rng.random() < 0.15)
 
 
+def strips(rng):
+    """Matrices of several bands and strips, whose pitches crowd the caches and the memory, or are odd."""
+    width = int(rng.choice([1, 2, 2, 4, 4, 8, 16]))
+
+    def side(most_bytes):
+        step = max(1, int(rng.choice([1, 16, 64, 512, 2048])) // width)
+        return step * math.ceil(2 ** rng.uniform(7, math.log2(most_bytes)) / width / step)
+
+    rows, window = side(2048), int(rng.choice([1, 1, 1, 9]))
+    columns = min(side(8192), math.ceil((1 << 20) / width / rows / window))
+    order = (2, 1, 0) if rng.random() < 0.7 else (1, 2, 0)
+    return permutation(rng, width, [window, columns, rows], order, irregular=rng.random() < 0.1)
+
+
 def long_pixels(rng):
     """Runs of pixels that take several tiles of a walked schedule: to planes, from planes, or as they are."""
     width = int(rng.choice([1, 1, 2, 3, 4, 8]))
@@ -164,6 +178,7 @@ KINDS = {
     any_width: 50,
     broadcasts: 60,
     matrices: 60,
+    strips: 40,
     long_pixels: 60,
     scattered_pixels: 20,
     large: 1,

@@ -29,13 +29,24 @@ def test_a_copy_equals_numpys_and_touches_nothing_else(path, stream, kind, monke
     ("width", "shape", "source_order"),
     [
         (4, (3_200_003,), (0,)),
-        (4, (1792, 1792), (1, 0)),
+        (4, (1792, 1808), (1, 0)),
+        (8, (1259, 1277), (1, 0)),
+        (2, (2048, 3072), (1, 0)),
         (2, (2531, 2549), (1, 0)),
-        (4, (5, 11_111, 57), (0, 2, 1)),
+        (4, (23, 11_111, 13), (0, 2, 1)),
         (1, (3, 3, 1_400_001), (0, 2, 1)),
         (200, (61, 1040), (1, 0)),
     ],
-    ids=["unchanged", "skewed bands", "carried bands", "staged tiles", "pixels", "wide elements"],
+    ids=[
+        "unchanged",
+        "skewed bands",
+        "carried bands",
+        "wide strips",
+        "joined strips",
+        "tiles",
+        "pixels",
+        "wide elements",
+    ],
 )
 def test_each_schedule_is_right_at_a_size_that_bypasses_the_cache_unasked(path, width, shape, source_order):
     case = permutation(np.random.default_rng(0), width, shape, source_order)

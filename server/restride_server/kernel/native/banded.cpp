@@ -1,7 +1,9 @@
 #include "banded.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
+#include <utility>
 
 #include "loops.h"
 #include "tiling.h"
@@ -17,12 +19,22 @@ constexpr Index kLongColumnBytes = 768;
 constexpr Index kPlainCopyBytes = 2 << 10;  // An element this wide goes through the cache as fast as a plain copy.
 constexpr Index kShortRunBytes = 768;  // In a tile. Half of it for single bytes, whose bands take the most shuffles.
 
-// Memory takes scattered lines half again as fast in pairs as one by one.
+// Direct bands. Memory takes scattered lines half again as fast in pairs as one by one.
 constexpr Index kLeastBandBlocks = 2, kWideBandBytes = 512;
 // Of a row. Two tiles of the tallest band, 128 rows, take half of a small second-level cache.
 constexpr Index kChunkBytes = 2 << 10, kWideChunkBytes = 8 << 10;
 constexpr Index kLeastTileBytes = 32 << 10;
 constexpr Index kRowsPerColumn = 4;  // Long columns matter more than long rows: they have fewer seams.
+
+// Staged bands. Lines whose addresses differ by multiples of this compete for the same banks of the memory. Scattered,
+// they are written at a third of its speed in pairs, and at full speed only in runs of this length.
+constexpr Index kBankBytes = 512;
+constexpr Index kFewColumns = 32;  // They make a strip too short to pay for its tables.
+// Rows that are multiples of this apart fall into so few sets of the caches that a line of each does not stay there.
+constexpr Index kCrowdedRowBytes = 2 << 10;
+constexpr Index kAheadLines = 128;  // Of the prefetch in a strip: what is read while the memory answers, and some more.
+constexpr Index kMostSlots = 256;   // Columns that wait at once for the ones that continue them.
+static_assert(StagedStrip::kMostBlocks * kLineBytes == kBankBytes);
 
 // The offsets on one side of `count` indices of `axes`, from `first`. After the last index comes the first.
 void list_offsets(const Axes& axes, Index Axis::*stride, Index first, Index count, Index* offsets) {
@@ -98,9 +110,9 @@ bool outweighs_slow_stores(const LineCopy& copy, Index row_bytes, const Machine&
   return run_bytes < (copy.width_bytes == 1 ? kShortRunBytes / 2 : kShortRunBytes);
 }
 
-class BandedSchedule : public Schedule {
+class DirectBands : public Schedule {
  public:
-  BandedSchedule(const LineCopy& copy, Matrices matrices, BandKernel kernel, const LineKernels& kernels)
+  DirectBands(const LineCopy& copy, Matrices matrices, BandKernel kernel, const LineKernels& kernels)
       : copy_(copy), matrices_(std::move(matrices)), kernel_(kernel), kernels_(kernels) {
     const Index width = copy.width_bytes, source_width = copy.source_width_bytes;
     is_wide_ = width >= kLineBytes;
@@ -161,16 +173,15 @@ class BandedSchedule : public Schedule {
 };
 
 // Lists the band's rows, each `skew` earlier, with one block before them and spare ones for the prefetch after.
-void BandedSchedule::list_rows(Tile& tile, Index skew) const {
+void DirectBands::list_rows(Tile& tile, Index skew) const {
   if (tile.listed_band == tile.band) return;
   tile.listed_band = tile.band;
   const Index first = (tile.band * band_blocks_ - 1) * block_rows_ - skew;
   list_offsets(matrices_.rows, &Axis::source_stride, first + 2 * row_count_,
                (blocks_of(tile) + 1) * block_rows_ + RowPrefetch::kPrefetchedRows, tile.rows - block_rows_);
-  if (tile.band == 0) std::rotate(tile.rows, tile.rows + skew, tile.rows + block_rows_);
 }
 
-RowPrefetch BandedSchedule::prefetch_of(const Tile& next, const Tile& tile, const Byte* source) const {
+RowPrefetch DirectBands::prefetch_of(const Tile& next, const Tile& tile, const Byte* source) const {
   const Index rows = blocks_of(next) * block_rows_;
   const Index row_step = has_adjoining_rows_ ? divide_up(rows, RowPrefetch::kPrefetchedRows) : 1;
   Index row_bytes = row_step * columns_of(next) * copy_.source_width_bytes;
@@ -186,9 +197,10 @@ RowPrefetch BandedSchedule::prefetch_of(const Tile& next, const Tile& tile, cons
           divide_up(steps * RowPrefetch::kPaceUnit, lines)};
 }
 
-bool BandedSchedule::run(const Task& task) const {
+bool DirectBands::run(const Task& task) const {
   Workspace& workspace = task.workspace;
   LineWriter writer(copy_, kernels_, workspace);
+  writer.state.slot_count = 1;
   const Index past_line = Index(reinterpret_cast<std::uintptr_t>(task.destination) % kLineBytes);
   Band band{};
   band.columns = workspace.band_columns;
@@ -226,6 +238,260 @@ bool BandedSchedule::run(const Task& task) const {
   return !writer.is_refused();
 }
 
+// Each tile is one strip.
+class StagedBands : public Schedule {
+ public:
+  StagedBands(const LineCopy& copy, Matrices matrices, StripKernel kernel, const Machine& machine);
+
+  bool run(const Task& task) const override;
+
+ private:
+  class Walker;
+
+  const LineCopy copy_;
+  const Matrices matrices_;
+  const StripKernel kernel_;
+  const LineKernels& kernels_;
+  const Index row_count_, column_count_;
+  const Index block_rows_, group_rows_, block_count_;
+  std::vector<Loop> loops_;
+  Index band_blocks_, band_count_, strip_columns_, strip_count_, piece_count_;
+  Index ahead_rows_, ahead_strips_ = 1, streams_, slot_count_ = 1;
+  bool can_skew_rows_, can_skew_columns_, rows_adjoin_;
+};
+
+StagedBands::StagedBands(const LineCopy& copy, Matrices matrices, StripKernel kernel, const Machine& machine)
+    : copy_(copy),
+      matrices_(std::move(matrices)),
+      kernel_(kernel),
+      kernels_(*machine.line_kernels),
+      row_count_(volume(matrices_.rows)),
+      column_count_(volume(matrices_.columns)),
+      block_rows_(kLineBytes / copy.width_bytes),
+      group_rows_(kLaneBytes / copy.width_bytes),
+      block_count_(divide_up(row_count_, block_rows_)) {
+  band_count_ = divide_up(block_count_, StagedStrip::kMostBlocks);
+  band_blocks_ = divide_up(block_count_, band_count_);
+
+  const Index row_bytes = column_count_ * copy.source_width_bytes, row_stride = matrices_.rows[0].source_stride;
+  Index all_row_strides = 0;
+  for (const Axis& axis : matrices_.rows) all_row_strides |= axis.source_stride;
+  // A strip of one piece stays in the first-level cache. It needs rows that stay there too, and so many of them that
+  // the next strip is far enough ahead to prefetch. Two wide strips take half of the second-level cache.
+  const bool is_narrow = !copy.cast && band_blocks_ * block_rows_ >= kAheadLines &&
+                         row_stride % kCrowdedRowBytes != 0 && row_bytes > kBankBytes;
+  const Index wide_columns = std::clamp(machine.level_2_bytes / (4 * kBankBytes), kLineBytes, Workspace::kStripColumns);
+  strip_count_ = divide_up(column_count_, is_narrow ? block_rows_ : wide_columns / block_rows_ * block_rows_);
+  strip_columns_ = std::min(column_count_, round_up(divide_up(column_count_, strip_count_), block_rows_));
+  piece_count_ = divide_up(strip_columns_, block_rows_);
+
+  ahead_rows_ = is_narrow ? Workspace::kBandRows : round_up(divide_up(kAheadLines, piece_count_), group_rows_);
+  if (strip_count_ == 1) ahead_strips_ = divide_up(kAheadLines, band_blocks_ * strip_columns_);
+  rows_adjoin_ = std::any_of(matrices_.rows.begin(), matrices_.rows.end(),
+                             [&](const Axis& axis) { return axis.source_stride == row_bytes; });
+  streams_ = strip_count_ == 1 && rows_adjoin_ ? 1 : std::min(group_rows_, RowPrefetch::kPrefetchedRows);
+  can_skew_rows_ = share_misalignment(matrices_, copy.width_bytes);
+  can_skew_columns_ = strip_count_ > 1 && all_row_strides % kLaneBytes == 0;
+
+  Index columns_between = 1;
+  for (const Axis& axis : matrices_.columns) {
+    const bool adjoins = axis.destination_stride == row_count_ * copy.width_bytes;
+    if (adjoins && columns_between <= kMostSlots) slot_count_ = columns_between;
+    columns_between *= axis.size;
+  }
+  for (const Axis& axis : matrices_.others) loops_.push_back(loop_along(axis, 1));
+  tile_count_ = band_count_ * strip_count_ * volume(matrices_.others);
+  tile_bytes_ = band_blocks_ * kLineBytes * strip_columns_;
+}
+
+// Takes one thread through its strips, and keeps the kernel's tables for as long as they hold.
+class StagedBands::Walker {
+ public:
+  Walker(const StagedBands& bands, const Task& task)
+      : bands_(bands),
+        task_(task),
+        workspace_(task.workspace),
+        odometer_(bands.loops_, task.first_tile / bands.strip_count_ / bands.band_count_) {
+    const auto past_line = [](const Byte* at) { return Index(reinterpret_cast<std::uintptr_t>(at) % kLineBytes); };
+    const Index width = bands.copy_.width_bytes;
+    staged_.is_skewed = bands.can_skew_rows_ && past_line(task.destination) % width == 0;
+    staged_.columns_adjoin = bands.matrices_.columns.size() == 1 && columns_adjoin(bands.matrices_, width);
+    staged_.slot_count = bands.slot_count_;
+    staged_.columns = workspace_.strip_columns;
+    lead_rows_ = staged_.is_skewed ? 0 : bands.block_rows_;
+    early_rows_ = staged_.is_skewed ? past_line(task.destination) / width : lead_rows_;
+    band_rows_ = bands.band_blocks_ * bands.block_rows_ + lead_rows_;
+    if (bands.can_skew_columns_) {
+      early_columns_ = past_line(task.source) / bands.copy_.source_width_bytes % bands.block_rows_;
+    }
+
+    // The shift of a line that is not skewed reads one lane more.
+    strip_.piece_bytes = ((band_rows_ / bands.group_rows_ + 1) | 1) * (bands.group_rows_ | 1) * kLineBytes;
+    strip_.prefetched = workspace_.strip_prefetches;
+    strip_.prefetched_per_row = bands.piece_count_;
+    next_ = {task.first_tile % bands.strip_count_, task.first_tile / bands.strip_count_ % bands.band_count_,
+             odometer_.offsets(), nullptr, 0};
+    list_rows(next_);
+  }
+
+  // Stages the next strip, and writes the one before.
+  void turn(LineState& state) {
+    const Place place = next_;
+    advance();
+    const Index begin = first_column_of(place.strip), count = first_column_of(place.strip + 1) - begin;
+    const Index first_block = place.band * bands_.band_blocks_;
+    const Index blocks = std::min(bands_.band_blocks_, bands_.block_count_ - first_block);
+    const Index last_part = std::max(count - 2 * bands_.group_rows_, -begin);
+
+    strip_.source = source_of(place);
+    strip_.last_part = strip_.source + last_part * bands_.copy_.source_width_bytes;
+    strip_.rows = place.rows;
+    strip_.row_count = blocks * bands_.block_rows_ + lead_rows_;
+    strip_.piece_count = divide_up(count, bands_.block_rows_);
+    // The last strip may have one piece more, because of the skew.
+    strip_.lanes =
+        workspace_.strips + (strip_.lanes == workspace_.strips) * (bands_.piece_count_ + 1) * strip_.piece_bytes;
+    plan_prefetch(place);
+    bands_.kernel_(strip_, staged_, state);
+
+    staged_.lanes = strip_.lanes;
+    staged_.destination =
+        task_.destination + place.matrix.destination + first_block * kLineBytes + list_columns(begin, count, last_part);
+    staged_.column_count = count;
+    staged_.band_bytes = blocks * kLineBytes;
+    staged_.rest_bytes = bands_.row_count_ * bands_.copy_.width_bytes - first_block * kLineBytes;
+    staged_.has_seams = first_block == 0 && early_rows_ > 0;
+    staged_.first_slot = bands_.slot_count_ > 1 ? begin % bands_.slot_count_ : 0;
+  }
+
+  void write_last(LineState& state) { bands_.kernel_({}, staged_, state); }
+
+ private:
+  struct Place {
+    Index strip, band;
+    Offsets matrix;
+    const Index* rows;
+    Index rows_offset;  // To be added to each.
+  };
+
+  Index first_column_of(Index strip) const {
+    if (strip == bands_.strip_count_) return bands_.column_count_;
+    return std::max<Index>(strip * bands_.strip_columns_ - early_columns_, 0);
+  }
+  const Byte* source_of(const Place& place) const {
+    return task_.source + place.matrix.source + place.rows_offset +
+           first_column_of(place.strip) * bands_.copy_.source_width_bytes;
+  }
+
+  // Across the band, so that the source is read in long rows.
+  void advance() {
+    if (++next_.strip < bands_.strip_count_) return;
+    next_.strip = 0;
+    if (++next_.band == bands_.band_count_) next_.band = 0, odometer_.advance(), next_.matrix = odometer_.offsets();
+    if (bands_.band_count_ > 1) list_rows(next_);
+  }
+
+  // Rows before the first and after the last wrap around. Bands of one axis that have none of those share their list.
+  void list_rows(Place& place) {
+    const Axes& rows = bands_.matrices_.rows;
+    const Index first = place.band * bands_.band_blocks_ * bands_.block_rows_ - early_rows_;
+    const bool is_even = rows.size() == 1 && first >= 0 && first + band_rows_ <= bands_.row_count_;
+    place.rows_offset = is_even ? first * rows[0].source_stride : 0;
+    if (std::exchange(has_even_rows_, is_even) && is_even) return;
+    Index* const list = workspace_.band_rows[place.rows == workspace_.band_rows[0]];
+    list_offsets(rows, &Axis::source_stride, is_even ? 0 : first + bands_.row_count_, band_rows_, list);
+    place.rows = list;
+    if (list == prefetched_rows_) prefetched_rows_ = nullptr;
+  }
+
+  void plan_prefetch(const Place& place) {
+    if (prefetched_rows_ != place.rows) list_prefetches(place.rows);
+    strip_.ahead_rows = std::min(bands_.ahead_rows_, strip_.row_count);
+    strip_.origin = strip_.source + place.rows[early_rows_];
+    const Byte* const next = source_of(next_) + next_.rows[early_rows_];
+    strip_.next_origin = strip_.origin + (next - strip_.origin) * bands_.ahead_strips_;
+    strip_.starts_rows = place.strip == 0 && !bands_.rows_adjoin_;
+    strip_.next_starts_rows = next_.strip == 0 && !bands_.rows_adjoin_;
+  }
+
+  // Rows over 2 GiB apart overflow an entry, which only misses a prefetch.
+  void list_prefetches(const Index* rows) {
+    prefetched_rows_ = rows;
+    std::int32_t* entry = workspace_.strip_prefetches;
+    for (Index first = 0; first < band_rows_; first += bands_.streams_) {
+      for (Index piece = 1; piece <= bands_.piece_count_; ++piece) {
+        const Index end = std::min(piece * bands_.block_rows_, bands_.strip_columns_) * bands_.copy_.source_width_bytes;
+        for (Index row = first; row < first + bands_.streams_; ++row) {
+          *entry++ = std::int32_t(rows[row] - rows[early_rows_] + end - 1);
+        }
+      }
+    }
+    std::fill_n(entry, bands_.group_rows_, entry[-1]);  // For a strip with one piece more.
+  }
+
+  // Returns what is to be added to each column's offset in the destination.
+  Index list_columns(Index begin, Index count, Index last_part) {
+    const Axes& columns = bands_.matrices_.columns;
+    const bool is_even = columns.size() == 1;
+    const std::array<Index, 3> key{is_even ? 0 : begin, count, last_part};
+    if (key != listed_columns_) {
+      listed_columns_ = key;
+      list_offsets(columns, &Axis::destination_stride, key[0], count, workspace_.band_columns);
+      const Index side = bands_.group_rows_;
+      for (Index column = 0, part = 0; column < count; ++part) {
+        const Index vectors = part / 2 * strip_.piece_bytes + part % 2 * side * 2 * kLaneBytes;
+        const Index first = std::min(column, last_part);
+        for (const Index end = std::min(column + 2 * side, count); column < end; ++column) {
+          const Index inside = column - first, lane = inside < side ? 2 * inside : 2 * (inside - side) + 1;
+          workspace_.strip_columns[column] = {vectors + lane * kLaneBytes, workspace_.band_columns[column]};
+        }
+      }
+    }
+    return is_even ? begin * columns[0].destination_stride : 0;
+  }
+
+  const StagedBands& bands_;
+  const Task& task_;
+  Workspace& workspace_;
+  Odometer odometer_;
+  Place next_;
+  SourceStrip strip_{};
+  StagedStrip staged_{};
+  // A band starts `early_rows_` before its place, and a strip `early_columns_`, so that both start on lines.
+  Index band_rows_, lead_rows_, early_rows_, early_columns_ = 0;
+  bool has_even_rows_ = false;
+  const Index* prefetched_rows_ = nullptr;
+  std::array<Index, 3> listed_columns_{};
+};
+
+bool StagedBands::run(const Task& task) const {
+  LineWriter writer(copy_, kernels_, task.workspace);
+  writer.state.slot_count = slot_count_;
+  Walker walker(*this, task);
+  for (Index i = task.first_tile; i < task.end_tile && !task.is_cancelled() && !writer.is_refused(); ++i) {
+    walker.turn(writer.state);
+  }
+  walker.write_last(writer.state);
+  return !writer.is_refused();
+}
+
+// Whether the columns are long enough for their seams, and the rows and the matrices for a kernel's loops.
+bool is_large_enough(const Matrices& matrices, Index width, Index least_column_bytes, Index least_row_bytes,
+                     Index least_matrix_bytes) {
+  const Index column_bytes = volume(matrices.rows) * width, row_bytes = volume(matrices.columns) * width;
+  return column_bytes >= least_column_bytes && row_bytes >= least_row_bytes &&
+         row_bytes * volume(matrices.rows) >= least_matrix_bytes;
+}
+
+// Whether writing straight from registers is slow, where a line takes two of them. A cast then loads its source in
+// lanes, and a join goes through the stack, which only the few shuffles of wide elements leave time for.
+bool gains_by_staging(const LineCopy& copy, const Matrices& matrices) {
+  if (copy.cast) return true;
+  const bool crowds_banks = matrices.columns[0].destination_stride % kBankBytes == 0;
+  const bool joins = copy.width_bytes < kLaneBytes / 2 && !share_misalignment(matrices, copy.width_bytes);
+  return volume(matrices.columns) > kFewColumns && (crowds_banks || joins);
+}
+
 }  // namespace
 
 std::unique_ptr<Schedule> banded_schedule(const LineCopy& copy, const Machine& machine) {
@@ -240,18 +506,27 @@ std::unique_ptr<Schedule> banded_schedule(const LineCopy& copy, const Machine& m
   if (!reader || !(is_wide || is_number) || !machine.may_bypass_cache(copy.bytes(), least_bytes)) return nullptr;
 
   Matrices matrices = matrices_of(copy);
-  const Index column_bytes = volume(matrices.rows) * width, row_bytes = volume(matrices.columns) * width;
+  if (matrices.rows.empty()) return nullptr;
+  const bool adjoins = columns_adjoin(matrices, width);
   const bool has_cheap_seams = is_wide || copy.cast || share_misalignment(matrices, width);
   const Index least_adjoining_bytes = has_cheap_seams ? 2 * kLineBytes : kLongColumnBytes;
   const Index least_apart_bytes = copy.cast || is_wide ? kLongColumnBytes : 2 * kLongColumnBytes;
-  if (matrices.rows.empty() ||
-      column_bytes < (columns_adjoin(matrices, width) ? least_adjoining_bytes : least_apart_bytes) ||
-      row_bytes < (copy.cast ? kLaneBytes : kLineBytes) || row_bytes * volume(matrices.rows) < kLeastMatrixBytes) {
+  const bool can_be_direct = is_large_enough(matrices, width, adjoins ? least_adjoining_bytes : least_apart_bytes,
+                                             copy.cast ? kLaneBytes : kLineBytes, kLeastMatrixBytes);
+  const bool rows_adjoin = matrices.rows[0].source_stride == volume(matrices.columns) * copy.source_width_bytes;
+  const bool can_be_staged = reader->transpose_strip && !is_wide && !machine.prefers_cached_runs() &&
+                             is_large_enough(matrices, width, adjoins ? 2 * kLineBytes : least_apart_bytes,
+                                             rows_adjoin ? 2 * kLaneBytes : kLineBytes, kLeastMatrixBytes);
+  // What is too short for direct bands is left to the tiled schedule for as long as that keeps it in the cache.
+  if (can_be_staged &&
+      (can_be_direct ? gains_by_staging(copy, matrices) : machine.may_bypass_cache(copy.bytes(), kNonTemporalBytes))) {
+    return std::make_unique<StagedBands>(copy, std::move(matrices), reader->transpose_strip, machine);
+  }
+  if (!can_be_direct) return nullptr;
+  if (machine.prefers_cached_runs() && !outweighs_slow_stores(copy, volume(matrices.columns) * width, machine)) {
     return nullptr;
   }
-  if (machine.prefers_cached_runs() && !outweighs_slow_stores(copy, row_bytes, machine)) return nullptr;
-  return std::make_unique<BandedSchedule>(copy, std::move(matrices), is_wide ? reader->move : reader->transpose,
-                                          kernels);
+  return std::make_unique<DirectBands>(copy, std::move(matrices), is_wide ? reader->move : reader->transpose, kernels);
 }
 
 }  // namespace restride

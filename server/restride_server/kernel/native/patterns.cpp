@@ -5,7 +5,7 @@
 
 namespace restride {
 
-std::optional<Patterns> Patterns::of(const Pixels& pixels, Index window_bytes, Index most_windows) {
+std::optional<Patterns> Patterns::of(const Pixels& pixels, Index window_bytes, Index part_bytes, Index most_windows) {
   const Index pixel_bytes = Index(pixels.sources.size()), grain = pixels.grain_bytes;
   // Of a byte of the run, from the origin of the run's first pixel.
   const auto source_of = [&](Index byte) -> std::optional<Index> {
@@ -16,7 +16,7 @@ std::optional<Patterns> Patterns::of(const Pixels& pixels, Index window_bytes, I
 
   // The same windows serve every phase. The last one reaches furthest.
   std::vector<Index> needed;
-  for (Index byte = 0; byte < pixel_bytes - grain + window_bytes; ++byte) {
+  for (Index byte = 0; byte < pixel_bytes - grain + part_bytes; ++byte) {
     if (const auto source = source_of(byte)) needed.push_back(*source);
   }
   std::sort(needed.begin(), needed.end());
@@ -32,11 +32,11 @@ std::optional<Patterns> Patterns::of(const Pixels& pixels, Index window_bytes, I
   for (Index phase = 0; phase < pixel_bytes; phase += grain) {
     LinePattern& pattern = result.patterns_[phase / grain];
     std::memset(pattern.indices, 0x80, sizeof pattern.indices);
-    for (Index first = 0; first < kLineBytes; first += window_bytes) {
+    for (Index first = 0; first < kLineBytes; first += part_bytes) {
       const Index part_offset = (phase + first) / pixel_bytes * pixels.source_stride;
-      pattern.part_offsets[first / window_bytes] = part_offset;
+      std::fill_n(pattern.part_offsets + first / window_bytes, part_bytes / window_bytes, part_offset);
       result.reach_bytes_ = std::max(result.reach_bytes_, part_offset + windows.back() + window_bytes);
-      for (Index byte = first; byte < first + window_bytes; ++byte) {
+      for (Index byte = first; byte < first + part_bytes; ++byte) {
         const auto source = source_of(phase + byte);
         if (!source) continue;
         const auto window = std::upper_bound(windows.begin(), windows.end(), *source - part_offset) - 1;

@@ -19,8 +19,8 @@ struct Pixels {
 
 class Patterns {
  public:
-  // Nothing if a line needs more than `most_windows`.
-  static std::optional<Patterns> of(const Pixels& pixels, Index window_bytes, Index most_windows);
+  // Each `part_bytes` of a line have windows of their own. Nothing if they need more than `most_windows`.
+  static std::optional<Patterns> of(const Pixels& pixels, Index window_bytes, Index part_bytes, Index most_windows);
 
   Patterns(Patterns&&) = default;  // They point at each other, so they cannot be copied.
 

@@ -309,10 +309,17 @@ std::unique_ptr<Schedule> walked_schedule(const LineCopy& copy, const Machine& m
       pixels.sources.push_back(byte < copy.source_width_bytes ? std::optional(element.source + byte) : std::nullopt);
     }
   }
-  std::optional<Patterns> patterns = Patterns::of(pixels, kernels.window_bytes, kernels.most_windows);
+  std::optional<Patterns> patterns =
+      Patterns::of(pixels, kernels.window_bytes, kernels.window_bytes, kernels.most_windows);
   if (!patterns) return nullptr;
   const Index windows = Index(patterns->window_offsets().size());
-  const WalkKernel kernel = copy.cast ? kernels.permute_and_cast(copy.cast->target, windows) : kernels.permute(windows);
+  WalkKernel kernel = copy.cast ? kernels.permute_and_cast(copy.cast->target, windows) : kernels.permute(windows);
+  if (!copy.cast && kernels.permute_shared) {
+    if (auto shared = Patterns::of(pixels, kernels.window_bytes, 2 * kernels.window_bytes, windows)) {
+      patterns.emplace(std::move(*shared));
+      kernel = kernels.permute_shared(windows);
+    }
+  }
   if (!kernel) return nullptr;
   return std::make_unique<WalkedSchedule>(copy, *runs, std::move(patterns), kernel, machine);
 }

@@ -1,4 +1,4 @@
-// The kernels of a banded schedule (see banded.h).
+// The kernels of direct bands (see banded.h).
 #pragma once
 
 #include "readers.h"
@@ -162,12 +162,29 @@ void transpose_band(const Band& band, const Byte* source, Byte* destination, Lin
 
     if (!band.continues) for_each_line(-1, [&](Index i, const Line& line) { line.store(carried[i]); });
     Index block = 0;
-    if (has_seam) {
-      const bool is_skewed = band.is_skewed;
-      const Index column_bytes = band.column_bytes;
+    const Index column_bytes = band.column_bytes;
+    if (has_seam && band.is_skewed) {
+      // A line has its column's last bytes, and then its first.
+      WriteCombiningBuffer& combining = *state.combining;
+      const Index tail_bytes = past_line(destination);
+      Line before = Line::load(combining.tails[0]);
+      Byte* before_end = combining.tail_ends[0];
+      const auto hold = [&] { before.store(combining.tails[0]), combining.tail_ends[0] = before_end; };
+      for_each_line(block++, [&](Index i, const Line& line) {
+        Byte* const start = destination + columns[i];
+        if (start == before_end) {
+          blend(before, line, tail_bytes).store_nontemporal(start - tail_bytes);
+        } else {
+          hold();
+          start_column_apart(combining, 0, line, start);
+        }
+        before = line, before_end = start + column_bytes;
+      });
+      hold();
+    } else if (has_seam) {
       for_each_line(block++, [&](Index i, const Line& head) {
-        write_seam(state, head, Line::load(is_skewed ? lines[i] : carried[i]), destination + columns[i], column_bytes);
-        if (!is_skewed) head.store(carried[i]);
+        write_seam(state, head, Line::load(carried[i]), destination + columns[i], column_bytes);
+        head.store(carried[i]);
       });
     }
     if (count == kRows) {
@@ -209,6 +226,17 @@ RESTRIDE_KERNEL move_band(const Band& given, const Byte* source, Byte* destinati
       }
       if (band.first_block + row == 0) {
         write_seam(state, read(0, 0), read(-1, width - kLineBytes), to, band.column_bytes);
+      } else if (kLineParts > 1 && before % kLaneBytes == 0) {
+        // Joining two registers to two takes a trip through the stack, and lanes need none.
+        const Byte* const early = source + band.rows[row - 1] + source_bytes_for<Reader>(width - before);
+        const Byte* const late = source + band.rows[row] - source_bytes_for<Reader>(before);
+        Line::of([&](int part) {
+          const auto lane_at = [&](int lane) {
+            const Index at = part * kWidestBytes + lane * kLaneBytes;
+            return (at < before ? early : late) + source_bytes_for<Reader>(at);
+          };
+          return Reader::read_lanes(lane_at, state.cast);
+        }).store_nontemporal(to - before);
       } else {
         const Line head = read(row, 0);
         (before ? join(read(row - 1, width - kLineBytes), head, before) : head).store_nontemporal(to - before);

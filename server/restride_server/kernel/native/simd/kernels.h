@@ -40,7 +40,7 @@ struct WriteCombiningBuffer {
   static constexpr Index kSlots = 4096;
   static constexpr Index kPartialLines = 32;
 
-  // For each slot, the last line of its last run, and where that run ended; null if on a line's end.
+  // For each slot, the last line of its last run, and where that run ended; null if nothing waits.
   alignas(kLineBytes) Byte tails[kSlots][kLineBytes];
   Byte* tail_ends[kSlots];
 

@@ -50,6 +50,28 @@ struct Ramp {
   alignas(kLineBytes) Byte bytes[kSize];
 };
 
+// In each lane, the bytes of `early` from `offset` on, and then the first bytes of `late`.
+class LaneShift {
+ public:
+  explicit LaneShift(Index offset)
+      : early_(Widest::repeat(kRamp.bytes + kLaneBytes + offset)), late_(Widest::repeat(kRamp.bytes + offset)) {}
+
+  RESTRIDE_INLINE Widest::Type operator()(Widest::Type early, Widest::Type late) const {
+    return Widest::shuffle(early, early_) | Widest::shuffle(late, late_);
+  }
+
+ private:
+  static constexpr Ramp<3 * kLaneBytes, kLaneBytes, 2 * kLaneBytes> kRamp{};
+  Widest::Type early_, late_;
+};
+
+// The first `count` bytes of `head`, and the others of `rest`.
+RESTRIDE_INLINE Line blend(const Line& head, const Line& rest, Index count) {
+  static constexpr std::int64_t kOnesThenZeros[2 * kLineBytes / 8] = {-1, -1, -1, -1, -1, -1, -1, -1};
+  const Line is_head = Line::load(reinterpret_cast<const Byte*>(kOnesThenZeros) + kLineBytes - count);
+  return Line::of([&](int i) { return (head.parts[i] & is_head.parts[i]) | (rest.parts[i] & ~is_head.parts[i]); });
+}
+
 // The last `count` bytes of `before`, and then the first bytes of `after`. `count` is less than a line.
 RESTRIDE_INLINE Line join(const Line& before, const Line& after, Index count) {
 #if RESTRIDE_LANES == 4
@@ -57,7 +79,6 @@ RESTRIDE_INLINE Line join(const Line& before, const Line& after, Index count) {
   return {_mm512_permutex2var_epi8(before.parts[0], Widest::load(kRamp.bytes + kLineBytes - count), after.parts[0])};
 #else
   // A load that straddles two recent stores would wait for both, so whole lanes are loaded and then shifted.
-  static constexpr Ramp<3 * kLaneBytes, kLaneBytes, 2 * kLaneBytes> kRamp;
   alignas(kLineBytes) Byte both[2 * kLineBytes];
   before.store(both);
   after.store(both + kLineBytes);
@@ -65,10 +86,10 @@ RESTRIDE_INLINE Line join(const Line& before, const Line& after, Index count) {
   const auto lanes_from = [&](const Byte* first) {
     return Widest::load_lanes([&](int lane) { return first + lane * kLaneBytes; });
   };
+  const LaneShift shift(kLaneBytes - rest);
   return Line::of([&](int i) {
     const Byte* const late = both + kLineBytes - (count - rest) + i * kWidestBytes;
-    return Widest::shuffle(lanes_from(late - kLaneBytes), Widest::repeat(kRamp.bytes + 2 * kLaneBytes - rest)) |
-           Widest::shuffle(lanes_from(late), Widest::repeat(kRamp.bytes + kLaneBytes - rest));
+    return shift(lanes_from(late - kLaneBytes), lanes_from(late));
   });
 #endif
 }
@@ -105,9 +126,22 @@ RESTRIDE_INLINE void write_seam(LineState& state, const Line& head, const Line& 
   state.held_end = to + run_bytes;
 }
 
+__attribute__((noinline)) void start_run_in_line(WriteCombiningBuffer& combining, Index slot, const Byte* line,
+                                                 Byte* start) {
+  start_new_run(combining, slot, line + past_line(start), start);
+  if (!past_line(start)) Line::load(line).store_nontemporal(start);
+}
+
+// For a column that does not continue the one in its slot. `line` has its first bytes in their place.
+RESTRIDE_INLINE void start_column_apart(WriteCombiningBuffer& combining, Index slot, const Line& line, Byte* start) {
+  alignas(kLineBytes) Byte bytes[2 * kLineBytes];
+  line.store(bytes);
+  start_run_in_line(combining, slot, bytes, start);
+}
+
 void finish(LineState& state) {
   release_held(state);
-  flush(*state.combining, 0);
+  flush(*state.combining, state.slot_count);
 }
 
 }  // namespace

@@ -3,6 +3,9 @@
 
 #include "band.h"
 #include "walk.h"
+#if RESTRIDE_LANES == 2
+#include "strips.h"
+#endif
 
 #define RESTRIDE_JOIN(a, b) a##b
 #define RESTRIDE_TABLE(path) RESTRIDE_JOIN(path, _line_kernels)
@@ -10,12 +13,19 @@
 namespace restride {
 namespace {
 
+template <class Reader>
+#if RESTRIDE_LANES == 2
+constexpr StripKernel kStripKernel = transpose_strip<Reader>;
+#else
+constexpr StripKernel kStripKernel = nullptr;
+#endif
+
 template <int kBytes>
-constexpr ReaderKernels kPlain = {transpose_band<PlainReader<kBytes>>, move_band<PlainReader<1>>,
-                                  walk_run<PlainReader<1>>};
+constexpr ReaderKernels kPlain = {transpose_band<PlainReader<kBytes>>, kStripKernel<PlainReader<kBytes>>,
+                                  move_band<PlainReader<1>>, walk_run<PlainReader<1>>};
 
 template <DType kSource, DType kTarget, class Reader = CastReader<kSource, kTarget>>
-constexpr ReaderKernels kCasting = {transpose_band<Reader>, move_band<Reader>, walk_run<Reader>};
+constexpr ReaderKernels kCasting = {transpose_band<Reader>, kStripKernel<Reader>, move_band<Reader>, walk_run<Reader>};
 
 const ReaderKernels* for_copy(Index width_bytes) {
   static constexpr ReaderKernels kTable[] = {kPlain<1>, kPlain<2>, kPlain<4>, kPlain<8>, kPlain<16>};
@@ -34,9 +44,10 @@ const ReaderKernels* for_cast(const Cast& cast) {
   return has_kernels ? kTable[cast.source - kFloat32][cast.target - kFloat32] : nullptr;
 }
 
+template <bool kShares>
 WalkKernel permute_kernel(Index window_count) {
-  static constexpr WalkKernel kTable[kMostWindows] = {permute<1>, permute<2>, permute<3>,
-                                                      permute<4>, permute<5>, permute<6>};
+  static constexpr WalkKernel kTable[kMostWindows] = {permute<1, kShares>, permute<2, kShares>, permute<3, kShares>,
+                                                      permute<4, kShares>, permute<5, kShares>, permute<6, kShares>};
   return kTable[window_count - 1];
 }
 
@@ -53,10 +64,15 @@ WalkKernel permute_and_cast_kernel(DType target, Index window_count) {
 }  // namespace
 
 const LineKernels RESTRIDE_TABLE(RESTRIDE_PATH) = {
-    kWindowBytes,   RESTRIDE_LANES == 4 ? kMostWindows : 4,
-    for_copy,       for_cast,
-    permute_kernel, permute_and_cast_kernel,
-    write_part,     finish,
+    kWindowBytes,
+    RESTRIDE_LANES == 4 ? kMostWindows : 4,
+    for_copy,
+    for_cast,
+    permute_kernel<false>,
+    RESTRIDE_LANES == 4 ? nullptr : permute_kernel<RESTRIDE_LANES == 2>,
+    permute_and_cast_kernel,
+    write_part,
+    finish,
 };
 
 }  // namespace restride

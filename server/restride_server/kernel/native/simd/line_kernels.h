@@ -32,6 +32,37 @@ struct Band {
   RowPrefetch prefetch;
 };
 
+// A strip that is to be staged (see banded.h). A piece is a line's worth of its columns, and a part half of that.
+struct SourceStrip {
+  const Byte* source;
+  const Byte* last_part;  // It ends where the strip does, and so may overlap the part before.
+  const Index* rows;      // Offsets from either.
+  Index row_count, piece_count;
+  Byte* lanes;        // The staging buffer.
+  Index piece_bytes;  // In that.
+
+  // The last byte of each piece of each row, from a strip's origin. The prefetch runs some rows ahead, and so ends in
+  // the next strip.
+  const std::int32_t* prefetched;
+  Index prefetched_per_row, ahead_rows;
+  const Byte *origin, *next_origin;
+  bool starts_rows, next_starts_rows;  // No strip before has fetched the line in which a row starts.
+};
+
+// A strip that is staged, and is to be written.
+struct StagedStrip {
+  static constexpr Index kMostBlocks = 8;
+
+  const Byte* lanes;
+  Byte* destination;
+  const Offsets* columns;  // From those two to each column's first lane, and to its first byte in the band.
+  Index column_count;
+  Index band_bytes, rest_bytes;  // Of a column: its blocks in this band, and all from this band's start to its end.
+  bool is_skewed, has_seams;
+  bool columns_adjoin;           // Each starts where the one before ends.
+  Index first_slot, slot_count;  // Columns that share a slot of the write-combining buffer may adjoin.
+};
+
 // What one thread's kernels share from tile to tile.
 struct LineState {
   // The last bytes of a column, which wait for the column that continues them, and where they end.
@@ -39,9 +70,11 @@ struct LineState {
   Byte* held_end;
   WriteCombiningBuffer* combining;
   CastState cast;
+  Index slot_count = 0;  // That are in use in `combining`.
 };
 
 using BandKernel = void (*)(const Band& band, const Byte* source, Byte* destination, LineState& state);
+using StripKernel = void (*)(const SourceStrip& strip, const StagedStrip& before, LineState& state);
 
 constexpr Index kMostWindows = 6, kMostCastWindows = 4, kLineLanes = kLineBytes / kLaneBytes;
 
@@ -81,8 +114,9 @@ using WalkKernel = void (*)(const Walk& walk, const Byte* source, Byte* destinat
 // The kernels that read their source in one way: as it is, or through a cast.
 struct ReaderKernels {
   BandKernel transpose;
-  BandKernel move;  // For elements of a line or more.
-  WalkKernel run;   // For a source that is contiguous too.
+  StripKernel transpose_strip;  // Null where a line is one register.
+  BandKernel move;              // For elements of a line or more.
+  WalkKernel run;               // For a source that is contiguous too.
 };
 
 struct LineKernels {
@@ -91,6 +125,7 @@ struct LineKernels {
   const ReaderKernels* (*for_copy)(Index width_bytes);  // `transpose` serves 1, 2, 4, 8 and 16 bytes.
   const ReaderKernels* (*for_cast)(const Cast& cast);   // Null for a pair that has none.
   WalkKernel (*permute)(Index window_count);
+  WalkKernel (*permute_shared)(Index window_count);  // Both lanes of a register have the same windows. Or null.
   WalkKernel (*permute_and_cast)(DType target, Index window_count);  // From uint8, with a scale and a shift. Or null.
   // Writes less than a line, through the cache. `from` has a whole line to read.
   void (*write_part)(LineState& state, const Byte* from, Byte* to, Index size_bytes);

@@ -52,7 +52,7 @@ void defer_partial_line(WriteCombiningBuffer& combining, const Byte* from, Byte*
 
 RESTRIDE_INLINE void release_slot(WriteCombiningBuffer& combining, Index slot) {
   if (Byte* end = combining.tail_ends[slot]) {
-    defer_partial_line(combining, combining.tails[slot], end - past_line(end), past_line(end));
+    if (past_line(end)) defer_partial_line(combining, combining.tails[slot], end - past_line(end), past_line(end));
     combining.tail_ends[slot] = nullptr;
   }
 }

@@ -1,6 +1,7 @@
 // The ways in which a line kernel reads its source. Each gives vectors of the destination's elements:
-//   read        from contiguous elements
-//   read_lanes  lane l from the elements at `at(l)`
+//   read         from contiguous elements
+//   read_finite  the same, but right only if its `Check`, which several reads may share, then says `are_finite`
+//   read_lanes   lane l from the elements at `at(l)`
 #pragma once
 
 #include "convert.h"
@@ -13,7 +14,12 @@ template <int kBytes>
 struct PlainReader {
   static constexpr Index kSourceBytes = kBytes, kTargetBytes = kBytes;
 
+  struct Check {
+    static constexpr bool are_finite() { return true; }
+  };
+
   static RESTRIDE_INLINE Widest::Type read(const Byte* from, CastState&) { return Widest::load(from); }
+  static RESTRIDE_INLINE Widest::Type read_finite(const Byte* from, Check&) { return Widest::load(from); }
   template <class At>
   static RESTRIDE_INLINE Widest::Type read_lanes(At at, CastState&) {
     return Widest::load_lanes(at);
@@ -87,6 +93,24 @@ template <DType kSource, DType kTarget>
 struct CastReader {
   static constexpr Index kSourceBytes = kFormats[kSource].width_bytes, kTargetBytes = kFormats[kTarget].width_bytes;
   static constexpr int kParts = Values<kTarget>::kParts, kPieceBytes = kLaneBytes / kTargetBytes * kSourceBytes;
+
+  struct Check {
+    RESTRIDE_INLINE bool are_finite() const {
+      return __builtin_expect(!any_above(largest, finite_limit<kTarget>()), true);
+    }
+    SignedWords largest{};
+  };
+
+  static RESTRIDE_INLINE Widest::Type read_finite(const Byte* from, Check& check) {
+    Values<kTarget> values;
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      values.parts[i] = decode<kSource>(from + i * kWordCount * kSourceBytes);
+      const auto magnitudes = SignedWords(Words(values.parts[i]) & kMagnitude);
+      check.largest = magnitudes > check.largest ? magnitudes : check.largest;
+    }
+    return values.encoded();
+  }
 
   static RESTRIDE_INLINE Widest::Type read(const Byte* from, CastState& state) {
     Values<kTarget> values;

@@ -37,8 +37,8 @@ RESTRIDE_KERNEL walk_run(const Walk& walk, const Byte* source, Byte* destination
   }
 }
 
-// A pattern, held in registers.
-template <int kWindows>
+// A pattern, held in registers. If `kShares`, one load serves both lanes of a register.
+template <int kWindows, bool kShares>
 class Picker {
  public:
   Picker(const LinePattern& pattern, const Index* window_offsets) {
@@ -61,7 +61,7 @@ class Picker {
       result = _mm512_mask_permutexvar_epi8(result, ~_mm512_movepi8_mask(indices), indices, Widest::load(window));
 #else
       const auto lane_at = [&](int lane) { return window + part_offsets_[part * RESTRIDE_LANES + lane]; };
-      result |= Widest::shuffle(Widest::load_lanes(lane_at), indices);
+      result |= Widest::shuffle(kShares ? Widest::repeat(lane_at(0)) : Widest::load_lanes(lane_at), indices);
 #endif
     }
     return result;
@@ -74,14 +74,14 @@ class Picker {
 
 // Takes the lines of one pattern together, so that it stays in registers. `finisher_for(pattern)` gives what turns the
 // picked bytes into the destination's.
-template <int kWindows, class FinisherFor>
+template <int kWindows, bool kShares, class FinisherFor>
 RESTRIDE_INLINE void for_each_pattern(const Walk& given, const Byte* source, Byte* destination,
                                       FinisherFor finisher_for) {
   const Walk walk = given;
   LinePrefetcher prefetcher(walk);
   const LinePattern* pattern = walk.pattern;
   for (Index first = 0; first < walk.period && first < walk.line_count; ++first) {
-    const Picker<kWindows> picker(*pattern, walk.window_offsets);
+    const Picker<kWindows, kShares> picker(*pattern, walk.window_offsets);
     const auto finish = finisher_for(*pattern);
     const Byte* from = source;
     for (Index line = first; line < walk.line_count; line += walk.period, from += walk.period_offset) {
@@ -95,17 +95,17 @@ RESTRIDE_INLINE void for_each_pattern(const Walk& given, const Byte* source, Byt
   }
 }
 
-template <int kWindows>
+template <int kWindows, bool kShares>
 RESTRIDE_KERNEL permute(const Walk& walk, const Byte* source, Byte* destination, CastState&) {
-  for_each_pattern<kWindows>(walk, source, destination,
-                             [](const LinePattern&) { return [](Widest::Type picked, int) { return picked; }; });
+  for_each_pattern<kWindows, kShares>(
+      walk, source, destination, [](const LinePattern&) { return [](Widest::Type picked, int) { return picked; }; });
 }
 
 // The patterns put each uint8 into the first byte of an element of the target, and leave the others zero.
 template <DType kTarget, int kWindows>
 RESTRIDE_KERNEL permute_and_cast(const Walk& walk, const Byte* source, Byte* destination, CastState& state) {
   constexpr int kParts = Values<kTarget>::kParts;
-  for_each_pattern<kWindows>(walk, source, destination, [&](const LinePattern& pattern) {
+  for_each_pattern<kWindows, false>(walk, source, destination, [&](const LinePattern& pattern) {
     Values<kTarget> scale[kLineParts], shift[kLineParts];
     RESTRIDE_UNROLL
     for (int i = 0; i < kLineParts * kParts; ++i) {
