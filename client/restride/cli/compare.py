@@ -103,9 +103,9 @@ def _rows(result: "Diff", show_all: bool) -> Iterator[tuple[tuple[str, ...], lis
         errors = (getattr(result.tensors[name], field) or 0.0 for name in names)
         return max(errors, key=lambda error: (math.isnan(error), error))
 
-    def rank(names: Sequence[str]) -> tuple[int, bool, float]:
+    def rank(names: Sequence[str]) -> tuple[int, bool, float, int]:
         tensor, error = result.tensors[names[0]], worst(names, "relative_error")
-        return _STATUSES.index(tensor.status), not math.isnan(error), -error
+        return _STATUSES.index(tensor.status), not math.isnan(error), -error, len(names)
 
     for names in sorted(groups.values(), key=rank):
         first, lines = result.tensors[names[0]], [pattern(names)]
