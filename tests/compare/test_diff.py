@@ -110,9 +110,7 @@ CHANGES = {
     "one-element": NO_RULE["one-changed-element"],
     "one-zeroed-element": NO_RULE["one-zeroed-element"],
     "zeroed": np.zeros_like,
-    "pruned-rows": lambda array: (
-        array * (np.arange(len(array)) < len(array) // 2)[:, None].astype(array.dtype) + 0 * array[:1, :1] ** 2
-    ),
+    "pruned-rows": lambda array: np.concatenate([array[:150], np.zeros_like(array[150:])]),
     "noise": lambda array: array + weights({"noise": array.shape}, dtype=array.dtype)["noise"] / array.dtype.type(8),
     "replaced": lambda array: weights({"noise": array.shape}, dtype=array.dtype)["noise"],
 }
@@ -216,6 +214,25 @@ def test_a_recipe_to_quantized_layers_quantizes_and_one_between_them_moves_their
             name: own for name, own in restride.convert(other_ported).items() if name not in drafted.unexplained
         }
         assert_same(restride.convert(other_source, recipe=drafted.recipe, config=WIDE), expected)
+
+
+def test_codes_whose_scales_changed_are_unexplained_with_them(wide, tmp_path):
+    restride.prepare(wide, tmp_path / "small", quantize="fp8-row")
+    target = changed(r"up_proj.weight_scale", np.exp)(restride.convert(tmp_path / "small"))
+    restride.prepare(as_meta(target), tmp_path / "other", config=tmp_path / "small")
+    drafted = restride.draft(tmp_path / "small", tmp_path / "other")
+    assert set(drafted.unexplained) == {name for name in as_meta(target) if "up_proj" in name}
+    expected = {name: array for name, array in as_meta(target).items() if "up_proj" not in name}
+    assert_same(restride.convert(tmp_path / "small", recipe=drafted.recipe), expected)
+
+
+def test_codes_under_names_that_no_format_has_are_moved_as_they_are(wide, tmp_path):
+    restride.prepare(wide, tmp_path / "small", quantize="fp8-row")
+    names = {"weight": "kernel", "weight_scale": "gain"}
+    target = {
+        name: array.copy() for name, array in restride.convert(tmp_path / "small", recipe={"names": names}).items()
+    }
+    assert restride.draft(tmp_path / "small", target).recipe == {"names": names}
 
 
 def test_codes_that_no_config_explains_are_compared_only_with_other_codes(wide):

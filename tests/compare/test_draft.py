@@ -257,6 +257,14 @@ def test_a_symmetric_matrix_is_transposed_like_those_of_the_other_layers():
     assert drafted.unproven == [f"model.layers.{n}.self_attn.o_proj.weight" for n in (0, 1)]
 
 
+def test_a_step_that_the_planner_refuses_leaves_the_others():
+    source = {name: array for name, array in weights(llama_shapes()).items() if name != "lm_head.weight"}
+    target = changed("embed", lambda array: array * BFLOAT16.type(2))(as_meta(source))
+    drafted = restride.draft(source, target, CONFIG | {"tie_word_embeddings": True})
+    assert drafted.nearest == {"embed_tokens.weight": "model.embed_tokens.weight"}
+    assert drafted.unexplained == ["embed_tokens.weight"]
+
+
 def with_one_change(array):
     array = array.copy()
     array.flat[array.size // 3] *= 2

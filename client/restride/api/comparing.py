@@ -56,9 +56,7 @@ def diff(session: Session, a: Any, b: Any) -> "Diff":
         stored = [_open(session, a), _open(session, b)]
         plain = [_decoded(session, source) for source in stored]
         refusals = [source for source in plain if isinstance(source, InputError)]
-        # Codes mean something only beside other codes.
-        narrow = [{tensor.dtype for tensor in own.tensors if tensor.dtype.code in QUANTIZED} for own in stored]
-        if len(refusals) == 1 and (narrow[0].isdisjoint(narrow[1]) or any(map(_formats, plain))):
+        if len(refusals) == 1 and (not _both_have_codes(*stored) or any(map(_formats, plain))):
             raise refusals[0]
         if refusals:
             warn(f"the codes of quantized layers are compared as they are stored. {refusals[0].message}")
@@ -100,7 +98,8 @@ def draft(session: Session, source: Any, target: Any, config: ConfigArgument = N
         plain, settings, quantizing = _decoded(session, wanted), dict[str, Any](), None
         formats = _formats(_decoded(session, original))
         # Codes of one format on both sides, or of an unknown one on either, are moved as they are stored.
-        if isinstance(plain, Source) and formats is not None and formats != _formats(plain):
+        is_unknown = formats is None or (not _formats(plain) and _both_have_codes(original, wanted))
+        if isinstance(plain, Source) and not is_unknown and formats != _formats(plain):
             if formats:
                 dtype = main_float(named.tensor for named in describe(plain).tensors)
                 settings = {"dequantize": True} | ({"dtype": dtype} if dtype else {})
@@ -134,6 +133,15 @@ def _decoded(session: Session, source: Source) -> Source | InputError:
 
 def _formats(source: Source | InputError) -> set[str] | None:
     return None if isinstance(source, InputError) else {tensor.decoded_from for tensor in source.tensors} - {""}
+
+
+def _both_have_codes(*sources: Source) -> bool:
+    """Under other names, codes may not be known for what they are."""
+    first, second = (
+        {tensor.dtype for tensor in source.tensors if tensor.dtype.code in QUANTIZED and len(tensor.shape) > 1}
+        for source in sources
+    )
+    return not first.isdisjoint(second)
 
 
 def _round_trip(session: Session, source: Source, cast: str, format: str, dtype: DType) -> Source:
