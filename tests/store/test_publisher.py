@@ -1,6 +1,8 @@
 """`publish` and `publisher` send and store only what changed, and every version still comes back exactly."""
 
 import gc
+import subprocess
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -253,3 +255,42 @@ def test_a_client_that_finds_nothing_changed_for_long_is_not_dropped(tmp_path, m
     ):
         assert client.publish("policy", filled(1)) == 1
         assert server.metric("restride_calls_total", code="DEADLINE_EXCEEDED") == 0
+
+
+def test_a_program_that_ends_without_closing_its_publisher_waits_and_warns(local, tmp_path):
+    script = f"""
+import time, numpy as np, restride
+client = restride.connect(store={str(tmp_path / "store")!r})
+client.publisher("policy", progress=lambda *_: time.sleep(0.3)).publish({{"w": np.ones(3)}}, step=1)
+unfit = {{"cpu": {{"rule": [{{"match": "absent", "drop": True}}]}}}}
+client.publisher("other", targets=unfit).publish({{"w": np.ones(3)}})
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert local.list_models() == {"policy": [1]} and "the last publish failed: the cpu target" in ended.stderr
+
+
+def test_a_folder_takes_a_publish_without_a_usable_cache(local, tmp_path):
+    (tmp_path / "file").touch()
+    with restride.connect(store=tmp_path / "store", cache_dir=tmp_path / "file/cache").publisher("policy") as publisher:
+        publisher.publish(model := layers()), publisher.publish(model := stepped(model))
+    assert_same(local.fetch("policy"), model)
+
+
+def test_a_publish_that_is_repeated_for_a_damaged_base_still_has_no_config(local, tmp_path):
+    local.publish("policy", filled(1), config={"width": 3})
+    next((tmp_path / "store").rglob("*.safetensors")).unlink()
+    local.publish("policy", filled(1), config={})
+    assert not local.fetch("policy").manifest.file.config_json
+
+
+@pytest.mark.parametrize("limit", ["100KiB", "700KiB"])
+def test_a_small_cache_does_not_build_a_form_again_for_each_range(limit, tmp_path):
+    with (
+        start_server("--store", tmp_path, "--cache-limit", limit) as server,
+        restride.connect(server.address, shared_memory=False) as client,
+    ):
+        weights = client.fetch("policy", client.publish("policy", model := filled(1)), dtype="float16")
+        model["part.1"][::100] = 2
+        client.publish("policy", model)
+        client.fetch("policy", dtype="float16", into=weights, have=1)
+        assert weights["part.1"][100] == 2 and server.metric("restride_conversions_total") <= 3

@@ -158,6 +158,26 @@ def a_base_that_goes_between_the_parts_and_the_commit_is_not_needed(mesh, client
         publishing.publish_together = together
 
 
+def a_slow_rank_is_waited_for_and_a_late_one_only_fails_that_publish(mesh, client, location):
+    def slowly(*_):
+        time.sleep(3 if dist.get_rank() == 1 else 0)
+
+    model, hurried = (
+        {"w": spread(mesh, [Shard(0)])},
+        restride.connect(store=location, cache_dir=location.parent / "cache"),
+    )
+    hurried._session.transport.models().timeout_seconds = 2
+    with hurried.publisher("slow", progress=slowly) as publisher:
+        dist.barrier()
+        assert publisher.publish(model).result() == 1
+        time.sleep(4 if dist.get_rank() == 2 else 0)
+        assert publisher.publish(model).exception().reason == "RANK_FAILED"
+        with failed("RANK_FAILED"):
+            publisher.publish(model)
+        dist.barrier()
+        assert publisher.publish(model).result() == 2
+
+
 def if_a_rank_dies_the_others_fail_and_no_version_appears(mesh, client, location):
     def die(*_):
         if dist.get_rank() == 1:
@@ -176,5 +196,6 @@ CASES = [
     the_stages_of_a_pipeline_make_one_model,
     a_refusal_reaches_every_rank,
     a_base_that_goes_between_the_parts_and_the_commit_is_not_needed,
+    a_slow_rank_is_waited_for_and_a_late_one_only_fails_that_publish,
     if_a_rank_dies_the_others_fail_and_no_version_appears,
 ]

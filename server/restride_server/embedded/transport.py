@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -57,7 +58,8 @@ class EmbeddedModels:
     def publish(self, session: Session, header: PublishHeader, items: Items) -> PublishResponse:
         self._check_open()
         self._tidy()
-        with closing(publication(self._store, header)) as attempt:
+        # An attempt fills in what carries over, and the caller may repeat it.
+        with closing(publication(self._store, deepcopy(header))) as attempt:
             if (outcome := attempt.begin(session, Planner())) is None:
                 for warning in attempt.warnings:
                     warn(warning)

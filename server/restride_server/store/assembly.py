@@ -81,7 +81,9 @@ class Assembly:
         self._is_remote = is_remote
         self._ancestor: _Ancestor | None = None
         self._downloads: Downloads | None = None
-        self._listings: dict[int, dict[tuple[str, Shape], Range]] = {}
+        self._rows: dict[tuple[str, Shape], int] = {}
+        self._listings: dict[int, tuple[list[str], Array]] = {}
+        """Each generation's objects, and for each piece in `_rows` its object, begin and end. That is compact."""
 
     def close(self) -> None:
         if self._downloads:
@@ -98,7 +100,7 @@ class Assembly:
         return True
 
     def segments(self, name: str, piece: Piece) -> Segments:
-        listed = ((own, self._listing(own).get((name, piece.start))) for own in self._generations(piece))
+        listed = ((own, self._listed(own, name, piece)) for own in self._generations(piece))
         patches = [(own, _RangeReader(self._read, found).read) for own, found in listed if found]
         if ancestor := self._ancestor_of(piece):
             olds = segments_of(ancestor.bundle, ancestor.indices[name], piece.region)
@@ -120,7 +122,7 @@ class Assembly:
 
     def last_difference(self, name: str, piece: Piece) -> Iterator[bytes] | None:
         """The difference that the last generation stored for a piece, if it did."""
-        if (found := self._listing(self._index.history[-1]).get((name, piece.start))) is None:
+        if (found := self._listed(self._index.history[-1], name, piece)) is None:
             return None
         return iter(partial(_RangeReader(self._read, found).read, differences.SEGMENT_BYTES), b"")
 
@@ -164,19 +166,29 @@ class Assembly:
         for own in self._index.history[-1:]:
             yield from (Range(found, 0, size_bytes) for found, size_bytes in own.differences.items())
 
-    def _listing(self, generation: Generation) -> dict[tuple[str, Shape], Range]:
+    def _listed(self, generation: Generation, name: str, piece: Piece) -> Range | None:
         if generation.number not in self._listings:
-            listing: dict[tuple[str, Shape], Range] = {}
-            for object_name, size_bytes in generation.differences.items():
-                try:
-                    listing |= parse_listing(partial(self._read, object_name), object_name, size_bytes)
-                except ValueError as error:
-                    if isinstance(error, InputError):
-                        raise
-                    cause = f"the list of differences in {object_name} cannot be read."
-                    raise self._indexes.damaged(self._version, cause) from None
-            self._listings[generation.number] = listing
-        return self._listings[generation.number]
+            self._listings[generation.number] = list(generation.differences), self._table(generation)
+        names, table = self._listings[generation.number]
+        if (row := self._rows.get((name, piece.start), len(table))) >= len(table) or table[row, 0] < 0:
+            return None
+        number, begin, end = table[row].tolist()
+        return Range(names[number], begin, end)
+
+    def _table(self, generation: Generation) -> Array:
+        rows: dict[int, tuple[int, ...]] = {}
+        for number, (object_name, size_bytes) in enumerate(generation.differences.items()):
+            try:
+                listing = parse_listing(partial(self._read, object_name), object_name, size_bytes)
+            except InputError:
+                raise
+            except ValueError:
+                cause = f"the list of differences in {object_name} cannot be read."
+                raise self._indexes.damaged(self._version, cause) from None
+            rows |= {self._rows.setdefault(key, len(self._rows)): (number, *own[1:]) for key, own in listing.items()}
+        table = np.full((len(self._rows), 3), -1, np.int64)
+        table[list(rows)] = np.reshape(list(rows.values()), (-1, 3))
+        return table
 
 
 def parse_listing(

@@ -70,10 +70,10 @@ class DifferenceFiles:
 
     def obtain(self, session: Session, old: Wanted, new: Wanted, planner: Planner, *, recheck: bool) -> DifferenceFile:
         """With `recheck`, neither the file nor the two forms are trusted for having been sound before."""
-        base = self._forms.obtain(session, *old, planner, recheck=recheck).entry
-        with base.file:
-            form = self._forms.obtain(session, *new, planner, recheck=recheck).entry
-            with form.file:
+        form = self._forms.obtain(session, *new, planner, recheck=recheck).entry
+        with form.file:
+            base = self._forms.obtain(session, *old, planner, recheck=recheck).entry
+            with base.file:
                 variant = hashlib.sha256(f"differences {base.name} {form.name}".encode()).hexdigest()[:32]
                 name = entry_name(new[0].record.bundle_digest, variant)
                 build = partial(self._build, base, form, None if recheck else (old[0], new[0]), planner)

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import xxhash
 from cachetools import LRUCache
@@ -36,7 +37,9 @@ from restride_server.store.records import Record
 MOST_GENERATIONS = 50
 """A piece is stored whole again once its whole copy is this old, unless it has not changed."""
 
-_REMEMBERED_BYTES, _REMEMBERED_NAMES = 2 << 20, 50_000
+_REMEMBERED_BYTES, _REMEMBERED_NAMES = 16 << 20, 50_000
+# About what a byte of a header and a piece take once they are parsed.
+_HEADER_FACTOR, _PIECE_BYTES = 12, 600
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, EOFError, OSError, zlib.error)
 
 
@@ -98,6 +101,15 @@ class Index:
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
         return {output.name: output.spec for output in self.bundle.tensor_map.outputs}
+
+    @cached_property
+    def pieces(self) -> dict[tuple[str, Shape], Piece]:
+        """By their tensor and their start."""
+        return {(name, piece.start): piece for name, own in self.tensors.items() for piece in own}
+
+    @property
+    def memory_bytes(self) -> int:
+        return _HEADER_FACTOR * len(self.header) + _PIECE_BYTES * sum(map(len, self.tensors.values()))
 
     @property
     def objects(self) -> set[str]:
@@ -172,26 +184,35 @@ class Indexes:
 
     def __init__(self, objects: Objects, catalog: Catalog) -> None:
         self._objects, self._catalog, self._lock = objects, catalog, threading.Lock()
-        self._known: LRUCache[str, Index] = LRUCache(_REMEMBERED_BYTES, lambda index: 2 * len(index.header))
+        self._known: LRUCache[str, Index] = LRUCache(_REMEMBERED_BYTES, lambda index: index.memory_bytes)
         self._names: LRUCache[str, set[str]] = LRUCache(_REMEMBERED_NAMES, len)
+        # The ranks of a job all want one index at once, and it may be too large to remember.
+        self._in_use: WeakValueDictionary[str, Index] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
 
     def of(self, version: Version, planner: Planner) -> Index:
         record = version.record
         with self._lock:
-            index = self._known.get(record.upload_id)
-        planner.reserve(len(index.header) if index else record.index_bytes)
-        if index is None:
-            index = self._read(version) if record.index_digest else self._of_format_1(version, planner)
-            with self._checking(version):
-                if index.bundle.manifest.file.digest != record.bundle_digest:
-                    raise self.damaged(version, "its manifest is not the one in its record.")
-            self.remember(record, index)
-        return index
+            turn = self._turns.setdefault(record.upload_id, threading.Semaphore())
+        with turn:
+            with self._lock:
+                index = self._known.get(record.upload_id) or self._in_use.get(record.upload_id)
+            planner.reserve(len(index.header) if index else record.index_bytes)
+            if index is None:
+                index = self._read(version) if record.index_digest else self._of_format_1(version, planner)
+                with self._checking(version):
+                    if index.bundle.manifest.file.digest != record.bundle_digest:
+                        raise self.damaged(version, "its manifest is not the one in its record.")
+                self.remember(record, index)
+            return index
 
     def remember(self, record: Record, index: Index) -> None:
-        with self._lock, suppress(ValueError):  # It may be too large.
-            self._names[record.upload_id] = {index_name(record.upload_id), *index.objects}
-            self._known[record.upload_id] = index
+        with self._lock:
+            self._in_use[record.upload_id] = index
+            with suppress(ValueError):  # It may be too large.
+                self._known[record.upload_id] = index
+            with suppress(ValueError):
+                self._names[record.upload_id] = {index_name(record.upload_id), *index.objects}
 
     def objects_of(self, version: Version) -> set[str]:
         """The names of all the objects that it needs."""

@@ -6,14 +6,16 @@ as the bytes come, which checks every piece against its digest, and gives the ma
 With many ranks, each first stores a part. One more call then joins the parts, reading them back from the store.
 """
 
+import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO, cast
 
 import xxhash
 
@@ -53,7 +55,6 @@ from restride_server.store.transfers import Uploads
 class _Base:
     version: Version
     index: Index
-    pieces: dict[tuple[str, Shape], Piece]
 
 
 def publication(store: ModelStore, header: PublishHeader) -> "Upload":
@@ -100,8 +101,10 @@ class Upload:
             if not _lies_in(region, (spec := spec_of(named.tensor)).addressable().shape):
                 raise frames.malformed(f"a piece of {sanitize(named.name)} is empty, or does not lie in its shape.")
             self._slots.append(self._slot(named.name, spec, region))
-        self._model_bytes = sum(slot.size_bytes for slot in self._slots)
-        limits.MODEL_BYTES.check(self._model_bytes)
+        # The base describes every rank's pieces, so it is not kept through the upload.
+        self._base_number, self._base = self._base.version.number if self._base else 0, None
+        self._model_bytes = sum(spec_of(named.tensor).size_bytes for named in header.tensors)
+        limits.MODEL_BYTES.check(max(self._model_bytes, sum(slot.size_bytes for slot in self._slots)))
         catalog.probe()
         self._hold(Marker())
         return None
@@ -129,9 +132,9 @@ class Upload:
         receiver.finish()
         differences = self._new.finish()
         self._uploads.finish()
-        is_based = self._base and any(sent.kind != Item.WHOLE for sent in receiver.sent.values())
+        is_based = any(sent.kind != Item.WHOLE for sent in receiver.sent.values())
         self._part = {
-            "base": self._base.version.number if self._base and is_based else 0,
+            "base": self._base_number if is_based else 0,
             "differences": differences,
             "tensors": {slot.name: _form_of(slot.spec) for slot in self._slots},
             "pieces": [(slot.name, *slot.region, *self._placed(slot, receiver.sent)) for slot in self._slots],
@@ -173,14 +176,13 @@ class Upload:
             return None
         with _unless(Reason.MODEL_NOT_FOUND, "DAMAGED_"):
             index = store.indexes.of(version, planner)
-            for file in () if store.is_remote else index.files.values():
+            for file in () if store.is_remote or self._header.HasField("part") else index.files.values():
                 store.indexes.file(version, file)
-            pieces = {(name, piece.start): piece for name, own in index.tensors.items() for piece in own}
-            return _Base(version, index, pieces)
+            return _Base(version, index)
         return None
 
     def _slot(self, name: str, spec: TensorSpec, region: Region) -> Slot:
-        piece = self._base.pieces.get((name, region.start)) if self._base else None
+        piece = self._base.index.pieces.get((name, region.start)) if self._base else None
         fits = self._base and piece and piece.shape == region.shape and self._base.index.specs[name] == spec
         return Slot(name, spec, region, piece if fits else None)
 
@@ -190,7 +192,7 @@ class Upload:
 
     def _receiver(self, session: Session, data: Iterable[memoryview]) -> Receiver:
         self._check = session.check
-        self._new = NewObjects(self._uploads, self._name, self._upload_id, self._model_bytes)
+        self._new = NewObjects(self._uploads, self._name, self._upload_id, self._model_bytes, self._slots)
         return Receiver(data, self._new, self._generation, has_items=self._header.sends_items)
 
     def _placed(self, slot: Slot, sent: dict[tuple[str, Shape], Sent]) -> Sent:
@@ -263,9 +265,21 @@ class Publication(Upload):
             with disk_errors("the store", root):
                 check_room(root, sum(slot.size_bytes for slot in self._slots if not slot.base))
         self._assembly = self._open.enter_context(self._assembly_of(every))
-        self._assembly.find_ancestor()
-        self._file = self._open.enter_context(store.cache.new_file(size_of(self._frame), is_spare=not store.is_remote))
+        self._file, self._disk_errors = self._new_copy(size_of(self._frame))
         return None
+
+    def _new_copy(self, size_bytes: int) -> tuple[BinaryIO, Callable[[], AbstractContextManager[None]]]:
+        """The file for the local copy, and what names its disk's errors. A folder can do without the cache."""
+        cache, root = self._store.cache, self._store.objects.path_of("")
+        try:
+            self._assembly.find_ancestor()
+            return self._open.enter_context(cache.new_file(size_bytes, is_spare=root is not None)), cache.errors
+        except Error as error:
+            if root is None or error.reason not in (Reason.DISK_FULL, Reason.STORE_UNAVAILABLE):
+                raise
+        errors = partial(disk_errors, "the store", root)
+        with errors():
+            return cast(BinaryIO, self._open.enter_context(TemporaryFile(buffering=0, dir=root))), errors
 
     @property
     def base_digests(self) -> bytes:
@@ -273,7 +287,7 @@ class Publication(Upload):
         return b"".join(bytes.fromhex(file.digest) if file else NO_DIGEST for file in files) + super().base_digests
 
     def receive(self, session: Session, data: Iterable[memoryview]) -> None:
-        receiver, header, cache = self._receiver(session, data), self._header, self._store.cache
+        receiver, header = self._receiver(session, data), self._header
         self._files |= {name: self._new.file(content) for name, content in header.files.contents.items()}
         for file in header.sent_files:
             self._files[file.name] = receiver.file(file.name, file.size_bytes, self._base_file(file.name))
@@ -281,14 +295,14 @@ class Publication(Upload):
             receiver.finish()
         else:
             self._sent = receiver.sent
-        with cache.errors():
+        with self._disk_errors():
             writer = BundleWriter(self._file, self._manifest, self._frame)
         for index, slots in self._tensors.items():
             pieces = [self._checked(slot, self._bytes_of(slot, receiver)) for slot in slots]
             parts = joined(slots[0].spec.addressable(), [slot.region for slot in slots], pieces)
-            writer.write_whole(index, parts, cache.errors)
+            writer.write_whole(index, parts, self._disk_errors)
         receiver.finish()
-        with cache.errors():
+        with self._disk_errors():
             text = writer.finish()[LENGTH_BYTES:].decode()
         self._data_digest = joined_digest(map(writer.digest_of, self._tensors))
         self._store_due_pieces()
@@ -304,10 +318,10 @@ class Publication(Upload):
         if sent_digest not in ("", self._data_digest) and not self._header.sends_items:
             raise mismatch("the data", sent_digest, self._data_digest)
         store.indexes.remember(record, self._index)
-        if not self._file.closed:
+        if isinstance(self._file.name, os.PathLike | str) and not self._file.closed:  # It is in the cache.
             name, is_spare = entry_name(record.bundle_digest, AS_PUBLISHED), store.copies.is_spare(self._index)
             store.cache.keep(self._file, name, record.bundle_digest, is_spare=is_spare).file.close()
-            self._open.close()
+        self._open.close()
         # A worker that wakes to the version finds its form ready, and a target that fails stops the publish.
         for target in self._header.targets:
             with error_context(self._title(target)):

@@ -81,8 +81,9 @@ def is_due(slot: Slot, kind: int, generation: int) -> bool:
 class NewObjects:
     """The objects of one upload: whole pieces in plain safetensors files, one object of differences, and files."""
 
-    def __init__(self, uploads: Uploads, name: str, upload_id: str, model_bytes: int) -> None:
-        self._uploads, self._name, self._upload_id, self._model_bytes = uploads, name, upload_id, model_bytes
+    def __init__(self, uploads: Uploads, name: str, upload_id: str, model_bytes: int, slots: Iterable[Slot]) -> None:
+        self._uploads, self._name, self._upload_id = uploads, name, upload_id
+        self._sent_bytes = sum(slot.size_bytes for slot in slots)
         self._file_bytes = min(max(model_bytes // _FILES, _LEAST_FILE_BYTES), _MOST_FILE_BYTES)
         self._numbers = itertools.count()
         self._entries: dict[str, tuple[Slot, Entry]] = {}
@@ -132,7 +133,7 @@ class NewObjects:
 
     def add_difference(self, encoded: bytes) -> None:
         key = self._key(self._differences_name)
-        self._differences = self._differences or self._uploads.start(key, 2 * self._model_bytes, is_slow=True)
+        self._differences = self._differences or self._uploads.start(key, 2 * self._sent_bytes, is_slow=True)
         self._differences.write(memoryview(encoded))
 
     def end_difference(self, slot: Slot, size_bytes: int) -> None:

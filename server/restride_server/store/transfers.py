@@ -154,6 +154,8 @@ class Downloads:
             self._by_object.setdefault(block.object, []).append(number)
         self._started: dict[int, Future[int]] = {}
         self._open, self._lock, self._size_bytes = ExitStack(), threading.Lock(), 0
+        with suppress(Error):  # Not all may be read. The copy that is made of them needs as much again.
+            cache.make_room(size_bytes := 2 * sum(block.end - block.begin for block in self._blocks), size_bytes)
         self._scratch = self._open.enter_context(cache.scratch())
         self._pool = ThreadPoolExecutor(REQUESTS, "download")
         self._open.callback(self._pool.shutdown, cancel_futures=True)

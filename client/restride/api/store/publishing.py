@@ -19,7 +19,7 @@ from restride.api.store.items import Data, digests_in, file_items, piece_items, 
 from restride.api.store.ranks import Ranks, publish_together, with_ranks
 from restride.api.store.snapshots import Caster, Piece, Snapshot, take_snapshot
 from restride.cancellation import Cancellation
-from restride.errors import Error, InputError, error_context, sanitize
+from restride.errors import Error, InputError, error_context, sanitize, warn
 from restride.formats.source import Source, within_memory
 from restride.io.watching import check_sources, forget_sources, watching_sources
 from restride.mapping.tensor_map import identity
@@ -385,8 +385,8 @@ class Publisher:
                 raise Error(Reason.CLIENT_CLOSED, "the publisher is closed. Make another.")
             self._wait(session)
             source, is_of_ranks = with_ranks(source)
-            if is_of_ranks:
-                self._ranks = self._ranks or Ranks(session.transport.models().timeout_seconds)
+            if is_of_ranks and (self._ranks is None or self._ranks.is_lost):
+                self._ranks = Ranks(session.transport.models().timeout_seconds)
             taken: Future[_Taken] = Future()
             try:
                 taken.set_result(self._take(session, source, step, metadata, force))
@@ -396,6 +396,7 @@ class Publisher:
                 taken.set_exception(error)
             self._last = outcome = _Outcome()
             outcome.set_running_or_notify_cancel()
+            _unseen.add(outcome)
             work = partial(self._send, taken, self._ranks if is_of_ranks else None)
             threading.Thread(target=_settle, args=[outcome, work], name="restride-publisher").start()
             return outcome
@@ -408,6 +409,7 @@ class Publisher:
                 done.wait()
             session.check()
             self._last = None
+            _unseen.discard(last)
             last.result()
 
     def _take(self, session: Session, source: Any, step: int | None, metadata: object, force: bool) -> _Taken:
@@ -469,4 +471,23 @@ def _settle(outcome: Future[int], work: Callable[[], int]) -> None:
     except BaseException as error:
         outcome.set_exception(error)
     else:
+        _unseen.discard(outcome)
         outcome.set_result(number)
+
+
+_unseen: set[Future[int]] = set()
+"""The publishes that are running, and those whose failure no call has raised."""
+
+
+def _wait_at_exit() -> None:
+    """A program may end without closing its publisher."""
+    for outcome in _unseen.copy():
+        if error := outcome.exception():
+            warn(f"the last publish failed: {error}")
+
+
+# Before thread pools stop taking work, which `atexit` is too late for. Theirs is registered first, and so runs after.
+with suppress(RuntimeError):  # The program is ending already.
+    threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unseen.clear)

@@ -4,9 +4,11 @@ The ranks tell each other only names, digests and errors, through a gloo group t
 groups may be busy in another thread. Every rank takes part in every exchange, even one whose own work has failed.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +29,8 @@ Result = TypeVar("Result")
 
 Send = Callable[[PublishHeader, Sequence[Piece]], PublishResponse]
 """Makes one call of Publish, with the items of the header's files and of these pieces."""
+
+_BEAT_SECONDS = 1.0
 
 _idle: dict[float | None, list["weakref.ref[Any]"]] = {}
 """Groups by their timeout. Each holds sockets, so it is used again, for as long as torch keeps it."""
@@ -71,29 +75,42 @@ class Ranks:
             _idle.setdefault(self._timeout_seconds, []).append(weakref.ref(self._group))
         self._group = None
 
+    @property
+    def is_lost(self) -> bool:
+        return self._group is None
+
     def exchange(self, work: Callable[[], Given], decide: Callable[[list[Given]], Sequence[Result]]) -> Result:
         """Every rank works, and the first then decides each one's result. If any of that fails, all raise."""
-        own, failure = _attempt(work)
+        own, failure = self._in_step(work)
         given: list[Any] = [None] * self._count
         self._call(self._torch.gather_object, own, None if self.rank else given, dst=0)
-        results = None
-        if not self.rank:
-            outcome = next(
-                (prefixed(f"rank {at}", own) for at, own in enumerate(given) if isinstance(own, Error)), None
-            )
-            if outcome is None:
-                outcome, failure = _attempt(lambda: decide(given))
-            results = [outcome] * self._count if isinstance(outcome, Error) else list(outcome)
-        self._call(self._torch.scatter_object_list, received := list[Any]([None]), results, src=0)
-        if failure and not isinstance(failure, Error):
+
+        def decision() -> Sequence[Result]:
+            for rank, error in enumerate(given):
+                if isinstance(error, Error):
+                    raise prefixed(f"rank {rank}", error)
+            return () if self.rank else decide(given)
+
+        outcome, undecided = self._in_step(decision)
+        results = [outcome] * self._count if isinstance(outcome, Error) else list(outcome)
+        self._call(self._torch.scatter_object_list, received := list[Any]([None]), results or None, src=0)
+        if (failure := failure or undecided) and not isinstance(failure, Error):
             raise failure
         if isinstance(received[0], Error):
             raise received[0]
         return received[0]  # type: ignore[no-any-return]
 
+    def _in_step(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+        """As `_attempt`, once all ranks have finished. Those at work say so, and only a silent one times out."""
+        beat_seconds = min(_BEAT_SECONDS, (self._timeout_seconds or math.inf) / 4)
+        with ThreadPoolExecutor(1, "restride-rank") as pool:
+            done, working = pool.submit(_attempt, work), sys.modules["torch"].ones(1, device="cpu")
+            while working.item():
+                working.fill_(len(wait([done], beat_seconds).not_done))
+                self._call(self._torch.all_reduce, working)
+            return done.result()
+
     def _call(self, collective: Callable[..., object], *given: object, **root: int) -> None:
-        if self._group is None:
-            raise _lost("an earlier publish lost one")
         try:
             return collective(*given, **root, group=self._group)  # type: ignore[return-value]
         except RuntimeError as error:
