@@ -109,3 +109,15 @@ def test_push_and_pull_show_progress_on_a_terminal(folder, tmp_path):
         shown = os.read(screen, 1 << 16).decode(errors="replace")
         os.close(screen), os.close(terminal)
         assert title in shown and "MiB" in shown
+
+
+def test_a_module_that_was_built_from_a_config_is_published_as_save_pretrained_would(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=11, **sizes))
+    client = restride.connect(store=tmp_path / "store")
+    client.publish("policy", model, dtype="bfloat16")
+    client.pull("policy", tmp_path / "ours")
+    model.bfloat16().save_pretrained(tmp_path / "theirs")
+    ours, theirs = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("ours", "theirs"))
+    assert (ours["architectures"], ours["dtype"]) == (theirs["architectures"], theirs["dtype"])

@@ -69,6 +69,8 @@ def open_source(
             # A wrapper such as PEFT's shows the config of the model inside it, whose tensors have other names.
             if holders and holders[0] is not source.module:
                 source = replace(source, metadata={**source.metadata, UNFIT_CONFIG_KEY: "true"})
+            elif holders:
+                config = _as_saved(own.to_dict(), source.module)
         source = source if config is None else replace(source, config_json=config_json(config))
     else:
         located = find_model(given, prefer_unprepared=prefer_unprepared)
@@ -94,6 +96,14 @@ def open_source(
         source = _with_base(source, base.listing, with_companions=with_companions)
     source = replace(source, side_file=partial(_side_file, listings))
     return source if module is None else replace(source, module=module)
+
+
+def _as_saved(config: dict[str, Any], module: Any) -> dict[str, Any]:
+    """A model that was built from a config leaves these keys null, until `save_pretrained` fills them in."""
+    # FSDP2 makes a subclass, with this prefix.
+    filled: dict[str, Any] = {"architectures": [type(module).__name__.removeprefix("FSDP")]}
+    filled |= dict.fromkeys(("dtype", "torch_dtype"), getattr(module, "dtype", None))
+    return config | {key: value for key, value in filled.items() if config.get(key, "") is None}
 
 
 def _with_base(source: Source, base: Listing, *, with_companions: bool) -> Source:

@@ -111,7 +111,6 @@ class Retention:
 
     def tag(self, name: str, tag: str, number: int) -> None:
         self._catalog.find(name, number)
-        self._catalog.find(name, number)
         key = _marker_key(name, secrets.token_hex(16), _HOLDS)
         try:
             claimed_at = self._claim(name, key, number)
