@@ -206,6 +206,30 @@ def test_a_constant_follows_the_same_tensor_of_another_layer():
     assert len(drafted.unproven) == 4
 
 
+def test_a_bias_with_ones_for_one_gate_follows_its_weight():
+    """Here a flip of the gates gives the same bias as their new order."""
+    script = changed("", lambda array: np.concatenate([np.split(array, 4)[gate] for gate in (0, 3, 1, 2)]))
+    prepared = changed("bias", lambda array: np.repeat([0, 1, 0, 0], 16).astype(array.dtype))
+    drafted = assert_replaces(script, {"lstm.weight": (64, 20), "lstm.bias": (64,)}, prepared=prepared)
+    assert drafted.unproven == ["lstm.bias"]
+
+
+@pytest.mark.parametrize("regular", [lambda w: np.eye(16, dtype=w.dtype), lambda w: w + w.T, lambda w: w + w[::-1]])
+def test_a_tensor_that_would_look_the_same_in_another_layout_is_unproven(regular):
+    model = changed("mix", regular)(weights({"mix.weight": (16, 16), "out.weight": (16, 16)}))
+    drafted = restride.draft(model, changed("", lambda array: array.T.copy())(model))
+    assert (drafted.unexplained, drafted.unproven) == ([], ["mix.weight"])
+
+
+def test_experts_are_shuffled_differently_in_each_layer():
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(12), (6, 1)), axis=1)
+
+    def script(model):
+        return {f"l.{n}.e.{e}.w": model[f"l.{n}.e.{old}.w"].T.copy() for (n, e), old in np.ndenumerate(orders)}
+
+    assert_replaces(script, {f"l.{n}.e.{e}.w": (8, 12) for n, e in np.ndindex(orders.shape)})
+
+
 VALUES = {
     "uniform": lambda array: (
         np.random.default_rng(int(array.view(np.uint16).sum())).uniform(-0.1, 0.1, array.shape).astype(BFLOAT16)
@@ -324,7 +348,20 @@ def test_a_cast_that_overflowed_is_said_to():
 
 
 @pytest.mark.parametrize(
-    "name", ['quo"te\\', "line\nbreak\x1b[0m", "bra{ce}s", "st*r", "whi?", "größe", "a..b", "007", ".x."]
+    "name",
+    [
+        'quo"te\\',
+        "line\nbreak\x1b[0m",
+        "bra{ce}s",
+        "st*r",
+        "whi?",
+        "größe",
+        "a..b",
+        "007",
+        ".x.",
+        "a\0b",
+        pytest.param("9" * 5000, id="digits"),
+    ],
 )
 def test_odd_names_stay_text(name):
     array, other = weights({"a": (6, 8), "b": (6, 8)}).values()

@@ -83,6 +83,7 @@ class _Drafter:
         tracer.trace_all(dict.fromkeys(plain, Effort.SEARCH))
         if quantizing:
             self._trace_quantized(tracer, quantizing)
+        guesser.doubt_regular(plain)
         guesser.unify_layers()
         guesser.guess_constants(plain)
         self._nearest = guesser.guess_arithmetic([at for at in plain if at not in self._traces], sizes.scales())

@@ -60,11 +60,19 @@ class _Template(NamedTuple):
     def keys(self) -> Mapping[str, Any]:
         return self.steps[0].keys
 
+    @property
+    def kind(self) -> str:
+        return ".".join("0" if part.isdigit() else part for part in self.steps[0].members[0].split("."))
+
 
 def fold(steps: Sequence[Step], names: Sequence[str]) -> Folded:
     """Of the sources with these names, those that no step takes are dropped."""
     used = {name for step in steps for name in step.members}
-    return _Folder([*steps, *(_dropped(name) for name in names if name not in used)], names).fold()
+    steps = [*steps, *(_dropped(name) for name in names if name not in used)]
+    folded = _Folder(steps, names, has_table=True).fold()
+    if folded.unspoken:  # `[names]` also acts on what an exception has renamed, and may spoil it.
+        return min(folded, _Folder(steps, names, has_table=False).fold(), key=lambda own: len(own.unspoken))
+    return folded
 
 
 def _dropped(name: str) -> Step:
@@ -87,7 +95,7 @@ def _distinct(values: Iterable[Hashable]) -> int:
 
 
 class _Folder:
-    def __init__(self, steps: Sequence[Step], names: Sequence[str]) -> None:
+    def __init__(self, steps: Sequence[Step], names: Sequence[str], *, has_table: bool) -> None:
         self._names, self._index = names, NameIndex(names)
         self._pending: dict[str, list[Step]] = {name: [] for name in names}
         """Of each source that no rule has taken for good."""
@@ -97,9 +105,13 @@ class _Folder:
         kinds = {NUMBER.sub("0", name) for name in names}
         self._kinds_after = Counter(kind[: found.end()] for kind in kinds for found in NUMBER.finditer(kind))
         self._templates = self._templates_of(steps)
-        self._table = _names_table(self._templates)
+        self._table = _names_table(self._templates) if has_table else {}
         self._renamer = Renamer(self._table)
         self._examples = NameIndex(list({template.steps[0].members[0] for template in self._templates}))
+        self._alike: dict[str, dict[str, _Template]] = defaultdict(dict)
+        """By their keys, one template of each kind."""
+        for template in self._templates:
+            self._alike[json.dumps(template.keys)].setdefault(template.kind, template)
         self._rules: list[FoldedRule] = []
         self._done, self._unspoken = set[Step](), list[Step]()
         self._spelled = set[str]()
@@ -215,7 +227,8 @@ class _Folder:
 
         is_literal = len(self._templates) > _MOST_TEMPLATES
         spellings = list(_spellings(template, self._renamer, is_literal=is_literal))
-        alike = (own for own in self._templates if own.keys == template.keys and own.steps[0] not in self._done)
+        kinds, kind = self._alike[json.dumps(template.keys)], template.kind
+        alike = (own for other, own in kinds.items() if other != kind and own.steps[0] not in self._done)
         for other in () if is_literal else islice(alike, _MOST_PARTS):
             spellings += _shared_spellings(template, other, self._renamer)
         spellings = list(dict.fromkeys(spellings))

@@ -65,6 +65,16 @@ class Guesser:
                         self._follow_weight(sibling)
         self._guess_stacks([at for at in constants if at not in traces])
 
+    def doubt_regular(self, targets: Iterable[int]) -> None:
+        """An identity matrix, or an LSTM's bias with ones for one gate, fits more than what was done to it."""
+        for target in filter(self._traces.__contains__, targets):
+            sources = self._traces[target].sources
+            if self._targets.is_regular(target) or (len(sources) > 1 and all(map(self._sources.is_regular, sources))):
+                found = self._tracer.forget(target)
+                self._follow_weight(target)
+                trace = self._tracer.forget(target) if target in self._traces else found
+                self._tracer.record(target, trace._replace(is_proven=False))
+
     def unify_layers(self) -> None:
         """Values may fit more than was done to them, as a symmetric matrix does. Then the other layers decide."""
         kinds: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))

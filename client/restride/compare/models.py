@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import takewhile
+from itertools import combinations, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from restride.tensors import casts
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.spec import Shape, checked_spec
 
-NUMBER = re.compile(r"([0-9]+)")
+NUMBER = re.compile(r"([0-9]{1,40})")  # `int` refuses thousands of digits.
 EXTREMES = 32
 CHUNK_ELEMENTS = 1 << 17
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -90,6 +90,27 @@ class Model:
             self._constants[index] = is_constant(bits_of(self.values(index)))
         return self._constants[index]
 
+    def is_regular(self, index: int) -> bool:
+        """Whether another layout would look the same: it is symmetric, or has one float among zeros."""
+        bits, shape = bits_of(self.values(index)), self.shapes[index]
+        tensor, axes = bits.reshape(shape), [axis for axis, length in enumerate(shape) if length > 1]
+        mirrors = [np.flip(tensor, axis) for axis in axes]
+        mirrors += [tensor.swapaxes(*pair) for pair in combinations(axes, 2) if shape[pair[0]] == shape[pair[1]]]
+        if any(all((bits[run] == own.flat[run]).all() for run in chunks(bits.size, 32)) for own in mirrors):
+            return True
+        return casts.is_float(self.dtypes[index]) and _has_one_value(bits)
+
+
+def _has_one_value(bits: Array) -> bool:
+    """Apart from zero."""
+    value = 0
+    for chunk in chunks(bits.size, 32):
+        own = bits[chunk]
+        value = value or own.max()
+        if own[own != value].any():
+            return False
+    return True
+
 
 def _shape(dtype: DType, shape: Shape) -> Shape:
     return (*shape, 2) if dtype.width_bytes > 8 else checked_spec(dtype, tuple(shape)).addressable().shape
@@ -99,9 +120,9 @@ def bits_of(values: Array) -> Array:
     return values.view(f"u{values.itemsize}")
 
 
-def chunks(size: int) -> Iterator[slice]:
+def chunks(size: int, first_elements: int = CHUNK_ELEMENTS // 32) -> Iterator[slice]:
     """Runs that fit the cache. The first is short, since it often settles a question."""
-    begin, length = 0, CHUNK_ELEMENTS // 32
+    begin, length = 0, first_elements
     while begin < size:
         yield slice(begin, begin + length)
         begin, length = begin + length, CHUNK_ELEMENTS

@@ -21,8 +21,8 @@ from restride.tensors import layout
 from restride.tensors.spec import Shape
 from restride.tensors.views import contiguous_strides
 
-COUNTER = "\0"
-"""Stands in a name for the number that counts a stack."""
+COUNTER = "\ud800"
+"""Stands in a name for the number that counts a stack. No name has it, since it is not valid Unicode."""
 _SOURCE, _TARGET = 0, 1
 _COUNTED = 0
 """The letter of a stack, if the whole is what is counted. Letters that only the parts have are negative."""

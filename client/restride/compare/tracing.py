@@ -186,6 +186,14 @@ class Tracer:
             self.used[source] += placement.size
             self._taken.add((source, placement.source_offset))
 
+    def forget(self, target: int) -> Trace:
+        trace = self.traces.pop(target)
+        for source, placement in trace.pieces:
+            self.used[source] -= placement.size
+            if not self.used[source]:
+                del self.used[source]
+        return trace
+
     def trace_all(self, efforts: Mapping[int, Effort]) -> None:
         """Takes targets, each with what to spend on it. Constants are left out, since their values tell nothing."""
         order = [at for at in self.targets.by_kind if at in efforts and not self.targets.is_constant(at)]
