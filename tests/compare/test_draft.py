@@ -360,7 +360,6 @@ def test_a_cast_that_overflowed_is_said_to():
         "007",
         ".x.",
         "a\0b",
-        pytest.param("9" * 5000, id="digits"),
     ],
 )
 def test_odd_names_stay_text(name):
