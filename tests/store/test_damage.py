@@ -90,7 +90,7 @@ def test_a_damaged_cache_file_from_an_earlier_run_is_built_again(kind, location,
 def test_a_copy_that_decays_after_it_was_checked_is_downloaded_again(s3, tmp_path):
     client = restride.connect(store=s3.new_store(), cache_dir=tmp_path)
     client.publish("policy", filled(1))
-    damage_in_place(*tmp_path.glob("*.safetensors"), DAMAGE["tensor"])
+    damage_in_place(*tmp_path.glob("*.copy"), DAMAGE["tensor"])
     assert value_of(client.fetch("policy", dtype="float16")) == 1
 
 
@@ -117,7 +117,7 @@ def test_a_form_that_decays_after_it_was_checked_is_built_again(transport, tmp_p
                 for path in (tmp_path / "cache").glob("*.safetensors"):
                     path.unlink()
                 read(dtype)
-                [form] = (path for path in (tmp_path / "cache").iterdir() if ("published" in path.name) != bool(dtype))
+                [form] = (tmp_path / "cache").glob("*.safetensors")
                 damage_in_place(form, DAMAGE["tensor"])
                 assert value_of(read(dtype)) == 1
                 restride.verify(form)
@@ -158,10 +158,8 @@ def test_another_form_of_the_same_version_is_not_served_in_a_forms_place(tmp_pat
     restride.connect(store=tmp_path / "store").publish("policy", filled(1))
     cache = tmp_path / "cache"
     fetched("float16")
-    [form] = (path for path in cache.iterdir() if "published" not in path.name)
+    [form] = cache.glob("*.safetensors")
     for dtype in "float64", None:
-        for copy in () if dtype else cache.glob("*-published.safetensors"):
-            copy.unlink()
         before = set(cache.iterdir())
         fetched(dtype)
         [other] = set(cache.iterdir()) - before

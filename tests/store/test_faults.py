@@ -44,7 +44,7 @@ def collect(location, monkeypatch):
         monkeypatch.setattr(cache, "_FROZEN_SECONDS", -5)
         (store := ModelStore(location)).tidy()
         store.cache.tidy()
-        assert all(path.suffix == ".safetensors" for path in store.cache.folder.iterdir())
+        assert all(path.suffix in (".safetensors", ".copy") for path in store.cache.folder.iterdir())
         assert all(key.endswith(".json") for key in keys_of(location, "versions"))
         assert not keys_of(location, "markers")
         return uploads_of(location)

@@ -459,7 +459,7 @@ def test_nothing_is_copied_from_a_decayed_form(embedded, tmp_path):
     client = restride.connect(store=tmp_path / "store", cache_dir=tmp_path / "cache")
     client.publish("m", model := layers())
     client.fetch("m", dtype="bfloat16")
-    [form] = (path for path in (tmp_path / "cache").iterdir() if "published" not in path.name)
+    [form] = (tmp_path / "cache").glob("*.safetensors")
     damage_in_place(form, lambda data: flipped(data, len(data) - 1000))
     client.publish("m", model := model | {"steps": np.array(1)})
     assert_same(client.fetch("m", dtype="bfloat16"), embedded.convert(model, dtype="bfloat16"))

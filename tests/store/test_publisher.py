@@ -131,7 +131,7 @@ def test_a_damaged_base_is_not_built_on(place, local, tmp_path, tmp_path_factory
     with local.publisher("policy") as publisher:
         for model in models[: 1 if place == "store" else 2]:
             publisher.publish(model).result()
-        for path in (tmp_path / place).rglob("*.safetensors"):
+        for path in (tmp_path / place).rglob("*.safetensors" if place == "store" else "*.copy"):
             damage_in_place(path, lambda data: flipped(data, len(data) - 5000))
         version = publisher.publish(models[2]).result()
     assert_same(cold(tmp_path / "store", tmp_path_factory).fetch("policy", version), models[2])

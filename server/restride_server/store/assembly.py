@@ -22,13 +22,12 @@ from restride.tensors.spec import Shape, TensorSpec
 from restride.tensors.views import as_bytes
 from restride.values import differences
 from restride_server.store.bundles import PagedBundle, open_bundle
-from restride_server.store.cache import Cache, entry_name
+from restride_server.store.cache import Cache
 from restride_server.store.catalog import Version
 from restride_server.store.index import Generation, Index, Indexes, Piece, inflated
 from restride_server.store.objects import Step
 from restride_server.store.transfers import Downloads, Range, ReadRange
 
-AS_PUBLISHED = "published"
 LISTING_LENGTH_BYTES = 8
 _MOST_LISTING_BYTES = 1 << 30
 _SLAB_BYTES = 4 << 20
@@ -129,7 +128,7 @@ class Assembly:
     def find_ancestor(self) -> None:
         """Call it before making room in the cache, which may evict the ancestor."""
         for number, digest, _ in reversed(self._index.history):
-            if digest and (entry := self._cache.find(entry_name(digest, AS_PUBLISHED), self._step, digest)):
+            if digest and (entry := self._cache.find_copy(digest, self._step)):
                 with entry.file, suppress(InputError):
                     bundle = open_bundle(entry.file, entry.name, self._step)
                     indices = {own.name: index for index, own in enumerate(bundle.manifest.tensors)}

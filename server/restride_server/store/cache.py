@@ -29,7 +29,8 @@ from restride_server.store.objects import Step, check_room, disk_errors, free_by
 DEFAULT_LIMIT_BYTES = 20 << 30
 
 # Only files with such names are ever removed, so the folder may hold others.
-_OWN_FILE = re.compile(r"[0-9a-f]{16}-[0-9a-z]+\.(safetensors|lock|partial)")
+_OWN_FILE = re.compile(r"[0-9a-f]{16}-[0-9a-z]+\.(safetensors|copy|lock|partial)")
+_WHOLE_SUFFIXES = (".safetensors", ".copy")
 # A builder that shows no progress for this long may be frozen, so those that wait for it build for themselves.
 _FROZEN_SECONDS = 5.0
 _POLL_SECONDS = 0.01
@@ -52,6 +53,11 @@ class Entry(NamedTuple):
 
 def entry_name(content_digest: str, variant: str) -> str:
     return f"{content_digest}-{variant}.safetensors"
+
+
+def copy_names(content_digest: str) -> tuple[str, str]:
+    """A version's local copy has the first until it is fetched as it is, and is then a form like any other."""
+    return f"{content_digest}-published.copy", entry_name(content_digest, "published")
 
 
 class Cache:
@@ -100,6 +106,9 @@ class Cache:
         entries = (self._open(own, step, digest or Path(own).stem.removeprefix(stem)) for own in found)
         return next(filter(None, entries), None)
 
+    def find_copy(self, content_digest: str, step: Step) -> Entry | None:
+        return next(filter(None, (self.find(name, step, content_digest) for name in copy_names(content_digest))), None)
+
     def obtain(self, name: str, size_bytes: int, build: Build, step: Step) -> Entry:
         """The file, which is built unless it is there and sound, or another thread or process is building it."""
         with self.turn(name, step) as progress:
@@ -147,14 +156,30 @@ class Cache:
             self._evict(0, kept="" if is_spare else name)
             return Entry(open(os.dup(file.fileno()), "rb", 0), name, digest)
 
+    def renamed(self, entry: Entry, name: str) -> Entry:
+        """It counts as used. If it has been evicted meanwhile, only whoever has it open can still read it."""
+        with self.errors():
+            _mark_used(entry.file, time.time_ns())
+            self._remember(entry.file, name, entry.digest)
+            try:
+                os.replace(self.folder / entry.name, self.folder / name)
+            except PermissionError:  # In a sticky folder, it may be another user's.
+                return entry
+            except FileNotFoundError:
+                pass
+            return entry._replace(name=name)
+
     def discard(self, name: str) -> None:
         self._sound.pop(name, None)
         with suppress(OSError):
             (self.folder / name).unlink()
 
     def discard_content(self, content_digest: str) -> None:
-        for path in self.folder.glob(entry_name(content_digest, "*")):
-            self.discard(path.name)
+        for name in (
+            *copy_names(content_digest),
+            *(path.name for path in self.folder.glob(entry_name(content_digest, "*"))),
+        ):
+            self.discard(name)
 
     def used_bytes(self) -> int:
         with suppress(OSError):
@@ -230,7 +255,7 @@ class Cache:
         files = [(name, status) for name, status in self._files() if not self._discard_if_abandoned(name, status)]
         counted = (status.st_size for name, status in files if not name.endswith(f"-{_SPARE}.partial"))
         excess_bytes = sum(counted) + needed_bytes - counted_bytes - self.limit_bytes
-        evictable = [(name, status) for name, status in files if name.endswith(".safetensors") and name != kept]
+        evictable = [(name, status) for name, status in files if name.endswith(_WHOLE_SUFFIXES) and name != kept]
         # A full disk is a cause to evict only if that would make enough room.
         if (lacking_bytes := needed_bytes - free_bytes(self.folder)) <= sum(each.st_size for _, each in evictable):
             excess_bytes = max(excess_bytes, lacking_bytes)
@@ -244,7 +269,7 @@ class Cache:
 
     def _discard_if_abandoned(self, name: str, status: os.stat_result) -> bool:
         # An empty file may be so new that its writer has not locked it yet.
-        if name.endswith(".safetensors") or (not status.st_size and time.time() - status.st_mtime < _FROZEN_SECONDS):
+        if name.endswith(_WHOLE_SUFFIXES) or (not status.st_size and time.time() - status.st_mtime < _FROZEN_SECONDS):
             return False
         with suppress(OSError), open(self.folder / name, "rb", 0) as file:
             if _try_lock(file):

@@ -17,9 +17,9 @@ from restride.formats.safetensors.header import framed
 from restride.io.appending import write_at_start
 from restride.mapping.pieces import tiling
 from restride.reasons import Reason
-from restride_server.store.assembly import AS_PUBLISHED, Assembly, joined
+from restride_server.store.assembly import Assembly, joined
 from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle, size_of
-from restride_server.store.cache import Cache, Entry, entry_name
+from restride_server.store.cache import Cache, Entry, copy_names
 from restride_server.store.catalog import Version
 from restride_server.store.index import Index, Indexes
 from restride_server.store.objects import Step
@@ -33,13 +33,17 @@ class LocalCopy:
     is_begun = False
     """Whether it is being filled, and some tensor has been asked for."""
 
-    def __init__(self, entry: Entry, step: Step) -> None:
-        self._entry, self.file = entry, entry.file
+    def __init__(self, cache: Cache, entry: Entry, step: Step) -> None:
+        self._cache, self._entry, self.file = cache, entry, entry.file
         self.bundle: PagedBundle = open_bundle(entry.file, entry.name, step)
 
-    def complete(self, *, is_wanted: bool = True) -> Entry:
-        """The caller closes its file. Unless it `is_wanted` for itself, it is kept only as a source of forms."""
-        return self._entry._replace(file=open(os.dup(self.file.fileno()), "rb", 0))
+    def complete(self) -> None:
+        """Keeps it as a source of forms."""
+
+    def as_form(self) -> Entry:
+        """The caller closes its file."""
+        entry = self._cache.renamed(self._entry, copy_names(self._entry.digest)[1])
+        return entry._replace(file=open(os.dup(self.file.fileno()), "rb", 0))
 
 
 class _NewCopy(LocalCopy):
@@ -57,14 +61,20 @@ class _NewCopy(LocalCopy):
         self._missing = {self.bundle.offsets_bytes[at]: at for at in self.writer.order}
         self._lock = threading.Lock()
 
-    def complete(self, *, is_wanted: bool = True) -> Entry:
-        cache, digest = self._copies.cache, self._version.record.bundle_digest
-        with self._lock, cache.errors():
+    def complete(self) -> None:
+        self._fill_all()
+        self._copies.keep(self.file, self._version.record.bundle_digest, self._index)
+
+    def as_form(self) -> Entry:
+        self._fill_all()
+        digest = self._version.record.bundle_digest
+        return self._copies.cache.keep(self.file, copy_names(digest)[1], digest)
+
+    def _fill_all(self) -> None:
+        with self._lock, self._copies.cache.errors():
             for offset_bytes in list(self._missing):
                 self._fill(offset_bytes)
             self.writer.flush()
-        is_spare = self._copies.is_spare(self._index) and not is_wanted
-        return cache.keep(self.file, entry_name(digest, AS_PUBLISHED), digest, is_spare=is_spare)
 
     def _prepare(self, index: int) -> None:
         with self._lock, self._copies.cache.errors():
@@ -107,6 +117,12 @@ class LocalCopies:
         """Whether its tensors all lie whole in a folder."""
         return not (self._is_remote or any(generation.differences for generation in index.history))
 
+    def keep(self, file: BinaryIO, digest: str, index: Index) -> None:
+        """Takes in a complete copy, unless readers may be sharing one already."""
+        name, as_form = copy_names(digest)
+        entry = self.cache.lookup(as_form) or self.cache.keep(file, name, digest, is_spare=self.is_spare(index))
+        entry.file.close()
+
     def assembly(self, version: Version, index: Index, step: Step) -> closing[Assembly]:
         return closing(Assembly(self.indexes, self.cache, version, index, step, is_remote=self._is_remote))
 
@@ -114,20 +130,20 @@ class LocalCopies:
     def opened(self, version: Version, index: Index, step: Step) -> Iterator[LocalCopy]:
         """A new copy is kept only if the block completes it. Meanwhile, others who want it wait."""
         digest = version.record.bundle_digest
-        name, is_spare = entry_name(digest, AS_PUBLISHED), self.is_spare(index)
+        names, is_spare = copy_names(digest), self.is_spare(index)
         with ExitStack() as stack:
-            if (entry := self.cache.lookup(name, is_spare=is_spare)) is None:
-                progress = stack.enter_context(self.cache.turn(name, step))
-                if (entry := self.cache.find(name, progress, digest)) is None:
+            if (entry := self.cache.lookup(names[0], is_spare=is_spare) or self.cache.lookup(names[1])) is None:
+                progress = stack.enter_context(self.cache.turn(names[0], step))
+                if (entry := self.cache.find_copy(digest, progress)) is None:
                     assembly = stack.enter_context(self.assembly(version, index, progress))
                     file = stack.enter_context(self.cache.new_file(0, is_spare=is_spare))
                     yield _NewCopy(self, version, index, assembly, file, progress)
                     return
         with entry.file:
             try:
-                found = LocalCopy(entry, step)
+                found = LocalCopy(self.cache, entry, step)
             except Error:
-                self.cache.discard(name)
+                self.cache.discard(entry.name)
                 raise
             yield found
 

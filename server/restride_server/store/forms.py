@@ -35,9 +35,8 @@ from restride.v1.recipe_pb2 import Recipe
 from restride.values.schemes import SIDE_FILES
 from restride.version import __version__
 from restride_server.store import records
-from restride_server.store.assembly import AS_PUBLISHED
 from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle, size_of
-from restride_server.store.cache import Cache, Entry, entry_name
+from restride_server.store.cache import Cache, Entry, copy_names, entry_name
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.copies import LocalCopies, LocalCopy, frame_of
 from restride_server.store.index import Index, Indexes
@@ -122,7 +121,8 @@ class Forms:
             if error.reason != Reason.DAMAGED_TENSOR:
                 raise
             # The local copy has decayed since it was checked.
-            self._cache.discard(entry_name(version.record.bundle_digest, AS_PUBLISHED))
+            for name in copy_names(version.record.bundle_digest):
+                self._cache.discard(name)
             form = self._obtain(session, version, options, planner, recheck, None)
         with self._lock, suppress(ValueError):  # It may be too large to remember.
             self._known[request_key(version, options)] = _Known(form.entry.name, form.entry.digest, form.description)
@@ -215,7 +215,7 @@ class Forms:
                     copy.bundle.check_all()
                 if early and copy.writer:
                     copy.writer.on_growth = early(copy.file, _early_header(planned.plan, frame_of(index)))
-                entry, manifest = copy.complete(), copy.bundle.manifest
+                entry, manifest = copy.as_form(), copy.bundle.manifest
             else:
                 obtain = partial(self._entry, session, version, copy, planned, variant, planner)
                 entry = obtain(early)
@@ -282,7 +282,7 @@ class Forms:
             writer.finish()
             if copy.is_begun:
                 with suppress(Error):  # The form did not need what is left.
-                    copy.complete(is_wanted=False).file.close()
+                    copy.complete()
             self.on_conversion()
             return manifest.file.digest
 

@@ -37,9 +37,8 @@ from restride.tensors.spec import Shape, TensorSpec, spec_of
 from restride.v1.model_pb2 import PublishHeader, PublishResponse, Target
 from restride.v1.pack_pb2 import Manifest, PackOptions, PreparedFile
 from restride_server.store import records, targets
-from restride_server.store.assembly import AS_PUBLISHED, Assembly, joined, segments_of
+from restride_server.store.assembly import Assembly, joined, segments_of
 from restride_server.store.bundles import BundleWriter, open_bundle, size_of
-from restride_server.store.cache import entry_name
 from restride_server.store.catalog import Version
 from restride_server.store.index import MOST_GENERATIONS, Generation, Index, Piece, StoredFile, compressed, index_name
 from restride_server.store.models import ModelStore
@@ -319,8 +318,7 @@ class Publication(Upload):
             raise mismatch("the data", sent_digest, self._data_digest)
         store.indexes.remember(record, self._index)
         if isinstance(self._file.name, os.PathLike | str) and not self._file.closed:  # It is in the cache.
-            name, is_spare = entry_name(record.bundle_digest, AS_PUBLISHED), store.copies.is_spare(self._index)
-            store.cache.keep(self._file, name, record.bundle_digest, is_spare=is_spare).file.close()
+            store.copies.keep(self._file, record.bundle_digest, self._index)
         self._open.close()
         # A worker that wakes to the version finds its form ready, and a target that fails stops the publish.
         for target in self._header.targets:
