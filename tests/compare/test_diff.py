@@ -71,6 +71,7 @@ HOW = {
     "cut": lambda array: array[5:20, :31],
     "flipped": lambda array: array[::-1].copy(),
     "reordered": NO_RULE["rows-by-their-norms"],
+    "repeated": lambda array: np.concatenate([array, array]),
     "cast to float32": lambda array: array.astype(np.float32),
     "transposed, cast to float16": lambda array: array.T.astype(np.float16, "C"),
 }
@@ -143,6 +144,10 @@ def test_a_changed_tensor_has_the_errors_that_float64_gives(name, dtype):
         (np.uint8([3, 4]), np.uint8([3, 3]), (1, 0.2)),
         ([True, False], [True, True], (1, 1)),
         ([3j, 4], [3j, 4 + 1j], (1, 0.2)),
+        ([3j, 4], [3j, 7 + 4j], (5, 1)),
+        ([3j, 4], [0.0, 4], (3, 0.6)),
+        ([math.nan, 1], [-math.nan, 1], (0, 0)),
+        ([3.0, 4.5], [3, 4], (0.5, 0.5 / math.hypot(3, 4.5))),
         ([3.0, 4.0], [3, 5], (1, 0.2)),
     ],
 )
@@ -150,6 +155,31 @@ def test_errors_of_unusual_values(a, b, errors):
     tensor = restride.diff({"w": np.array(a)}, {"w": np.array(b)}).tensors["w"]
     assert tensor.status == "changed"
     assert (tensor.max_error, tensor.relative_error) == pytest.approx(errors, rel=1e-6, abs=0, nan_ok=True)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64", "complex64", "complex128"])
+def test_a_mask_of_floats_in_another_dtype_is_cast(dtype):
+    mask = np.tri(6, dtype=np.float32)
+    assert restride.diff({"w": mask}, {"w": mask.astype(dtype)}).tensors["w"].how == f"cast to {dtype}"
+
+
+def test_a_name_may_have_thousands_of_digits():
+    model = weights({"w": (6, 8)})
+    assert differing(restride.diff(model, {"9" * 5000: model["w"]})) == {"9" * 5000: ("derived", ["w"])}
+
+
+def test_keys_choose_the_entries_of_checkpoints(run_cli, tmp_path):
+    torch = pytest.importorskip("torch")
+    weight, path = torch.from_numpy(weights({"w": (6, 8)}, dtype=np.float32)["w"]), tmp_path / "m.pt"
+    torch.save({"model": {"fc.weight": weight}, "head": {"out.weight": weight.T.contiguous()}}, path)
+    assert differing(restride.diff(path, path, key="model", target_key="head")) == {
+        "out.weight": ("derived", ["fc.weight"])
+    }
+    assert restride.draft(path, path, key="head", target_key="model").recipe["names"] == {"out": "fc"}
+    with pytest.raises(restride.InputError, match="--target-key"):
+        restride.diff(path, path, key="model")
+    for command in "diff", "draft":
+        assert run_cli(command, path, path, "--key", "head", "--target-key", "head").exit_code == 0
 
 
 def test_what_only_one_model_has_is_new_or_unused():

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from restride.compare.draft import Draft
 
 
-def diff(session: Session, a: Any, b: Any) -> "Diff":
+def diff(session: Session, a: Any, b: Any, *, key: str | None = None, target_key: str | None = None) -> "Diff":
     """Compares two models by their values, whatever their names, layouts and formats are.
 
     Quantized layers are decoded first, so the errors show what quantizing cost.
@@ -34,6 +34,8 @@ def diff(session: Session, a: Any, b: Any) -> "Diff":
     Args:
         a: The original: anything that `convert` takes as its source, or the result of `fetch`.
         b: The model to explain, likewise.
+        key: The entry of a PyTorch checkpoint that holds `a`.
+        target_key: The same for `b`.
 
     Returns:
         `.equal`, `.unused`, and `.tensors`, which has a record for each name of `b`.
@@ -53,7 +55,7 @@ def diff(session: Session, a: Any, b: Any) -> "Diff":
 
     stop = session.cancellation or Cancellation()
     with within_memory("the models"), watching_sources():
-        stored = [_open(session, a), _open(session, b)]
+        stored = [_open(session, a, key), _open_target(session, b, target_key)]
         plain = [_decoded(session, source) for source in stored]
         refusals = [source for source in plain if isinstance(source, InputError)]
         if len(refusals) == 1 and (not _both_have_codes(*stored) or any(map(_formats, plain))):
@@ -67,7 +69,15 @@ def diff(session: Session, a: Any, b: Any) -> "Diff":
     return result
 
 
-def draft(session: Session, source: Any, target: Any, config: ConfigArgument = None) -> "Draft":
+def draft(
+    session: Session,
+    source: Any,
+    target: Any,
+    config: ConfigArgument = None,
+    *,
+    key: str | None = None,
+    target_key: str | None = None,
+) -> "Draft":
     """Drafts the recipe that turns one model into another, such as the input of a script into its output.
 
     It runs the recipe and compares the result, so every tensor that is not unexplained is exact on these weights.
@@ -76,6 +86,8 @@ def draft(session: Session, source: Any, target: Any, config: ConfigArgument = N
         source: The original: anything that `convert` takes as its source, or the result of `fetch`.
         target: What the recipe should make of it, likewise.
         config: As in `convert`. Sizes are named by the keys of the source's config.
+        key: The entry of a PyTorch checkpoint that holds the source.
+        target_key: The same for the target.
 
     Returns:
         `.text` and `.recipe`, with the target's names that are `.unexplained` or `.unproven`.
@@ -94,7 +106,7 @@ def draft(session: Session, source: Any, target: Any, config: ConfigArgument = N
 
     stop = session.cancellation or Cancellation()
     with within_memory("the models"), watching_sources():
-        original, wanted = _open(session, source, config), _open(session, target)
+        original, wanted = _open(session, source, key, config), _open_target(session, target, target_key)
         plain, settings, quantizing = _decoded(session, wanted), dict[str, Any](), None
         formats = _formats(_decoded(session, original))
         # Codes of one format on both sides, or of an unknown one on either, are moved as they are stored.
@@ -113,13 +125,21 @@ def draft(session: Session, source: Any, target: Any, config: ConfigArgument = N
     return result
 
 
-def _open(session: Session, given: Any, config: ConfigArgument = None) -> Source:
+def _open(session: Session, given: Any, key: str | None, config: ConfigArgument = None) -> Source:
     """What was fetched brings its config along."""
-    source = open_source(session, given, config=config, prefer_unprepared=True)
+    source = open_source(session, given, config=config, key=key, prefer_unprepared=True)
     if not source.config_json and isinstance(manifest := getattr(given, "manifest", None), Manifest):
         file = manifest.file
         return replace(source, config_json=file.converted_config_json or file.config_json)
     return source
+
+
+def _open_target(session: Session, given: Any, key: str | None) -> Source:
+    try:
+        return _open(session, given, key)
+    except InputError as error:
+        message = error.message.replace("--key (key= in Python)", "--target-key (target_key= in Python)")
+        raise error if message == error.message else InputError(error.reason, message) from None
 
 
 def _decoded(session: Session, source: Source) -> Source | InputError:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from restride.cli.options import Config, Json, open_client
+from restride.cli.options import Config, Json, Key, open_client
 from restride.cli.output import counted, print_json, print_text
 from restride.cli.stores import Store, StoreServer, open_store, parse_model
 from restride.errors import printable
@@ -27,6 +27,7 @@ _MODEL = "A file, a folder, s3://bucket/key, hf:owner/name, or NAME@VERSION in a
 _LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]+")
 _STATUSES = ("changed", "new", "derived", "equal")
 _MOST_ROWS, _MOST_SOURCES = 40, 6
+_TargetKey = Annotated[str | None, typer.Option(metavar="NAME", help="The same as --key, for the second model.")]
 
 
 @contextmanager
@@ -45,13 +46,15 @@ def diff(
     a: Annotated[str, typer.Argument(help=f"The original. {_MODEL}")],
     b: Annotated[str, typer.Argument(help="The model to explain, likewise.")],
     show_all: Annotated[bool, typer.Option("--all", help="List each tensor, the equal ones too.")] = False,
+    key: Key = None,
+    target_key: _TargetKey = None,
     server: StoreServer = None,
     store: Store = None,
     json: Json = False,
 ) -> None:
     """Compare two models by their values, across names, layouts and formats. The status is 0 only if they are equal."""
     with _opened([a, b], server, store) as (client, models):
-        result = client.diff(*models)
+        result = client.diff(*models, key=key, target_key=target_key)
     if json:
         tensors = {name: _as_json(tensor) for name, tensor in result.tensors.items()}
         print_json({"equal": result.equal, "unused": result.unused, "tensors": tensors})
@@ -157,13 +160,15 @@ def draft(
     source: Annotated[str, typer.Argument(help=f"The original. {_MODEL}")],
     target: Annotated[str, typer.Argument(help="What the recipe should make of it, likewise.")],
     config: Config = None,
+    key: Key = None,
+    target_key: _TargetKey = None,
     server: StoreServer = None,
     store: Store = None,
     json: Json = False,
 ) -> None:
     """Print the recipe that turns one model into another. The status is 0 only if it makes every tensor."""
     with _opened([source, target], server, store) as (client, models):
-        result = client.draft(models[0], models[1], config)
+        result = client.draft(models[0], models[1], config, key=key, target_key=target_key)
     if json:
         print_json(asdict(result))
     else:

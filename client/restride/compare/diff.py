@@ -57,16 +57,20 @@ def diff_models(a: Model, b: Model) -> Diff:
         if source is None or a.source.tensors[source].shape != b.source.tensors[target].shape:
             efforts[target] = Effort.SEARCH
             continue
-        shape, is_cast = b.shapes[target], a.dtypes[source] is not b.dtypes[target]
-        piece = Piece(source, in_order(shape, shape))
-        if a.shapes[source] != shape:  # Only one of them is packed.
+        shape, dtype, before, after = b.shapes[target], b.dtypes[target], _numbers(a, source), _numbers(b, target)
+        piece, is_cast = Piece(source, in_order(shape, shape)), a.dtypes[source] is not dtype
+        if before.size != after.size:  # Only one of them is packed.
             results[target] = TensorDiff("changed", [name], math.nan, math.nan)
         elif Cover(a, b, target).fits(piece) if is_cast else are_equal(a.values(source), b.values(target)):
             tracer.record(target, Trace([piece]))
             if not is_cast:
                 results[target] = TensorDiff("equal", [name])
         else:
-            max_error, relative_error, may_be_permuted = _errors(a.values(source), b.values(target), b.dtypes[target])
+            max_error, relative_error, may_be_permuted = _errors(before, after, dtype)
+            # The search follows no cast from floats to integers, nor to complex numbers.
+            if not max_error and before.dtype != after.dtype and _is_cast(before, after):
+                results[target] = TensorDiff("derived", [name], how=f"cast to {dtype.name}")
+                continue
             results[target] = TensorDiff("changed", [name], max_error, relative_error)
             by_error = Effort.LOOK_UP if relative_error < _NEAR_ERROR else Effort.EVIDENT
             efforts[target] = Effort.NAMESAKE if may_be_permuted else by_error
@@ -79,6 +83,8 @@ def diff_models(a: Model, b: Model) -> Diff:
             continue
         how = described(a, b, target, trace, is_shared=uses[trace.sources[0]] > 1)
         how += [f"cast to {b.dtypes[target].name}"] if a.dtypes[trace.sources[0]] is not b.dtypes[target] else []
+        if not how:  # Only the bits of its NaNs differ.
+            continue
         results[target] = TensorDiff("derived", [a.names[source] for source in trace.sources], how=", ".join(how))
     tensors = {name: results.get(target) or TensorDiff("new", [], None, None) for target, name in enumerate(b.names)}
     used = {name for tensor in tensors.values() for name in tensor.sources}
@@ -92,6 +98,19 @@ def _is_mere_change(a: Model, b: Model, target: int, trace: Trace, kept: set[int
     return b.is_constant(target) and not kept.isdisjoint(trace.sources)
 
 
+def _numbers(model: Model, index: int) -> Array:
+    """Its values, with the halves of a complex128 together."""
+    values = model.values(index)
+    return values.view(complex) if model.dtypes[index].width_bytes > 8 else values
+
+
+def _is_cast(before: Array, after: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return before.dtype.kind != "c" and all(
+            before[chunk].astype(after.dtype).tobytes() == after[chunk].tobytes() for chunk in chunks(before.size)
+        )
+
+
 def _errors(a: Array, b: Array, dtype: DType) -> tuple[float, float, bool]:
     """The largest and the relative error, and whether the bits have the same sum, as they do after a permutation."""
     largest, error, norm, sums = 0.0, 0.0, 0.0, 0
@@ -103,11 +122,11 @@ def _errors(a: Array, b: Array, dtype: DType) -> tuple[float, float, bool]:
             error, norm = math.hypot(error, own[1]), math.hypot(norm, own[2])
             sums += _sum_of_bits(cast(first, dtype) if a.dtype.kind != "c" else first) - _sum_of_bits(second)
     relative_error = error / norm if norm else error and error * math.inf
-    return largest, relative_error, sums % (1 << 8 * b.itemsize) == 0
+    return largest, relative_error, sums % (1 << 8 * min(b.itemsize, 8)) == 0
 
 
 def _sum_of_bits(values: Array) -> int:
-    bits = bits_of(values)
+    bits = values.view(f"u{min(values.itemsize, 8)}")
     return int(np.add.reduce(bits, dtype=bits.dtype))
 
 

@@ -55,12 +55,14 @@ def described(sources: Model, targets: Model, target: int, trace: Trace, *, is_s
     letters = {placement.letters for _, placement in trace.pieces}
     is_permuted = any(first[0] < second[0] for own in letters for first, second in pairwise(own))
     is_stack = len({sources.parsed[at].kind for at in used}) < len(used)
-    is_less = trace.size < sum(map(sources.size, used))
+    is_reordered = any(letter.is_reordered for own in letters for letter in own)
+    source_size = sum(map(sources.size, used))
     facts = {
         "stacked" if is_stack and len(shape) > len(sources.shapes[used[0]]) else "joined": len(used) > 1,
-        "split" if is_shared else "cut": is_less,
+        "split" if is_shared else "cut": trace.size < source_size,
         "transposed" if len(shape) == max(map(len, letters)) == 2 else "permuted": is_permuted,
-        "reordered": len(trace.pieces) > len(used) or any(letter.is_reordered for own in letters for letter in own),
+        "repeated": trace.size > source_size,
+        "reordered": is_reordered or (len(trace.pieces) > len(used) and trace.size <= source_size),
         "flipped": any(letter.is_flipped for own in letters for letter in own),
         "padded": trace.size < targets.size(target),
     }
