@@ -145,7 +145,7 @@ def publisher(
         targets: As in `publish`.
         keep: As in `publish`.
         dtype: As in `publish`. Float32 changes everywhere at each step, so give the dtype that the workers use.
-        force: As in `publish`.
+        force: As in `publish`, for every version. To go back once, give it to the publisher's `publish`.
         adapter: As in `publish`.
         key: As in `publish`.
         progress: As in `publish`.
@@ -383,7 +383,7 @@ class Publisher:
         with self._lock:
             if self._is_closed:
                 raise Error(Reason.CLIENT_CLOSED, "the publisher is closed. Make another.")
-            self._wait(session)
+            self._wait(session, "This is the failure of the call before. This call has published nothing.")
             source, is_of_ranks = with_ranks(source)
             if is_of_ranks and (self._ranks is None or self._ranks.is_lost):
                 self._ranks = Ranks(session.transport.models().timeout_seconds)
@@ -401,7 +401,7 @@ class Publisher:
             threading.Thread(target=_settle, args=[outcome, work], name="restride-publisher").start()
             return outcome
 
-    def _wait(self, session: Session) -> None:
+    def _wait(self, session: Session, note: str = "") -> None:
         if last := self._last:
             done = threading.Event()
             last.add_done_callback(lambda _: done.set())
@@ -410,7 +410,10 @@ class Publisher:
             session.check()
             self._last = None
             _unseen.discard(last)
-            last.result()
+            if error := last.exception():
+                if note:
+                    error.add_note(note)
+                raise error
 
     def _take(self, session: Session, source: Any, step: int | None, metadata: object, force: bool) -> _Taken:
         with _opened(session, settings := self._settings(), source) as given:

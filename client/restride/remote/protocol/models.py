@@ -37,10 +37,12 @@ class Item(IntEnum):
 def check_name(name: object) -> str:
     """A name is one part of a path or a key, so these characters keep it inside the store."""
     if not (isinstance(name, str) and NAME.fullmatch(name)):
+        has_version = isinstance(name, str) and re.search("[@:]", name)
+        hint = " A version goes after @ in a command, and in Python is an argument of its own." if has_version else ""
         raise InputError(
             Reason.INVALID_MODEL_NAME,
             f"{sanitize(repr(name))} cannot be a model's name. A name has up to 128 ASCII letters, digits, '-', '_' "
-            "and '.', and starts with a letter or a digit.",
+            f"and '.', and starts with a letter or a digit.{hint}",
         )
     return name
 
