@@ -163,6 +163,12 @@ def test_a_mask_of_floats_in_another_dtype_is_cast(dtype):
     assert restride.diff({"w": mask}, {"w": mask.astype(dtype)}).tensors["w"].how == f"cast to {dtype}"
 
 
+def test_a_join_is_cast_if_any_part_is():
+    model = weights({"a": (6, 8)}, dtype=np.float32) | weights({"b": (6, 8)})
+    joined = np.concatenate(list(model.values()), dtype=np.float32)
+    assert restride.diff(model, {"ab": joined}).tensors["ab"].how == "joined, cast to float32"
+
+
 def test_a_name_may_have_thousands_of_digits():
     model = weights({"w": (6, 8)})
     assert differing(restride.diff(model, {"9" * 5000: model["w"]})) == {"9" * 5000: ("derived", ["w"])}

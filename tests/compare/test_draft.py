@@ -221,6 +221,12 @@ def test_a_tensor_that_would_look_the_same_in_another_layout_is_unproven(regular
     assert (drafted.unexplained, drafted.unproven) == ([], ["mix.weight"])
 
 
+def test_a_source_whose_transposed_copy_is_left_over_is_unproven():
+    model = weights({"embedding": (20, 8), "other": (20, 8)})
+    drafted = restride.draft(model | {"head": model["embedding"].T.copy()}, model | {"output": model["embedding"]})
+    assert drafted.unproven == ["embedding", "output"]
+
+
 def test_experts_are_shuffled_differently_in_each_layer():
     orders = np.random.default_rng(0).permuted(np.tile(np.arange(12), (6, 1)), axis=1)
 

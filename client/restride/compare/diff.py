@@ -82,7 +82,8 @@ def diff_models(a: Model, b: Model) -> Diff:
         if (known := results.get(target)) and (known.status == "equal" or _is_mere_change(a, b, target, trace, kept)):
             continue
         how = described(a, b, target, trace, is_shared=uses[trace.sources[0]] > 1)
-        how += [f"cast to {b.dtypes[target].name}"] if a.dtypes[trace.sources[0]] is not b.dtypes[target] else []
+        if any(a.dtypes[source] is not b.dtypes[target] for source in trace.sources):
+            how.append(f"cast to {b.dtypes[target].name}")
         if not how:  # Only the bits of its NaNs differ.
             continue
         results[target] = TensorDiff("derived", [a.names[source] for source in trace.sources], how=", ".join(how))

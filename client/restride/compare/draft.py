@@ -87,6 +87,7 @@ class _Drafter:
         guesser.unify_layers()
         guesser.guess_constants(plain)
         self._nearest = guesser.guess_arithmetic([at for at in plain if at not in self._traces], sizes.scales())
+        guesser.doubt_twins()
         self._writer = RuleWriter(sources, sizes, outputs_last=guesser.outputs_last)
         self._cast_sources = self._choose_dtype()
         self._made: dict[Step, Sequence[int]] = {}

@@ -75,6 +75,17 @@ class Guesser:
                 trace = self._tracer.forget(target) if target in self._traces else found
                 self._tracer.record(target, trace._replace(is_proven=False))
 
+    def doubt_twins(self) -> None:
+        """A source that is left over may hold the values of a used one in another layout, as a tied head does."""
+        sources, used = self._sources, self._tracer.used
+        spare = [at for at in range(len(sources.names)) if sources.untied(at) not in used and at not in used]
+        sizes = {sources.size(at) for at in spare} & {sources.size(at) for at in used}
+        sums = {sources.checksum(at) for at in spare if sources.size(at) in sizes}
+        twins = {at for at in used if sources.size(at) in sizes and sources.checksum(at) in sums}
+        for target, trace in self._traces.items():
+            if not twins.isdisjoint(trace.sources):
+                self._traces[target] = trace._replace(is_proven=False)
+
     def unify_layers(self) -> None:
         """Values may fit more than was done to them, as a symmetric matrix does. Then the other layers decide."""
         kinds: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))

@@ -90,6 +90,14 @@ class Model:
             self._constants[index] = is_constant(bits_of(self.values(index)))
         return self._constants[index]
 
+    def checksum(self, index: int) -> tuple[int, int, int]:
+        """The same in any layout: the size, the sum of the bits and that of their squares."""
+        bits, total, squares = bits_of(self.values(index)), 0, 0
+        for chunk in chunks(bits.size):
+            own = bits[chunk].astype(np.uint64)
+            total, squares = total + int(own.sum()), squares + int(own @ own)
+        return bits.size, total % (1 << 64), squares % (1 << 64)
+
     def is_regular(self, index: int) -> bool:
         """Whether another layout would look the same: it is symmetric, or has one float among zeros."""
         bits, shape = bits_of(self.values(index)), self.shapes[index]
