@@ -15,13 +15,14 @@ def pausing_gc() -> Iterator[None]:
 
     The thread that paused it resumes it, so blocks that overlap cannot keep it off. Keep the blocks short.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # Whoever paused it may resume it at any moment, so disabling it again could be for good.
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def records(named_tuple: type[Record], *columns: Iterable[Any]) -> list[Record]:
