@@ -46,6 +46,12 @@ def test_a_stack_counts_in_numeric_order_and_takes_what_the_preset_makes(embedde
     assert_same(embedded.convert(stacked, recipe=rules(unstack)), {f"moe.{i + 1}.w": expected[i] for i in range(12)})
 
 
+def test_an_unstack_may_leave_a_star_out_of_its_names(embedded):
+    unstack = {"match": "*.experts", "rename": "expert.{E}", "unstack": "E"}
+    result = embedded.convert({"moe.experts": iota(2, 3)}, recipe=rules(unstack))
+    assert_same(result, {f"expert.{at}": row for at, row in enumerate(iota(2, 3))})
+
+
 def test_letters_that_one_side_lacks_add_and_remove_axes(embedded):
     a, b = iota(1, 3), iota(1, 3) + 5
     join = {"match": ["a", "b"], "rename": "ab", "from": "UC", "to": "CJX", "join": "J"}

@@ -142,7 +142,7 @@ def _order(rule: CheckedRule) -> list[str]:
 
 def _matching(rule: CheckedRule, text: str, index: NameIndex) -> dict[int, Captures]:
     glob = as_glob(text)
-    if glob == text and not (rule.message.matches or any("*" in name for name in rule.renames)):
+    if glob == text and not (rule.message.matches or rule.counter or any("*" in name for name in rule.renames)):
         return dict.fromkeys(index.matching(glob), ())
     pattern = Pattern(text, digits=rule.message.stack, order=_order(rule))
     if len(set(pattern.placeholders)) < len(pattern.placeholders):
