@@ -1,12 +1,15 @@
 """Makes many small objects at once, as a model of 100,000 tensors needs."""
 
 import gc
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import repeat
 from typing import Any, TypeVar
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
+
+_pauses: list[None] = []
 
 
 @contextmanager
@@ -19,10 +22,17 @@ def pausing_gc() -> Iterator[None]:
         yield
         return
     try:
+        _pauses.append(None)
         gc.disable()
         yield
     finally:
         gc.enable()
+        _pauses.clear()
+
+
+# A child has none of its parent's other threads, so nobody would resume it there.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _pauses and gc.enable())
 
 
 def records(named_tuple: type[Record], *columns: Iterable[Any]) -> list[Record]:

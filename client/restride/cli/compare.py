@@ -32,12 +32,9 @@ _TargetKey = Annotated[str | None, typer.Option(metavar="NAME", help="The same a
 
 @contextmanager
 def _opened(names: Sequence[str], server: str | None, store: str | None) -> Iterator[tuple["Client", list[Any]]]:
-    """A name that is no path is a published model, if it has a version or a store is named."""
-    published = [
-        name
-        for name in names
-        if ":" not in name and not os.path.exists(name) and "/" not in name and ("@" in name or server or store)
-    ]
+    """A name that is no path is a published model, if either has a version or a store is named."""
+    bare = [name for name in names if ":" not in name and "/" not in name and not os.path.exists(name)]
+    published = bare if server or store or any("@" in name for name in bare) else []
     with open_store(server, store) if published else open_client(server or os.environ.get("RESTRIDE_SERVER")) as client:
         yield client, [client.fetch(*parse_model(name)) if name in published else name for name in names]
 
@@ -77,7 +74,11 @@ def _print_diff(result: "Diff", show_all: bool) -> None:
     columns = 4 if any(own[2] for own in cells[1:]) else 2
     for own, lines in zip(cells, [["tensor"], *(lines for _, lines in shown)], strict=True) if shown else ():
         start = "".join(cell.ljust(size + 2) for cell, size in zip(own[:columns], widths, strict=False))
-        for line in map(printable, lines):
+        name, *details = map(printable, lines)
+        wrap = textwrap.TextWrapper(
+            max(width - len(start), 1), subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+        ).wrap
+        for line in (name, *(part for detail in details for part in wrap(detail))):
             # A name is never cut, so that it can be copied. A long one moves left, on a line of its own.
             if len(start) + len(line) > width and start.strip():
                 print_text(start.rstrip())
