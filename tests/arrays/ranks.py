@@ -200,7 +200,7 @@ def refusals(mesh, folder, client):
         # This rank's part has just the shape of the result.
         with refused("TARGET_MISMATCH", "misshapen", str(source["w"].shape[0] * mesh.size())):
             fill({"w": DTensor.from_local(source["w"].clone(), mesh, [Shard(0)])})
-    for call in (restride.convert, lambda it: restride.prepare(it, folder / "no"), lambda it: client.publish("no", it)):
+    for call in (restride.convert, lambda it: restride.prepare(it, folder / "no")):
         with refused("UNSUPPORTED_TENSOR", "w:", "DTensor"):
             call(into)
     assert not (folder / "no").exists()

@@ -10,7 +10,7 @@ import json
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -40,6 +40,8 @@ MOST_GENERATIONS = 50
 _REMEMBERED_BYTES, _REMEMBERED_NAMES = 16 << 20, 50_000
 # About what a byte of a header and a piece take once they are parsed.
 _HEADER_FACTOR, _PIECE_BYTES = 12, 600
+# Calls wait for each other only to save parsing a larger index.
+_QUICK_BYTES = 256 << 10
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, EOFError, OSError, zlib.error)
 
 
@@ -194,7 +196,7 @@ class Indexes:
         record = version.record
         with self._lock:
             turn = self._turns.setdefault(record.upload_id, threading.Semaphore())
-        with turn:
+        with turn if record.index_bytes > _QUICK_BYTES else nullcontext():
             with self._lock:
                 index = self._known.get(record.upload_id) or self._in_use.get(record.upload_id)
             planner.reserve(len(index.header) if index else record.index_bytes)
