@@ -24,7 +24,8 @@ _WHOLE, _ESCAPE = 0, 255
 _GAP = np.dtype("<u4")
 _WORDS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 # Where many words have changed, it is quicker to list them all. A sample tells whether even that is worth its time.
-_DENSE_SHARE, _SAMPLE_STEP, _LEAST_SAMPLE, _WORTHWHILE_SHARE = 0.25, 61, 2048, 0.8
+_DENSE_SHARE, _SAMPLE_STEP, _LEAST_SAMPLE, _WORTHWHILE_SHARE = 0.25, 61, 2048, 0.6
+_RUNS, _UNRELATED_SHARE = 16, 0.9
 
 
 def segments(size_bytes: int) -> Iterator[slice]:
@@ -52,9 +53,22 @@ def encode(old: Array, new: Array, width_bytes: int) -> bytes:
     return _HEAD.pack(word.itemsize, count, len(body)) + body
 
 
+def are_unrelated(old: Array, new: Array, width_bytes: int) -> bool:
+    """Whether a few runs from all over a tensor's bytes show that no difference would be worth its time."""
+    before, after = (own.view(_WORDS[math.gcd(width_bytes, 8)]) for own in (old, new))
+    if len(after) < 2 * _LEAST_SAMPLE:
+        return False
+    length = _LEAST_SAMPLE // _RUNS
+    runs = (slice(begin, begin + length) for begin in range(0, len(after) - length, len(after) // _RUNS))
+    steps = np.concatenate([after[run] - before[run] for run in runs])
+    return np.count_nonzero(steps) > _UNRELATED_SHARE * len(steps) and not _shrinks(steps)
+
+
 def _is_worthwhile(steps: Array) -> bool:
-    if len(sample := steps[::_SAMPLE_STEP]) < _LEAST_SAMPLE:
-        return True
+    return len(sample := steps[::_SAMPLE_STEP]) < _LEAST_SAMPLE or _shrinks(sample)
+
+
+def _shrinks(sample: Array) -> bool:
     return len(_compressed(np.zeros(len(sample), np.uint8), sample)) < _WORTHWHILE_SHARE * sample.nbytes
 
 

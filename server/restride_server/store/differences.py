@@ -23,6 +23,7 @@ from restride.pipeline.describe import Description, plan_model
 from restride.remote.transport.interface import Session
 from restride.tensors.dtypes import UINT8, Array
 from restride.tensors.spec import spec_of
+from restride.tensors.views import as_bytes
 from restride.v1.model_pb2 import Differences
 from restride.v1.pack_pb2 import ManifestEntry, PackOptions, PreparedFile
 from restride.v1.tensor_pb2 import NamedTensor
@@ -38,6 +39,8 @@ from restride_server.store.planner import Planner
 _REMEMBERED_BYTES = 4 << 20
 # Larger stored differences may take longer to download than to compute.
 _STORED_SHARE = 1 / 16
+# Each run of a sample may map a huge page.
+_SAMPLED_BYTES = 32 << 20
 
 _Stored = Callable[[ManifestEntry, ManifestEntry], Iterable[bytes] | None]
 """Gives the difference between two tensors, if the store has it."""
@@ -157,6 +160,8 @@ def _write_differences(old: PagedBundle, new: PagedBundle, stored: _Stored, data
         if spec_of(base) != spec:
             continue
         if base.digest != entry.digest:
+            if differences.are_unrelated(_sampled(old, base_index), _sampled(new, index), spec.dtype.width_bytes):
+                continue
             encode = partial(differences.encode, width_bytes=spec.dtype.width_bytes)
             data.writelines(stored(base, entry) or map(encode, _segments(old, base_index), _segments(new, index)))
         if (size_bytes := data.tell() - begin) < entry.size_bytes or not size_bytes:
@@ -167,8 +172,13 @@ def _write_differences(old: PagedBundle, new: PagedBundle, stored: _Stored, data
     return listing
 
 
+def _sampled(form: PagedBundle, index: int) -> Array:
+    form.pages.used(min(form.manifest.tensors[index].size_bytes, _SAMPLED_BYTES))
+    return as_bytes(form.bits(index))
+
+
 def _segments(form: PagedBundle, index: int) -> Iterator[Array]:
-    stored = np.asarray(form.files[0].data[form.offsets_bytes[index] :])
+    stored = as_bytes(form.bits(index))
     for segment in differences.segments(form.manifest.tensors[index].size_bytes):
         form.pages.used(segment.stop - segment.start)
         yield stored[segment]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing
 from itertools import chain, groupby
 
-import numpy as np
 import xxhash
 
 from restride.api.store.snapshots import Piece
@@ -20,8 +19,6 @@ Data = Generator[memoryview, None, None]
 """An empty part only shows that work goes on."""
 
 _NOTHING = memoryview(b"")
-# A piece goes whole if its difference begins by saving less than a tenth, and a sample shows as few unchanged elements.
-_DENSE_SHARE, _SAMPLE_STEP = 0.9, 61
 
 
 def digests_in(base_digests: bytes) -> Iterator[bytes]:
@@ -105,11 +102,8 @@ def piece_items(
 def _difference(old: Piece, new: Piece) -> Iterator[bytes] | None:
     """None if the piece had better go whole."""
     width_bytes = new.spec.addressable().dtype.width_bytes
+    if differences.are_unrelated(old.data, new.data, width_bytes):
+        return None
     cuts = differences.segments(len(new.data))
     encoded = (differences.encode(old.data[segment], new.data[segment], width_bytes) for segment in cuts)
-    first = next(encoded)
-    if len(first) > _DENSE_SHARE * min(len(new.data), differences.SEGMENT_BYTES):
-        before, after = (own.data.reshape(-1, width_bytes)[::_SAMPLE_STEP] for own in (old, new))
-        if len(new.data) <= differences.SEGMENT_BYTES or np.mean((before != after).any(1)) > _DENSE_SHARE:
-            return None
-    return chain([first], encoded)
+    return chain([first], encoded) if len(first := next(encoded)) < len(new.data) else None
