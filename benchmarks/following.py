@@ -75,7 +75,9 @@ def loaded() -> Model:
 
 
 def bits_of(tensor: Any) -> np.ndarray:
-    array = tensor.view(torch.int16).numpy() if isinstance(tensor, torch.Tensor) else tensor
+    array = (
+        tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy() if isinstance(tensor, torch.Tensor) else tensor
+    )
     array = array.array if isinstance(array, restride.Tensor) else array
     return array.view(f"u{array.itemsize}")
 

@@ -15,8 +15,9 @@ _MOST_BUFFERS = 1024
 class Appender:
     """Gathers buffers without copying them, so they must not change until `flush`."""
 
-    def __init__(self, descriptor: int, position: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, position: int, *, will_sync: bool = True) -> None:
+        """A file that will not be synced, as in a cache, may be gone before it ever has to reach the disk."""
+        self._descriptor, self._writes_back = descriptor, will_sync and sys.platform == "linux"
         self._pending: list[memoryview] = []
         self.position = self.written = self._on_its_way = position
         self._step_bytes = _BLOCK_BYTES // 2
@@ -44,7 +45,7 @@ class Appender:
             self._pending = [memoryview(b"".join(self._pending))[-unwritten_bytes:]] if unwritten_bytes else []
         # The disk would otherwise idle until the final sync. That sync also reports any failure of this one.
         # The first steps are short, so that it starts early.
-        if sys.platform == "linux" and self.written - self._on_its_way >= self._step_bytes:
+        if self._writes_back and self.written - self._on_its_way >= self._step_bytes:
             libc.start_writeback(self._descriptor, self._on_its_way, self.written - self._on_its_way)
             self._on_its_way, self._step_bytes = self.written, min(2 * self._step_bytes, _WRITEBACK_BYTES)
 

@@ -99,7 +99,7 @@ class BundleWriter:
         self.order = [firsts[start] for start in sorted(firsts)]
         self._next_start = dict(pairwise([*sorted(firsts), size_of(frame)]))
         self._hashes: dict[int, xxhash.xxh3_64] = {}
-        self._appender, self._begin, self._written = Appender(self._descriptor, 0), 0, Covered()
+        self._appender, self._begin, self._written = Appender(self._descriptor, 0, will_sync=False), 0, Covered()
         self._written.add(0, min(firsts, default=size_of(frame)))
         self.on_growth: Callable[[int], object] = lambda _: None
         """Gets the position up to which the file holds all its data."""
@@ -139,7 +139,8 @@ class BundleWriter:
 
     def _move_to(self, position: int, *, is_gap: bool = False) -> None:
         self.flush()
-        self._appender, self._begin = Appender(self._descriptor, position), self._begin if is_gap else position
+        self._appender = Appender(self._descriptor, position, will_sync=False)
+        self._begin = self._begin if is_gap else position
 
     def _note(self, position: int) -> None:
         if position > self._begin:
