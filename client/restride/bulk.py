@@ -32,7 +32,7 @@ def pausing_gc() -> Iterator[None]:
 
 # A child has none of its parent's other threads, so nobody would resume it there.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _pauses and gc.enable())
+    os.register_at_fork(after_in_child=lambda: gc.enable() if _pauses else None)
 
 
 def records(named_tuple: type[Record], *columns: Iterable[Any]) -> list[Record]:

@@ -70,7 +70,7 @@ def open_source(
             if holders and holders[0] is not source.module:
                 source = replace(source, metadata={**source.metadata, UNFIT_CONFIG_KEY: "true"})
             elif holders:
-                config = _as_saved(own.to_dict(), source.module)
+                config = _as_saved(source.module)
         source = source if config is None else replace(source, config_json=config_json(config))
     else:
         located = find_model(given, prefer_unprepared=prefer_unprepared)
@@ -98,11 +98,12 @@ def open_source(
     return source if module is None else replace(source, module=module)
 
 
-def _as_saved(config: dict[str, Any], module: Any) -> dict[str, Any]:
+def _as_saved(module: Any) -> dict[str, Any]:
     """A model that was built from a config leaves these keys null, until `save_pretrained` fills them in."""
     # FSDP2 makes a subclass, with this prefix.
     filled: dict[str, Any] = {"architectures": [type(module).__name__.removeprefix("FSDP")]}
     filled |= dict.fromkeys(("dtype", "torch_dtype"), getattr(module, "dtype", None))
+    config: dict[str, Any] = module.config.to_dict()
     return config | {key: value for key, value in filled.items() if config.get(key, "") is None}
 
 

@@ -61,7 +61,7 @@ def are_unrelated(old: Array, new: Array, width_bytes: int) -> bool:
     length = _LEAST_SAMPLE // _RUNS
     runs = (slice(begin, begin + length) for begin in range(0, len(after) - length, len(after) // _RUNS))
     steps = np.concatenate([after[run] - before[run] for run in runs])
-    return np.count_nonzero(steps) > _UNRELATED_SHARE * len(steps) and not _shrinks(steps)
+    return int(np.count_nonzero(steps)) > _UNRELATED_SHARE * len(steps) and not _shrinks(steps)
 
 
 def _is_worthwhile(steps: Array) -> bool:
