@@ -76,7 +76,7 @@ def tiling(shape: Shape, regions: Sequence[Region], origins: Sequence[object] = 
         return f"the piece of shape {regions[index].shape} at {regions[index].start}{origin}"
 
     for index, region in enumerate(regions):
-        if not _lies_in(region, shape):
+        if not lies_in(region, shape):
             raise InputError(Reason.INVALID_FILE, f"{described(index)} does not lie in the tensor's shape, {shape}.")
     unchecked = Tiling(shape, regions)
     for index in unchecked.boxes:
@@ -152,13 +152,13 @@ def _bounds(box: Box, shape: Shape) -> tuple[Shape, Shape]:
 @lru_cache(maxsize=256)
 def _checked(shape: Shape, regions: tuple[Region, ...]) -> Tiling | None:
     limits.TENSOR_PIECES.check(len(regions))
-    if not all(_lies_in(region, shape) for region in regions):
+    if not all(lies_in(region, shape) for region in regions):
         return None
     made = Tiling(shape, regions)
     return made if tile([tuple(made.boxes.values())], math.prod(shape)) else None
 
 
-def _lies_in(region: Region, shape: Shape) -> bool:
+def lies_in(region: Region, shape: Shape) -> bool:
     """An empty piece may start anywhere."""
     if not len(region.start) == len(region.shape) == len(shape) or min(region.start + region.shape, default=0) < 0:
         return False

@@ -24,13 +24,13 @@ from restride.errors import Error, InputError, error_context, sanitize
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.header import LENGTH_BYTES
 from restride.formats.safetensors.prepared import checked_map
-from restride.mapping.pieces import Region, tiling
+from restride.mapping.pieces import Region, lies_in, tiling
 from restride.pipeline.decode import wants_decoding
 from restride.pipeline.describe import Description
 from restride.reasons import Reason
 from restride.recipes.quantized.layers import QUANTIZED
 from restride.remote.protocol import frames
-from restride.remote.protocol.models import NO_DIGEST, Item, check_file_name, check_metadata, check_name, joined_digest
+from restride.remote.protocol.models import NO_DIGEST, Item, check_file_name, check_metadata, check_name
 from restride.remote.transport.interface import Session
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import Shape, TensorSpec, spec_of
@@ -97,7 +97,8 @@ class Upload:
             if not 0 <= piece.tensor < len(header.tensors):
                 raise frames.malformed(f"a piece is of tensor {piece.tensor}, which the header lacks.")
             named, region = header.tensors[piece.tensor], Region(tuple(piece.start), tuple(piece.shape))
-            if not _lies_in(region, (spec := spec_of(named.tensor)).addressable().shape):
+            spec = spec_of(named.tensor)
+            if 0 in region.shape or not lies_in(region, spec.addressable().shape):
                 raise frames.malformed(f"a piece of {sanitize(named.name)} is empty, or does not lie in its shape.")
             self._slots.append(self._slot(named.name, spec, region))
         # The base describes every rank's pieces, so it is not kept through the upload.
@@ -303,7 +304,7 @@ class Publication(Upload):
         receiver.finish()
         with self._disk_errors():
             text = writer.finish()[LENGTH_BYTES:].decode()
-        self._data_digest = joined_digest(map(writer.digest_of, self._tensors))
+        self._data_digest = xxhash.xxh3_64_hexdigest("".join(map(writer.digest_of, self._tensors)).encode())
         self._store_due_pieces()
         self._differences |= self._new.finish()
         self._index = self._index_of(text)
@@ -583,13 +584,6 @@ def _digest_of(parts: Iterable[Array]) -> str:
     for part in parts:
         digest.update(part.data)
     return digest.hexdigest()
-
-
-def _lies_in(region: Region, shape: Shape) -> bool:
-    axes = zip(region.start, region.shape, shape, strict=False)
-    return len(region.start) == len(region.shape) == len(shape) and all(
-        0 <= at < at + n <= size for at, n, size in axes
-    )
 
 
 def _expired(cause: str) -> Error:

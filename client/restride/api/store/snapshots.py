@@ -19,6 +19,7 @@ from restride.arrays import gate
 from restride.arrays.distributed import is_dtensor, local_part
 from restride.arrays.pytorch import is_torch, to_torch
 from restride.errors import error_context
+from restride.formats.safetensors.bundle import round_up
 from restride.formats.source import Source, StoredTensor
 from restride.mapping.crops import placed
 from restride.mapping.interfaces import Conversion, Reader, Window
@@ -129,7 +130,7 @@ def take_snapshot(model: Source, runner: Runner, spare: Callable[[], Array | Non
     model.check_has_data(identity([Input(own.name, checked_spec(own.dtype, own.shape)) for own in model.tensors]))
     held = [(own, *piece) for own in model.tensors if not own.tied_to for piece in _pieces_of(own, model)]
     sizes_bytes = [math.prod(region.shape) * _addressable(own).dtype.width_bytes for own, region, _ in held]
-    starts = [0, *accumulate(-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes_bytes)]
+    starts = [0, *accumulate(round_up(size, _ALIGNMENT_BYTES) for size in sizes_bytes)]
     if (memory := spare()) is None or len(memory) != starts[-1]:
         del memory
         memory = aligned(np.empty(starts[-1] + _ALIGNMENT_BYTES, np.uint8), starts[-1], _ALIGNMENT_BYTES)

@@ -3,11 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
-
-import xxhash
 
 from restride import arguments, limits
 from restride.errors import Error, InputError, sanitize
@@ -87,11 +84,6 @@ def form_changed() -> Error:
         "the same version of Restride on every replica.",
         "ABORTED",
     )
-
-
-def joined_digest(digests: Iterable[str]) -> str:
-    """The digest in a `PublishEnd`, from those of the buffers that are not empty."""
-    return xxhash.xxh3_64_hexdigest("".join(digests).encode())
 
 
 def configured_cache_dir() -> Path | None:
