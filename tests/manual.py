@@ -1,10 +1,14 @@
 """Runs the examples on a page of the manual as a reader does.
 
-The `python` blocks of a page are one script, but for those under a comment `<!-- not run: why -->`.
-A block with a title is added to the file of that name. In a `console` block, `...` stands for any text.
+The `python` blocks of a page are one script. Apart from them, in another empty folder, a block with a title is added to
+the file of that name, and the commands of a `console` block are typed in a terminal of 80 columns. There, a line that
+ends in a backslash goes on in the next, and in the output `...` stands for any text.
+
+A `python` or `console` block under a comment `<!-- not run: why -->` is left out.
 """
 
 import doctest
+import itertools
 import multiprocessing
 import os
 import re
@@ -14,6 +18,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -21,8 +26,9 @@ from tests.servers import free_ports, wait_until
 
 ROOT = Path(__file__).parents[1]
 PYTHON = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
-BLOCK = re.compile(r'^```(?:console|\w+ title="(.+)")\n((?s:.*?))^```', re.MULTILINE)
-COMMAND = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+BLOCK = re.compile(r'^(<!-- not run: .+ -->\n)?```(?:console|\w+ title="(.+)")\n((?s:.*?))^```', re.MULTILINE)
+COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+FAILURE = re.compile(r"^restride: [A-Z_]+: |The models differ", re.MULTILINE)
 MODEL = re.compile(r"""(?:hf:(?://)?|from_pretrained\(["'])([\w.-]+/[\w.-]+)""")
 
 
@@ -30,10 +36,33 @@ def script_of(text):
     return "\n".join(code for excuse, code in PYTHON.findall(text) if not excuse)
 
 
+class Save(NamedTuple):
+    name: str
+    typed: str
+
+
+class Command(NamedTuple):
+    typed: str
+    shown: str
+
+
+def steps_of(text):
+    """The files that a reader of the page saves and the commands that they type, in order."""
+    steps = []
+    for excuse, title, body in BLOCK.findall(text):
+        if not excuse:
+            steps += [Save(title, body)] if title else [Command(*found) for found in COMMAND.findall(body)]
+    return steps
+
+
+def offline(steps):
+    """The steps before the first that names a model to download."""
+    return list(itertools.takewhile(lambda step: not MODEL.search(step.typed), steps))
+
+
 def typed_in(text):
     """The files and the commands of a page, without its prose and the commands' output."""
-    parts = (body if title else "\n".join(dict(COMMAND.findall(body))) for title, body in BLOCK.findall(text))
-    return "\n".join(parts)
+    return "\n".join(step.typed for step in steps_of(text))
 
 
 def case(name, code):
@@ -72,37 +101,37 @@ def follow(text, folder, hub=None, is_compared=lambda command: True):
     """Saves each file, types each command, and checks its status and, if it `is_compared`, its output.
 
     Without `hub`, it stops at the first file or command that names a model to download.
+    A command that ends in `&` must start a server on 127.0.0.1:50051, which stands for a free port.
     """
     [port] = free_ports(1)
-    text = text.replace("127.0.0.1:50051", f"127.0.0.1:{port}")
-    environment = os.environ | {
+    steps = steps_of(text.replace("127.0.0.1:50051", f"127.0.0.1:{port}"))
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RESTRIDE_")} | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "COLUMNS": "80",
         "RESTRIDE_CACHE_DIR": str(folder / "cache"),
         "HF_HUB_VERBOSITY": "error",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     shell = {"shell": True, "cwd": folder, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    assert COMMAND.search(text)
     if hub:
         for model in set(MODEL.findall(typed_in(text))):
             hub(model, "model.safetensors")
+    else:
+        steps = offline(steps)
+    assert any(isinstance(step, Command) for step in steps)
+    addresses = {address for step in steps for address in re.findall(r"--server[ =](\S+)", step.typed)}
+    assert addresses <= {f"127.0.0.1:{port}"}, "a page may call only the server that it starts"
     with ExitStack() as servers:
-        for title, body in BLOCK.findall(text):
-            if title:
-                if not hub and MODEL.search(body):
-                    return
-                with (folder / title).open("a") as file:
-                    file.write(body)
-                continue
-            for command, shown in COMMAND.findall(body):
-                if not hub and MODEL.search(command):
-                    return
-                if command.endswith("&"):
-                    servers.callback(servers.enter_context(subprocess.Popen(f"exec {command[:-1]}", **shell)).terminate)
-                    wait_until(lambda: is_listening(port), 60)
-                    continue
-                result = subprocess.run(command, text=True, **shell)
-                report = f"$ {command}\n{result.stdout}"
-                if is_compared(command):
-                    assert doctest.OutputChecker().check_output(shown, result.stdout, doctest.ELLIPSIS), report
-                assert result.returncode == (shown.startswith("restride: ") or "The models differ" in shown), report
+        for step in steps:
+            if isinstance(step, Save):
+                with (folder / step.name).open("a") as file:
+                    file.write(step.typed)
+            elif step.typed.endswith("&"):
+                servers.callback(servers.enter_context(subprocess.Popen(f"exec {step.typed[:-1]}", **shell)).terminate)
+                wait_until(lambda: is_listening(port), 60)
+            else:
+                result = subprocess.run(step.typed, text=True, **shell)
+                report = f"$ {step.typed}\n{result.stdout}\nThe page shows:\n{step.shown}"
+                if is_compared(step.typed):
+                    assert doctest.OutputChecker().check_output(step.shown, result.stdout, doctest.ELLIPSIS), report
+                assert result.returncode == bool(FAILURE.search(step.shown)), report

@@ -1,19 +1,42 @@
-"""Follows the README and the tutorials as a reader does."""
+"""Types the commands of every page as a reader does, so that an output that a page shows cannot drift."""
 
 import pytest
 
-from tests.manual import MODEL, ROOT, follow, typed_in
+from tests.manual import ROOT, Command, follow, offline, steps_of
 
-PATHS = [ROOT / "README.md", ROOT / "docs/drafting.md", *sorted((ROOT / "docs").glob("tutorial-*.md"))]
-PAGES = {page.name: page.read_text() for page in PATHS}
+# Their commands need a server that the reader runs in another terminal.
+NOT_FOLLOWED = {"deployment.md", "rpc.md", "server.md"}
+PATHS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {page.name: page.read_text() for page in PATHS if page.name not in NOT_FOLLOWED}
 
 
-@pytest.mark.parametrize("name", PAGES)
+def count_commands(steps):
+    return sum(isinstance(step, Command) for step in steps)
+
+
+ALL_COMMANDS = {name: count_commands(steps_of(text)) for name, text in PAGES.items()}
+OFFLINE_COMMANDS = {name: count_commands(offline(steps_of(text))) for name, text in PAGES.items()}
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if OFFLINE_COMMANDS[name]])
 def test_every_command_before_the_first_download_prints_what_the_page_shows(name, tmp_path):
     follow(PAGES[name], tmp_path)
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", [name for name, text in PAGES.items() if MODEL.search(typed_in(text))])
+@pytest.mark.parametrize("name", [name for name in PAGES if OFFLINE_COMMANDS[name] < ALL_COMMANDS[name]])
 def test_every_command_prints_what_the_page_shows(name, tmp_path, hub):
     follow(PAGES[name], tmp_path, hub)
+
+
+def test_a_command_may_have_several_lines_and_a_block_may_be_excused(tmp_path):
+    page = (
+        "```console\n$ echo one \\\n    $COLUMNS\none 80\n```\n<!-- not run: it fails -->\n```console\n$ false\n```\n"
+    )
+    follow(page, tmp_path)
+
+
+@pytest.mark.parametrize("session", ["$ echo one\ntwo\n", "$ echo one; echo two\none\n", "$ false\n"])
+def test_another_output_or_status_is_caught(session, tmp_path):
+    with pytest.raises(AssertionError, match="The page shows"):
+        follow(f"```console\n{session}```\n", tmp_path)
