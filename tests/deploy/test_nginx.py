@@ -1,15 +1,18 @@
-"""RestrideService through the real nginx, with the deployment's settings."""
+"""Both services through the real nginx, with the deployment's settings."""
 
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+import grpc
 import numpy as np
 import pytest
 
 import restride
+from restride.v1 import model_pb2, service_pb2
 from restride.v1.device_pb2 import ConvertDeviceRequest
+from tests.deploy.features import use_the_store
 from tests.deploy.proxy import HOSTS, METADATA, TOKEN, start_deployment, start_proxy, start_replicas
 from tests.rpc import wire
 from tests.rpc.wire import MIB
@@ -140,9 +143,42 @@ def test_nginx_finishes_the_calls_in_progress_when_it_is_told_to_stop(program, c
 
 
 @pytest.fixture(scope="module")
-def small_deployment(program, compose):
-    with start_deployment(program("nginx"), compose, 1, RESTRIDE_MEMORY_LIMIT="64MiB") as (proxy, (server,)):
+def small_deployment(program, compose, tmp_path_factory):
+    folders = {name: str(tmp_path_factory.mktemp("volume")) for name in ("RESTRIDE_STORE", "RESTRIDE_CACHE_DIR")}
+    with start_deployment(program("nginx"), compose, 1, RESTRIDE_MEMORY_LIMIT="64MiB", **folders) as (proxy, (server,)):
         yield proxy, server
+
+
+def test_every_rpc_of_both_services_reaches_a_server(small_deployment):
+    proxy, server = small_deployment
+    services = [service for file in (service_pb2, model_pb2) for service in file.DESCRIPTOR.services_by_name.values()]
+    paths = {f"/{service.full_name}/{method.name}" for service in services for method in service.methods}
+    with grpc.insecure_channel(proxy.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        for number, path in enumerate(paths):
+            with suppress(grpc.RpcError):  # Most refuse an empty request.
+                metadata = [*METADATA, ("x-request-id", f"route-{number}")]
+                list(channel.stream_stream(path)(iter([b""]), timeout=30, metadata=metadata))
+    expected = {f"route-{number}" for number in range(len(paths))}
+    wait_until(lambda: expected <= {line["request_id"] for line in server.logs("call")})
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_the_store_needs_no_place_to_write_but_its_volumes(program, compose, request, tmp_path, monkeypatch, kind):
+    """A container's root is read-only. Tests may run as root, so here Python is left with no temporary folder."""
+    s3 = request.getfixturevalue("s3") if kind == "s3" else None
+    variables = {"RESTRIDE_STORE": s3.new_store() if s3 else str(tmp_path / "models"), **(s3.environment if s3 else {})}
+    (tmp_path / "sitecustomize.py").write_text(f"import tempfile\ntempfile.tempdir = {str(tmp_path / 'absent')!r}\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("HOME", str(tmp_path / "absent"))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    variables["RESTRIDE_CACHE_DIR"] = str(tmp_path / "cache")
+    with (
+        start_deployment(program("nginx"), compose, 1, **variables) as (proxy, (server,)),
+        restride.connect(proxy.address, token=TOKEN, timeout=60, shared_memory=False) as client,
+    ):
+        use_the_store(client, tmp_path)
+        assert server.metric("restride_saved_bytes_total") > 0
+    assert not (tmp_path / "absent").exists()
 
 
 @contextmanager
@@ -155,18 +191,21 @@ def budget_taken(server):
         yield
 
 
-def test_a_client_keeps_its_place_in_the_queue_for_longer_than_a_model_call_may_be_silent(small_deployment):
+def test_clients_keep_their_places_in_the_queue_for_longer_than_a_model_call_may_be_silent(small_deployment):
+    """Publishes wait too, as when a trainer has more ranks than the budget has room for."""
     proxy, server = small_deployment
     calls_before = server.metric("restride_calls_total")
     source = noise(0, 8, 3, 224, 224)
     with ThreadPoolExecutor() as pool, restride.connect(proxy.address, token=TOKEN, shared_memory=False) as client:
         with budget_taken(server):
             caller = pool.submit(client.convert_layout, source, "NCHW", "NHWC")
-            wait_until(lambda: server.metric("restride_queue_length") == 1, 60)
+            publishers = [pool.submit(client.publish, "queued", {"w": source}) for _ in range(3)]
+            wait_until(lambda: server.metric("restride_queue_length") == 4, 60)
             time.sleep(11)
-            assert server.metric("restride_queue_length") == 1
+            assert server.metric("restride_queue_length") == 4
             assert server.metric("restride_calls_total") == calls_before
         assert np.array_equal(caller.result(), source.transpose(0, 2, 3, 1))
+        assert sorted(publisher.result() for publisher in publishers) == [1, 2, 3]
 
 
 def test_clients_that_send_before_they_are_admitted_do_not_block_each_other_on_one_connection(small_deployment):
