@@ -14,12 +14,12 @@ build_tools='import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["
 "$PYTHON" -c "$build_tools" | "${oldest[@]}" - --output-file "$scratch/build.txt"
 scripts/build-wheel.sh "$scratch" --build-constraints "$scratch/build.txt"
 wheel=$(echo "$scratch"/restride-*manylinux*.whl)
-"${oldest[@]}" pyproject.toml --extra s3 --output-file "$scratch/versions.txt"
+"${oldest[@]}" pyproject.toml --extra s3 --extra gguf --output-file "$scratch/versions.txt"
 "${uv[@]}" venv --python "$PYTHON" "$scratch/venv"
 
 without_compiler=(env PATH="$scratch/venv/bin" RESTRIDE_TEST_WHEEL="$wheel")
 "${without_compiler[@]}" "${uv[@]}" pip install --python "$scratch/venv/bin/python" --only-binary :all: \
-  --constraint "$scratch/versions.txt" "$wheel[s3]" pytest pytest-asyncio pytest-timeout hypothesis uv
+  --constraint "$scratch/versions.txt" "$wheel[s3,gguf]" pytest pytest-asyncio pytest-timeout hypothesis uv
 # The other files go through the wheel's server, and check-client.sh takes these two over both transports.
 embedded_only='not ((test_layouts.py or test_packing.py) and (tcp or shm))'
 "${without_compiler[@]}" python -m pytest -q tests/install/check_wheel.py tests/cli/test_{device,layout,options}.py \
