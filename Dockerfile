@@ -14,6 +14,7 @@ RUN apt-get update \
  && python3 -m venv /opt/installer \
  && python3 -m venv --without-pip /opt/restride
 COPY . /source
+# The server needs gguf to decode K-quants and the other GGUF types that the kernel lacks.
 RUN /opt/installer/bin/pip --python /opt/restride/bin/python install --no-cache-dir "/source[s3,gguf]"
 
 FROM python

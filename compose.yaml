@@ -53,22 +53,26 @@ services:
       AWS_ACCESS_KEY_ID:
       AWS_ALLOW_HTTP:
       AWS_CONFIG_FILE:
+      AWS_CONNECT_TIMEOUT:
       AWS_DEFAULT_REGION:
+      AWS_EC2_METADATA_DISABLED:
       AWS_ENDPOINT:
       AWS_ENDPOINT_URL:
       AWS_ENDPOINT_URL_S3:
       AWS_PROFILE:
       AWS_PROXY_EXCLUDES:
       AWS_PROXY_URL:
+      AWS_READ_TIMEOUT:
       AWS_REGION:
       AWS_SECRET_ACCESS_KEY:
       AWS_SERVER_SIDE_ENCRYPTION:
       AWS_SESSION_TOKEN:
       AWS_SHARED_CREDENTIALS_FILE:
+      AWS_SKIP_SIGNATURE:
       AWS_SSE_KMS_KEY_ID:
       AWS_TIMEOUT:
       AWS_VIRTUAL_HOSTED_STYLE_REQUEST:
-    # All replicas share both.
+    # All replicas share both. The server writes nowhere else: even its temporary files are in the cache.
     volumes: ["models:/var/lib/restride", "cache:/var/cache/restride"]
     stop_grace_period: ${RESTRIDE_CONTAINER_STOP_TIMEOUT:-30s}
     # The server takes half of this as its budget for jobs.

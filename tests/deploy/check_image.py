@@ -85,10 +85,10 @@ def test_the_server_answers_as_a_user_who_is_not_root_writes_nothing_and_stops_o
     assert subprocess.check_output(["find", root, "-xdev", "-uid", "10001", "-not", "-type", "d"]) == b""
 
 
-def test_the_images_user_owns_the_folders_of_the_volumes_and_can_use_s3(container, compose):
+def test_the_images_user_owns_the_folders_of_the_volumes_and_can_use_s3_and_gguf(container, compose):
     for volume in compose()["services"]["restride"]["volumes"]:
         buildah("run", container, "--", "test", "-O", volume["target"], "-a", "-w", volume["target"])
-    buildah("run", container, "--", "python", "-c", "import obstore")
+    buildah("run", container, "--", "python", "-c", "import botocore, gguf, obstore")
 
 
 def test_nginx_passes_calls_as_a_user_who_is_not_root_writes_only_under_tmp_and_stops_on_its_signal(compose):

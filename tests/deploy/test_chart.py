@@ -103,6 +103,12 @@ def test_a_store_on_s3_gets_its_keys_and_a_cache_that_the_node_has_room_for(rend
     assert container["resources"]["requests"]["ephemeral-storage"] == "7Gi"
 
 
+def test_a_store_on_s3_can_have_files_such_as_its_authority(render):
+    settings = "store.url=s3://a", "store.filesSecret=mine", "env.SSL_CERT_FILE=/etc/restride/store/ca.crt"
+    pod, container, variables = pod_of(render(*settings))
+    assert volume_at(pod, container, str(Path(variables["SSL_CERT_FILE"]).parent)) == {"secret": {"secretName": "mine"}}
+
+
 def test_the_store_and_the_cache_can_be_volumes_of_the_users_choice(render):
     settings = "store.existingClaim=mine", "cache.volume.hostPath.path=/mnt/a", "tls.existingSecret=tls"
     assert pod_of(render(*settings, "cache.readers=all"))[2]["RESTRIDE_CACHE_READERS"] == "all"
@@ -156,6 +162,7 @@ def test_tls_mounts_its_secret_and_probes_without_grpc(render):
         ("env.RESTRIDE_STORE=s3://a", "set store.url"),
         ("env.RESTRIDE_CACHE_LIMIT=1GiB", "set cache.limitGiB"),
         ("store.url=s3://a,store.existingClaim=b", "both set"),
+        ("store.filesSecret=a", "Set store.url"),
         ("store.url=/models", "url"),
         ("token.readValue=a", "needs token.value"),
         ("memoryBudgetMiB=2Gi", "memoryBudgetMiB"),

@@ -1,11 +1,13 @@
 import re
 import subprocess
+import tomllib
 from pathlib import Path
 
 import typer
 import yaml
 
 from restride.cli import serve
+from restride.io import aws
 from tests.deploy.proxy import SETTINGS
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -50,6 +52,17 @@ def test_every_variable_of_the_server_but_its_addresses_comes_from_the_environme
     names |= {"RESTRIDE_CACHE_READERS"}
     environment = compose(**dict.fromkeys(names, "mine"))["services"]["restride"]["environment"]
     assert {name for name in names if environment.get(name) != "mine"} == {"RESTRIDE_LISTEN", "RESTRIDE_METRICS_LISTEN"}
+
+
+def test_every_aws_variable_that_the_code_names_comes_from_the_environment(compose):
+    variables = dict.fromkeys(re.findall(r'"(AWS_\w+)"', Path(aws.__file__).read_text()), "mine")
+    assert variables and variables.items() <= compose(**variables)["services"]["restride"]["environment"].items()
+
+
+def test_the_image_has_every_extra_that_a_server_can_use():
+    extras = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    installed = re.search(r'"/source\[(.*)\]"', (DEPLOY.parent / "Dockerfile").read_text())[1]
+    assert set(installed.split(",")) == extras.keys() - {"torch"}
 
 
 def test_an_aws_variable_that_is_not_set_is_not_passed_as_empty(compose):

@@ -7,6 +7,7 @@ image:
   pullSecrets: []
 
 # What one pod's running jobs may hold together. The pod's memory request and limit follow from it.
+# Each rank of a trainer holds 32 MiB while it publishes, or 96 MiB on S3. Ranks that don't fit wait their turn.
 memoryBudgetMiB: 2048
 cpu:
   request: 1
@@ -39,12 +40,16 @@ store:
   url: ""
   # A Secret whose keys become variables: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION, AWS_ENDPOINT_URL.
   existingSecret: ""
+  # A Secret whose keys become files in /etc/restride/store. Name them in env: SSL_CERT_FILE for the authority of an
+  # S3 service of your own, or AWS_CONFIG_FILE for a profile.
+  filesSecret: ""
   # A PersistentVolumeClaim to use as a folder store. Pods on several nodes need it to be ReadWriteMany.
   # User 10001 must be able to write to it. For NFS, see docs/deployment.md.
   existingClaim: ""
 
-# Where a server with a store keeps converted models.
+# Where a server with a store keeps a copy of each version, its converted forms, and their differences.
 cache:
+  # To follow a trainer, allow for two versions and all their forms: 96 for a model of 16 GiB with two forms.
   limitGiB: 20
   # A volume's source, on a local disk, such as {hostPath: {path: /mnt/restride}}. Empty means an emptyDir.
   volume: {}

@@ -17,6 +17,9 @@
 {{- if and .Values.store.url .Values.store.existingClaim }}
 {{- fail "store.url and store.existingClaim are both set. Give one." }}
 {{- end }}
+{{- if and .Values.store.filesSecret (not .Values.store.url) }}
+{{- fail "store.filesSecret is for a store on S3. Set store.url too." }}
+{{- end }}
 {{- $store := empty .Values.store.existingClaim | ternary .Values.store.url "/var/lib/restride" }}
 {{- /* The kubelet's gRPC probe cannot speak TLS. */}}
 {{- $probe := empty $tls | ternary "grpc" "tcpSocket" }}
@@ -146,6 +149,9 @@ spec:
             {{- if $store }}
             - { name: cache, mountPath: /var/cache/restride }
             {{- end }}
+            {{- if .Values.store.filesSecret }}
+            - { name: store-files, mountPath: /etc/restride/store, readOnly: true }
+            {{- end }}
             {{- if .Values.store.existingClaim }}
             - { name: models, mountPath: {{ $store }} }
             {{- end }}
@@ -157,6 +163,10 @@ spec:
         {{- if $store }}
         - name: cache
           {{- .Values.cache.volume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- end }}
+        {{- with .Values.store.filesSecret }}
+        - name: store-files
+          secret: { secretName: {{ quote . }} }
         {{- end }}
         {{- with .Values.store.existingClaim }}
         - name: models
