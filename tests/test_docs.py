@@ -48,6 +48,13 @@ def test_the_api_reference_has_every_public_name():
     assert set(restride.__all__) <= set(re.findall(r"restride\.(\w+)", (ROOT / "docs/api.md").read_text()))
 
 
+def test_the_files_that_the_architecture_names_exist():
+    folders = ["client/restride", "server/restride_server", "server/restride_server/kernel/native", "."]
+    text = re.sub(r"\[.*?\]\(", "", (ROOT / "docs/architecture.md").read_text())
+    names = re.findall(r"`(\w[\w/]*(?:/|\.py|\.cpp|\.h))`", text)
+    assert names and [name for name in names if not any((ROOT / top / name).exists() for top in folders)] == []
+
+
 def test_the_page_of_errors_is_current():
     assert errors_page.PAGE.read_text() == errors_page.render(), "Run scripts/errors_page.py."
 

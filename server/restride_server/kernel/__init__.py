@@ -1,4 +1,4 @@
-"""The executor: the only code that moves tensor bytes. docs/executor.md explains how."""
+"""The executor: the only code that moves tensor bytes. docs/architecture.md explains how."""
 
 from restride_server.kernel._native import (
     NOT_FINITE,
