@@ -6,9 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import restride
-from restride.io.atomic import replacing
+from restride.io import libc
+from restride.io.atomic import replacing, replacing_folder
 from tests.refusals import refused
 
 
@@ -105,3 +107,25 @@ def test_an_alignment_that_the_format_lacks_is_not_claimed(embedded, tmp_path, f
     with pytest.warns(UserWarning, match="alignment 4096 is ignored"):
         embedded.prepare(tmp_path / "w.npy", tmp_path / "p", alignment=4096, format=format)
     assert restride.verify(tmp_path / "p").alignment_bytes == 1
+
+
+def test_a_second_interrupt_leaves_no_partial_folder(tmp_path, monkeypatch):
+    def interrupted(*_, **__):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), replacing_folder(tmp_path / "model", lambda: None) as folder:
+        (folder / "weights").write_bytes(b"half")
+        monkeypatch.setattr(os, "unlink", interrupted)
+        raise KeyboardInterrupt
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux unmaps pages early")
+def test_a_folder_of_many_files_unmaps_its_source_once(embedded, tmp_path, monkeypatch):
+    source, unmapped = tmp_path / "source.safetensors", []
+    safetensors.numpy.save_file({name: np.ones(100) for name in "abcd"}, source)
+    monkeypatch.setattr(libc, "unmap_pages", lambda address, size_bytes: unmapped.append(size_bytes))
+    embedded.prepare(source, tmp_path / "out", config={"model_type": "test"}, max_file_size=800)
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) == 4
+    assert unmapped == [source.stat().st_size]

@@ -116,7 +116,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with temporary.open("r+b") as file:
             _copy_permissions(target, temporary)
             yield file
-            _sync(file)
+            _sync(file, ends_reading=True)
         finish_watching()
         os.replace(temporary, target)
 
@@ -151,12 +151,15 @@ def replacing_folder(target: Path, check_replaceable: Callable[[], object]) -> I
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file in the folder that `replacing_folder` gave, synced to disk when the block ends."""
+def new_file(path: Path, *, ends_reading: bool = False) -> Iterator[BinaryIO]:
+    """A file in the folder that `replacing_folder` gave, synced to disk when the block ends.
+
+    `ends_reading` says that the job reads no tensors after this file.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("x+b") as file:
         yield file
-        _sync(file)
+        _sync(file, ends_reading=ends_reading)
 
 
 @contextmanager
@@ -187,9 +190,9 @@ def _copy_permissions(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(status.st_mode))
 
 
-def _sync(file: BinaryIO) -> None:
+def _sync(file: BinaryIO, *, ends_reading: bool) -> None:
     file.flush()
-    if sys.platform == "linux":  # The last bytes travel while the sources' pages are unmapped.
+    if ends_reading and sys.platform == "linux":  # The last bytes travel while the sources' pages are unmapped.
         libc.start_writeback(file.fileno(), 0, 0)
         unmap_sources()
     os.fsync(file.fileno())
@@ -228,12 +231,17 @@ def partial_output(folder: Path, create: Callable[[Path], object]) -> Iterator[P
 
 
 def remove(path: Path) -> None:
-    """Removes a file or a folder, as far as that is possible."""
-    with suppress(OSError):
+    """Removes a file or a folder, as far as that is possible. A large folder takes long enough for a second Ctrl-C."""
+    try:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink()
+    except OSError:
+        pass
+    except (KeyboardInterrupt, SystemExit):
+        remove(path)
+        raise
 
 
 def _host() -> str:

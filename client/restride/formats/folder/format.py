@@ -143,7 +143,7 @@ def _write_whole(path: Path, manifest: Manifest, fill: Fill) -> None:
     manifest.file.folder_files[path.name] = ""
     with error_context(path.name):
         frame = bundle.frame(manifest)
-    with new_file(path) as file:
+    with new_file(path, ends_reading=True) as file:
         safetensors.write_framed(file, manifest, frame, fill)
 
 
@@ -157,7 +157,7 @@ def _write_shards(folder: Path, stem: str, shards: Sequence[range], manifest: Ma
             limits.HEADER_BYTES.check(len(header))
         data_start = bundle.round_up(LENGTH_BYTES + len(header), bundle.file_alignment_bytes(manifest))
         offsets_bytes = {index: entries[manifest.tensors[index].name].begin for index in indices}
-        with new_file(folder / name) as file:
+        with new_file(folder / name, ends_reading=number == len(shards)) as file:
             write_at_start(file.fileno(), framed(header, data_start))
             data_bytes = max(entry.end for entry in entries.values())
             safetensors.write_entries(file, data_start, manifest, offsets_bytes, data_bytes, fill)
