@@ -18,8 +18,8 @@ setup: $(BUILT)
 setup-dev: $(DEVELOPMENT)
 
 demo:
-	@$(PYTHON) -c "import restride_server.kernel" 2> /dev/null || $(MAKE) setup
-	$(PYTHON) $(if $(MODEL),examples/round_trip.py "$(MODEL)",examples/demo.py)
+	@$(PYTHON) -c "import restride_server.kernel" 2> /dev/null || $(MAKE) --no-print-directory setup
+	@$(PYTHON) $(if $(MODEL),examples/round_trip.py "$(MODEL)",examples/demo.py)
 
 test: $(DEVELOPMENT)
 	$(PYTEST) $(TESTS)
@@ -80,17 +80,22 @@ image: $(DEVELOPMENT)
 	scripts/check-image.sh
 
 $(PYTHON):
-	python3 -m venv $(VENV)
+	@echo "Making a virtual environment in $(VENV)."
+	@python3 -m venv $(VENV)
 
 $(UV): | $(PYTHON)
 	$(INSTALL) uv
 
 $(BUILT): pyproject.toml $(NATIVE) | $(PYTHON)
-	$(INSTALL) --editable .
-	touch $@
+	@echo "Installing Restride and its dependencies. Compiling its C++ kernel takes a minute or two."
+	@$(INSTALL) --editable .
+	@touch $@
+	@echo "Installed. To get the restride command, run: . $(VENV)/bin/activate"
 
 # uv is several times faster, but ignores pip's settings, which may offer a build of torch without CUDA's gigabytes.
 $(DEVELOPMENT): requirements-dev.txt $(BUILT) | $(UV)
-	$(INSTALL) --no-deps $$(grep '^torch==' $<)
-	$(INSTALL_WITH_UV) --requirement $< --requirement pyproject.toml
-	touch $@
+	@echo "Installing torch, for the tests. It is a large download."
+	@$(INSTALL) --no-deps $$(grep '^torch==' $<)
+	@echo "Installing the tests' other libraries, from $<."
+	@$(INSTALL_WITH_UV) --requirement $< --requirement pyproject.toml
+	@touch $@

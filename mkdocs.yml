@@ -1,5 +1,5 @@
 site_name: Restride
-site_description: Gets tensors ready for the device that will run them.
+site_description: Gets a model's weights into the form that a runtime wants, and keeps inference workers up to date with a trainer.
 site_dir: build/site
 # The built site also opens from a folder, with no web server.
 use_directory_urls: false
