@@ -14,7 +14,7 @@ import restride
 from restride.v1.model_pb2 import DeleteRequest, FetchRequest, PublishRequest, WatchRequest
 from restride.v1.model_pb2_grpc import ModelServiceStub
 from restride_server.rpc.models.serving import WATCHERS
-from tests.manual import ROOT
+from tests.manual import PYTHON, ROOT
 from tests.refusals import failed
 from tests.servers import run_restride, start_server, wait_until
 from tests.store.models import filled, value_of
@@ -50,7 +50,7 @@ def reason_of(call):
 
 
 def test_the_manuals_client_works(server, tmp_path):
-    script = (ROOT / "docs/store-rpc.md").read_text().split("```python")[1].split("```")[0]
+    script = "\n".join(code for _, code in PYTHON.findall((ROOT / "docs/rpc.md").read_text()))
     subprocess.run([sys.executable, "-c", script.replace("localhost:50051", server.address)], cwd=tmp_path, check=True)
     restride.verify(tmp_path / "policy.safetensors")
     np.testing.assert_array_equal(restride.load(tmp_path / "policy.safetensors")["w"], np.float16([1, 2]), strict=True)

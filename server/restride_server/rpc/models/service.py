@@ -1,4 +1,4 @@
-"""The RPCs of `ModelService`. docs/store-rpc.md specifies them."""
+"""The RPCs of `ModelService`. docs/rpc.md specifies them."""
 
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
