@@ -81,7 +81,7 @@ def run(code, values):
 
 
 def before_and_after(code):
-    """A model, and what the code makes of it. The code replaces the tensors that it reads with those that it assigns."""
+    """A model, and what the code makes of it: the tensors that it assigns replace those that it reads."""
     if code.startswith("name = "):
         model = state_dict(random_values(VARIABLES))
         return model, {run(code, {"name": name})["name"]: tensor for name, tensor in model.items()}
