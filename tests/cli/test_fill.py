@@ -25,7 +25,7 @@ def test_writes_what_the_sdk_gives_and_prints_the_evidence(run_cli, embedded, lo
 
 
 def test_flags_override_and_json_reports_them(run_cli, lookup, tmp_path):
-    flags = "--shape", "ids=2,5", "--range", "file=-3,-2", "--dtype", "file=float16", "--json"
+    flags = "--shape", "ids=2,5", "--range", "file=-3,-2", "--dtype", "file=fp16", "--json"
     ids, file = json.loads(run_cli("fill", lookup, tmp_path / "out.npz", *flags).stdout)["tensors"]
     assert (ids["range"], file["range"], file["proven"]) == ([0, 99], [-3, -2], True)
     values = np.load(tmp_path / "out.npz")["file"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import restride
 from restride.tensors import dtypes
 from restride.v1.tensor_pb2 import Tensor
 from tests.refusals import refused
@@ -93,3 +94,21 @@ def test_a_block_of_any_other_type_is_one_element(dtype):
 def test_a_packing_that_a_type_cannot_have_is_refused(name, bits):
     with refused("UNSUPPORTED_DTYPE", name):
         dtypes.packed(dtypes.from_name(name), bits)
+
+
+@pytest.mark.parametrize(("short", "name"), [("bf16", "bfloat16"), ("fp16", "float16"), ("fp32", "float32")])
+def test_a_short_name_stands_wherever_a_dtype_does(embedded, tmp_path, short, name):
+    model = {"w": np.ones((2, 3))}
+    with restride.connect(store=tmp_path) as store:
+        store.publish("plain", model)
+        store.publish("cast", model, dtype=short)
+        results = [
+            embedded.convert(model, dtype=short)["w"],
+            embedded.convert(model, recipe={"dtype": short})["w"],
+            embedded.convert(model, recipe={"rule": [{"match": "w", "dtype": short}]})["w"],
+            embedded.convert_layout(model["w"], "HW", "WH", dtype=short),
+            embedded.empty(3, short),
+            store.fetch("plain", dtype=short)["w"],
+            store.fetch("cast")["w"],
+        ]
+    assert {result.dtype.name for result in results} == {name}

@@ -21,7 +21,7 @@ from restride.formats.source import within_memory
 from restride.reasons import Reason
 from restride.remote.protocol.operations import FILL_INPUTS, FILL_PARAMETERS
 from restride.remote.transport.interface import Session
-from restride.tensors.dtypes import Array
+from restride.tensors.dtypes import Array, full_name
 from restride.tensors.tensor import Quantization, Tensor
 from restride.v1 import fill_pb2, tensor_pb2
 from restride.v1.fill_pb2 import FillOptions
@@ -303,7 +303,7 @@ def _sizes(shape: Any) -> list[int]:
 
 def _type_name(dtype: Any) -> str:
     if isinstance(dtype, str):
-        return dtype
+        return full_name(dtype)
     if dtype is None:
         raise TypeError
     return str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else str(np.dtype(dtype).name)

@@ -15,6 +15,7 @@ from typing import Any
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
+from restride.tensors import dtypes
 from restride.v1.recipe_pb2 import Recipe, Rule, Size
 
 RECIPE_BYTES = limits.Limit("recipe_bytes", 16 << 20, "bytes in a recipe or a config.json")
@@ -146,7 +147,7 @@ def _recipe(preset: str | None, table: Mapping[str, Any]) -> Recipe:
     if not isinstance(rules, list | tuple):
         raise _invalid("rule", rules, "a list of rules: in TOML, begin each with [[rule]]")
     limits.RULES.check(len(rules))
-    fields: dict[str, Any] = {key: _text(key, table[key]) for key in _TEXT_SETTINGS if key in table}
+    fields: dict[str, Any] = _text_fields(table, _TEXT_SETTINGS)
     fields |= {key: _flag(key, table[key]) for key in _FLAG_SETTINGS if key in table}
     patterns = table.get("from_like", [])
     patterns = [patterns] if isinstance(patterns, str) else _list("from_like", patterns, "a list of patterns")
@@ -192,7 +193,7 @@ def _rule(table: object) -> Rule:
     if not isinstance(table, Mapping):
         raise _invalid("the rule", table, "a table with match, and what to do")
     _check_keys(table, _RULE_KEYS)
-    fields: dict[str, Any] = {key: _text(key, table[key]) for key in _TEXT_KEYS if key in table}
+    fields: dict[str, Any] = _text_fields(table, _TEXT_KEYS)
     fields |= {key: _flag(key, table[key]) for key in _FLAG_KEYS if key in table}
     fields |= {key: _factor(key, table[key]) for key in _FACTOR_KEYS if key in table}
     for key, plural in (("match", "matches"), ("rename", "renames")):
@@ -274,6 +275,11 @@ def _check_keys(table: Mapping[Any, Any], known: Collection[str]) -> None:
                 f"unknown key {sanitize(key)}.{hint or did_you_mean(str(key), known)} "
                 f"The keys here are {', '.join(known)}.",
             )
+
+
+def _text_fields(table: Mapping[str, Any], keys: Collection[str]) -> dict[str, str]:
+    fields = {key: _text(key, table[key]) for key in keys if key in table}
+    return {key: dtypes.full_name(text) if key == "dtype" else text for key, text in fields.items()}
 
 
 def _text(key: str, value: object) -> str:

@@ -95,6 +95,7 @@ ALL = tuple(_dtype(name, code) for name, code in DataType.items() if code)
 _BY_CODE: dict[int, DType] = {dtype.code: dtype for dtype in ALL}
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL if dtype.is_builtin}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 UINT8 = _BY_NAME["uint8"]
 FLOAT4_PAIR = _BY_NAME["float4_e2m1fn_x2"]
@@ -124,6 +125,11 @@ def of_message(message: Any) -> DType:
     return packed(from_code(message.dtype), message.packed_bits)
 
 
+def full_name(name: str) -> str:
+    """Spells out a short name that a user gave, such as bf16. Messages and files hold only full names."""
+    return _SHORT_NAMES.get(name, name)
+
+
 def from_name(name: str) -> DType:
     if name not in _BY_NAME:
         spelled = re.sub(r"^fp?(?=\d)", "float", str(name).lower().removeprefix("torch.").replace("bf16", "bfloat16"))
@@ -149,14 +155,14 @@ def from_numpy(numpy: np.dtype[Any]) -> DType:
 
 def as_numpy_dtype(value: Any) -> np.dtype[Any]:
     """As `np.dtype(value)`, which knows a name such as "bfloat16" only once ml_dtypes is imported."""
-    named = _BY_NAME.get(value) if isinstance(value, str) else None
+    named = _BY_NAME.get(full_name(value)) if isinstance(value, str) else None
     return named.numpy if named and named.in_numpy else np.dtype(value)
 
 
 def as_dtype(value: Any) -> DType:
     """The element type that a caller means by a name, or by a dtype of NumPy, torch, JAX or MLX."""
     if isinstance(value, str):
-        return from_name(value)
+        return from_name(full_name(value))
     if type(value).__module__ in ("torch", "mlx.core"):
         return from_name(str(value).rpartition(".")[2])
     try:

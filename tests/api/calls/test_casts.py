@@ -133,7 +133,7 @@ def test_a_dtype_is_taken_in_any_library_s_spelling(embedded):
         ("UNSUPPORTED_CAST", "no cast from complex64", "complex64", {"dtype": "float32"}),
         ("UNSUPPORTED_CAST", "no cast to int8", "float32", {"dtype": "int8"}),
         ("UNSUPPORTED_CAST", "Give dtype", "uint8", {"scale": 2}),
-        ("UNSUPPORTED_DTYPE", "bfloat16", "float32", {"dtype": "bf16"}),
+        ("UNSUPPORTED_DTYPE", "bfloat16", "float32", {"dtype": "BF16"}),
         ("INVALID_ARGUMENT", "dtype", "float32", {"dtype": 16}),
         ("INVALID_ARGUMENT", "saturate", "float32", {"dtype": "float16", "overflow": "clamp"}),
         ("SHAPE_MISMATCH", "scale has length 2, but axis C has length 3", "float32", {"scale": [1, 2], "axis": "C"}),
