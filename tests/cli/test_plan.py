@@ -3,10 +3,12 @@
 import json
 import re
 import tomllib
+from textwrap import dedent
 
 import numpy as np
 import pytest
 
+import restride
 from restride.recipes.parse import shipped_recipes
 from tests.formats.models import iota
 
@@ -37,16 +39,21 @@ def cells(text):
 
 def test_each_change_is_shown_once_for_all_layers(run_cli, arguments):
     shown = run_cli(*arguments, "--dry-run").stdout
-    assert cells(shown)[:5] == [
-        ["count", "sources", "result", "reason"],
-        ["12", "l.*.q (4, 3)", "l.*.qk (6, 3)", "joined along O"],
-        ["l.*.k (2, 3)", "rule 1"],
-        ["1", "mask (2,)", "dropped"],
-        ["12 other tensors: unchanged. --all lists them."],
-    ]
-    assert "Lost: 1 tensor was dropped (mask)." in shown
-    assert "l.*.norm (1, 3)" in run_cli(*arguments, "--dry-run", "--all").stdout
-    assert "Lost:" in run_cli(*arguments).stdout
+    assert shown == dedent("""\
+        count  tensor
+        12     l.*.qk (6, 3)
+                 from l.*.q (4, 3)
+                 from l.*.k (2, 3)
+                 joined along O: rule 1
+        1      mask (2,)
+                 dropped
+        12 other tensors: unchanged. --all lists them.
+
+        24 tensors, 12 changed, 1008 B.
+        Dropped: 1 tensor (mask).
+        `restride restore` cannot undo the drops.
+        """)
+    assert run_cli(*arguments).stdout.endswith("\nDropped: 1 tensor (mask).\n")
     assert run_cli("inspect", arguments[2]).stdout == shown
     assert json.loads(run_cli("inspect", arguments[2], "--json").stdout)["losses"][0]["source"] == "mask"
 
@@ -67,8 +74,70 @@ def test_shipped_recipes_are_listed_and_printed_with_a_comment_on_each_rule(run_
 def test_numbered_layers_of_other_shapes_get_rows_of_their_own(run_cli, tmp_path):
     shapes = {"fc1": (4, 3), "fc2": (3, 4)}
     np.savez(tmp_path / "m.npz", **{f"h{n}.{name}": iota(*shape) for n in range(3) for name, shape in shapes.items()})
-    shown = cells(run_cli("prepare", tmp_path / "m.npz", "--dtype", "float16", "--dry-run", "--all").stdout)
-    assert [row[:2] for row in shown[1:3]] == [["3", "h*.fc1 (4, 3)"], ["3", "h*.fc2 (3, 4)"]]
+    (recipe := tmp_path / "r.toml").write_text('[[rule]]\nmatch = "*"\nfrom = "OI"\nto = "IO"\n')
+    shown = cells(run_cli("prepare", tmp_path / "m.npz", "--recipe", recipe, "--dry-run").stdout)
+    assert shown[1:5:2] == [["3", "h*.fc1 (4, 3) -> (3, 4)"], ["3", "h*.fc2 (3, 4) -> (4, 3)"]]
+
+
+def test_all_lists_the_real_names(run_cli, tmp_path):
+    model = {f"l.{n}.{name}": iota(2, 3) + n for n in range(3) for name in ("norm", "e.0.w", "e.1.w")}
+    np.savez(source := tmp_path / "m.npz", **model)
+    (recipe := tmp_path / "r.toml").write_text(
+        '[[rule]]\nmatch = "l.*.e.{E}.w"\nrename = "l.*.stack"\nfrom = "OI"\nto = "EOI"\nstack = "E"\n'
+    )
+    run_cli("prepare", source, stacked := tmp_path / "stacked.st", "--recipe", recipe)
+    for command in ("inspect", source), ("inspect", stacked), ("diff", source, stacked):
+        shown = run_cli(*command, "--all").stdout
+        assert "*" not in shown and set(model) <= set(shown.split())
+
+
+def test_what_was_asked_for_is_done_and_the_plan_says_what_cannot_be_undone(run_cli, tmp_path):
+    np.savez(source := tmp_path / "m.npz", w=iota(4, 2), b=iota(2))
+    (recipe := tmp_path / "r.toml").write_text('[[rule]]\nmatch = "w"\nfrom = "OI"\nshard = "O"\n')
+    output, flags = tmp_path / "out.st", ("--recipe", recipe, "--shard", "0/2", "--dtype", "float16")
+    done = "\nSharded: 1 tensor of the source.\nCast: 2 tensors to float16.\n"
+    assert run_cli("prepare", source, output, *flags).stdout.endswith(done)
+    warning = "`restride restore` cannot undo the narrowing casts or the sharding.\n"
+    assert run_cli("inspect", output).stdout.endswith(done + warning)
+    assert "NOT_REVERSIBLE" in run_cli("restore", output, tmp_path / "back.st").stderr
+    assert "cannot undo" not in run_cli("prepare", source, "--dtype", "float64", "--dry-run").stdout
+
+
+def test_a_like_that_passes_is_named(run_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("m.npz", w=iota(4, 2))
+    np.savez("my target.npz", w=iota(4, 2))
+    np.savez("other.npz", w=iota(2, 4))
+    run_cli("push", "m.npz", "m", "--store", "store")
+    for command in ("prepare", "m.npz"), ("pull", "m", "--store", "store"):
+        for output in "out.st", "--dry-run":
+            assert run_cli(*command, output, "--like", "my target.npz").stdout.endswith("\nFits my target.npz.\n")
+            assert "Fits" not in run_cli(*command, output, "--like", "other.npz").stdout
+            assert "Fits" not in run_cli(*command, output).stdout
+
+
+def test_long_names_stay_whole_within_80_columns(run_cli, tmp_path, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    monkeypatch.chdir(tmp_path)
+    stem = "model.vision_tower.vision_model.encoder.layers.{}.self_attn.{}_proj.weight"
+    random = np.random.default_rng(0)
+    model = {stem.format(n, name): random.normal(size=(16, 8)) for n in range(12) for name in ("q", "k", "out")}
+    np.savez("m.npz", **model)
+    rule = {"match": [stem.format("*", "q"), stem.format("*", "k")], "rename": stem.format("*", "qk")}
+    restride.prepare("m.npz", "fused.st", recipe={"rule": [rule | {"from": "OI", "join": "O"}]}, dtype="float16")
+    np.savez("tuned.npz", **{name: array + 0.01 for name, array in model.items()})
+    run_cli("push", "m.npz", "m", "--store", "store", "--metadata", json.dumps({"note": "a long remark " * 9}))
+    for command in (
+        ("inspect", "m.npz"),
+        ("inspect", "fused.st"),
+        ("diff", "m.npz", "fused.st"),
+        ("diff", "m.npz", "tuned.npz"),
+    ):
+        for flags, layer in ((), "*"), (("--all",), 11):
+            shown = run_cli(*command, *flags).stdout
+            assert max(map(len, shown.splitlines())) <= 80 and stem.format(layer, "k") in shown.split(), shown
+    for command in ("draft", "m.npz", "fused.st"), ("recipes",), ("list", "m", "--store", "store"):
+        assert 0 < max(map(len, run_cli(*command).stdout.splitlines())) <= 80
 
 
 def test_a_setting_at_the_end_of_a_recipe_is_not_swallowed_silently(run_cli, arguments):

@@ -313,20 +313,20 @@ def test_the_command_folds_layers_and_puts_the_largest_error_first(run_cli, file
     outcome = run_cli("diff", *files)
     rows = [line.split() for line in outcome.stdout.splitlines()]
     assert outcome.exit_code == 1
-    assert [row[:3] + row[4:] for row in rows[1:3]] == [
-        ["1", "changed", "5.00e-01", "model.embed_tokens.weight"],
-        ["2", "changed", "2.50e-01", "model.layers.*.mlp.up_proj.weight"],
+    assert [row[:4] for row in rows[1:3]] == [
+        ["1", "model.embed_tokens.weight", "changed", "5.00e-01"],
+        ["2", "model.layers.*.mlp.up_proj.weight", "changed", "2.50e-01"],
     ]
-    assert rows[3:6] == [["1", "new", r"\x1b[2Jhead"], ["1", "derived", KEY], ["renamed,", "from", VALUE]]
+    assert rows[3:7] == [["1", r"\x1b[2Jhead", "new"], ["1", KEY, "derived"], ["from", VALUE], ["renamed"]]
     assert outcome.stdout.endswith("The models differ: 3 changed, 1 new, 2 derived, 24 equal, 1 unused.\n")
     assert run_cli("diff", files[0], files[0])[:2] == (0, "The models are equal: 30 tensors.\n")
-    assert run_cli("diff", *files, "--all").stdout.count(" equal ") == 24
+    assert run_cli("diff", *files, "--all").stdout.count(" equal\n") == 24
 
 
 def test_the_table_fits_a_narrow_terminal_and_cuts_no_name(run_cli, files, monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
     lines = run_cli("diff", *files).stdout.splitlines()
-    assert max(map(len, lines)) <= 60 and KEY in map(str.strip, lines)
+    assert max(map(len, lines)) <= 60 and KEY in " ".join(lines).split()
 
 
 def test_the_command_prints_strict_json(run_cli, tmp_path):

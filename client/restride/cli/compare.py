@@ -3,9 +3,7 @@
 import math
 import os
 import re
-import shutil
 import sys
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,9 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from restride.cli.options import Config, Json, Key, open_client
-from restride.cli.output import counted, print_json, print_text
+from restride.cli.output import Row, Text, counted, listed, pattern, print_json, print_table, print_text, wrapped
 from restride.cli.stores import Store, StoreServer, open_store, parse_model
-from restride.errors import printable
 
 if TYPE_CHECKING:
     from restride.api.client import Client
@@ -42,7 +39,9 @@ def _opened(names: Sequence[str], server: str | None, store: str | None) -> Iter
 def diff(
     a: Annotated[str, typer.Argument(help=f"The original. {_MODEL}")],
     b: Annotated[str, typer.Argument(help="The model to explain, likewise.")],
-    show_all: Annotated[bool, typer.Option("--all", help="List each tensor, the equal ones too.")] = False,
+    show_all: Annotated[
+        bool, typer.Option("--all", help="List every tensor by its own name, the equal ones too.")
+    ] = False,
     key: Key = None,
     target_key: _TargetKey = None,
     server: StoreServer = None,
@@ -67,37 +66,26 @@ def _as_json(tensor: "TensorDiff") -> dict[str, Any]:
 
 
 def _print_diff(result: "Diff", show_all: bool) -> None:
-    width, rows = shutil.get_terminal_size().columns, list(_rows(result, show_all))
-    shown = rows if show_all else rows[:_MOST_ROWS]
-    cells = [("count", "status", "relative", "largest"), *(own for own, _ in shown)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    columns = 4 if any(own[2] for own in cells[1:]) else 2
-    for own, lines in zip(cells, [["tensor"], *(lines for _, lines in shown)], strict=True) if shown else ():
-        start = "".join(cell.ljust(size + 2) for cell, size in zip(own[:columns], widths, strict=False))
-        name, *details = map(printable, lines)
-        wrap = textwrap.TextWrapper(
-            max(width - len(start), 1), subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
-        ).wrap
-        for line in (name, *(part for detail in details for part in wrap(detail))):
-            # A name is never cut, so that it can be copied. A long one moves left, on a line of its own.
-            if len(start) + len(line) > width and start.strip():
-                print_text(start.rstrip())
-                start = " " * len(start)
-            print_text(start[: max(width - len(line), 0)] + line)
-            start = " " * len(start)
+    rows = list(_rows(result, show_all))
+    if shown := rows if show_all else rows[:_MOST_ROWS]:
+        has_errors = any(tensor.status == "changed" for tensor in result.tensors.values())
+        header = ["tensor", "status", "relative", "largest"] if has_errors else ["tensor", "status"]
+        print_table(header, (row._replace(cells=row.cells[: len(header)]) for row in shown), with_counts=not show_all)
     if len(shown) < len(rows):
         print_text(f"And {counted(len(rows) - len(shown), 'more row')}. --all lists every tensor.")
     counts = Counter[str](tensor.status for tensor in result.tensors.values())
     facts = [f"{counts[status]:,} {status}" for status in _STATUSES if counts[status]]
     facts += [f"{len(result.unused):,} unused"] if result.unused else []
-    verdict = f"are equal: {counted(len(result.tensors), 'tensor')}" if result.equal else f"differ: {', '.join(facts)}"
-    print_text(("\n" if shown else "") + textwrap.fill(f"The models {verdict}.", width))
+    if shown:
+        print()
+    if result.equal:
+        print_text(f"The models are equal: {counted(len(result.tensors), 'tensor')}.")
+    else:
+        print_text(["The models differ:", *listed(facts, ".")])
 
 
-def _rows(result: "Diff", show_all: bool) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """The cells of each row, and the lines of its last column. Tensors that differ only in their layer share one."""
-    from restride.cli.plan import pattern
-
+def _rows(result: "Diff", show_all: bool) -> Iterator[Row]:
+    """Tensors that differ only in their layer share one."""
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for name, tensor in result.tensors.items():
         if show_all or tensor.status != "equal":
@@ -112,23 +100,23 @@ def _rows(result: "Diff", show_all: bool) -> Iterator[tuple[tuple[str, ...], lis
         return _STATUSES.index(tensor.status), not math.isnan(error), -error, len(names)
 
     for names in sorted(groups.values(), key=rank):
-        first, lines = result.tensors[names[0]], [pattern(names)]
+        first, notes = result.tensors[names[0]], list[Text]()
         errors = [
             f"{worst(names, field):.2e}" if first.status == "changed" else ""
             for field in ("relative_error", "max_error")
         ]
         if first.status == "derived":
-            sources = _folded([source for name in names for source in result.tensors[name].sources])
-            if sources == lines and first.sources == names[:1]:
-                lines.append(f"  {first.how}")
-            elif len(sources) == 1:
-                lines.append(f"  {first.how}, from {sources[0]}")
-            else:
-                more = [f"and {len(sources) - _MOST_SOURCES:,} more"] if len(sources) > _MOST_SOURCES else []
-                lines += [f"  {first.how}, from", *(f"    {own}" for own in (*sources[:_MOST_SOURCES], *more))]
-        yield (f"{len(names):,}", first.status, *errors), lines
+            sources = (
+                first.sources if show_all else _folded([own for name in names for own in result.tensors[name].sources])
+            )
+            if first.sources != names[:1]:
+                most = len(sources) if show_all else _MOST_SOURCES
+                notes += (["from", source] for source in sources[:most])
+                notes += [f"and {len(sources) - most:,} more"] if len(sources) > most else []
+            notes.append(first.how)
+        yield Row([[pattern(names)], first.status, *errors], notes, len(names))
     for names in [[name] for name in result.unused] if show_all else _kinds(result.unused):
-        yield (f"{len(names):,}", "unused", "", ""), [pattern(names)]
+        yield Row([[pattern(names)], "unused", "", ""], stands_for=len(names))
 
 
 def _kind(name: str) -> str:
@@ -152,8 +140,6 @@ def _kinds(names: Sequence[str]) -> list[list[str]]:
 
 
 def _folded(names: Sequence[str]) -> list[str]:
-    from restride.cli.plan import pattern
-
     return list(map(pattern, _kinds(names)))
 
 
@@ -173,10 +159,10 @@ def draft(
     if json:
         print_json(asdict(result))
     else:
-        print_text(result.text.rstrip("\n"))
+        print(result.text.rstrip("\n"))
     if result.unexplained:
         print(f"The recipe does not make {counted(len(result.unexplained), 'tensor')}:", file=sys.stderr)
     for name in result.unexplained:
-        nearest = f", nearest {result.nearest[name]}" if name in result.nearest else ""
-        print(printable(f"  {name}{nearest}"), file=sys.stderr)
+        words = [f"{name},", "nearest", result.nearest[name]] if name in result.nearest else [name]
+        print(wrapped(words, indent=2), file=sys.stderr)
     raise typer.Exit(1 if result.unexplained else 0)

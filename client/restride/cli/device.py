@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from restride.cli.options import Json, Server, open_client
-from restride.cli.output import print_json, print_text
+from restride.cli.output import print_json
 
 _DIALECTS = "The dialect to read: torch, paddle, megengine, tensorflow, jax, dlpack or onnxruntime."
 
@@ -34,6 +34,6 @@ def command(
         )
         return
     is_beside = result.index is not None and str(result.index) not in result.text
-    print_text(f"{result.text} {result.index}" if is_beside else result.text)
+    print(f"{result.text} {result.index}" if is_beside else result.text)
     if result.lost:
         print(f"{target} cannot say: {', '.join(result.lost)}", file=sys.stderr)

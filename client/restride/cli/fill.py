@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from restride.cli.options import Json, Server, open_client
-from restride.cli.output import counted, format_bytes, print_json, print_table, print_text
+from restride.cli.output import Row, counted, format_bytes, print_json, print_table, print_text
 from restride.errors import printable, sanitize
 
 if TYPE_CHECKING:
@@ -73,13 +73,10 @@ def command(
         tensors = [_described(array, filled.evidence[name]) for name, array in arrays.items()]
         print_json({"output": output, "nbytes": filled.nbytes, "seed": seed, "tensors": tensors})
         return
-    print_table(
-        ["name", "dtype", "shape", "range", "evidence"],
-        [_row(array, filled.evidence[name]) for name, array in arrays.items()],
-    )
-    print_text(f"Wrote {printable(output)}: {counted(len(arrays), 'tensor')}, {format_bytes(filled.nbytes)}.")
+    print_table(["name", "dtype", "shape", "range"], [_row(own, filled.evidence[name]) for name, own in arrays.items()])
+    print_text(["Wrote", f"{output}:", f"{counted(len(arrays), 'tensor')},", f"{format_bytes(filled.nbytes)}."])
     if unproven := [name for name, evidence in filled.evidence.items() if not evidence.proven]:
-        print_text(f"Set an unproven range with, for example, --range {sanitize(unproven[0])}=LOW,HIGH.")
+        print_text(["Set an unproven range with, for example,", f"--range {unproven[0]}=LOW,HIGH."])
 
 
 def _by_name(flag: str, texts: _Repeated, parse: Callable[[str], _Value], form: str) -> dict[str, _Value]:
@@ -123,6 +120,6 @@ def _described(array: "Array", evidence: "Evidence") -> dict[str, Any]:
     }
 
 
-def _row(array: "Array", evidence: "Evidence") -> list[str]:
+def _row(array: "Array", evidence: "Evidence") -> Row:
     ends = [str(end) if isinstance(end, int) else f"{end:.4g}" for end in dict.fromkeys(evidence.range or ())]
-    return [printable(evidence.name), array.dtype.name, str(array.shape), " to ".join(ends), printable(str(evidence))]
+    return Row([[evidence.name], array.dtype.name, str(array.shape), [" to ".join(ends)]], [str(evidence)])

@@ -8,7 +8,7 @@ import typer
 
 from restride.cli.options import Json, Server, open_client
 from restride.cli.output import print_json, print_text
-from restride.errors import InputError, printable, sanitize, warn
+from restride.errors import InputError, sanitize, warn
 from restride.reasons import Reason
 
 
@@ -75,7 +75,7 @@ def command(
         print_json({"output": output, "dtype": element.name, "layout": target, "shape": shape, "sizes": result.sizes})
     else:
         cast_to = f", as {element.name}" if dtype else ""
-        print_text(printable(f"Wrote {output}: {source} {array.shape} to {target} {shape}{cast_to}."))
+        print_text(["Wrote", f"{output}:", f"{source} {array.shape}", f"to {target} {shape}{cast_to}."])
 
 
 def _size(text: str) -> tuple[str, int]:
@@ -89,7 +89,7 @@ def _numbers(flag: str, text: str | None) -> float | list[float] | None:
     if text is None:
         return None
     try:
-        return [float(each) for each in text.split(",")] if "," in text else float(text)
+        return [float(part) for part in text.split(",")] if "," in text else float(text)
     except ValueError:
         message = f"{sanitize(text)} is not a number, or numbers with commas between them."
         raise typer.BadParameter(message, param_hint=flag) from None

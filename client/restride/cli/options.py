@@ -34,7 +34,7 @@ Key = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The entry of a PyTorch checkpoint that holds the model, such as ema."),
 ]
-All = Annotated[bool, typer.Option("--all", help="List the unchanged tensors too.")]
+All = Annotated[bool, typer.Option("--all", help="List every tensor by its own name, the unchanged ones too.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Dtype = Annotated[
     str | None,

@@ -1,30 +1,114 @@
-"""How commands print. Nothing here reads its text as markup."""
+"""How commands print. Text fits the terminal, or 80 columns in a pipe, and no name is ever broken or cut."""
 
 import json
+import re
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from restride.errors import printable
 
+Text = str | Sequence[str]
+"""A string is prose, which may break at any space outside a shape. Of a list, each item stays whole."""
 
-def print_text(text: str) -> None:
-    print(text)
+_WORD = re.compile(r"(?:\([0-9*, ]*\)|[^ ])+")
+_NUMBER = re.compile(r"(\d+)")
+_GAP = 2
+
+
+class Row(NamedTuple):
+    cells: Sequence[Text]
+    notes: Sequence[Text] = ()
+    """Lines that stand below the cells."""
+    stands_for: int = 1
+    """How many alike things it shows."""
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Columns that are never cut or wrapped, so that a name can be copied."""
+def print_text(text: Text) -> None:
+    print(wrapped(text))
+
+
+def wrapped(text: Text, indent: int = 0) -> str:
+    """Further lines are indented a little more than the first."""
+    lines = [""]
+    _place(lines, _words(text), indent, indent + _GAP, shutil.get_terminal_size().columns)
+    return "\n".join(lines)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Row], *, with_counts: bool = False) -> None:
+    """A cell that is wider than its column runs on, and the rest of its row moves to the next line."""
+    table = [([[f"{row.stands_for:,}"], *row.cells] if with_counts else row.cells, row.notes) for row in rows]
+    table.insert(0, (["count", *header] if with_counts else header, ()))
+    cells = [list(map(_words, own)) for own, _ in table]
+    width = shutil.get_terminal_size().columns
+    starts = _column_starts(cells, width)
+    note_start = starts[1 if with_counts else 0] + _GAP
+    for row, (_, notes) in zip(cells, table, strict=True):
+        lines = [""]
+        for words, start in zip(row, starts, strict=True):
+            _place(lines, words, start, start, width)
+        for note in notes:
+            lines.append("")
+            _place(lines, _words(note), note_start, note_start + _GAP, width)
+        print("\n".join(lines))
+
+
+def _column_starts(cells: Sequence[Sequence[Sequence[str]]], width: int) -> list[int]:
+    """The widest column gives way until all fit, though none gets narrower than its heading."""
+    columns = [[_width(" ".join(words)) for words in column] for column in zip(*cells, strict=True)]
+    widths = [min(max(column), width) for column in columns]
+    while sum(widths) + _GAP * (len(widths) - 1) > width:
+        if not (shrinkable := [at for at, column in enumerate(columns) if widths[at] > column[0]]):
+            break
+        widths[max(shrinkable, key=widths.__getitem__)] -= 1
+    return [sum(widths[:at]) + _GAP * at for at in range(len(widths))]
+
+
+def _place(lines: list[str], words: Sequence[str], start: int, next_start: int, width: int) -> None:
+    """Continues the last line at the column `start`. A word that would pass the margin on a new line moves left."""
+    for at, word in enumerate(words):
+        used, size = _width(lines[-1]), _width(word)
+        column = used + 1 if at else start
+        if used and (column + size > width or (not at and used + _GAP > start)):
+            lines.append("")
+            used, column = 0, next_start if at else start
+        if not used:
+            column = max(min(column, width - size), 0)
+        lines[-1] += " " * (column - used) + word
+
+
+def _words(text: Text) -> list[str]:
+    return [printable(word) for word in (_WORD.findall(text) if isinstance(text, str) else text) if word]
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     from rich.cells import cell_len
 
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
-        print("  ".join(cells).rstrip())
+    return cell_len(text)
+
+
+def listed(items: Sequence[str], end: str = "") -> list[str]:
+    """With commas between them, and each whole."""
+    return [*(f"{item}," for item in items[:-1]), *(item + end for item in items[-1:])]
+
+
+def masked(text: str) -> str:
+    """The same for all texts that differ only in their numbers."""
+    return _NUMBER.sub("0", text)
+
+
+def pattern(texts: Sequence[str]) -> str:
+    """The texts with a * for each number in which they differ."""
+    columns = zip(*map(_NUMBER.split, set(texts)), strict=True)
+    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
 
 
 def counted(count: int, noun: str) -> str:

@@ -3,10 +3,21 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain
 from typing import Any, NamedTuple
 
-from restride.cli.output import counted, format_bytes, print_json, print_table, print_text
+from restride.cli.output import (
+    Row,
+    Text,
+    counted,
+    format_bytes,
+    listed,
+    masked,
+    pattern,
+    print_json,
+    print_table,
+    print_text,
+)
 from restride.errors import sanitize
 from restride.formats.safetensors import bundle
 from restride.manifest.entries import sources_of, stored_losses, unencoded
@@ -22,17 +33,45 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
 _BULKY_FIELDS = ("source_header", "config_json", "converted_config_json", "graph")
-_SHOWN_NAMES = 50
-HEADER = ("count", "sources", "result", "reason")
+_SHOWN_FILES, _SHOWN_TENSORS = 50, 3
 _NUMBER = re.compile(r"(\d+)")
 _LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+")
 _RULE_PATTERNS = re.compile(r"^(rule \d+) \(.*?\)(?=;|$)")
 _RULE = re.compile(r"^rule \d+")
-_BACKWARDS = re.compile(r"the recipe backwards, from (.*)")
+_BACKWARDS = re.compile(r"the recipe backwards, (from .*)")
+_IRREVERSIBLE = {
+    LossKind.CAST: "the narrowing casts",
+    LossKind.DROP: "the drops",
+    LossKind.CUT: "the cuts",
+    LossKind.SHARD: "the sharding",
+    LossKind.COMPUTED: "the changes of values",
+}
 
 
-def summary(manifest: Manifest) -> str:
-    changes = changes_of(manifest)
+class Request(NamedTuple):
+    """What the user asked for, where the manifest does not show it."""
+
+    like: str | None = None
+    has_unasked_casts: bool = False
+    """A recipe that runs backwards casts to the original's dtypes, unless it is given another."""
+
+
+def print_summary(manifest: Manifest, *opening: str) -> None:
+    print_text([*opening, *_summary(manifest, _changes_of(manifest))])
+
+
+def print_written(manifest: Manifest, opening: Sequence[str], request: Request) -> None:
+    changes = _changes_of(manifest)
+    print_text([*opening, *_summary(manifest, changes)])
+    _print_lines(_done(manifest, changes, request), _remarks(manifest))
+
+
+def _print_lines(*parts: Iterable[Text]) -> None:
+    for line in chain(*parts):
+        print_text(line)
+
+
+def _summary(manifest: Manifest, changes: Sequence["Change"]) -> list[str]:
     changed = sum(change.is_change * change.tensor_count for change in changes)
     parts = [counted(len(manifest.tensors), "tensor"), f"{changed:,} changed"]
     size = format_bytes(bundle.place(manifest).data_bytes)
@@ -49,87 +88,104 @@ def summary(manifest: Manifest) -> str:
         parts.append(f"preset {sanitize(manifest.preset)}")
     if manifest.HasField("device_option"):
         parts.append(f"for {_device(manifest)}")
-    return ", ".join(parts)
+    return listed(parts, ".")
 
 
-def print_plan(manifest: Manifest, *, show_all: bool = False) -> None:
+def print_plan(manifest: Manifest, request: Request, *, show_all: bool) -> None:
     """Each change once for all the layers that have it, then the buckets and the summary."""
-    changes = changes_of(manifest, all_roles=show_all)
+    changes = _changes_of(manifest, all_roles=show_all)
     if shown := [change for change in changes if show_all or change.is_listed]:
-        print_table(HEADER, rows(shown))
+        groups = ([change] for change in shown) if show_all else _groups(shown)
+        print_table(["tensor"], (_row(group, show_all) for group in groups), with_counts=not show_all)
     for cast, count in Counter(change.cast for change in changes if not show_all and not change.is_listed).items():
         fate = f"only cast to {cast}" if cast else "unchanged"
         print_text(f"{counted(count, 'other tensor' if shown else 'tensor')}: {fate}. --all lists them.")
     if manifest.file.format == "bundle":
-        print_text("")
-        print_table(
-            ["bucket", "dtype", "tensors", "size", "padding"],
-            [
-                [str(index), dtypes.from_code(bucket.dtype).name, f"{count:,}", *map(format_bytes, sizes_bytes)]
-                for index, (bucket, (count, *sizes_bytes)) in enumerate(
-                    zip(manifest.buckets, _bucket_figures(manifest), strict=True)
-                )
-            ],
-        )
-    print_text(f"\n{summary(manifest)}.")
-    print_left_out(manifest)
+        print()
+        rows = [
+            Row([str(index), dtypes.from_code(bucket.dtype).name, f"{count:,}", *map(format_bytes, sizes_bytes)])
+            for index, (bucket, (count, *sizes_bytes)) in enumerate(
+                zip(manifest.buckets, _bucket_figures(manifest), strict=True)
+            )
+        ]
+        print_table(["bucket", "dtype", "tensors", "size", "padding"], rows)
+    print()
+    print_text(_summary(manifest, changes))
+    _print_lines(_done(manifest, changes, request), _irreversible(manifest), _remarks(manifest))
 
 
-def print_tensors(manifest: Manifest) -> None:
+def print_tensors(manifest: Manifest, *, show_all: bool) -> None:
     """The tensors of a model that is not prepared."""
     groups = defaultdict(list)
     for entry in manifest.tensors:
-        facts = [dtypes.of_message(entry).name]
-        if entry.HasField("quantization"):
-            facts.append("quantized")
-        if entry.format:
-            facts.append(entry.format)
-        if entry.HasField("tied_to"):
-            facts.append(f"tied to {entry.tied_to}")
-        cells = entry.name, str(tuple(entry.shape)), ", ".join(facts)
-        groups[masked(cells[0]), cells[1], facts[0], masked(cells[2])].append(cells)
-    table = [[f"{len(group):,}", *map(pattern, zip(*group, strict=True))] for group in groups.values()]
-    print_table(["count", "tensor", "shape", "dtype"], table)
+        shape, dtype = str(tuple(entry.shape)), dtypes.of_message(entry).name
+        note = _joined(
+            "quantized" if entry.HasField("quantization") else "",
+            entry.format,
+            f"tied to {entry.tied_to}" if entry.HasField("tied_to") else "",
+        )
+        kind = entry.name if show_all else (masked(entry.name), shape, dtype, entry.format, masked(note))
+        groups[kind].append((entry.name, shape, dtype, note))
+    rows = []
+    for group in groups.values():
+        name, shape, dtype, note = map(pattern, zip(*group, strict=True))
+        rows.append(Row([[name], shape, dtype], [note] if note else [], len(group)))
+    print_table(["tensor", "shape", "dtype"], rows, with_counts=not show_all)
     size = format_bytes(sum(entry.size_bytes for entry in manifest.tensors if not entry.HasField("tied_to")))
-    print_text(f"\n{counted(len(manifest.tensors), 'tensor')}, {size}, not prepared.")
-    print_text("To see what a preset would do, run `restride prepare` with --preset and --dry-run.")
-    print_left_out(manifest)
+    print(f"\n{counted(len(manifest.tensors), 'tensor')}, {size}, not prepared.")
+    print_text("To see what a preset would do, run `restride prepare --preset NAME --dry-run`.")
+    _print_lines(_remarks(manifest))
 
 
-def print_left_out(manifest: Manifest) -> None:
-    """What was computed, and what the result lacks of its source."""
-    for line in _computed(manifest):
-        print_text(line)
-    if lost := [loss for loss in stored_losses(manifest) if loss.kind != LossKind.COMPUTED]:
-        print_text(f"Lost: {describe_losses(lost)}.")
-    if (files := manifest.file.folder_files) and not ("config.json" in files or "adapter_config.json" in files):
-        print_text("The folder has no config.json, which loaders need. --config takes one, or a model's folder.")
-    if names := manifest.file.left_out:
-        more = f" and {len(names) - _SHOWN_NAMES:,} more, which --json lists" if len(names) > _SHOWN_NAMES else ""
-        print_text(f"Left out, as no part of the model: {', '.join(map(sanitize, names[:_SHOWN_NAMES]))}{more}")
+def _done(manifest: Manifest, changes: Sequence["Change"], request: Request) -> Iterator[Text]:
+    """What was done besides moving elements, in the order in which it happens."""
 
-
-def _computed(manifest: Manifest) -> Iterator[str]:
     def by_kind(kinds: Iterable[str], noun: str, phrase: str) -> str:
         counts = Counter(filter(None, kinds)).most_common()
         return "; ".join(phrase.format(counted(count, noun), sanitize(kind)) for kind, count in counts)
 
-    sources = manifest.sources
+    sources, losses = manifest.sources, stored_losses(manifest)
     if decoded := by_kind((source.decoded_from for source in sources), "weight", "{} from {}"):
         yield f"Decoded: {decoded}."
     if merged := sum(source.is_merged for source in sources):
         yield f"Merged: the adapter changed {counted(merged, 'tensor')}."
+    for title, kind in ("Dropped:", LossKind.DROP), ("Cut:", LossKind.CUT):
+        if names := [loss.source for loss in losses if loss.kind == kind]:
+            first, *others = [*names[:_SHOWN_TENSORS], "..."] if len(names) > _SHOWN_TENSORS else names
+            yield [title, counted(len(names), "tensor"), *listed([f"({first}", *others], ").")]
+    if sharded := sum(loss.kind == LossKind.SHARD for loss in losses):
+        yield f"Sharded: {counted(sharded, 'tensor')} of the source."
+    if request.has_unasked_casts and (narrowed := [loss for loss in losses if loss.kind == LossKind.CAST]):
+        yield f"Lost: {describe_losses(narrowed)}, as in the original. To avoid that, pass --dtype keep."
+    elif cast := by_kind((change.cast for change in changes), "tensor", "{} to {}"):
+        yield f"Cast: {cast}."
     formats = (manifest.tensors[encoding.tensors[0]].format for encoding in manifest.encodings)
     if encoded := by_kind(formats, "weight", "{} as {}"):
         yield f"Encoded: {encoded}."
     if left := by_kind((entry.left_alone for entry in manifest.tensors), "weight", "{} ({})"):
         yield f"Left alone: {left}."
-    if not manifest.encodings and '"quantization_config"' in manifest.file.config_json:
-        yield "The model is quantized, and its codes are kept. --dequantize makes plain weights of them."
     if manifest.HasField("encoding_error"):
         error = manifest.encoding_error
-        worst = f"{error.worst:.2%} ({sanitize(error.worst_name)})"
-        yield f"Relative error, in a sample: mean {error.mean:.2%}, worst {worst}."
+        worst = f"worst {error.worst:.2%}", f"({error.worst_name})."
+        yield ["Relative error, in a sample:", f"mean {error.mean:.2%},", *worst]
+    if request.like:
+        yield ["Fits", f"{request.like}."]
+
+
+def _irreversible(manifest: Manifest) -> Iterator[Text]:
+    kinds = {loss.kind for loss in stored_losses(manifest)}
+    if phrases := [phrase for kind, phrase in _IRREVERSIBLE.items() if kind in kinds]:
+        yield f"`restride restore` cannot undo {' or '.join(filter(None, [', '.join(phrases[:-1]), phrases[-1]]))}."
+
+
+def _remarks(manifest: Manifest) -> Iterator[Text]:
+    if not manifest.encodings and '"quantization_config"' in manifest.file.config_json:
+        yield "The model is quantized, and its codes are kept. --dequantize makes plain weights of them."
+    if (files := manifest.file.folder_files) and not ("config.json" in files or "adapter_config.json" in files):
+        yield "The folder has no config.json, which loaders need. --config takes one, or a model's folder."
+    if names := manifest.file.left_out:
+        more = [f"and {len(names) - _SHOWN_FILES:,} more,", "which --json lists"] if len(names) > _SHOWN_FILES else []
+        yield ["Left out, as no part of the model:", *listed(names[:_SHOWN_FILES]), *more]
 
 
 def print_as_json(manifest: Manifest, **more: object) -> None:
@@ -193,7 +249,7 @@ class Change(NamedTuple):
         return bool(self.steps or self.cast)
 
 
-def changes_of(manifest: Manifest, *, all_roles: bool = False) -> list[Change]:
+def _changes_of(manifest: Manifest, *, all_roles: bool = False) -> list[Change]:
     """A role that changed nothing is given as a reason only with `all_roles`."""
     encodings = {encoding.weight.name: encoding.tensors for encoding in manifest.encodings}
     changes, read, sources = [], set[int](), list(manifest.sources)
@@ -205,7 +261,7 @@ def changes_of(manifest: Manifest, *, all_roles: bool = False) -> list[Change]:
             change = change._replace(steps=steps, tensor_count=len(indices))
         changes.append(change)
     dropped = (source for index, source in enumerate(sources) if index not in read)
-    return changes + [Change((_titled(own.name, own.tensor.shape),), "", "dropped", "", "", 0) for own in dropped]
+    return changes + [Change((), _titled(own.name, own.tensor.shape), "dropped", "", "", 0) for own in dropped]
 
 
 def _joined(*phrases: str) -> str:
@@ -230,30 +286,29 @@ def _groups(changes: Sequence[Change]) -> Iterable[list[Change]]:
     return groups.values()
 
 
-def rows(changes: Sequence[Change]) -> Iterator[list[str]]:
-    """Tensors are alike if they differ only in the numbers of their names and shapes, which then show as *."""
-    for group in _groups(changes):
-        first, by_kind = group[0], defaultdict(list)
-        for source in (source for change in group for source in change.sources):
-            by_kind[masked(source)].append(source)
-        counts = Counter(map(masked, first.sources))
-        sources = [pattern(each) + f" x{counts[kind]}" * (counts[kind] > 1) for kind, each in by_kind.items()]
-        what = ", ".join(filter(None, [first.steps, first.cast and f"cast to {first.cast}"])) or "unchanged"
-        why = pattern([change.reason for change in group])
-        what = "" if first.is_left_alone and not first.is_change else what
-        lines = [what, why] if len(sources) > 1 else [": ".join(filter(None, [what, why]))]
-        columns = [f"{len(group):,}"], sources, [pattern([change.result for change in group])], lines
-        yield from map(list, zip_longest(*columns, fillvalue=""))
+def _row(group: Sequence[Change], show_all: bool) -> Row:
+    """The numbers in which the tensors' names and shapes differ show as *."""
+    first, result = group[0], _parted(pattern([change.result for change in group]))
+    kind_of = str if show_all else masked
+    by_kind, counts = defaultdict(list), Counter(map(kind_of, first.sources))
+    for source in (source for change in group for source in change.sources):
+        by_kind[kind_of(source)].append(source)
+    sources = [
+        [*_parted(pattern(titles)), f"x{counts[kind]}" if counts[kind] > 1 else ""] for kind, titles in by_kind.items()
+    ]
+    notes: list[Text] = [["from", *source] for source in sources]
+    if len(first.sources) == 1 and all(_parted(own.sources[0])[0] == _parted(own.result)[0] for own in group):
+        name, shape, _ = sources[0]
+        result, notes = (result if shape == result[1] else [name, f"{shape} -> {result[1]}"]), []
+    what = _joined(first.steps, first.cast and f"cast to {first.cast}") or ("" if first.is_left_alone else "unchanged")
+    why = pattern([change.reason for change in group])
+    return Row([result], [*notes, ": ".join(filter(None, [what, why]))], len(group))
 
 
-def masked(text: str) -> str:
-    return _NUMBER.sub("0", text)
-
-
-def pattern(texts: Sequence[str]) -> str:
-    """The texts with a * for each number in which they differ."""
-    columns = zip(*map(_NUMBER.split, set(texts)), strict=True)
-    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+def _parted(title: str) -> list[str]:
+    """The inverse of `_titled`."""
+    name, _, shape = title.rpartition(" (")
+    return [name, f"({shape}"]
 
 
 def _titled(name: str, shape: Sequence[int]) -> str:
@@ -262,8 +317,9 @@ def _titled(name: str, shape: Sequence[int]) -> str:
 
 def _change(entry: ManifestEntry, sources: Sequence[MapSource], all_roles: bool) -> Change:
     result, dtype, change = _titled(entry.name, entry.shape), dtypes.of_message(entry), entry.transform
+    cast = dtype.name if any(dtypes.of_message(source.tensor) is not dtype for source in sources) else ""
     if backwards := _BACKWARDS.fullmatch(entry.reason):
-        return Change((backwards[1],), result, "the recipe backwards", "", "")
+        return Change((), result, "the recipe backwards", cast, backwards[1])
     steps = entry.steps
     if not steps and entry.HasField("transform"):
         flip = f", {' and '.join(change.flip)} reversed" if change.flip else ""
@@ -271,7 +327,6 @@ def _change(entry: ManifestEntry, sources: Sequence[MapSource], all_roles: bool)
     elif not steps and [source.name for source in sources] != [entry.name] and not entry.arithmetic.magnitudes:
         steps = "renamed" if sources else "added"
     steps = _joined(*_arithmetic(entry, sources), steps)
-    is_cast = any(dtypes.of_message(source.tensor) is not dtype for source in sources)
     reason = _RULE_PATTERNS.sub(r"\1", entry.reason.removeprefix("no rule matches it"))
     facts = [f"{entry.role} ({reason})" if entry.role else reason]
     if entry.role and steps == "renamed" and not all_roles:
@@ -281,9 +336,7 @@ def _change(entry: ManifestEntry, sources: Sequence[MapSource], all_roles: bool)
     if entry.HasField("tied_to"):
         facts.append(f"tied to {entry.tied_to}")
     titles = tuple(_titled(source.name, source.tensor.shape) for source in sources)
-    return Change(
-        titles, result, steps, dtype.name if is_cast else "", "; ".join(filter(None, facts)), 1, bool(entry.left_alone)
-    )
+    return Change(titles, result, steps, cast, "; ".join(filter(None, facts)), is_left_alone=bool(entry.left_alone))
 
 
 def _arithmetic(entry: ManifestEntry, sources: Sequence[MapSource]) -> Iterator[str]:

@@ -19,7 +19,7 @@ from restride.cli.options import (
     open_client,
     parse_size,
 )
-from restride.cli.output import counted, print_json, print_text, progress_bar
+from restride.cli.output import counted, listed, print_json, print_text, progress_bar
 from restride.errors import Error, printable
 from restride.reasons import Reason
 
@@ -78,13 +78,13 @@ def prepare(
             progress=report,
             **keywords,
         )
+    request = plan.Request(keywords["like"], has_unasked_casts=reverse and not keywords["dtype"])
     if json:
         plan.print_as_json(manifest)
     elif dry_run:
-        plan.print_plan(manifest, show_all=show_all)
+        plan.print_plan(manifest, request, show_all=show_all)
     else:
-        print_text(f"Wrote {printable(output)}: {plan.summary(manifest)}.")
-        plan.print_left_out(manifest)
+        plan.print_written(manifest, ["Wrote", f"{output}:"], request)
 
 
 def restore(
@@ -107,7 +107,7 @@ def restore(
         print_json({"output": output, "tensors": len(manifest.sources), "byte_for_byte": verbatim})
     else:
         result = "the source, byte for byte" if verbatim else "the source's names, shapes, dtypes and values"
-        print_text(f"Wrote {printable(output)}: {counted(len(manifest.sources), 'tensor')}, {result}.")
+        print_text(["Wrote", f"{output}:", *listed([counted(len(manifest.sources), "tensor"), result], ".")])
 
 
 def inspect(
@@ -132,9 +132,9 @@ def inspect(
     if json:
         plan.print_as_json(manifest)
     elif manifest.file.format:
-        plan.print_plan(manifest, show_all=show_all)
+        plan.print_plan(manifest, plan.Request(), show_all=show_all)
     else:
-        plan.print_tensors(manifest)
+        plan.print_tensors(manifest, show_all=show_all)
 
 
 def verify(
@@ -143,11 +143,11 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check a prepared file for damage. This covers its header, padding and tensors, and needs no server."""
-    from restride.cli.plan import summary
+    from restride.cli.plan import print_summary
 
     with progress_bar("Verifying") as report:
         manifest = restride.verify(prepared, progress=report)
     if json:
         print_json({"file": prepared, "intact": True, "tensors": len(manifest.tensors)})
     else:
-        print_text(f"{printable(prepared)} is intact: {summary(manifest)}.")
+        print_summary(manifest, prepared, "is intact:")

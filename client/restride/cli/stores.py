@@ -12,8 +12,8 @@ import typer
 import restride
 from restride.cli import options
 from restride.cli.options import Config, Json, Key, parse_size
-from restride.cli.output import counted, format_bytes, print_json, print_table, print_text, progress_bar
-from restride.errors import printable, sanitize
+from restride.cli.output import Row, counted, format_bytes, print_json, print_table, print_text, progress_bar
+from restride.errors import sanitize
 
 StoreServer = Annotated[
     str | None,
@@ -173,13 +173,13 @@ def pull(
             progress=report,
             **keywords,
         )
+    request = plan.Request(keywords["like"])
     if json:
         plan.print_as_json(manifest, name=name, version=version)
     elif dry_run:
-        plan.print_plan(manifest, show_all=show_all)
+        plan.print_plan(manifest, request, show_all=show_all)
     else:
-        print_text(f"Wrote {name}@{version} to {printable(output)}: {plan.summary(manifest)}.")
-        plan.print_left_out(manifest)
+        plan.print_written(manifest, ["Wrote", f"{name}@{version}", "to", f"{output}:"], request)
 
 
 def list_models(
@@ -197,10 +197,11 @@ def list_models(
     if json:
         print_json(models)
     elif models:
-        print_table(["model", "versions"], [[name, spelled(versions)] for name, versions in models.items()])
+        print_table(["model", "versions"], [Row([name, _spelled(versions)]) for name, versions in models.items()])
     else:
-        is_missing = store and "://" not in store and not os.path.exists(os.path.expanduser(store))
-        print_text("The store has no models." + f" The folder {sanitize(store)} does not exist." * bool(is_missing))
+        print_text("The store has no models.")
+        if store and "://" not in store and not os.path.exists(os.path.expanduser(store)):
+            print_text(["The folder", store, "does not exist."])
 
 
 def _print_versions(versions: "Sequence[restride.VersionInfo]", *, as_json: bool) -> None:
@@ -208,22 +209,24 @@ def _print_versions(versions: "Sequence[restride.VersionInfo]", *, as_json: bool
         print_json([own._asdict() | {"published_at": own.published_at.isoformat()} for own in versions])
         return
     rows = [
-        [
-            str(own.version),
-            f"{own.published_at:%Y-%m-%d %H:%M:%S}",
-            format_bytes(own.size_bytes),
-            "" if own.step is None else str(own.step),
-            ", ".join(own.tags),
-            sanitize(dumps(own.metadata, ensure_ascii=False)) if own.metadata else "",
-        ]
+        Row(
+            [
+                str(own.version),
+                f"{own.published_at:%Y-%m-%d %H:%M:%S}",
+                format_bytes(own.size_bytes),
+                "" if own.step is None else str(own.step),
+                ", ".join(own.tags),
+                sanitize(dumps(own.metadata, ensure_ascii=False)) if own.metadata else "",
+            ]
+        )
         for own in versions
     ]
     print_table(["version", "published (UTC)", "size", "step", "tags", "metadata"], rows)
 
 
-def spelled(versions: Sequence[int]) -> str:
+def _spelled(versions: Sequence[int]) -> str:
     """Such as "1, 4-9"."""
-    runs = ([version for _, version in run] for _, run in groupby(enumerate(versions), lambda each: each[1] - each[0]))
+    runs = ([version for _, version in run] for _, run in groupby(enumerate(versions), lambda pair: pair[1] - pair[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from restride.compare.models import NUMBER
 from restride.errors import printable
 
 _LISTED_KINDS = 20
+_LINE_COLUMNS = 80
 
 
 def recipe_text(
@@ -18,19 +20,27 @@ def recipe_text(
 ) -> str:
     lines = ["# Drafted by restride from the values of two models."]
     lines += _listed("The recipe does not make these tensors of the target:", unexplained)
-    lines += _listed("These are unproven, since their values would fit another source or layout too:", unproven)
+    lines += _listed("These are unproven, since their values fit another source or layout too:", unproven)
     if not (settings or folded.rules or folded.names):
         settings = {"dtype": "keep"}  # A file with no key is refused.
     lines += [f"{key} = {_toml(value)}" for key, value in settings.items()]
     for keys, steps in folded.rules:
-        lines += [
-            "",
-            f"[[rule]]  # {_comment(keys, steps)}",
-            *(f"{key} = {_toml(value)}" for key, value in keys.items()),
-        ]
+        lines += ["", *_heading(_comment(keys, steps)), *(_setting(key, value) for key, value in keys.items())]
     if folded.names:
         lines += ["", "[names]", *(f"{_key(key)} = {_toml(value)}" for key, value in folded.names.items())]
     return "\n".join([*lines, ""])
+
+
+def _heading(comment: str) -> list[str]:
+    return textwrap.wrap(comment, _LINE_COLUMNS, initial_indent="[[rule]]  # ", subsequent_indent="          # ")
+
+
+def _setting(key: str, value: Any) -> str:
+    """A list of names that is too long for one line gets a line for each."""
+    line = f"{key} = {_toml(value)}"
+    if len(line) <= _LINE_COLUMNS or key not in ("match", "rename") or not isinstance(value, list):
+        return line
+    return "\n".join([f"{key} = [", *(f"    {_toml(name)}," for name in value), "]"])
 
 
 def _patterns(names: Iterable[str]) -> Iterator[str]:
