@@ -12,7 +12,7 @@ import torch
 import restride
 from tests.fillers.graphs import model as onnx_model
 from tests.formats.models import assert_same, iota, read_raw, small_model, write_raw
-from tests.refusals import refused
+from tests.refusals import failed, refused
 
 FORMATS = pytest.mark.parametrize("format", ["bundle", "safetensors"])
 
@@ -351,3 +351,17 @@ def test_a_tensor_that_no_memory_can_hold_is_refused(embedded, tmp_path):
     assert refusal(embedded, tmp_path / "m.onnx", tmp_path / "p.safetensors").reason == "OUT_OF_MEMORY"
     with pytest.raises(restride.Error, match="w: reading it takes more memory"):
         embedded.fill_parameters(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.pt", "out"])
+def test_a_tensor_that_is_written_to_while_it_is_read_leaves_no_output(embedded, tmp_path, name):
+    weight = torch.ones(4)
+    with failed("SOURCE_CHANGED", "fc.weight"):
+        embedded.prepare({"fc.weight": weight}, tmp_path / name, progress=lambda *_: weight.add_(1))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_tensor_that_is_written_to_once_the_output_exists_fails_nothing(embedded, tmp_path):
+    weight, path = torch.ones(4), tmp_path / "out.safetensors"
+    embedded.prepare({"w": weight}, path, progress=lambda *_: path.exists() and weight.add_(1))
+    assert (weight.tolist(), restride.load(path)["w"].tolist()) == ([2] * 4, [1] * 4)

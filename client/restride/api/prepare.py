@@ -1,7 +1,7 @@
 """Converts a model into a file or a folder, and undoes that."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,26 +13,27 @@ from restride.formats.folder.listing import CONFIG, on_disk
 from restride.formats.locate import Located, find_model
 from restride.formats.safetensors.format import write_verbatim
 from restride.formats.safetensors.prepared import open_prepared
-from restride.formats.source import Companions, Source, within_memory
+from restride.formats.source import Companions, Contents, Source, within_memory
 from restride.formats.table import FOLDER, PYTORCH, SAFETENSORS, detect
-from restride.io.memory_map import read_chunks
 from restride.io.watching import watching_sources
 from restride.manifest.entries import check_nothing_computed
+from restride.manifest.marks import FINGERPRINT_KEY
+from restride.manifest.text import BLANK_DIGEST
 from restride.mapping.interfaces import Conversion
 from restride.mapping.invert import invert
 from restride.mapping.tensor_map import keeps_tensors
 from restride.pipeline.adapter import AdapterArgument
 from restride.pipeline.apply import ApplyArgument
-from restride.pipeline.changes import watching_tensors
 from restride.pipeline.configs import config_files
 from restride.pipeline.describe import original_of, plan_model
+from restride.pipeline.memory import watch_tensors
 from restride.pipeline.open import ConfigArgument, companions_of
 from restride.pipeline.options import Options, checked_options
-from restride.pipeline.outputs import output_of
-from restride.pipeline.plan import Given, plan_conversion
+from restride.pipeline.outputs import OutputPath, output_of
+from restride.pipeline.plan import Given, PlannedConversion, plan_conversion
 from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Progress, Runner
-from restride.pipeline.shards import marking_shard
+from restride.pipeline.shards import mark_shard
 from restride.remote.transport.interface import Session
 from restride.tensors.device import Device
 from restride.v1.pack_pb2 import Manifest, PackOptions
@@ -105,52 +106,69 @@ def prepare(
         dry_run=dry_run,
     )
     checked = checked_options(options, device=device, alignment=alignment, max_bucket_size=max_bucket_size)
-    with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
+    with within_memory(source), watching_sources():
         given = Given(source, reverse, config, module, key, adapter, apply)
         planned = plan_conversion(session, given, checked, with_companions=destination.has_companions)
-        manifest, model = planned.manifest, planned.model
-        # In reverse, a folder has the original's config as it is.
-        recipe = Recipe() if reverse else checked.message.recipe
-        companions = _as_trained(model.companions, planned.sources[0]) if reverse else model.companions
-        if reverse:
-            left_out = [*manifest.file.left_out, *(name for shard in planned.sources for name in shard.left_out)]
-            manifest.file.left_out[:] = dict.fromkeys(left_out)
-        manifest.file.file_stem, manifest.file.left_behind[:] = model.file_stem, model.companions.left_out
-        with error_context(model.title or "the model"):
-            # In reverse the original's own files fit the result. The trained model's may be in the recipe's form.
-            suspects = {
-                name: read
-                for name, read in _readers(model.companions).items()
-                if not reverse or companions.paths[name] != model.companions.paths[name]
-            }
-            check_copies_fit(manifest, checked.message.recipe, suspects, planned.conversion.tensor_map)
-            contents = destination.contents(manifest, recipe, _readers(companions), checked.like)
-            destination.check_loads(manifest, contents, has_foreign_config=model.has_base or model.is_of_ranks)
+        contents = _contents(destination, planned, checked.message.recipe, reverse=reverse)
         if destination.path is not None:
             if not reverse:
-                model.check_has_data(planned.conversion.tensor_map)
-            # A file that stays beside its source's config must still fit that config.
-            needs_other_config = recipe.HasField("config_json") and not keeps_tensors(planned.conversion.tensor_map)
-            outdates_config = bool(model.config_json) and needs_other_config
-            is_restorable = not (reverse or destination.format is FOLDER or manifest.losses or outdates_config)
-            files = (path for held in (model, *planned.sources) for path in _irreplaceable(held, is_restorable))
-            path = destination.check_replaceable(
-                chain([checked.recipe_title, checked.like], config_files(config, model.path), planned.files, files)
+                planned.model.check_has_data(planned.conversion.tensor_map)
+            files = _irreplaceable(destination, planned, checked.message.recipe, reverse=reverse)
+            destination.check_replaceable(
+                chain([checked.recipe_title, checked.like], config_files(config, planned.model.path), files)
             )
             if dry_run:
                 destination.check_dry_run()
-                return manifest
-            if model.safetensors_header and model.path and path.exists() and path.samefile(model.path):
-                # Elsewhere a source's own manifest is left out, since it would grow with each conversion.
-                manifest.file.source_header = model.safetensors_header
-            opened, mark = (model, *planned.sources), marking_shard(manifest, planned.conversion, recipe)
-            if is_in_memory := any(own.given for own in opened):
-                mark()  # Later, nothing would notice a write to the tensors.
-            runner = Runner(session.engine(), session.cancellation, copies=is_in_memory)
-            measure_error(manifest, planned.conversion, session.engine(), session.cancellation)
-            report = watching_tensors(opened, progress)
-            destination.write(runner, planned.conversion, manifest, contents, report, None if is_in_memory else mark)
-    return manifest
+            else:
+                _write(session, destination, planned, contents, checked.message.recipe, progress)
+    return planned.manifest
+
+
+def _contents(destination: OutputPath, planned: PlannedConversion, recipe: Recipe, *, reverse: bool) -> Contents:
+    """What the output holds besides the tensors. Refuses a result that would not load."""
+    manifest, model = planned.manifest, planned.model
+    companions = suspects = model.companions
+    if reverse:
+        left_out = [*manifest.file.left_out, *(name for shard in planned.sources for name in shard.left_out)]
+        manifest.file.left_out[:] = dict.fromkeys(left_out)
+        companions = _as_trained(model.companions, planned.sources[0])
+        # The original's own files fit the result. The trained model's may be in the recipe's form.
+        suspects = Companions({name: path for name, path in suspects.paths.items() if path != companions.paths[name]})
+    manifest.file.file_stem, manifest.file.left_behind[:] = model.file_stem, model.companions.left_out
+    with error_context(model.title or "the model"):
+        check_copies_fit(manifest, recipe, suspects.files(), planned.conversion.tensor_map)
+        # In reverse, a folder has the original's config as it is.
+        contents = destination.contents(
+            manifest, Recipe() if reverse else recipe, companions.files(), planned.like_path
+        )
+        destination.check_loads(manifest, contents, has_foreign_config=model.has_base or model.is_of_ranks)
+    return contents
+
+
+def _write(
+    session: Session,
+    destination: OutputPath,
+    planned: PlannedConversion,
+    contents: Contents,
+    recipe: Recipe,
+    progress: Progress | None,
+) -> None:
+    conversion, manifest, model, path = planned.conversion, planned.manifest, planned.model, destination.path
+    if model.safetensors_header and model.path and path and path.exists() and path.samefile(model.path):
+        # Elsewhere a source's own manifest is left out, since it would grow with each conversion.
+        manifest.file.source_header = model.safetensors_header
+    in_memory = [source for source in (model, *planned.sources) if source.given]
+    for source in in_memory:
+        watch_tensors(source)
+    mark = partial(mark_shard, manifest, conversion, recipe)
+    # A safetensors file gets its header last, so its fingerprint is taken while the disk is busy with the tensors.
+    if marks_last := destination.format is SAFETENSORS and manifest.shard.world > 0:
+        manifest.file.metadata[FINGERPRINT_KEY] = BLANK_DIGEST
+    else:
+        mark()
+    measure_error(manifest, conversion, session.engine(), session.cancellation)
+    runner = Runner(session.engine(), session.cancellation, copies=bool(in_memory))
+    destination.write(runner, conversion, manifest, contents, progress, after_tensors=mark if marks_last else None)
 
 
 def _as_trained(original: Companions, trained: Source) -> Companions:
@@ -163,20 +181,24 @@ def _as_trained(original: Companions, trained: Source) -> Companions:
     return original._replace(paths={**original.paths, **{name: own[name] for name in names if name in own}})
 
 
-def _readers(companions: Companions) -> dict[str, Callable[[], Iterator[bytes]]]:
-    return {name: partial(read_chunks, path) for name, path in companions.paths.items()}
-
-
-def _irreplaceable(source: Source, is_restorable: bool) -> Iterator[os.PathLike[str]]:
-    """An output may take the place of a source only if `restore` can give that source back."""
-    if source.path is None:
-        return
-    yield source.path.parent / CONFIG
-    yield from source.companions.paths.values()
-    # A bundle's header cannot be recorded, and the manifest in it may be the only way back to its own original.
-    loses_manifest = source.made_by and not source.safetensors_header and not keeps_tensors(source.made_by)
-    if (format := detect(source.path)) is not SAFETENSORS or loses_manifest or not is_restorable:
-        yield from format.module.files(source.path)
+def _irreplaceable(
+    destination: OutputPath, planned: PlannedConversion, recipe: Recipe, *, reverse: bool
+) -> Iterator[os.PathLike[str]]:
+    """The files that the output may not replace. It may replace a source only if `restore` can give that back."""
+    # A file that stays beside its source's config must still fit that config.
+    needs_other_config = recipe.HasField("config_json") and not keeps_tensors(planned.conversion.tensor_map)
+    outdates_config = bool(planned.model.config_json) and needs_other_config
+    is_restorable = not (reverse or destination.format is FOLDER or planned.manifest.losses or outdates_config)
+    yield from planned.files
+    for source in (planned.model, *planned.sources):
+        if source.path is None:
+            continue
+        yield source.path.parent / CONFIG
+        yield from source.companions.paths.values()
+        # A bundle's header cannot be recorded, and the manifest in it may be the only way back to its own original.
+        loses_manifest = source.made_by and not source.safetensors_header and not keeps_tensors(source.made_by)
+        if (format := detect(source.path)) is not SAFETENSORS or loses_manifest or not is_restorable:
+            yield from format.files(source.path)
 
 
 @watching_sources()
@@ -242,6 +264,6 @@ def restore(
         with error_context(stored.path):
             manifest = plan_model(original_of(stored.manifest), PackOptions()).manifest
             manifest.file.left_behind[:] = [name for name in companions.left_out if name not in manifest.file.left_out]
-            contents = destination.contents(manifest, Recipe(), _readers(companions))
+            contents = destination.contents(manifest, Recipe(), companions.files())
         destination.write(runner, conversion, manifest, contents, progress)
     return stored.manifest

@@ -67,7 +67,7 @@ def command(
     for warning in caught:
         print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
     arrays = {name: np.asarray(getattr(tensor, "array", tensor)) for name, tensor in filled.tensors.items()}
-    check_not_a_source(target, (file for path in paths if path for file in detect(path).module.files(path)))
+    check_not_a_source(target, (file for path in paths if path for file in detect(path).files(path)))
     write_npz(target, arrays)
     if json:
         tensors = [_described(array, filled.evidence[name]) for name, array in arrays.items()]

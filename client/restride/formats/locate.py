@@ -259,7 +259,7 @@ def _fetch_model(repository: Listing, wanted: str, prefer_graph: bool) -> Locate
     elif format is DISTRIBUTED:
         parts.update(file for file in listing.names if file.endswith((".distcp", ".metadata")) and "/" not in file)
     elif format in (GGUF, DTENSORS):
-        parts.update(part.name for part in format.module.files(path))
+        parts.update(part.name for part in format.files(path))
     elif format is ONNX:
         from restride.formats.onnx.format import external_locations
 

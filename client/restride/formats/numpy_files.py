@@ -33,10 +33,6 @@ def read(path: Path, opening: Opening) -> Source:
     return _read_npz(path) if is_archive else read_npy(path)
 
 
-def files(path: Path) -> list[Path]:
-    return [path]
-
-
 def read_npy(path: Path) -> Source:
     """The array, named after its file."""
     with open_weights(path) as file, _parsing():

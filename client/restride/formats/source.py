@@ -1,13 +1,16 @@
 """What every format gives, and what one that is written takes besides the tensors."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from restride.errors import Error, InputError, sanitize
+from restride.io.memory_map import read_chunks
 from restride.manifest.marks import stated_metadata
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import TensorMap
@@ -20,6 +23,9 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.v1.tensor_pb2 import Quantization
 
 MAX_FILE_BYTES = 5_000_000_000
+
+Files = Mapping[str, Callable[[], Iterable[bytes]]]
+"""What reads each of a model's other files, by its name."""
 
 
 class StoredTensor(NamedTuple):
@@ -58,6 +64,9 @@ class Companions(NamedTuple):
     """By their names in the model's folder."""
     left_out: Sequence[str] = ()
     """The folder's other files, and its other subfolders with a / after them."""
+
+    def files(self) -> Files:
+        return {name: partial(read_chunks, path) for name, path in self.paths.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,11 +153,12 @@ class Opening(NamedTuple):
 
 
 @contextmanager
-def within_memory(subject: object) -> Iterator[None]:
-    """A sparse, broadcast or compressed tensor may be far larger than its file."""
+def within_memory(model: object) -> Iterator[None]:
+    """Refuses a model that does not fit in memory. A sparse, broadcast or compressed tensor may dwarf its file."""
     try:
         yield
     except MemoryError as error:
+        subject = model if isinstance(model, str | os.PathLike) else "the model"
         message = f"{sanitize(subject)}: reading it takes more memory than there is. {sanitize(error)}"
         raise Error(Reason.OUT_OF_MEMORY, message.rstrip(), "RESOURCE_EXHAUSTED") from None
 
@@ -157,8 +167,7 @@ class Contents(NamedTuple):
     """A format that has no place for one of these ignores it."""
 
     config: Mapping[str, Any] | None = None
-    companions: Mapping[str, Callable[[], Iterable[bytes]]] = {}
-    """What reads each of the model's other files, by its name."""
+    companions: Files = MappingProxyType({})
     file_stem: str = "model"
     max_file_bytes: int = MAX_FILE_BYTES
     """The most tensor data in one file of a folder. A larger tensor gets a file of its own."""

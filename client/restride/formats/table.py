@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
@@ -22,12 +22,9 @@ _START_BYTES = 64
 
 
 class Readable(Protocol):
-    """What the module of every format defines."""
+    """What the module of every format defines. That of a format with several files also defines `files`."""
 
     def read(self, path: Path, opening: Opening) -> Source: ...
-
-    def files(self, path: Path) -> Iterable[Path]:
-        """All that the model is made of."""
 
 
 class Writable(Readable, Protocol):
@@ -58,6 +55,10 @@ class Format(NamedTuple):
     @property
     def module(self) -> Writable:
         return cast(Writable, import_module(f"restride.formats.{self.module_name}"))
+
+    def files(self, path: Path) -> list[Path]:
+        """All that the model at this path is made of."""
+        return self.module.files(path) if hasattr(self.module, "files") else [path]
 
 
 def _starts(pattern: bytes) -> Callable[[Path, bytes], object]:

@@ -110,6 +110,7 @@ class _Watch:
         self.statuses: dict[Path, os.stat_result] = {}
         self.changed: list[Path] = []
         self.notes: dict[object, Any] = {}
+        self.other_checks: list[Callable[[], None]] = []
 
     def check(self) -> None:
         for path, before in list(self.statuses.items()):
@@ -119,6 +120,8 @@ class _Watch:
                     self.changed.append(path)
         if self.changed:
             raise source_changed(self.changed[0]) from None
+        for check in self.other_checks:
+            check()
 
 
 def source_changed(path: Path) -> Error:
@@ -153,9 +156,8 @@ def check_sources() -> None:
 
 def finish_watching() -> None:
     """As `check_sources`, for a job that has read everything. A later change cannot fail it."""
-    if watch := _current.get():
-        watch.check()
-        watch.statuses.clear()
+    check_sources()
+    forget_sources()
 
 
 def forget_sources() -> None:
@@ -163,6 +165,13 @@ def forget_sources() -> None:
     if watch := _current.get():
         watch.statuses.clear()
         watch.changed.clear()
+        watch.other_checks.clear()
+
+
+def watch_with(check: Callable[[], None]) -> None:
+    """Has `check` called whenever the files are compared, for a source that is no file."""
+    if watch := _current.get():
+        watch.other_checks.append(check)
 
 
 def watch_file(path: Path) -> None:

@@ -16,6 +16,8 @@ BY_RULES = "rules"
 SHARD_KEY = "restride.shard"
 """Such as "0/2", in a file that was made from one rank's shard."""
 
+FINGERPRINT_KEY = "restride.shard_of"
+"""In the metadata of a shard. It is equal for the shards of one model."""
 UNFIT_CONFIG_KEY = "restride.unfit_config"
 """Set if the tensors have a config to take sizes from, but would not load with it."""
 

@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from restride.bulk import pausing_gc
 from restride.errors import InputError, sanitize
 from restride.manifest.entries import check_format_version
+from restride.manifest.marks import FINGERPRINT_KEY
 from restride.reasons import Reason
 from restride.v1.device_pb2 import DeviceOption
 from restride.v1.graph_pb2 import Graph
@@ -92,28 +93,25 @@ def _is_repeated(field: Any) -> bool:
 
 @pausing_gc()
 def to_text(manifest: Manifest) -> str:
-    return _dumped(to_fields(manifest))
+    return json.dumps(to_fields(manifest), ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def seal(manifest: Manifest, draft: str = "") -> str:
     """Sets the manifest's own digest, which is that of its text with zeros in its place, and returns its text.
 
-    `draft` is its text from when all digests were blank. Filling that in is much quicker than writing it again.
+    `draft` is its text from when the digests, and perhaps a shard's fingerprint, were blank. Filling those in is much
+    quicker than writing the text again.
     """
     manifest.file.digest, blank = BLANK_DIGEST, f'"digest":"{BLANK_DIGEST}"'
     first, *pieces = draft.split(blank, len(manifest.tensors)) if draft else [to_text(manifest)]
     text = first + "".join(
         f'"digest":"{entry.digest}"{rest}' for entry, rest in zip(manifest.tensors, pieces, strict=False)
     )
-    manifest.file.digest = _digest(text)
+    if fingerprint := manifest.file.metadata.get(FINGERPRINT_KEY):
+        text = text.replace(f'"{FINGERPRINT_KEY}":"{BLANK_DIGEST}"', f'"{FINGERPRINT_KEY}":"{fingerprint}"', 1)
+    manifest.file.digest = xxhash.xxh3_64_hexdigest(text.encode())
     # Only the names of a folder's files follow it, and their digests are never blank.
     return f'"digest":"{manifest.file.digest}"'.join(text.rsplit(blank, 1))
-
-
-def with_metadata(text: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    """The text of a manifest whose file's metadata has changed. If `old` is empty, nothing has."""
-    before, after = (f'"metadata":{_dumped(dict(sorted(metadata.items())))}' for metadata in (old, new))
-    return text if before == after or not old else text.replace(before, after, 1)
 
 
 def to_compressed_text(manifest: Manifest) -> str:
@@ -127,32 +125,24 @@ def to_compressed_text(manifest: Manifest) -> str:
 @pausing_gc()
 def from_text(text: str) -> Manifest:
     """Reads a manifest, and refuses one that is newer than this reader or that was altered."""
-    manifest = _parsed(text)
+    manifest = parse_unsealed(text)
     # As it was written, with any fields that a later Restride added, or else as it would be written now.
     if not is_sealed(text, manifest.file.digest) and not is_sealed(to_text(manifest), manifest.file.digest):
         raise _damaged("it does not match its own digest.")
-    return _with_device_checked(manifest)
+    return manifest
 
 
 def parse_unsealed(text: str) -> Manifest:
-    """As `from_text`, for a part of a manifest, which its digest does not match."""
-    return _with_device_checked(_parsed(text))
-
-
-def _parsed(text: str) -> Manifest:
+    """As `from_text`, without the check of its digest."""
     try:
-        return _parse(text)
+        manifest = _parse(text)
+        DeviceOption.FromString(manifest.device_option)
     except InputError:
         raise
-    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, json_format.Error) as error:
-        raise _damaged(sanitize(error)) from None
-
-
-def _with_device_checked(manifest: Manifest) -> Manifest:
-    try:
-        DeviceOption.FromString(manifest.device_option)
     except DecodeError:
         raise _damaged("its device_option does not parse.") from None
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, json_format.Error) as error:
+        raise _damaged(sanitize(error)) from None
     return manifest
 
 
@@ -165,14 +155,6 @@ def graph_of(manifest: Manifest) -> Graph | None:
 
 def _damaged(cause: str) -> InputError:
     return InputError(Reason.DAMAGED_MANIFEST, f"the manifest is damaged: {cause}", "DATA_LOSS")
-
-
-def _dumped(fields: dict[str, Any]) -> str:
-    return json.dumps(fields, ensure_ascii=False, check_circular=False, separators=(",", ":"))
-
-
-def _digest(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def is_sealed(text: str, digest: str) -> bool:

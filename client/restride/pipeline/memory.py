@@ -14,13 +14,15 @@ from restride.arrays import gate, operands
 from restride.arrays.distributed import is_on_several_devices, jax_reader
 from restride.arrays.pytorch import is_on_device, is_torch
 from restride.arrays.trees import flattened, is_module, is_pairs, unwrapped
-from restride.errors import InputError, error_context, prefixed
+from restride.errors import Error, InputError, error_context, prefixed, sanitize
 from restride.formats.opening import noting_placeholders
 from restride.formats.source import Source, StoredTensor
+from restride.io.watching import watch_with
 from restride.mapping.interfaces import Reader
 from restride.mapping.windows import ArrayReader
 from restride.pipeline.evidence import remembered_labels, remembered_marks
 from restride.pipeline.heads import are_equal
+from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
 from restride.tensors.tensor import Tensor, quantization_message
@@ -43,6 +45,27 @@ def tree_source(tree: Any) -> Source:
         left_out=left_out,
         module=unwrapped(tree) if is_module(tree) else None,
     )
+
+
+def watch_tensors(source: Source) -> None:
+    """Has the job raise SOURCE_CHANGED if a tensor in memory is written to from now on, as by an optimizer's step.
+
+    torch counts the writes to each tensor. NumPy does not, and neither does torch through `.data` or in inference mode.
+    """
+    given = ((name, value.array if isinstance(value, Tensor) else value) for name, value in source.given.items())
+    counted = [(name, value, value._version) for name, value in given if is_torch(value) and not value.is_inference()]
+
+    def check() -> None:
+        for name, tensor, writes in counted:
+            if tensor._version != writes:
+                raise Error(
+                    Reason.SOURCE_CHANGED,
+                    f"{sanitize(name)} was written to while the model was being read, so the result would mix two "
+                    "states of it. Wait for the call before the next optimizer step, or pass a copy.",
+                    "ABORTED",
+                )
+
+    watch_with(check)
 
 
 def settled(subject: str, tree: Any, left_out: list[str] | None = None) -> dict[str, Any]:

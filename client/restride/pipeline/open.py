@@ -132,7 +132,7 @@ def companions_of(source: Source, located: Located) -> Companions:
 def _weights_files(located: Located) -> set[str]:
     """By their names in the model's folder."""
     home = located.path if located.path.is_dir() else located.path.parents[located.name.count("/")]
-    files = detect(located.path).module.files(located.path)
+    files = detect(located.path).files(located.path)
     return {located.name, *(file.relative_to(home).as_posix() for file in files if file.is_relative_to(home))}
 
 

@@ -87,6 +87,6 @@ def checked_options(
     if (quantize := options.get("quantize")) is not None:
         is_none = arguments.text("quantize", quantize) == table.NONE
         message.quantize = table.NONE if is_none else table.format_named(quantize).name
-    if is_pairs(options.get("like")):  # It is read more than once.
+    if is_pairs(options.get("like")):  # A generator may reuse its tensors' memory.
         options = {**options, "like": settled("like", options["like"])}
     return CheckedOptions(message, options)

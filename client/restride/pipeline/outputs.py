@@ -9,8 +9,7 @@ from restride import arguments
 from restride.errors import InputError, sanitize, warn
 from restride.formats.folder.format import check_replaceable as check_folder
 from restride.formats.folder.quantization import with_quantization
-from restride.formats.locate import find_model
-from restride.formats.source import MAX_FILE_BYTES, Contents
+from restride.formats.source import MAX_FILE_BYTES, Contents, Files
 from restride.formats.table import FOLDER, FORMATS, GGUF, PYTORCH, SAFETENSORS, Format, detect
 from restride.io.atomic import as_path, check_can_create, check_not_a_source, output_folder, output_path
 from restride.io.memory_map import reading
@@ -52,13 +51,7 @@ class OutputPath:
         """Whether the model's other files will be written or read, and so must be fetched."""
         return self.format in (FOLDER, GGUF)
 
-    def contents(
-        self,
-        manifest: Manifest,
-        recipe: Recipe,
-        companions: Mapping[str, Callable[[], Iterable[bytes]]],
-        like: object = None,
-    ) -> Contents:
+    def contents(self, manifest: Manifest, recipe: Recipe, companions: Files, like: Path | None = None) -> Contents:
         """Checks that the format can hold the plan, and has the manifest say which format it is."""
         file = manifest.file
         file.format = "safetensors" if self.format is FOLDER else self.format_name
@@ -123,24 +116,18 @@ class OutputPath:
         manifest: Manifest,
         contents: Contents,
         progress: Progress | None,
-        complete: Callable[[], None] | None = None,
+        after_tensors: Callable[[], None] | None = None,
     ) -> None:
-        """Call `check_replaceable` first.
-
-        `complete` fills in metadata that has its length already. A safetensors file gets its header last, so there it
-        runs while the disk is busy with the tensors.
-        """
+        """Writes the output, whole or not at all. Call `check_replaceable` first."""
         assert self.path is not None
         total_bytes = sum(entry.size_bytes for entry in manifest.tensors)
         runner.report_to(progress, total_bytes)
 
         def fill(sink: Sink) -> None:
             runner.fill(conversion, sink)
-            if complete and self.format is SAFETENSORS:
-                complete()
+            if after_tensors:
+                after_tensors()
 
-        if complete and self.format is not SAFETENSORS:
-            complete()
         self.format.module.write(self.path, manifest, fill, contents)
         if progress:  # Tied tensors may have been written only once.
             progress(total_bytes, total_bytes)
@@ -155,14 +142,11 @@ def _check_no_blocks(manifest: Manifest) -> None:
         )
 
 
-def _gguf_metadata(
-    manifest: Manifest, recipe: Recipe, companions: Mapping[str, Callable[[], Iterable[bytes]]], like: object
-) -> Mapping[str, bytes]:
+def _gguf_metadata(manifest: Manifest, recipe: Recipe, companions: Files, like: Path | None) -> Mapping[str, bytes]:
     from restride.formats.gguf.format import whole_header
     from restride.formats.gguf.metadata import metadata_of
 
-    path = find_model(like).path if isinstance(like, str | os.PathLike) else None
-    return metadata_of(manifest, recipe, companions, whole_header(path) if path and detect(path) is GGUF else None)
+    return metadata_of(manifest, recipe, companions, whole_header(like) if like and detect(like) is GGUF else None)
 
 
 def _file_stem(recipe: Recipe, source_stem: str, config: Mapping[str, object] | None) -> str:
@@ -215,7 +199,11 @@ def _suffix(output: str | os.PathLike[str]) -> str:
 def _named_format(output: str | os.PathLike[str], has_buckets: bool) -> str:
     suffix = _suffix(output)
     if suffix in _UNWRITTEN_SUFFIXES:
-        raise _unwritten(output, suffix)
+        raise InputError(
+            Reason.OUTPUT_HAS_OTHER_FORMAT,
+            f"{sanitize(output)}: Restride does not write {suffix} files. Name a file that ends in .safetensors, .pt "
+            "or .gguf, or a folder.",
+        )
     format = next((format for format in FORMATS if format.outputs and suffix in format.suffixes), FOLDER)
     return "bundle" if format is SAFETENSORS and has_buckets else format.outputs[0]
 
@@ -229,11 +217,3 @@ def _check_agrees(output: str | os.PathLike[str], format: str) -> None:
             f"{sanitize(output)}: the name says {named.title}, but the format is {format}. Leave the format out, or "
             "choose another name.",
         )
-
-
-def _unwritten(output: str | os.PathLike[str], suffix: str) -> InputError:
-    return InputError(
-        Reason.OUTPUT_HAS_OTHER_FORMAT,
-        f"{sanitize(output)}: Restride does not write {suffix} files. Name a file that ends in .safetensors, .pt or "
-        ".gguf, or a folder.",
-    )

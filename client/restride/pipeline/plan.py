@@ -24,7 +24,7 @@ from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import CheckedOptions
 from restride.pipeline.reverse import plan_backwards
 from restride.pipeline.sinks import Into
-from restride.pipeline.targets import check_like, open_target, tensors_of, with_copies
+from restride.pipeline.targets import Like, with_copies
 from restride.reasons import Reason
 from restride.recipes.rules import dequantizes, quantizes
 from restride.remote.transport.interface import Session
@@ -60,74 +60,80 @@ class PlannedConversion:
     """The source, or in reverse its shards."""
     files: Sequence[Path] = ()
     """Others that no output may replace, such as an adapter's."""
+    like_path: Path | None = None
 
 
 def plan_conversion(
     session: Session, given: Given, options: CheckedOptions, *, into: Into | None = None, with_companions: bool = False
 ) -> PlannedConversion:
-    """`with_companions` also downloads a tokenizer."""
-
-    def open_model(model: Any, key: str | None, *, prefer_unprepared: bool) -> Source:
-        return open_source(
-            session,
-            model,
-            config=given.config,
-            module=given.module,
-            key=key,
-            prefer_unprepared=prefer_unprepared,
-            with_companions=with_companions,
-        )
-
-    message = options.message
-    files: Sequence[Path] = ()
-    if given.reverse:
-        _check_reversible(given, message, options.like, into)
-        is_list = isinstance(given.source, list | tuple) and not is_pairs(given.source)
-        shards = given.source if is_list else [given.source]
-        if len({shard.version for shard in shards if isinstance(shard, dict) and hasattr(shard, "version")}) > 1:
-            raise InputError(
-                Reason.SHARDS_MISMATCH, "the shards were fetched from different versions. Use one for all."
-            )
-        sources = [open_source(session, shard, key=given.key) for shard in shards]
-        model = open_model(into.given if options.like is None and into else options.like, None, prefer_unprepared=False)
-        has_blocks = [any(is_gguf_type(tensor.format) for tensor in own.tensors) for own in (*sources, model)]
-        if any(has_blocks) and not has_blocks[-1]:
-            raise InputError(Reason.NOT_REVERSIBLE, f"the source is quantized, and like is not. {_IN_STEPS}.")
-        if into:
-            sources, model = [into.guarded(shard) for shard in sources], into.guarded(model, at_once=False)
-        with error_context(options.recipe_title):
-            conversion, manifest = plan_backwards(sources, model, message, into.dtypes if into else {})
-    else:
-        model = open_model(given.source, given.key, prefer_unprepared=True)
-        if into:
-            into.describe(message)
-            model = into.guarded(model)
-        model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
-        model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
-        model = applied(model, given.apply)
-        evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
-        with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
-            plan = plan_model(describe(model, evidence), message)
-        like = None if options.like is None else open_target(session, options.like)
-        # A recipe that speaks of the tie may undo it, and then needs the head.
-        is_saved = model.is_of_ranks and with_companions and "tie_word_embeddings" not in message.recipe.config_json
-        may_drop = like or (is_saved and not message.HasField("shard"))
-        if may_drop and (headless := without_tied_head(model, plan.manifest, like)):
-            with suppress(InputError):  # A rule may require the head.
-                model, plan = headless, plan_model(describe(headless, evidence), message)
-        sources = [model]
-        for warning in plan.warnings:
-            warn(warning)
-        manifest, conversion = plan.manifest, plan.conversion(model.conversion(plan.moves).open)
-        note_sources(manifest, model)
-        if like is not None:
-            lacking = check_like(manifest, like, "the result")
-            if lacking and not into:
-                copied = tensors_of(session, options.like, lacking)
-                conversion = with_copies(manifest, conversion, copied, message.max_bucket_bytes)
+    """Opens the model and plans its conversion. `with_companions` also finds its other files, such as a tokenizer."""
+    plan = _plan_reverse if given.reverse else _plan_forwards
+    planned = plan(session, given, options, into, with_companions)
     if into:
-        into.check_fits(manifest, "the result")
-    return PlannedConversion(conversion, manifest, model, sources, files)
+        into.check_fits(planned.manifest, "the result")
+    return planned
+
+
+def _plan_forwards(
+    session: Session, given: Given, options: CheckedOptions, into: Into | None, with_companions: bool
+) -> PlannedConversion:
+    message = options.message
+    model = open_source(
+        session,
+        given.source,
+        config=given.config,
+        module=given.module,
+        key=given.key,
+        prefer_unprepared=True,
+        with_companions=with_companions,
+    )
+    if into:
+        into.describe(message)
+        model = into.guarded(model)
+    model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
+    model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
+    model = applied(model, given.apply)
+    evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
+    with error_context(model.title), _noting_conversion(model), error_context(options.recipe_title):
+        plan = plan_model(describe(model, evidence), message)
+    like = None if options.like is None else Like(session, options.like)
+    # A recipe that speaks of the tie may undo it, and then needs the head.
+    is_saved = model.is_of_ranks and with_companions and "tie_word_embeddings" not in message.recipe.config_json
+    may_drop = (like and like.target) or (is_saved and not message.HasField("shard"))
+    if may_drop and (headless := without_tied_head(model, plan.manifest, like.target if like else None)):
+        with suppress(InputError):  # A rule may require the head.
+            model, plan = headless, plan_model(describe(headless, evidence), message)
+    for warning in plan.warnings:
+        warn(warning)
+    manifest, conversion = plan.manifest, plan.conversion(model.conversion(plan.moves).open)
+    note_sources(manifest, model)
+    if like and (lacking := like.check(manifest, "the result")) and not into:
+        conversion = with_copies(manifest, conversion, like.tensors(lacking), message.max_bucket_bytes)
+    return PlannedConversion(conversion, manifest, model, [model], files, like.path if like else None)
+
+
+def _plan_reverse(
+    session: Session, given: Given, options: CheckedOptions, into: Into | None, with_companions: bool
+) -> PlannedConversion:
+    _check_reversible(given, options.message, options.like, into)
+    is_list = isinstance(given.source, list | tuple) and not is_pairs(given.source)
+    shards = given.source if is_list else [given.source]
+    if len({shard.version for shard in shards if isinstance(shard, dict) and hasattr(shard, "version")}) > 1:
+        raise InputError(Reason.SHARDS_MISMATCH, "the shards were fetched from different versions. Use one for all.")
+    sources = [open_source(session, shard, key=given.key) for shard in shards]
+    like = into.given if options.like is None and into else options.like
+    model = open_source(session, like, config=given.config, module=given.module, with_companions=with_companions)
+    if not _has_blocks(model) and any(map(_has_blocks, sources)):
+        raise InputError(Reason.NOT_REVERSIBLE, f"the source is quantized, and like is not. {_IN_STEPS}.")
+    if into:
+        sources, model = [into.guarded(shard) for shard in sources], into.guarded(model, at_once=False)
+    with error_context(options.recipe_title):
+        conversion, manifest = plan_backwards(sources, model, options.message, into.dtypes if into else {})
+    return PlannedConversion(conversion, manifest, model, sources, like_path=model.path)
+
+
+def _has_blocks(model: Source) -> bool:
+    return any(is_gguf_type(tensor.format) for tensor in model.tensors)
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -14,8 +13,7 @@ from restride.errors import InputError, sanitize
 from restride.formats.source import Source
 from restride.io.memory_map import read_ahead
 from restride.io.ranges import each_read, fetching
-from restride.manifest.marks import SHARD_KEY, stated_metadata
-from restride.manifest.text import BLANK_DIGEST
+from restride.manifest.marks import FINGERPRINT_KEY, SHARD_KEY, stated_metadata
 from restride.mapping.boxes import run
 from restride.mapping.interfaces import Conversion, Reader, Window
 from restride.mapping.windows import ArrayReader, gather
@@ -26,8 +24,6 @@ from restride.tensors.spec import TensorSpec
 from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
 
-FINGERPRINT_KEY = "restride.shard_of"
-"""In the metadata of a shard. It is equal for the shards of one model."""
 _RUNS, _RUNS_IN_ALL, _RUN_ELEMENTS, _LEAST_ELEMENTS, _SHARE = 64, 1024, 1024, 256, 32
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
@@ -56,13 +52,6 @@ def mark_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> No
     is_applied = any(own.is_applied for own in manifest.sources)
     digests = map(sample, indices) if is_applied else each_read(sample, indices, is_small=True)
     manifest.file.metadata[FINGERPRINT_KEY] = xxhash.xxh3_64_hexdigest(b"".join(digests))
-
-
-def marking_shard(manifest: Manifest, conversion: Conversion, recipe: Recipe) -> Callable[[], None]:
-    """Leaves room for the fingerprint, and gives the `mark_shard` to call before the header is written."""
-    if manifest.shard.world:
-        manifest.file.metadata[FINGERPRINT_KEY] = BLANK_DIGEST
-    return partial(mark_shard, manifest, conversion, recipe)
 
 
 def _sample(reader: Reader, spec: TensorSpec, world: int, most_runs: int) -> bytes:

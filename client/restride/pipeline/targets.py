@@ -46,18 +46,35 @@ class TargetTensor(NamedTuple):
 Target = Mapping[str, TargetTensor]
 
 
-def open_target(session: Session, like: Any) -> Target:
-    if not is_tree(like):
-        tensors = open_source(session, like).tensors
-        return {own.name: TargetTensor(_shape(own.format, own.shape), own.tied_to or own.name) for own in tensors}
-    target = {}
-    for name, value in flattened("like", like).items():
-        with error_context(name):
-            shape = getattr(value.array if isinstance(value, Tensor) else value, "shape", None)
-            if shape is None:
-                raise arguments.wrong_type("this entry of like", value, "a tensor, or anything else with a shape")
-            target[name] = TargetTensor(arguments.shape(shape), tie_key(value))
-    return with_wrapped_names(target, like)
+class Like:
+    """The model whose names and shapes a result must have. Only the tensors that a recipe copies need data."""
+
+    def __init__(self, session: Session, like: Any) -> None:
+        self._source = None if is_tree(like) else open_source(session, like)
+        self._given = {} if self._source else flattened("like", like)
+        self.path = self._source.path if self._source else None
+        self.target: dict[str, TargetTensor] = {}
+        for tensor in self._source.tensors if self._source else ():
+            self.target[tensor.name] = TargetTensor(_shape(tensor.format, tensor.shape), tensor.tied_to or tensor.name)
+        for name, value in self._given.items():
+            with error_context(name):
+                shape = getattr(value.array if isinstance(value, Tensor) else value, "shape", None)
+                if shape is None:
+                    raise arguments.wrong_type("this entry of like", value, "a tensor, or anything else with a shape")
+                self.target[name] = TargetTensor(arguments.shape(shape), tie_key(value))
+        self.target = with_wrapped_names(self.target, like)
+
+    def check(self, manifest: Manifest, subject: str) -> set[str]:
+        """Compares a result before it is encoded. Gives the names that `from_like` takes from here."""
+        found = {own.name: TargetTensor(_shape(own.format, _whole(own)), own.name) for own in unencoded(manifest)}
+        return _check_rest(manifest, found, self.target, subject, "`like`")
+
+    def tensors(self, names: Container[str]) -> list[StoredTensor]:
+        source = self._source or memory_source({name: value for name, value in self._given.items() if name in names})
+        for name, error in source.without_data.items():
+            if name in names:
+                raise error
+        return [tensor._replace(tied_to=None) for tensor in source.tensors if tensor.name in names]
 
 
 def with_wrapped_names(target: dict[str, Value], tree: Any) -> dict[str, Value]:
@@ -67,14 +84,6 @@ def with_wrapped_names(target: dict[str, Value], tree: Any) -> dict[str, Value]:
 
 def target_of(source: Source) -> Target:
     return {own.name: TargetTensor(own.shape, own.tied_to or own.name, own.dtype) for own in source.tensors}
-
-
-def check_like(manifest: Manifest, like: Target, subject: str) -> set[str]:
-    """Compares the result before it is encoded. Gives the names that `from_like` takes from the target."""
-    found = {own.name: TargetTensor(_shape(own.format, _whole(own)), own.name) for own in unencoded(manifest)}
-    lacking = _from_like(manifest, like, found)
-    check_same(found, {name: like[name] for name in like if name not in lacking}, subject, "`like`")
-    return lacking
 
 
 def check_fits(manifest: Manifest, target: Target, subject: str, reference: str) -> None:
@@ -96,16 +105,18 @@ def check_fits(manifest: Manifest, target: Target, subject: str, reference: str)
         entry.name: TargetTensor(_whole(entry), key, dtypes.of_message(entry))
         for entry, key in zip(entries, keys, strict=True)
     }
-    lacking = _from_like(manifest, target, found)
+    _check_rest(manifest, found, target, subject, reference)
+
+
+def _check_rest(manifest: Manifest, found: Target, target: Target, subject: str, reference: str) -> set[str]:
+    """As `check_same`, without the names that the recipe's `from_like` leaves to the target. It gives those."""
+    lacking = set[str]()
+    if manifest.from_like:
+        # A name that is tied to one of the result's needs no values of its own.
+        covered = {target[name].tie_key for name in found if name in target}
+        lacking = matching_any(manifest.from_like, [name for name in target if target[name].tie_key not in covered])
     check_same(found, {name: target[name] for name in target if name not in lacking}, subject, reference)
-
-
-def _from_like(manifest: Manifest, target: Target, found: Target) -> set[str]:
-    """A name that is tied to one of the result's needs no values of its own."""
-    if not manifest.from_like:
-        return set()
-    covered = {target[name].tie_key for name in found if name in target}
-    return matching_any(manifest.from_like, [name for name in target if target[name].tie_key not in covered])
+    return lacking
 
 
 def _whole(entry: ManifestEntry) -> tuple[int, ...]:
@@ -115,18 +126,6 @@ def _whole(entry: ManifestEntry) -> tuple[int, ...]:
 def _shape(format: str, shape: Sequence[int]) -> tuple[int, ...]:
     """GGUF's blocks count as the values that they hold."""
     return value_shape(format, tuple(shape)) if is_gguf_type(format) else tuple(shape)
-
-
-def tensors_of(session: Session, like: Any, names: Container[str]) -> list[StoredTensor]:
-    """Those of `like` that are copied. Its others need only shapes."""
-    if is_tree(like):
-        source = memory_source({name: value for name, value in flattened("like", like).items() if name in names})
-    else:
-        source = open_source(session, like)
-    for name, error in source.without_data.items():
-        if name in names:
-            raise error
-    return [tensor._replace(tied_to=None) for tensor in source.tensors if tensor.name in names]
 
 
 def with_copies(

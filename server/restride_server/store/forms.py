@@ -17,7 +17,7 @@ from restride.errors import Error, InputError, error_context
 from restride.formats.safetensors import bundle
 from restride.formats.safetensors.header import LENGTH_BYTES
 from restride.formats.source import Source
-from restride.manifest.marks import UNFIT_CONFIG_KEY
+from restride.manifest.marks import FINGERPRINT_KEY, UNFIT_CONFIG_KEY
 from restride.manifest.placement import DEFAULT_ALIGNMENT_BYTES
 from restride.manifest.text import BLANK_DIGEST
 from restride.manifest.write import Plan
@@ -25,7 +25,7 @@ from restride.pipeline.decode import decoded, stored_parts, wants_decoding
 from restride.pipeline.describe import Description, describe, note_sources, original_of
 from restride.pipeline.rounding import measure_error
 from restride.pipeline.run import Runner
-from restride.pipeline.shards import FINGERPRINT_KEY, mark_shard
+from restride.pipeline.shards import mark_shard
 from restride.reasons import Reason
 from restride.remote.transport.interface import Session
 from restride.v1.evidence_pb2 import RoleEvidence

@@ -1,7 +1,7 @@
 """Fetches one form of a version: into memory, or into a file or a folder."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from itertools import chain
 from typing import Any, Unpack
@@ -17,8 +17,7 @@ from restride.arrays.frameworks import check_framework, to_framework
 from restride.errors import error_context
 from restride.formats.folder.companions import check_copies_fit, is_main
 from restride.formats.locate import find_config
-from restride.formats.source import StoredTensor, within_memory
-from restride.io.memory_map import read_chunks
+from restride.formats.source import Files, StoredTensor, within_memory
 from restride.pipeline.configs import config_files, fitted, overlaid, small_files
 from restride.pipeline.evidence import remember
 from restride.pipeline.open import ConfigArgument, config_json
@@ -26,7 +25,7 @@ from restride.pipeline.options import Options, checked_options
 from restride.pipeline.outputs import output_of
 from restride.pipeline.run import Progress, Runner
 from restride.pipeline.sinks import Into
-from restride.pipeline.targets import with_copies
+from restride.pipeline.targets import Like, with_copies
 from restride.remote.protocol.models import check_file_name
 from restride.remote.transport.interface import Session
 from restride.tensors.device import device_of
@@ -130,7 +129,7 @@ def fetch(
         return Weights(tensors, form.header.version, form.manifest, name)
 
     with within_memory(name):
-        weights = with_form(session, request, checked.like, use)
+        weights = with_form(session, request, None if checked.like is None else Like(session, checked.like), use)
     if framework == "jax":
         _register_with_jax()
     if isinstance(into, Weights):
@@ -227,6 +226,7 @@ def pull(
 
     # Writing these formats gives the manifest its digests anew.
     request.accepts_early = destination.format_name in ("safetensors", "bundle", "folder") and not dry_run
+    like = None if checked.like is None else Like(session, checked.like)
 
     def use(form: Form) -> tuple[int, Manifest]:
         manifest = Manifest()
@@ -240,14 +240,13 @@ def pull(
         if base and base.is_folder:
             file, sources = manifest.file, manifest.sources
             if destination.has_companions:
-                paths = small_files(base.listing, file.config_json, sources).paths
-                companions = overlaid(companions, {name: partial(read_chunks, path) for name, path in paths.items()})
+                companions = overlaid(companions, small_files(base.listing, file.config_json, sources).files())
             file.config_json = fitted(file.config_json, sources)
             if file.converted_config_json:
                 file.converted_config_json = fitted(file.converted_config_json, sources)
         with error_context(form.title):
             check_copies_fit(manifest, form.header.recipe, companions)
-            contents = destination.contents(manifest, form.header.recipe, companions, checked.like)
+            contents = destination.contents(manifest, form.header.recipe, companions, like.path if like else None)
             destination.check_loads(manifest, contents, has_foreign_config=bool(base and base.is_folder))
         if destination.path is not None:
             destination.check_replaceable(chain([checked.recipe_title, checked.like], config_files(config)))
@@ -257,10 +256,10 @@ def pull(
                 destination.write(Runner(None, session.cancellation), conversion, manifest, contents, progress)
         return form.header.version, manifest
 
-    return with_form(session, request, checked.like, use)
+    return with_form(session, request, like, use)
 
 
-def _companions(form: Form) -> dict[str, Callable[[], Iterable[bytes]]]:
+def _companions(form: Form) -> Files:
     files = form.header.files.contents
     names = (name for name in sorted(map(check_file_name, files)) if not is_main(name))
     return {name: partial(list, [files[name]]) for name in names}

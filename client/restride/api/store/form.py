@@ -20,7 +20,7 @@ from restride.mapping.tensor_map import Input, identity
 from restride.pipeline.options import CheckedOptions
 from restride.pipeline.run import Runner
 from restride.pipeline.sinks import BytesSink
-from restride.pipeline.targets import check_like, open_target, tensors_of
+from restride.pipeline.targets import Like
 from restride.reasons import Reason
 from restride.remote.protocol.models import check_name, check_tag, form_changed
 from restride.remote.transport.interface import Fetched, Session
@@ -51,9 +51,8 @@ def fetch_request(name: str, version: int | str | None, device: Any, options: Ch
     return request
 
 
-def with_form(session: Session, request: FetchRequest, like: Any, use: Callable[["Form"], Result]) -> Result:
+def with_form(session: Session, request: FetchRequest, like: Like | None, use: Callable[["Form"], Result]) -> Result:
     """If a tensor comes damaged, the store is asked to check its file, and `use` is called once more."""
-    expected = None if like is None else open_target(session, like)
     attempts_left = 1 if request.version else _ATTEMPTS
     begun: Error | None = None
     while True:
@@ -63,8 +62,8 @@ def with_form(session: Session, request: FetchRequest, like: Any, use: Callable[
                 for warning in () if begun else fetched.header.warnings:
                     warn(warning)
                 form = Form(request, fetched)
-                if expected is not None and (lacking := check_like(form.manifest, expected, form.title)):
-                    form.from_like = partial(tensors_of, session, like, lacking)
+                if like and (lacking := like.check(form.manifest, form.title)):
+                    form.from_like = partial(like.tensors, lacking)
                 result = use(form)
                 form.wait_for_digests()
                 return result

@@ -24,9 +24,9 @@ from restride.formats.source import Source, within_memory
 from restride.io.watching import check_sources, forget_sources, watching_sources
 from restride.mapping.tensor_map import identity
 from restride.pipeline.adapter import AdapterArgument, merged
-from restride.pipeline.changes import watching_tensors
 from restride.pipeline.describe import describe
 from restride.pipeline.heads import with_tied_head
+from restride.pipeline.memory import watch_tensors
 from restride.pipeline.open import ConfigArgument, open_source
 from restride.pipeline.options import checked_options
 from restride.pipeline.run import Progress, Runner
@@ -103,11 +103,10 @@ def publish(
         together._close(session)
         return outcome.result()
     with _opened(session, settings(), source) as given:
-        report = watching_tensors([given], progress)
         header, files, model = _described(session, settings(), given, source, step, metadata)
         conversion = model.conversion(identity(inputs_of(header.tensors)))
         # The bytes may be read in another thread, and which files are watched is known only in this one.
-        context = copy_context()
+        context, report = copy_context(), progress or (lambda *_: None)
 
         def items(base_digests: bytes) -> Data:
             yield from file_items(files, bases := digests_in(base_digests))
@@ -238,8 +237,8 @@ def _metadata_json(metadata: object) -> str:
 
 @contextmanager
 def _opened(session: Session, settings: _Settings, source: Any) -> Iterator[Source]:
-    with within_memory(source if isinstance(source, str | os.PathLike) else "the model"), watching_sources():
-        yield open_source(
+    with within_memory(source), watching_sources():
+        model = open_source(
             session,
             source,
             config=settings.config,
@@ -248,6 +247,8 @@ def _opened(session: Session, settings: _Settings, source: Any) -> Iterator[Sour
             prefer_unprepared=True,
             with_companions=True,
         )
+        watch_tensors(model)
+        yield model
 
 
 class _Version(NamedTuple):
@@ -417,11 +418,9 @@ class Publisher:
 
     def _take(self, session: Session, source: Any, step: int | None, metadata: object, force: bool) -> _Taken:
         with _opened(session, settings := self._settings(), source) as given:
-            check = watching_tensors([given], None)
             header, files, model = _described(session, settings, given, source, step, metadata)
             header.force |= _switch(force)
             snapshot = take_snapshot(model, Runner(None, session.cancellation), self._take_spare)
-            check(0, 0)
         return _Taken(header, files, snapshot)
 
     def _take_spare(self) -> Array | None:

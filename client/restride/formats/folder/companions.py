@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from restride.formats.folder.listing import (
 )
 from restride.formats.safetensors.bundle import MANIFEST_KEY
 from restride.formats.safetensors.header import LENGTH_BYTES, Header, parse_header
-from restride.formats.source import Companions
+from restride.formats.source import Companions, Files
 from restride.io.atomic import is_inner_name
 from restride.io.memory_map import read_chunks
 from restride.io.s3 import is_s3
@@ -164,12 +164,7 @@ def further_weights(listing: Listing, weights: Collection[str], tensors: Collect
     return found
 
 
-def check_copies_fit(
-    manifest: Manifest,
-    recipe: Recipe,
-    files: Mapping[str, Callable[[], Iterable[bytes]]],
-    tensor_map: TensorMap | None = None,
-) -> None:
+def check_copies_fit(manifest: Manifest, recipe: Recipe, files: Files, tensor_map: TensorMap | None = None) -> None:
     """Further weights are copied as they are, so they must not need the conversion.
 
     `tensor_map` is the manifest's by default. In reverse that is not the one that runs.

@@ -14,7 +14,8 @@ from restride import limits
 from restride.errors import Error, InputError, error_context, sanitize
 from restride.formats.gguf import header
 from restride.formats.gguf.header import BOOL, FLOAT32, INT32, INT64, STRING, UINT32, UINT64, Header, Metadata, packed
-from restride.formats.gguf.tokenizer import Files, tokenizer_keys
+from restride.formats.gguf.tokenizer import tokenizer_keys
+from restride.formats.source import Files
 from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.tensors import dtypes

@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
+from restride.formats.source import Files
 from restride.reasons import Reason
-
-Files = Mapping[str, Callable[[], Iterable[bytes]]]
 
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5

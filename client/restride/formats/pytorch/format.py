@@ -43,10 +43,6 @@ def read(path: Path, opening: Opening) -> Source:
         return described_source(tensors, manifest, read_manifest(manifest).tensor_map)
 
 
-def files(path: Path) -> list[Path]:
-    return [path]
-
-
 def check(manifest: Manifest, contents: Contents) -> None:
     pickled_state_dict(manifest)
 

@@ -1,7 +1,7 @@
 """Where a manifest puts each tensor in a safetensors file: in the buckets of a bundle, or one entry per name."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from restride import limits
 from restride.bulk import pausing_gc
@@ -38,14 +38,10 @@ class Frame:
     data_start: int
     draft: str
     """The manifest's text with blank digests. Empty if it has to be compressed."""
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    """As it is in the draft. These values may change until the header is made, but not their lengths."""
 
     def header(self, manifest: Manifest) -> bytes:
-        """Also sets the manifest's own digest."""
-        text = manifest_text.seal(
-            manifest, manifest_text.with_metadata(self.draft, self.metadata, manifest.file.metadata)
-        )
+        """All that comes before the data. It seals the manifest."""
+        text = manifest_text.seal(manifest, self.draft)
         text = text if self.draft else manifest_text.to_compressed_text(manifest)
         return framed(_header_json(manifest, self.placement, text), self.data_start)
 
@@ -76,10 +72,11 @@ def frame(manifest: Manifest) -> Frame:
     for compressed in (False, True):
         text = manifest_text.to_compressed_text(manifest) if compressed else manifest_text.to_text(manifest)
         size_bytes = len(_header_json(manifest, placement, text))
-        size_bytes += compressed * _COMPRESSED_DIGEST_BYTES * (len(manifest.tensors) + 1)
+        if compressed:
+            size_bytes += _COMPRESSED_DIGEST_BYTES * (len(manifest.tensors) + 1)
         data_start = round_up(LENGTH_BYTES + size_bytes, alignment_bytes)
         if data_start - LENGTH_BYTES <= limits.HEADER_BYTES.most:
-            return Frame(placement, data_start, "" if compressed else text, dict(manifest.file.metadata))
+            return Frame(placement, data_start, "" if compressed else text)
     raise InputError(
         Reason.LIMIT_EXCEEDED,
         f"{len(manifest.tensors)} tensors at an alignment of {alignment_bytes} need a header of {data_start} bytes, "

@@ -40,10 +40,6 @@ def read(path: Path, opening: Opening) -> Source:
     return Source(tensors, safetensors_header=file.header.text, metadata=file.header.metadata)
 
 
-def files(path: Path) -> list[Path]:
-    return [path]
-
-
 def check(manifest: Manifest, contents: Contents) -> None:
     if manifest.file.format != "bundle":
         header.check_names([entry.name for entry in manifest.tensors])
