@@ -9,7 +9,7 @@ import pytest
 import restride
 from restride.api.fill import fill_options
 from restride.v1.fill_pb2 import FillInputsRequest
-from restride_server.fillers.shapes.rules import ONNX_RULES
+from restride_server.fillers.shapes.walk import ONNX_RULES
 from restride_server.service.fill import fill_inputs
 from tests.fillers.graphs import model
 from tests.formats.net_text import op

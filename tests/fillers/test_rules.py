@@ -5,7 +5,7 @@ import pytest
 
 from restride.tensors import dtypes
 from restride_server.fillers.ranges import propagate
-from restride_server.fillers.shapes.rules import ONNX_RULES
+from restride_server.fillers.shapes.walk import ONNX_RULES
 from tests.fillers.graphs import model, run_filled, session, spreads_over
 
 LOOKUP = "y = Gather(table, i)"

@@ -80,7 +80,7 @@ def _settle(problem: Problem) -> Analysis:
     }
     for _ in range(_MOST_ROUNDS):
         abstract_values, symbols, steps = _solve(problem, assumed)
-        propagate(steps, caffe2_net=problem.walker.caffe2)
+        propagate(steps, problem.walker)
         found = {
             model_input.name: _only_value(model_input, abstract_values[model_input.name])
             for model_input in problem.model_inputs
@@ -90,9 +90,8 @@ def _settle(problem: Problem) -> Analysis:
             break
         assumed |= new
     requirements = symbols.expressions.requirements.values()
-    return Analysis(
-        abstract_values, symbols, [each for each in requirements if each.strength >= Strength.NEEDED and not each.holds]
-    )
+    needed = [requirement for requirement in requirements if requirement.strength >= Strength.NEEDED]
+    return Analysis(abstract_values, symbols, [requirement for requirement in needed if not requirement.holds])
 
 
 def _solve(problem: Problem, assumed: Mapping[str, float]) -> tuple[dict[str, AbstractValue], Symbols, list[Step]]:

@@ -1,7 +1,10 @@
 """What every filler gives: a tensor that is described in full and not yet written."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from restride.tensors.dtypes import Array, DType
 from restride.v1.tensor_pb2 import Quantization
@@ -27,3 +30,14 @@ class Blob:
     proven: bool = True
     bounds: tuple[float, float] | None = None
     shape_reason: str = ""
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.width_bytes
+
+    def values(self) -> Array:
+        """A new flat array of them. The blob must have a `write`."""
+        assert self.write is not None
+        values = np.empty(math.prod(self.shape), self.dtype.numpy)
+        self.write(values)
+        return values

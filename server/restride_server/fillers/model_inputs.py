@@ -45,11 +45,11 @@ def declared_axes(value: Value) -> Axes | None:
         return None
     limits.RANK.check(len(value.shape.dimensions))
     axes: list[int | str] = []
-    for axis, each in enumerate(value.shape.dimensions):
-        if each.HasField("size") and each.size >= 0:
-            axes.append(each.size)
+    for axis, dim in enumerate(value.shape.dimensions):
+        if dim.HasField("size") and dim.size >= 0:
+            axes.append(dim.size)
         else:
-            axes.append(f"{value.name}:{axis}" if _ANONYMOUS.fullmatch(each.name) else each.name)
+            axes.append(f"{value.name}:{axis}" if _ANONYMOUS.fullmatch(dim.name) else dim.name)
     return tuple(axes)
 
 
@@ -59,7 +59,8 @@ def given_sizes(
     """The size of each symbol that the caller has set, by its name or through the shape of a tensor."""
     known = dict.fromkeys(name for model_input in model_inputs for name in model_input.symbols)
     formulas = filter(None, map(parse_formula, known))
-    check_names(dims, known | dict.fromkeys(name for each in formulas for name in formula_names(each)), "dimension")
+    known |= dict.fromkeys(name for formula in formulas for name in formula_names(formula))
+    check_names(dims, known, "dimension")
     sizes, givers = dict(dims), dict.fromkeys(dims, "--dim")
     for model_input in model_inputs:
         if model_input.name not in shapes or model_input.axes is None:
@@ -86,7 +87,7 @@ def roles_of(model_inputs: Sequence[ModelInput]) -> dict[str, tuple[str, bool]]:
     """For each symbol: what it seems to count, and whether that is sure enough to ignore what operators suggest."""
     roles: dict[str, tuple[str, bool]] = {}
     holders = defaultdict(list)
-    for model_input in sorted(model_inputs, key=lambda each: -len(each.axes or ())):
+    for model_input in sorted(model_inputs, key=lambda model_input: -len(model_input.axes or ())):
         for position, axis in enumerate(model_input.axes or ()):
             if isinstance(axis, str):
                 holders[axis].append(model_input)
@@ -96,7 +97,7 @@ def roles_of(model_inputs: Sequence[ModelInput]) -> dict[str, tuple[str, bool]]:
                 if axis not in roles or (not named and role == "batch" and len(model_input.axes or ()) > 1):
                     roles[axis] = role, named in ("batch", "past", "total", "channels")
     for name, (role, settled) in roles.items():
-        if role == "batch" and all(map(_is_rows, holders[name])) and any(each.integer for each in holders[name]):
+        if role == "batch" and all(map(_is_rows, holders[name])) and any(holder.integer for holder in holders[name]):
             roles[name] = "rows", settled
     return roles
 

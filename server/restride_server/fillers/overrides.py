@@ -73,16 +73,16 @@ def gather(options: FillOptions, block: Block) -> Overrides:
     """What is given by name wins over what is given by operator."""
     shapes: dict[str, tuple[int, ...]] = {}
     types: dict[str, DType] = {}
-    for name, sizes in _by_operator("input_dims", [each.inputs for each in options.input_dims], block):
+    for name, sizes in _by_operator("input_dims", [operator.inputs for operator in options.input_dims], block):
         _agree(shapes, name, _shape(name, sizes.sizes), block, "input_dims")
-    for name, text in _by_operator("input_types", [each.inputs for each in options.input_types], block):
+    for name, text in _by_operator("input_types", [operator.inputs for operator in options.input_types], block):
         _agree(types, name, _type(name, text), block, "input_types")
     # A blob that is written again and again has no one shape.
     for name in _rewritten(block).difference(block.reads) if shapes else ():
         shapes.pop(name, None)
-    shapes.update((name, _shape(name, each.sizes)) for name, each in sorted(options.shapes.items()))
+    shapes.update((name, _shape(name, shape.sizes)) for name, shape in sorted(options.shapes.items()))
     types.update((name, _type(name, text)) for name, text in sorted(options.dtypes.items()))
-    ranges = {name: (each.low, each.high) for name, each in sorted(options.ranges.items())}
+    ranges = {name: (bounds.low, bounds.high) for name, bounds in sorted(options.ranges.items())}
     for name, (low, high) in ranges.items():
         if not (math.isfinite(low) and math.isfinite(high) and low <= high):
             raise invalid(
@@ -111,7 +111,7 @@ def _type(name: str, text: str) -> DType:
 
 def _agree(found: dict[str, _Entry], name: str, entry: _Entry, block: Block, field: str) -> None:
     if found.setdefault(name, entry) != entry and name not in block.writes:
-        a, b = (getattr(each, "name", each) for each in (found[name], entry))
+        a, b = (getattr(given, "name", given) for given in (found[name], entry))
         raise contradiction(f"{sanitize(name)}: {field} gives it {a} for one operator and {b} for another.")
 
 
@@ -141,5 +141,5 @@ def _by_operator(field: str, entries: Sequence[Sequence[_Entry]], block: Block) 
 
 
 def _rewritten(block: Block) -> set[str]:
-    counts = Counter(name for each in block.nodes for name in each.outputs if name not in each.inputs)
+    counts = Counter(name for node in block.nodes for name in node.outputs if name not in node.inputs)
     return {name for name, count in counts.items() if count > 1}

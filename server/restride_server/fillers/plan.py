@@ -104,12 +104,14 @@ def _tensors(model: Model | None, init_net: Model | None, data_net: Model | None
 def _find_blobs(tensors: _Tensors, initial: Mapping[str, Blob], named: Collection[str]) -> None:
     """Caffe2's. Its list of external inputs is often incomplete, and may name blobs that nothing reads."""
     block, given = tensors.block, tensors.given
-    listed = next((each for each in block.graph.attributes if each.name == "PredictorParameters"), None)
+    listed = next((attribute for attribute in block.graph.attributes if attribute.name == "PredictorParameters"), None)
     if listed is None:
         parameters = [name for name in initial if name not in named or not block.nodes]
     else:
         parameters = [name.decode(errors="replace") for name in listed.strings]
-    external = [each.name for each in block.graph.inputs if each.name not in block.writes or each.name in block.reads]
+    external = [
+        value.name for value in block.graph.inputs if value.name not in block.writes or value.name in block.reads
+    ]
     tensors.everything = [
         name
         for name in dict.fromkeys([*external, *block.reads, *parameters])
@@ -129,7 +131,7 @@ def _find_blobs(tensors: _Tensors, initial: Mapping[str, Blob], named: Collectio
 def _find_values(tensors: _Tensors, model: Model) -> None:
     """ONNX's. An input that has an initializer needs no feed, unless the caller says something of it."""
     given = tensors.given
-    stored = {each.name: each for each in _initializers(tensors.block)}
+    stored = {named.name: named for named in _initializers(tensors.block)}
     for value in model.graph.inputs:
         name = value.name
         if name in stored and name not in given.shapes and name not in given.ranges:
@@ -145,9 +147,9 @@ def _find_values(tensors: _Tensors, model: Model) -> None:
         )
     tensors.inputs, tensors.parameters = list(tensors.model_inputs), list(stored)
     tensors.everything = tensors.inputs + tensors.parameters
-    for name, each in stored.items():
+    for name, named in stored.items():
         with error_context(name):
-            tensors.settled[name] = _stored_blob(each, model.stored.get(name))
+            tensors.settled[name] = _stored_blob(named, model.stored.get(name))
 
 
 def _initializers(block: Block) -> Iterator[NamedTensor]:
@@ -172,7 +174,7 @@ def _reading(stored: StoredTensor) -> Write:
 
 def _check_overrides(tensors: _Tensors, options: FillOptions) -> None:
     # A shape or a type may be given for what an operator produces, as in the form by operator.
-    known = dict.fromkeys([*tensors.everything, *(each.name for each in tensors.block.graph.inputs)])
+    known = dict.fromkeys([*tensors.everything, *(value.name for value in tensors.block.graph.inputs)])
     check_names([*options.ranges], known, "input or parameter")
     check_names({*options.shapes, *options.dtypes} - tensors.block.writes, known, "input or parameter")
     for name, blob in tensors.settled.items():
@@ -206,7 +208,7 @@ def _blobs(names: Sequence[str], tensors: _Tensors, seed: int) -> list[Blob]:
             known |= {name: _abstract_value(blobs[name]) for name in tensors.inputs if name in blobs}
         produced = {name: shape for name, shape in given.shapes.items() if name not in tensors.model_inputs}
         analysis = analyse(
-            Problem(Walker(tensors.block, caffe2=is_caffe2, shapes=produced), model_inputs, known, sizes)
+            Problem(Walker(tensors.block, is_caffe2=is_caffe2, shapes=produced), model_inputs, known, sizes)
         )
         _refuse_unsized(
             [name for model_input in wanted if (name := analysis.abstract_values[model_input.name].constraint.unsized)]
@@ -226,16 +228,12 @@ def _refuse_unsized(names: Sequence[str]) -> None:
             Reason.MISSING_SHAPE,
             f"the model gives no shape for {', '.join(map(sanitize, names[:_MOST_LISTED]))}{more}. Give each as in "
             f"--shape {sanitize(names[0])}=SIZE,SIZE,..., or in Python with shapes=. A Caffe2 net's parameters can "
-            "come "
-            "from --init-net instead.",
+            "come from --init-net instead.",
         )
 
 
 def _abstract_value(blob: Blob) -> AbstractValue:
     abstract = AbstractValue(blob.name, blob.shape, integer=is_integer(blob.dtype.code), plain=True)
-    count = math.prod(blob.shape)
-    if blob.write and blob.dtype.numpy.kind in "biuf" and count * blob.dtype.width_bytes <= SMALL_BYTES:
-        values = np.empty(count, blob.dtype.numpy)
-        blob.write(values)
-        abstract.hold(values.astype(np.int64 if abstract.integer else np.float64).reshape(blob.shape))
+    if blob.write and blob.dtype.numpy.kind in "biuf" and blob.size_bytes <= SMALL_BYTES:
+        abstract.hold(blob.values().astype(np.int64 if abstract.integer else np.float64).reshape(blob.shape))
     return abstract

@@ -77,7 +77,7 @@ def _gap_in_proof(model_input: ModelInput, abstract: AbstractValue, analysis: An
 
 def _fits(constraint: ValueConstraint, shape: tuple[int, ...]) -> bool:
     """Whether the columns of its bounds are its own. They may not be in a graph whose shapes don't agree."""
-    columns = [np.shape(end) for each in constraint.intervals for end in (each.low, each.high)]
+    columns = [np.shape(end) for interval in constraint.intervals for end in (interval.low, interval.high)]
     try:
         return np.broadcast_shapes(shape, *columns) == shape
     except ValueError:
@@ -85,7 +85,7 @@ def _fits(constraint: ValueConstraint, shape: tuple[int, ...]) -> bool:
 
 
 def _counted(abstract: AbstractValue, constraint: ValueConstraint, dtype: DType, analysis: Analysis) -> Choice:
-    values = np.array([number(each) for each in abstract.counts], np.float64)
+    values = np.array([number(count) for count in abstract.counts], np.float64)
     symbol = analysis.symbols.of(abstract.counts[0])
     bound = values if len(values) > 1 else float(values[0])
     return choice.counted(bound, constraint, dtype, f"a size, {symbol.reason if symbol else 'as given'}")

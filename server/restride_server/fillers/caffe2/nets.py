@@ -5,11 +5,8 @@ intermediate blobs are never made. The few whose values decide a shape or a boun
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-
-import numpy as np
 
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
@@ -89,14 +86,11 @@ class _Evaluator:
         self._used_bytes = 0
 
     def values(self, blob: Blob) -> Array:
-        count = math.prod(blob.shape)
-        self._used_bytes += count * blob.dtype.width_bytes
+        self._used_bytes += blob.size_bytes
         _EVALUATED_BYTES.check(self._used_bytes)
         if blob.write is None:
             raise InputError(
                 Reason.LIMIT_EXCEEDED,
                 f"it needs the values of {sanitize(blob.name)}, which are too many to be in the graph.",
             )
-        values = np.empty(count, blob.dtype.numpy)
-        blob.write(values)
-        return values
+        return blob.values()

@@ -41,7 +41,7 @@ def block_of(graph: Graph, *, in_order: bool) -> Block:
     nodes = [_graph_node(message, in_order) for message in graph.nodes]
     if not in_order:
         nodes = _sorted(nodes)
-    own = set() if in_order else {each.name for each in graph.inputs} | {each.name for each in graph.initializers}
+    own = set() if in_order else {value.name for value in graph.inputs} | {named.name for named in graph.initializers}
     reads: dict[str, None] = {}
     writes: set[str] = set()
     for node in nodes:
@@ -50,7 +50,9 @@ def block_of(graph: Graph, *, in_order: bool) -> Block:
         if in_order:
             writes.update(*(block.writes for block in node.blocks.values()))
     if not in_order:
-        reads.update((each.name, None) for each in graph.outputs if each.name not in writes and each.name not in own)
+        reads.update(
+            (value.name, None) for value in graph.outputs if value.name not in writes and value.name not in own
+        )
     return Block(graph, nodes, reads, writes)
 
 
@@ -58,7 +60,11 @@ def _graph_node(message: Node, in_order: bool) -> GraphNode:
     checkpoint()
     blocks = {}
     if not in_order or message.op_type in _CAFFE2_CONTROL:
-        blocks = {each.name: block_of(each.graphs[0], in_order=in_order) for each in message.attributes if each.graphs}
+        blocks = {
+            attribute.name: block_of(attribute.graphs[0], in_order=in_order)
+            for attribute in message.attributes
+            if attribute.graphs
+        }
     return GraphNode(message, message.op_type, list(message.inputs), list(message.outputs), blocks)
 
 
@@ -90,8 +96,8 @@ def _cyclic(nodes: list[GraphNode], needs: list[set[int]]) -> InputError:
     while index not in path:
         path[index] = len(path)
         index = min(needs[index])
-    cycle = [nodes[each] for each in list(path)[path[index] :]]
-    names = [sanitize(f"{each.op_type} {each.message.name or each.outputs[0]}") for each in cycle[:_NAMED_IN_CYCLE]]
+    cycle = [nodes[position] for position in list(path)[path[index] :]]
+    names = [sanitize(f"{node.op_type} {node.message.name or node.outputs[0]}") for node in cycle[:_NAMED_IN_CYCLE]]
     more = [f"{len(cycle) - _NAMED_IN_CYCLE} more"] if len(cycle) > _NAMED_IN_CYCLE else []
     return InputError(
         Reason.CYCLIC_GRAPH, f"the graph has a cycle: {', which reads '.join([*names, *more, names[0]])}."

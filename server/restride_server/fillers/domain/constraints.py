@@ -138,7 +138,7 @@ class ValueConstraint:
             typical = other.typical
         elif other.typical and other.typical.usage is typical.usage:
             both = typical.interval & other.typical.interval
-            higher = max(typical, other.typical, key=lambda each: float(np.max(each.interval.low)))
+            higher = max(typical, other.typical, key=lambda option: float(np.max(option.interval.low)))
             typical = higher if both.empty else TypicalRange(typical.usage, both)
         pattern, conflicting = _joined(self.pattern, other.pattern)
         return ValueConstraint(
@@ -155,11 +155,11 @@ class ValueConstraint:
 
     @property
     def intervals(self) -> list[Interval]:
-        return [each for each in (self.needed, self.safe, self.typical.interval if self.typical else None) if each]
+        return list(filter(None, (self.needed, self.safe, self.typical.interval if self.typical else None)))
 
     @property
     def by_column(self) -> bool:
-        return any(np.ndim(each.low) or np.ndim(each.high) for each in self.intervals)
+        return any(np.ndim(interval.low) or np.ndim(interval.high) for interval in self.intervals)
 
     @property
     def bounded(self) -> bool:
@@ -175,7 +175,7 @@ class ValueConstraint:
 
     def moved(self, change: Callable[[Any], Any]) -> "ValueConstraint":
         """With each bound changed, in a way that keeps their order."""
-        return self.mapped(lambda each: replace(each, low=change(each.low), high=change(each.high)))
+        return self.mapped(lambda old: replace(old, low=change(old.low), high=change(old.high)))
 
     def flat(self) -> "ValueConstraint":
         return self.mapped(Interval.flat) if self.by_column else self
@@ -204,10 +204,10 @@ def _joined(a: Pattern | None, b: Pattern | None) -> tuple[Pattern | None, Patte
     if {a.kind, b.kind} == {PatternKind.STARTS, PatternKind.ENDS}:
         return Pattern(PatternKind.BOUNDARIES, min(a.total, b.total), a.reason), None
     if a.kind is not b.kind:
-        return max(a, b, key=lambda each: each.kind), None
+        return max(a, b, key=lambda pattern: pattern.kind), None
     if a.kind is PatternKind.LENGTHS and a.total != b.total:
         return a, b
-    return min(a, b, key=lambda each: each.total), None
+    return min(a, b, key=lambda pattern: pattern.total), None
 
 
 def typically(usage: Usage, low: Bound, high: Bound, reason: str) -> ValueConstraint:
@@ -232,4 +232,4 @@ def length_of(size: float, reason: str) -> ValueConstraint:
 
 
 def switched(on: bool, reason: str, usage: Usage = Usage.MASK) -> ValueConstraint:
-    return typically(usage, on * 1.0, on * 1.0, reason)
+    return typically(usage, float(on), float(on), reason)

@@ -52,7 +52,7 @@ class DeadEnds:
         for taken, strength, subject in self._found:
             if all(name in self._conditions for name, _ in taken):
                 is_false = [(equal(self._conditions[name], 0), was_true) for name, was_true in taken]
-                changes = sum(each if was_true else 1 - each for each, was_true in is_false)
+                changes = sum(zero if was_true else 1 - zero for zero, was_true in is_false)
                 template = "gets a tensor with the wrong number of axes"
                 expressions.require(Requirement(at_most(1, changes), strength, subject, template, ()))
 

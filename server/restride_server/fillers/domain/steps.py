@@ -107,7 +107,7 @@ class AbstractValue:
             return None
         if self.data.dtype != object:
             return self.data.astype(np.float64)
-        values = np.array([value_of(each) for each in self.data.flat]).reshape(self.data.shape)
+        values = np.array([value_of(dim) for dim in self.data.flat]).reshape(self.data.shape)
         return None if np.isnan(values).any() else values
 
     @property
@@ -200,9 +200,9 @@ class Step:
         self.constrain(slot, ValueConstraint(doubt=str(self)))
 
     def attribute(self, name: str) -> Attribute:
-        for each in self.node.attributes:
-            if each.name == name:
-                return each
+        for attribute in self.node.attributes:
+            if attribute.name == name:
+                return attribute
         return _ABSENT
 
     def integer(self, name: str, default: int = 0) -> int:
@@ -238,8 +238,8 @@ class Step:
             self.symbols.suggest(origin.alike, role)
             return [abstract.alike]
         if abstract.plain and origin.shape == (len(values),):
-            names = [f"{origin.name}[{element}]" for element in range(len(values))]
-            self._count(slot, origin, tuple(self.symbols.count(each, origin.name, role) for each in names))
+            counts = (self.symbols.count(f"{origin.name}[{index}]", origin.name, role) for index in range(len(values)))
+            self._count(slot, origin, tuple(counts))
             while abstract.maker is not None and abstract.maker.node.op_type in _KEEP_ORDER:
                 abstract = abstract.maker[0]
             if abstract is not origin:
@@ -255,7 +255,7 @@ class Step:
     def expect_rank(self, fits: bool) -> None:
         """Ends the rule if the operator cannot take its operands' ranks, and has the next walk try other branches."""
         if not fits:
-            choices = latest(*(each.choices for each in self.inputs))
+            choices = latest(*(operand.choices for operand in self.inputs))
             self.symbols.dead_ends.add(choices, min(self.strength, Strength.NEEDED), str(self))
             raise Unknown
 
@@ -276,6 +276,7 @@ class Step:
             self.checked &= strength < Strength.NEEDED
         elif condition != 1:
             strength = min(strength, self.strength)
+            # `require` would ignore it too, but naming the step is slow.
             earlier = self.symbols.expressions.requirements.get(condition)
             if earlier is None or earlier.strength < strength:
                 self.symbols.expressions.require(Requirement(condition, strength, str(self), template, terms))
@@ -330,7 +331,7 @@ def run_rule(rule: Rule, step: Step) -> bool:
         return False
     except (LookupError, ValueError, ArithmeticError):
         _logger.debug("the rule for %s failed", step, exc_info=True)
-        for each in step.inputs:
-            each.distrust(str(step))
+        for operand in step.inputs:
+            operand.distrust(str(step))
         return False
     return True

@@ -127,7 +127,7 @@ class Symbols:
 
     def adopt_roles(self) -> dict[Size, float]:
         """The defaults that changed."""
-        stale = [each for each in self.by_name.values() if not each.given and each.default != each.wanted]
+        stale = [symbol for symbol in self.by_name.values() if not symbol.given and symbol.default != symbol.wanted]
         for symbol in stale:
             symbol.default = symbol.wanted
         return {symbol.size: symbol.default for symbol in stale}

@@ -41,9 +41,9 @@ def uniform(rng: np.random.Generator, out: Array, low: float | Array, high: floa
     middle, half = low / 2 + high / 2, high / 2 - low / 2
     single = out.itemsize <= 4 and np.all((half == 0) | ((half > 1e-20) & (half < 1e20)))
     work, bits = (np.dtype(np.float32), 32) if single else (np.dtype(np.float64), 64)
-    terms: list[Array] = [np.asarray(each, work) for each in (half / 2.0 ** (bits - 1), middle, low, high)]
+    terms: list[Array] = [np.asarray(term, work) for term in (half / 2.0 ** (bits - 1), middle, low, high)]
     for part in chunks(out, len(low) if isinstance(low, np.ndarray) else CHUNK):
-        scale, offset, least, most = (each[: len(part)] if each.ndim else each for each in terms)
+        scale, offset, least, most = (term[: len(part)] if term.ndim else term for term in terms)
         # Raw bits are cheaper than NumPy's floats, and the same in every version of it.
         raw = rng.bit_generator.random_raw(-(-len(part) * bits // 64)).view(f"i{bits // 8}")[: len(part)]
         values = part if out.dtype == work else np.empty(len(part), work)

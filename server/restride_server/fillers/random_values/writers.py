@@ -35,12 +35,12 @@ def write_range(out: Array, shape: Sequence[int], dtype: DType, choice: Choice, 
         out[:] = _scaled(_stratified(shape, columns, seed, name), low, high, choice.whole).ravel()
     elif by_column and not np.any(choice.whole) and (period := _period(shape, low, high)) <= draws.CHUNK:
         rows = draws.CHUNK // period * period
-        draws.uniform(rng, out, *(np.broadcast_to(each, shape).flat[:rows] for each in (low, high)))
+        draws.uniform(rng, out, *(np.broadcast_to(bound, shape).flat[:rows] for bound in (low, high)))
     elif by_column:
-        bounds = [np.broadcast_to(each, shape).flat for each in (low, high, choice.whole)]
+        bounds = [np.broadcast_to(bound, shape).flat for bound in (low, high, choice.whole)]
         for index, part in enumerate(draws.chunks(out)):
             here = slice(index * draws.CHUNK, index * draws.CHUNK + len(part))
-            part[:] = _scaled(rng.random(len(part)), *(each[here] for each in bounds))
+            part[:] = _scaled(rng.random(len(part)), *(bound[here] for bound in bounds))
     elif choice.whole:
         # A float cannot hold the greatest 64-bit integer, and rounds it up.
         most = (1 << (64 if out.dtype == np.uint64 else 63)) - 1

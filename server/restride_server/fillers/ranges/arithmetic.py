@@ -24,7 +24,7 @@ from restride_server.fillers.domain.constraints import (
 from restride_server.fillers.domain.expressions import UNKNOWN, value_of
 from restride_server.fillers.domain.steps import AbstractValue, Step, table
 from restride_server.fillers.ranges import columns, masks
-from restride_server.fillers.ranges.moves import constrain_size, pass_flat
+from restride_server.fillers.ranges.moves import pass_with_size
 
 _INF = math.inf
 _CLEAR = 0.5
@@ -50,7 +50,7 @@ _DOMAINS = {
 }
 
 
-def domain(step: Step) -> None:
+def _domain(step: Step) -> None:
     (needed, safe), reason = _DOMAINS[step.node.op_type], f"the argument of {step}"
     step.constrain(0, ValueConstraint(needed and between(*needed, reason), between(*safe, reason)))
     constraint = step.out.constraint.keeping().flat()
@@ -211,11 +211,11 @@ def _before_rounding(constraint: ValueConstraint, below: float, above: float) ->
     return replace(wider, typical=constraint.typical) if constraint.used_as(Usage.FLAG, Usage.MASK) else wider
 
 
-def rounding(step: Step, below: float, above: float) -> None:
+def _rounding(step: Step, below: float, above: float) -> None:
     step.constrain(0, _before_rounding(step.out.constraint.keeping(*_EXACT), below, above))
 
 
-def cast(step: Step) -> None:
+def _cast(step: Step) -> None:
     constraint = step.out.constraint
     if constraint is UNCONSTRAINED:
         return
@@ -235,10 +235,10 @@ def remainder(step: Step, divisor: float | None = None) -> None:
         return
     # The remainder of a number that is not negative lies from 0 to the modulus, whatever the number.
     highest = float(np.max(modulus)) - 1
-    step.constrain(0, clamped(constraint, -_INF, highest).loosened())
+    step.constrain(0, _clamped(constraint, -_INF, highest).loosened())
 
 
-def clamped(constraint: ValueConstraint, low: float, high: float) -> ValueConstraint:
+def _clamped(constraint: ValueConstraint, low: float, high: float) -> ValueConstraint:
     """What x must be, if it is held from `low` to `high` first."""
 
     def release(old: Interval | None) -> Interval | None:
@@ -265,8 +265,8 @@ def _bound(step: Step, slot: int, name: str, default: float, pick: Callable[[Bou
     return default if value is None else float(pick(value))
 
 
-def clip(step: Step) -> None:
-    constraint = clamped(
+def _clip(step: Step) -> None:
+    constraint = _clamped(
         step.out.constraint, _bound(step, 1, "min", -_INF, np.min), _bound(step, 2, "max", _INF, np.max)
     )
     step.constrain(0, constraint.loosened() if step[1].fed or step[2].fed else constraint)
@@ -277,16 +277,16 @@ def _extreme(step: Step) -> None:
         other = 1 - slot if len(step.inputs) == 2 else len(step.inputs)
         low = _bound(step, other, "", -_INF, np.min) if step.node.op_type == "Max" else -_INF
         high = _bound(step, other, "", _INF, np.max) if step.node.op_type == "Min" else _INF
-        constraint = clamped(step.out.constraint, low, high)
+        constraint = _clamped(step.out.constraint, low, high)
         _constrain(step, slot, constraint if math.isfinite(low) or math.isfinite(high) else constraint.loosened())
 
 
 def _rectify(step: Step) -> None:
-    constraint = clamped(step.out.constraint, 0, _INF)
+    constraint = _clamped(step.out.constraint, 0, _INF)
     step.constrain(0, constraint.loosened() if step.node.op_type == "Abs" else constraint)
 
 
-def power(step: Step) -> None:
+def _power(step: Step) -> None:
     given = step.attribute("exponent")
     exponent, reason = given.f if given.HasField("f") else _constant(step[1]), f"the base of {step}"
     if exponent is None or np.any(np.less(exponent, 0)):
@@ -326,35 +326,30 @@ def _cumulative_sum(step: Step) -> None:
     step.doubt(1)
 
 
-def _top_k(step: Step) -> None:
-    pass_flat(step)
-    constrain_size(step, 1)
-
-
 def _quantization(step: Step) -> None:
     step.constrain(1, typically(Usage.PARAMETER, 0.004, 0.008, f"the scale of {step}"))
 
 
 RULES = table(
     {
-        " ".join(_DOMAINS): domain,
+        " ".join(_DOMAINS): _domain,
         "Add Sub Sum": _add,
         "Mul": _multiply,
         "Div": _divide,
         "Mod": remainder,
-        "Pow": power,
+        "Pow": _power,
         "Neg": lambda step: step.constrain(0, affine(step.out.constraint, -1, 0)),
-        "Cast CastLike": cast,
-        "Floor": partial(rounding, below=0, above=_CLEAR),
-        "Ceil": partial(rounding, below=_CLEAR, above=0),
-        "Round": partial(rounding, below=0.25, above=0.25),
-        "Clip": clip,
+        "Cast CastLike": _cast,
+        "Floor": partial(_rounding, below=0, above=_CLEAR),
+        "Ceil": partial(_rounding, below=_CLEAR, above=0),
+        "Round": partial(_rounding, below=0.25, above=0.25),
+        "Clip": _clip,
         "Min Max": _extreme,
         "Relu Abs": _rectify,
         "ReduceSum": _reduce_sum,
         "ReduceMean ReduceMax ReduceMin": _reduce_to_one,
         "CumSum": _cumulative_sum,
-        "TopK": _top_k,
+        "TopK": pass_with_size,
         "QuantizeLinear DequantizeLinear": _quantization,
     }
 )

@@ -100,7 +100,7 @@ def _lengths_range(step: Step) -> None:
 def _lengths_to_segments(step: Step) -> None:
     _constrain_lengths(step, 0, None)
     step.constrain(0, safely(1, math.inf, f"lengths for {step}"))
-    for consumer in [step.out.constraint.pattern] if step.out.constraint.pattern else []:
+    if consumer := step.out.constraint.pattern:
         reason = f"lengths that sum to {consumer.total}, at {step}"
         step.constrain(0, ValueConstraint(pattern=Pattern(PatternKind.LENGTHS, consumer.total, reason)))
 
@@ -131,7 +131,7 @@ def _lengths_gather(step: Step) -> None:
 def _slice(step: Step) -> None:
     def by_position(step: Step) -> None:
         bounds = enumerate(slice_bounds(step))
-        moves.pass_selected(step, step.out, {axis: range(*map(number, each)) for axis, each in bounds})
+        moves.pass_selected(step, step.out, {axis: range(*map(number, ends)) for axis, ends in bounds})
 
     if step.out.constraint is not UNCONSTRAINED and not run_rule(by_position, step):
         moves.pass_flat(step)

@@ -11,12 +11,11 @@ from restride_server.fillers.domain.constraints import (
     ValueConstraint,
     index_into,
     length_of,
-    switched,
     typically,
 )
 from restride_server.fillers.domain.expressions import UNKNOWN
 from restride_server.fillers.domain.steps import Step, Unknown, number, table
-from restride_server.fillers.ranges import weights
+from restride_server.fillers.ranges import masks, weights
 from restride_server.fillers.ranges.moves import constrain_size, pass_flat, pass_gathered
 from restride_server.fillers.shapes.layers import cached_length
 
@@ -93,7 +92,7 @@ def _constrain_mask(step: Step, slot: int, key_slot: int, past_slot: int) -> Non
     if step[slot].shape is not None and len(step[slot].dims) == 1:
         _constrain_length(step, slot, number(cached_length(step, key_slot, past_slot)))
     else:
-        step.constrain(slot, switched(step[slot].integer, f"a mask that hides nothing at {step}"))
+        masks.hide_nothing(step, slot, on=step[slot].integer)
 
 
 def _attention(step: Step) -> None:
@@ -101,13 +100,13 @@ def _attention(step: Step) -> None:
         weights.constrain_weight(step, 1, step[1].dims[:1])
         _constrain_mask(step, 3, 0, 4)
         return
-    step.constrain(3, switched(step[3].integer, f"a mask that hides nothing at {step}"))
+    masks.hide_nothing(step, 3, on=step[3].integer)
     if step[6].fed:
         _constrain_length(step, 6, number(cached_length(step, 1, 4)))
 
 
 def _fused_embedding(step: Step) -> None:
-    step.constrain(7, switched(True, f"a mask that hides nothing at {step}"))
+    masks.hide_nothing(step, 7, on=True)
     for slot, table_slot in ((0, 2), (1, 4), *([] if step.node.op_type.startswith("Q") else [(8, 3)])):
         constrain_index(step, slot, table_slot)
 

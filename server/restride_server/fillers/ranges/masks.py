@@ -15,12 +15,21 @@ _HIDING = 1e3
 """A score that is lowered by this much vanishes in a softmax."""
 _RELATIONS = {
     **dict.fromkeys(("Equal", "EQ"), operator.eq),
-    **dict.fromkeys(("NE",), operator.ne),
+    "NE": operator.ne,
     **dict.fromkeys(("Less", "LT"), operator.lt),
     **dict.fromkeys(("LessOrEqual", "LE"), operator.le),
     **dict.fromkeys(("Greater", "GT"), operator.gt),
     **dict.fromkeys(("GreaterOrEqual", "GE"), operator.ge),
 }
+
+
+def hide_nothing(step: Step, slot: int, *, on: bool) -> None:
+    """For a mask of scores, which hides nothing when it is all ones, or with `on` false all zeros."""
+    step.constrain(slot, switched(on, f"a mask that hides nothing at {step}"))
+
+
+def _keep_everything(step: Step, slot: int, *, on: bool = True) -> None:
+    step.constrain(slot, switched(on, f"a mask that keeps everything at {step}", Usage.FLAG))
 
 
 def _wanted(abstract: AbstractValue) -> tuple[bool, str, Usage] | None:
@@ -40,18 +49,18 @@ def multiplied(step: Step, slot: int) -> None:
     shifted = (
         x.maker is not None
         and x.maker.node.op_type in ("Add", "Sub")
-        and any(abs(_uniform(each)) == 1 for each in x.maker.inputs)
+        and any(abs(_uniform(operand)) == 1 for operand in x.maker.inputs)
     )
     if _uniform(other) <= -_HIDING or (shifted and _uniform(other) >= _HIDING):
-        step.constrain(slot, switched(False, f"a mask that hides nothing at {step}"))
-    elif not math.isnan(_uniform(other)) and not other.fed:
+        hide_nothing(step, slot, on=False)
+    elif not math.isnan(_uniform(other)):
         return
     elif (wanted := _wanted(step.out)) and wanted[2] is Usage.MASK and (wanted[0] or x.top == 1):
         step.constrain(slot, switched(*wanted))
     elif other.fed and x.origin is not None and x.origin.integer and (x.plain or x.top == 1):
         # A whole number that scales activations, unless it is they that scale it.
         if not _elements(x) > _elements(other):
-            step.constrain(slot, switched(True, f"a mask that keeps everything at {step}", Usage.FLAG))
+            _keep_everything(step, slot)
     elif x.plain and not (x.origin and x.origin.integer) and (_elements(x) == 1 or _elements(x) < _elements(other)):
         step.constrain(slot, typically(Usage.FACTOR, 0.5, 1, f"a factor of {step}"))
 
@@ -63,9 +72,9 @@ def _elements(abstract: AbstractValue) -> float:
 def _where(step: Step) -> None:
     for slot, hides in ((1, True), (2, False)):
         if _uniform(step[slot]) <= -_HIDING:
-            step.constrain(0, switched(not hides, f"a mask that hides nothing at {step}"))
+            hide_nothing(step, 0, on=not hides)
         elif _uniform(step[slot]) == 0 and not _uniform(step[3 - slot]) <= -_HIDING:
-            step.constrain(0, switched(not hides, f"a mask that keeps everything at {step}", Usage.FLAG))
+            _keep_everything(step, 0, on=not hides)
     constraint = step.out.constraint
     if constraint is UNCONSTRAINED:
         return
@@ -115,13 +124,13 @@ def _against_number(step: Step, slot: int) -> ValueConstraint:
     if not (threshold == 0.5 or (is_equality and threshold in (0, 1))):
         usage = Usage.FLAG
     values = (1, 0) if 0 <= threshold <= 1 else (threshold,) if is_equality else ()
-    value = next((each for each in values if _holds(step, slot, each, threshold) == on), None)
+    value = next((candidate for candidate in values if _holds(step, slot, candidate, threshold) == on), None)
     return UNCONSTRAINED if value is None else typically(usage, value, value, reason)
 
 
 def _non_zero(step: Step) -> None:
     if step[0].integer:
-        step.constrain(0, switched(True, f"a mask that keeps everything at {step}", Usage.FLAG))
+        _keep_everything(step, 0)
 
 
 RULES = table(

@@ -68,7 +68,7 @@ def concat(step: Step, default_axis: int = 0) -> None:
         return
     try:
         axis = step.axis(default_axis)
-        ends = np.cumsum([0, *(number(each.dims[axis]) for each in step.inputs)]).tolist()
+        ends = np.cumsum([0, *(number(operand.dims[axis]) for operand in step.inputs)]).tolist()
     except (Unknown, IndexError):
         _pass_all(step)
         return
@@ -105,7 +105,7 @@ def pass_selected(step: Step, out: AbstractValue, chosen: dict[int, range] | dic
 def split(step: Step, default_axis: int = 0) -> None:
     def by_part(step: Step) -> None:
         axis, start = step.axis(default_axis), 0
-        for output, size in [(each, number(each.dims[axis])) for each in step.outputs]:
+        for output, size in [(part, number(part.dims[axis])) for part in step.outputs]:
             pass_selected(step, output, {axis: range(start, start + size)})
             start += size
 
@@ -162,7 +162,8 @@ def pass_gathered(step: Step, axis: int) -> None:
         pass_flat(step)
 
 
-def _tile(step: Step) -> None:
+def pass_with_size(step: Step) -> None:
+    """As `pass_flat`, for an operator whose second input is a size."""
     pass_flat(step)
     constrain_size(step, 1)
 
@@ -205,7 +206,7 @@ RULES = table(
         "Concat": concat,
         "Split": split,
         "Slice": _slice,
-        "Tile": _tile,
+        "Tile": pass_with_size,
         "Pad": _pad,
         "Resize Upsample": _resize,
         "SplitToSequence": _split_to_sequence,

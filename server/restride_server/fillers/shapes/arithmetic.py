@@ -91,22 +91,24 @@ def elementwise(step: Step) -> None:
     fold = _whole_quotient if operator == "Div" and out.integer else _FOLDS.get(operator)
     if len(step.inputs) != _ARITIES.get(operator, 2):
         fold = None
-    uniform = [each.uniform for each in step.inputs if each.uniform is not None]
+    uniform = [operand.uniform for operand in step.inputs if operand.uniform is not None]
     if fold and len(uniform) == len(step.inputs):
         value = fold(*uniform)
         out.uniform = None if isinstance(value, Size) else value
     if fold and out.origin is not None:
-        alike = [
-            each.alike if each.fed else each.top if each.data is not None and each.data.size == 1 else None
-            for each in step.inputs
-        ]
-        known = [each for each in alike if each is not None]
-        out.alike = fold(*known) if len(known) == len(alike) else None
+        alike = [value for value in map(_alike, step.inputs) if value is not None]
+        out.alike = fold(*alike) if len(alike) == len(step.inputs) else None
     _follow_top(step)
-    out.shape = step.broadcast(*(each.dims for each in step.inputs))
-    operands = [each.data for each in step.inputs if each.data is not None]
+    out.shape = step.broadcast(*(operand.dims for operand in step.inputs))
+    operands = [operand.data for operand in step.inputs if operand.data is not None]
     if fold and len(operands) == len(step.inputs) and out.count <= MOST_TRACED:
         out.hold(_each(fold, *operands))
+
+
+def _alike(operand: AbstractValue) -> Dim | None:
+    if operand.fed:
+        return operand.alike
+    return operand.top if operand.data is not None and operand.data.size == 1 else None
 
 
 def _follow_top(step: Step) -> None:
@@ -184,7 +186,7 @@ def _range(step: Step) -> None:
         out.fed, out.origin = False, None
     if delta == 1:
         out.top, out.ramp = limit - 1, True
-    if not any(isinstance(each, Size) for each in (start, count, delta)) and value_of(count) <= MOST_TRACED:
+    if not any(isinstance(dim, Size) for dim in (start, count, delta)) and value_of(count) <= MOST_TRACED:
         values = np.arange(value_of(count)) * value_of(delta) + value_of(start)
         out.hold(values.astype(np.int64) if out.integer else values)
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from restride.formats.caffe2 import graph
 from restride_server.fillers.domain.expressions import UNKNOWN, Dim, Strength, product
 from restride_server.fillers.domain.sparse_operators import SPARSE_OPERATORS
 from restride_server.fillers.domain.steps import Step, fixed, table
@@ -104,7 +105,7 @@ def _fill(step: Step) -> None:
             step.out.hold(np.full(step.out.sizes, step.out.uniform))
 
 
-COPIES = "Copy Alias StopGradient EnsureCPUOutput EnsureDense CopyCPUToGPU CopyGPUToCPU CopyFromCPUInput"
+COPIES = " ".join([*graph.COPIES, "StopGradient", "EnsureDense"])
 FILLS = "ConstantFill UniformFill UniformIntFill GaussianFill XavierFill MSRAFill RangeFill"
 
 RULES = table(

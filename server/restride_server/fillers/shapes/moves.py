@@ -117,9 +117,9 @@ def _tile(step: Step) -> None:
 
 def concat(step: Step, default_axis: int = 0) -> None:
     out = step.out
-    out.plain = all(each.plain for each in step.inputs)
+    out.plain = all(operand.plain for operand in step.inputs)
     # An empty vector joins a tensor of any rank.
-    parts = [each.dims for each in step.inputs if each.dims != (0,)] or [(0,)]
+    parts = [operand.dims for operand in step.inputs if operand.dims != (0,)] or [(0,)]
     step.expect_rank(all(len(part) == len(parts[0]) for part in parts))
     axis = step.position(step.integer("axis", default_axis), len(parts[0]))
     dims = list(parts[0])
@@ -132,9 +132,9 @@ def concat(step: Step, default_axis: int = 0) -> None:
             if dims[position] is UNKNOWN or not isinstance(dim, Size):
                 dims[position] = dim
     out.shape = tuple(dims)
-    if axis == len(dims) - 1 and all(each.dims[-1] == 1 for each in step.inputs):
-        out.tops = tuple(each.top for each in step.inputs)
-    if len(dims) == 1 and fixed(dims[0]) <= MOST_TRACED and any(each.data is not None for each in step.inputs):
+    if axis == len(dims) - 1 and all(operand.dims[-1] == 1 for operand in step.inputs):
+        out.tops = tuple(operand.top for operand in step.inputs)
+    if len(dims) == 1 and fixed(dims[0]) <= MOST_TRACED and any(operand.data is not None for operand in step.inputs):
         out.hold(np.array([value for slot in range(len(step.inputs)) for value in step.values(slot)], object))
 
 
@@ -142,8 +142,8 @@ def split(step: Step, default_axis: int = 0) -> None:
     x, axis, parts = step[0], step.axis(default_axis), len(step.outputs)
     sizes = step.values(1, "split")
     if not sizes:
-        each = ceiling(x.dims[axis], parts)
-        sizes = [each] * (parts - 1) + [x.dims[axis] - each * (parts - 1) if step.integer("num_outputs") else each]
+        share = ceiling(x.dims[axis], parts)
+        sizes = [share] * (parts - 1) + [x.dims[axis] - share * (parts - 1) if step.integer("num_outputs") else share]
     step.match(x.dims[axis], sum(sizes), "elements to split")
     start: Dim = 0
     for output, size in zip(step.outputs, sizes, strict=True):
@@ -191,7 +191,7 @@ def _slice(step: Step) -> None:
         lowest = 0 if stride > 0 else -1
         first, last = _position(start, dims[axis], lowest), _position(end, dims[axis], lowest)
         length = ceiling(last - first if stride > 0 else first - last, abs(stride))
-        if x.ramp and stride == 1 and (dims[axis] is product(x.dims) or dims[axis] == product(x.dims)):
+        if x.ramp and stride == 1 and dims[axis] == product(x.dims):
             out.ramp, out.top = True, x.top - dims[axis] + last
         if isinstance(end, Size) and not isinstance(dims[axis], Size) and stride > 0:
             step.fit(end, dims[axis], "positions", Strength.PREFERRED)

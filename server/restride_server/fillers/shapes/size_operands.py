@@ -32,7 +32,7 @@ _MOST_FOLLOWED = 16
 def inherit(step: Step) -> None:
     """Before the step's rule runs."""
     own = [step[slot] for slot in _SLOTS.get(step.node.op_type, ()) if step[slot].fed]
-    if operands := frozenset(own).union(*(each.sized_by for each in step.inputs)):
+    if operands := frozenset(own).union(*(operand.sized_by for operand in step.inputs)):
         for output in step.outputs:
             output.sized_by = operands
 
@@ -44,8 +44,9 @@ def check(step: Step) -> None:
     is_checked = step.checked and step.strength >= Strength.NEEDED and step.node.op_type in _FULLY_CHECKED
     if len(step.out.sized_by) > _MOST_FOLLOWED:
         _give_up(step, step.out.sized_by)
-    elif not is_checked or any(each.sized_by and each.declared for each in step.inputs):
-        _give_up(step, frozenset(step[slot] for slot in step.counted).union(*(each.sized_by for each in step.inputs)))
+    elif not is_checked or any(operand.sized_by and operand.declared for operand in step.inputs):
+        counted = frozenset(step[slot] for slot in step.counted)
+        _give_up(step, counted.union(*(operand.sized_by for operand in step.inputs)))
 
 
 def _give_up(step: Step, operands: Iterable[AbstractValue]) -> None:

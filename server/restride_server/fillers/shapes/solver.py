@@ -34,6 +34,10 @@ class _Trial(NamedTuple):
     values: dict[Size, float]
 
 
+def _best(trials: Iterable[_Trial]) -> _Trial | None:
+    return min(trials, key=lambda trial: (trial.change, trial.cost), default=None)
+
+
 class Solver:
     def __init__(self, expressions: ExpressionGraph, symbols: Iterable[Symbol]) -> None:
         self._requirements = expressions.requirements
@@ -44,8 +48,8 @@ class Solver:
     def solve(self) -> None:
         best = self._penalty(), self._assignment()
         for _ in range(_ROUNDS):
-            urgent_first = sorted(self._requirements.values(), key=lambda each: each.strength is Strength.PREFERRED)
-            moved = [self._repair(each) for each in urgent_first if not each.holds and self._budget > 0]
+            urgent_first = sorted(self._requirements.values(), key=lambda need: need.strength is Strength.PREFERRED)
+            moved = [self._repair(need) for need in urgent_first if not need.holds and self._budget > 0]
             if not any(moved):
                 break
             if (penalty := self._penalty()) < best[0]:
@@ -56,7 +60,7 @@ class Solver:
         return [self._symbols[size] for size in self._behind(requirement.condition) if size in self._symbols]
 
     def _penalty(self) -> int:
-        return sum(each.strength for each in self._requirements.values() if not each.holds)
+        return sum(requirement.strength for requirement in self._requirements.values() if not requirement.holds)
 
     def _assignment(self) -> dict[Size, float]:
         return {size: size.value for size in self._symbols}
@@ -71,8 +75,7 @@ class Solver:
         # A size that the requirement itself names may lie beyond the typical candidates.
         named = [term.value if isinstance(term, Size) else term for term in requirement.terms]
         candidates = np.append(_CANDIDATES, [int(value) for value in named if 0 < value < _LARGEST])
-        trials = [trial for move in _moves(free) if (trial := self._try(move, behind, candidates, {}))]
-        best = min(trials, key=lambda trial: trial[:2], default=None)
+        best = _best(trial for move in _moves(free) if (trial := self._try(move, behind, candidates, {})))
         if best is None or best.change >= 0:
             if requirement.strength is Strength.PREFERRED:
                 return False
@@ -102,12 +105,14 @@ class Solver:
         """Moves one element of a filled shape, keeps at most one, and sets the rest to 1. That gives any product."""
         elements = [symbol for symbol in free if symbol.is_value][-_MOST_ELEMENTS:]
         trials = [
-            self._try([moved], behind, candidates, {each.size: 1.0 for each in elements if each not in (moved, kept)})
+            self._try(
+                [moved], behind, candidates, {element.size: 1.0 for element in elements if element not in (moved, kept)}
+            )
             for moved in elements
             for kept in elements
             if self._budget > 0
         ]
-        return min((trial for trial in trials if trial and trial.change < 0), key=lambda trial: trial[:2], default=None)
+        return _best(trial for trial in trials if trial and trial.change < 0)
 
     def _try(
         self, move: Sequence[Symbol], behind: Sequence[Size], candidates: Array, beside: dict[Size, Any]
@@ -153,8 +158,8 @@ class Solver:
             if any(argument in values for argument in size.arguments):
                 values[size] = FUNCTIONS[size.function](
                     *(
-                        values.get(each, each.value) if isinstance(each, Size) else float(each)
-                        for each in size.arguments
+                        values.get(argument, argument.value) if isinstance(argument, Size) else float(argument)
+                        for argument in size.arguments
                     )
                 )
         return values

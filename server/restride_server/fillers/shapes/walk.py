@@ -11,16 +11,15 @@ from restride_server.fillers.domain.dead_ends import latest
 from restride_server.fillers.domain.expressions import UNKNOWN, Dim, Size, Strength, decide
 from restride_server.fillers.domain.steps import AbstractValue, Step, is_integer, run_rule
 from restride_server.fillers.domain.symbols import Symbols, evaluate, parse_formula
-from restride_server.fillers.shapes import size_operands
-from restride_server.fillers.shapes.arithmetic import learn_stored
-from restride_server.fillers.shapes.caffe2 import FILLS
-from restride_server.fillers.shapes.rules import CAFFE2_RULES, ONNX_RULES
+from restride_server.fillers.shapes import arithmetic, caffe2, layers, moves, size_operands
 
+ONNX_RULES = moves.RULES | arithmetic.RULES | layers.RULES
+"""Each gives its outputs' shapes, and their elements where they follow from sizes."""
 _Scope = ChainMap[str, AbstractValue]
 _LINK = Node(op_type="Identity")
 # How many of these operators' inputs decide the values of their outputs. The others give a shape or a type.
 _VALUE_INPUTS = {
-    **dict.fromkeys(("Shape", "Size", "ConstantOfShape", "EyeLike", *FILLS.split()), 0),
+    **dict.fromkeys(("Shape", "Size", "ConstantOfShape", "EyeLike", *caffe2.FILLS.split()), 0),
     **dict.fromkeys(("CastLike", "Reshape", "Expand", "Tile"), 1),
 }
 
@@ -28,10 +27,10 @@ _VALUE_INPUTS = {
 class Walker:
     """Walks one graph, as often as it is asked to."""
 
-    def __init__(self, block: Block, *, caffe2: bool, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, block: Block, *, is_caffe2: bool, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """`shapes` are those that the caller gave for values which operators produce."""
-        self._block, self.caffe2, self._shapes = block, caffe2, shapes
-        self._rules = CAFFE2_RULES if caffe2 else ONNX_RULES
+        self._block, self.is_caffe2, self._shapes = block, is_caffe2, shapes
+        self.rules = caffe2.RULES if is_caffe2 else ONNX_RULES
         # Nothing changes the AbstractValue of a stored value, so every walk shares it.
         self._stored: dict[Block, dict[str, AbstractValue]] = {}
         self._constants: dict[GraphNode, AbstractValue] = {}
@@ -50,15 +49,15 @@ class Walker:
         self, block: Block, outer: _Scope, inputs: Mapping[str, AbstractValue], strength: Strength
     ) -> list[AbstractValue]:
         if block not in self._stored:
-            self._stored[block] = {each.name: AbstractValue(each.name) for each in block.graph.initializers}
-            for each in block.graph.initializers:
-                learn_stored(self._stored[block][each.name], each.tensor)
-            self._declared[block] = {each.name: each for each in (*block.graph.outputs, *block.graph.values)}
+            self._stored[block] = {named.name: AbstractValue(named.name) for named in block.graph.initializers}
+            for named in block.graph.initializers:
+                arithmetic.learn_stored(self._stored[block][named.name], named.tensor)
+            self._declared[block] = {value.name: value for value in (*block.graph.outputs, *block.graph.values)}
         # In Caffe2, a subnet shares the blobs of its net.
-        own = outer.maps[0] if self.caffe2 else {}
+        own = outer.maps[0] if self.is_caffe2 else {}
         own.update(self._stored[block])
         own.update(inputs)
-        scope = outer if self.caffe2 else outer.new_child(own)
+        scope = outer if self.is_caffe2 else outer.new_child(own)
         for node in block.nodes:
             checkpoint()
             if node in self._constants:
@@ -67,7 +66,7 @@ class Walker:
             step = self._step(node, [own.get(name) or _find(scope, name) for name in node.inputs], strength)
             if node.blocks:
                 self._control(step, node.blocks, scope)
-            elif not ((rule := self._rules.get(step.operator)) and run_rule(rule, step)):
+            elif not ((rule := self.rules.get(step.operator)) and run_rule(rule, step)):
                 step.checked = False
             size_operands.check(step)
             for output in step.outputs:
@@ -76,17 +75,17 @@ class Walker:
                 self._complete(output, self._declared[block])
                 if output.name:
                     own[output.name] = output
-            if node.op_type == "Constant" and len(step.outputs) == 1 and not self.caffe2:
+            if node.op_type == "Constant" and len(step.outputs) == 1 and not self.is_caffe2:
                 self._constants[node] = step.out
-        return [_find(scope, each.name) for each in block.graph.outputs]
+        return [_find(scope, value.name) for value in block.graph.outputs]
 
     def _step(self, node: GraphNode, inputs: list[AbstractValue], strength: Strength) -> Step:
         integer = bool(inputs) and inputs[0].integer
-        choices = latest(*(each.choices for each in inputs)) if any(each.choices for each in inputs) else ()
+        choices = latest(*(operand.choices for operand in inputs)) if any(operand.choices for operand in inputs) else ()
         outputs = [AbstractValue(name, integer=integer, choices=choices) for name in node.outputs]
         step = Step(node.message, inputs, outputs, self._symbols, strength)
         size_operands.inherit(step)
-        if any(each.fed for each in inputs):
+        if any(operand.fed for operand in inputs):
             self._steps.append(step)
             for output in outputs:
                 output.maker = step
@@ -103,7 +102,7 @@ class Walker:
         if (value := declared.get(abstract.name)) is not None:
             abstract.integer = is_integer(value.dtype) if value.dtype else abstract.integer
             if said is None and value.HasField("shape") and len(value.shape.dimensions) <= limits.RANK.most:
-                said = [each.size if each.size > 0 else self._named(each.name) for each in value.shape.dimensions]
+                said = [dim.size if dim.size > 0 else self._named(dim.name) for dim in value.shape.dimensions]
         abstract.declared = said is not None and any(dim is not UNKNOWN for dim in said)
         if said is not None and abstract.shape is None:
             abstract.shape = tuple(said)
@@ -125,7 +124,7 @@ class Walker:
             self._repeat(step, blocks["body"], scope)
         else:
             for block in blocks.values():
-                self._run(block, scope, {} if self.caffe2 else _unknown_inputs(block), Strength.PREFERRED)
+                self._run(block, scope, {} if self.is_caffe2 else _unknown_inputs(block), Strength.PREFERRED)
 
     def _branch(self, step: Step, blocks: Mapping[str, Block], scope: _Scope) -> None:
         data = step[0].data
@@ -163,7 +162,8 @@ class Walker:
                 abstract.shape = shape
             elif shape and not step.attribute("scan_input_axes").ints:
                 turns, abstract.shape = shape[0], shape[1:]
-        results = self._run(body, scope, inputs, step.strength)[is_loop:]
+        # A Loop's first result is its condition.
+        results = self._run(body, scope, inputs, step.strength)[1 if is_loop else 0 :]
         for index, (output, result) in enumerate(zip(step.outputs, results, strict=False)):
             self._link([result], output, step.strength)
             if index < carried:
@@ -174,10 +174,10 @@ class Walker:
     def _link(self, inputs: Sequence[AbstractValue], output: AbstractValue, strength: Strength) -> None:
         """Says that `output` is one of `inputs`, across the border of a subgraph."""
         output.integer, output.fed, output.origin = inputs[0].integer, False, None
-        output.choices = latest(output.choices, *(each.choices for each in inputs))
-        output.sized_by = output.sized_by.union(*(each.sized_by for each in inputs))
+        output.choices = latest(output.choices, *(operand.choices for operand in inputs))
+        output.sized_by = output.sized_by.union(*(operand.sized_by for operand in inputs))
         _descend(output, inputs)
-        self._steps += [Step(_LINK, [each], [output], self._symbols, strength) for each in inputs if each.fed]
+        self._steps += [Step(_LINK, [operand], [output], self._symbols, strength) for operand in inputs if operand.fed]
 
 
 def _aim(step: Step, output: AbstractValue, declared: Value | None) -> None:
@@ -195,13 +195,13 @@ def _find(scope: _Scope, name: str) -> AbstractValue:
 
 
 def _unknown_inputs(block: Block) -> dict[str, AbstractValue]:
-    return {each.name: AbstractValue(each.name) for each in block.graph.inputs}
+    return {value.name: AbstractValue(value.name) for value in block.graph.inputs}
 
 
 def _descend(abstract: AbstractValue, parents: Sequence[AbstractValue]) -> None:
-    if fed := [each for each in parents if each.fed]:
-        abstract.fed, abstract.depth = True, 1 + max(each.depth for each in fed)
-        abstract.origin = fed[0].origin if all(each.origin is fed[0].origin for each in fed) else None
+    if fed := [parent for parent in parents if parent.fed]:
+        abstract.fed, abstract.depth = True, 1 + max(parent.depth for parent in fed)
+        abstract.origin = fed[0].origin if all(parent.origin is fed[0].origin for parent in fed) else None
 
 
 def _common(a: AbstractValue, b: AbstractValue) -> tuple[Dim, ...] | None:
