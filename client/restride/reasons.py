@@ -405,8 +405,8 @@ class Reason(StrEnum):
     NOT_SERVING = auto()
     """`restride health` found a server that is shutting down, or cannot use its bucket. Status `UNAVAILABLE`."""
     SERVER_TOO_OLD = auto()
-    """The server lacks a [feature](rpc.md) or an RPC that the call needs, or does not know one of its fields. Upgrade
-    every replica. Status `UNIMPLEMENTED`."""
+    """The server lacks a [feature](rpc.md#features) or an RPC that the call needs, or does not know one of its fields.
+    Upgrade every replica. Status `UNIMPLEMENTED`."""
     SHARED_MEMORY_UNAVAILABLE = auto()
     """`shared_memory=True`, and there is none. Leave it unset, to fall back to a stream. Status
     `FAILED_PRECONDITION`."""
