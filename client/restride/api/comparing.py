@@ -14,7 +14,7 @@ from restride.io.watching import check_sources, watching_sources
 from restride.pipeline.decode import decoded, stored_parts
 from restride.pipeline.describe import describe
 from restride.pipeline.open import ConfigArgument, open_source
-from restride.pipeline.run import Runner
+from restride.pipeline.run import Progress, Runner
 from restride.recipes.config import main_float
 from restride.recipes.quantized.layers import QUANTIZED
 from restride.remote.transport.interface import Session
@@ -26,7 +26,15 @@ if TYPE_CHECKING:
     from restride.compare.draft import Draft
 
 
-def diff(session: Session, a: Any, b: Any, *, key: str | None = None, target_key: str | None = None) -> "Diff":
+def diff(
+    session: Session,
+    a: Any,
+    b: Any,
+    *,
+    key: str | None = None,
+    target_key: str | None = None,
+    progress: Progress | None = None,
+) -> "Diff":
     """Compares two models by their values, whatever their names, layouts and formats are.
 
     Quantized layers are decoded first, so the errors show what quantizing cost.
@@ -36,6 +44,7 @@ def diff(session: Session, a: Any, b: Any, *, key: str | None = None, target_key
         b: The model to explain, likewise.
         key: The entry of a PyTorch checkpoint that holds `a`.
         target_key: The same for `b`.
+        progress: Called with the bytes of `b` that were examined, and its bytes in all.
 
     Returns:
         `.equal`, `.unused`, and `.tensors`, which has a record for each name of `b`.
@@ -64,7 +73,7 @@ def diff(session: Session, a: Any, b: Any, *, key: str | None = None, target_key
             warn(f"the codes of quantized layers are compared as they are stored. {refusals[0].message}")
         pairs = zip(stored, plain, strict=True)
         sources = [own if isinstance(made, InputError) else _with_unread(own, made) for own, made in pairs]
-        result = diff_models(Model(sources[0], stop), Model(sources[1], stop))
+        result = diff_models(Model(sources[0], stop), Model(sources[1], stop, progress))
         check_sources()
     return result
 
@@ -77,6 +86,7 @@ def draft(
     *,
     key: str | None = None,
     target_key: str | None = None,
+    progress: Progress | None = None,
 ) -> "Draft":
     """Drafts the recipe that turns one model into another, such as the input of a script into its output.
 
@@ -88,6 +98,7 @@ def draft(
         config: As in `convert`. Sizes are named by the keys of the source's config.
         key: The entry of a PyTorch checkpoint that holds the source.
         target_key: The same for the target.
+        progress: As in `diff`. The recipe is checked after the last call.
 
     Returns:
         `.text` and `.recipe`, with the target's names that are `.unexplained` or `.unproven`.
@@ -120,7 +131,7 @@ def draft(
                 round_trip = partial(_round_trip, session, original)
                 quantizing = Quantizing(_with_unread(wanted, plain), stored_parts(wanted), round_trip)
         runner = Runner(session.engine(), stop)
-        result = draft_recipe(Model(original, stop), Model(wanted, stop), runner, settings, quantizing)
+        result = draft_recipe(Model(original, stop), Model(wanted, stop, progress), runner, settings, quantizing)
         check_sources()
     return result
 

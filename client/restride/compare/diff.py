@@ -57,6 +57,7 @@ def diff_models(a: Model, b: Model) -> Diff:
         if source is None or a.source.tensors[source].shape != b.source.tensors[target].shape:
             efforts[target] = Effort.SEARCH
             continue
+        b.note_examined(target)
         shape, dtype, before, after = b.shapes[target], b.dtypes[target], _numbers(a, source), _numbers(b, target)
         piece, is_cast = Piece(source, in_order(shape, shape)), a.dtypes[source] is not dtype
         if before.size != after.size:  # Only one of them is packed.

@@ -72,7 +72,7 @@ class _Drafter:
         self, sources: Model, targets: Model, runner: Runner, settings: Mapping[str, Any], quantizing: Quantizing | None
     ) -> None:
         self._sources, self._stored, self._runner, self._settings = sources, targets, runner, dict(settings)
-        self._targets = targets = Model(quantizing.decoded, targets.stop) if quantizing else targets
+        self._targets = targets = Model(quantizing.decoded, targets.stop, targets.progress) if quantizing else targets
         self._parts = quantizing.parts if quantizing else {}
         self._formats = [tensor.decoded_from for tensor in targets.source.tensors]
         self._dtypes = [dtype.name for dtype in targets.dtypes]

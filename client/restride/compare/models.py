@@ -11,6 +11,7 @@ import numpy as np
 
 from restride.cancellation import Cancellation
 from restride.formats.source import Source
+from restride.pipeline.run import Progress
 from restride.tensors import casts
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.spec import Shape, checked_spec
@@ -47,14 +48,24 @@ def words(kind: str) -> frozenset[str]:
 class Model:
     """Its tensors are known by their indices. It holds the values of the last few that were read."""
 
-    def __init__(self, source: Source, stop: Cancellation) -> None:
-        self.source, self.stop = source, stop
+    def __init__(self, source: Source, stop: Cancellation, progress: Progress | None = None) -> None:
+        self.source, self.stop, self.progress = source, stop, progress
         self.names = [tensor.name for tensor in source.tensors]
         self.indices = {name: index for index, name in enumerate(self.names)}
         self.dtypes = [tensor.dtype for tensor in source.tensors]
         self.shapes = [_shape(tensor.dtype, tensor.shape) for tensor in source.tensors]
         self._held: dict[int, Array] = {}
         self._constants: dict[int, bool] = {}
+        self._unexamined_bytes = {
+            at: own.dtype.size_bytes(math.prod(own.shape)) for at, own in enumerate(source.tensors)
+        }
+        self._done_bytes, self._total_bytes = 0, sum(self._unexamined_bytes.values())
+
+    def note_examined(self, index: int) -> None:
+        """Reports progress. A tensor that is examined again counts once."""
+        self._done_bytes += self._unexamined_bytes.pop(index, 0)
+        if self.progress:
+            self.progress(self._done_bytes, self._total_bytes)
 
     @cached_property
     def parsed(self) -> list[Name]:

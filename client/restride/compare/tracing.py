@@ -196,8 +196,11 @@ class Tracer:
 
     def trace_all(self, efforts: Mapping[int, Effort]) -> None:
         """Takes targets, each with what to spend on it. Constants are left out, since their values tell nothing."""
-        order = [at for at in self.targets.by_kind if at in efforts and not self.targets.is_constant(at)]
-        tried = {target: self._trace(target, efforts[target]) for target in order}
+        tried = {}
+        for target in filter(efforts.__contains__, self.targets.by_kind):
+            if not self.targets.is_constant(target):
+                tried[target] = self._trace(target, efforts[target])
+            self.targets.note_examined(target)
         for target, count in tried.items():
             if target not in self.traces and count < len(self.patterns(self.targets.shapes[target])):
                 self._trace(target, Effort.LOOK_UP)

@@ -5,7 +5,8 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -34,6 +35,9 @@ _LISTINGS = "restride-listings"
 _SHOWN_CHARACTERS = 2000
 # Asking again cannot change these answers.
 _STATUSES = {400: "INVALID_ARGUMENT", 401: "PERMISSION_DENIED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND"}
+
+around_download = ContextVar[Callable[[], AbstractContextManager[object]]]("around_download", default=nullcontext)
+"""The Hub's library draws a bar for each file. A caller that has one of its own hides it with this."""
 
 
 class Located(NamedTuple):
@@ -172,7 +176,7 @@ def _download(text: str, find: Callable[[Listing, str], Located | None]) -> Loca
 
     def fetch(name: str) -> Path:
         if name not in fetched:
-            with _downloading(text):
+            with _downloading(text), around_download.get()():
                 fetched[name] = Path(hub.hf_hub_download(repository, name, revision=commit))
         return fetched[name]
 
