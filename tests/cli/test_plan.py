@@ -117,7 +117,6 @@ def test_a_like_that_passes_is_named(run_cli, tmp_path, monkeypatch):
 
 
 def test_long_names_stay_whole_within_80_columns(run_cli, tmp_path, monkeypatch):
-    monkeypatch.delenv("COLUMNS", raising=False)
     monkeypatch.chdir(tmp_path)
     stem = "model.vision_tower.vision_model.encoder.layers.{}.self_attn.{}_proj.weight"
     random = np.random.default_rng(0)

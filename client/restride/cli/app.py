@@ -3,50 +3,76 @@
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from restride.cli import (
-    compare,
-    device,
-    fill,
-    health,
-    layout,
-    prepare,
-    recipes,
-    serve,
-    stores,
-)
-from restride.cli.output import print_json, print_text
-from restride.errors import Error, printable
+from restride.cli import compare, device, fill, health, layout, prepare, recipes, serve, stores
+from restride.cli.output import print_json, print_message
+from restride.errors import Error
 from restride.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("prepare")(prepare.prepare)
-app.command("recipes")(recipes.command)
-app.command("restore")(prepare.restore)
-app.command("inspect")(prepare.inspect)
-app.command("verify")(prepare.verify)
-app.command("diff")(compare.diff)
-app.command("draft")(compare.draft)
-app.command("push")(stores.push)
-app.command("pull")(stores.pull)
-app.command("list")(stores.list_models)
-app.command("tag")(stores.tag)
-app.command("untag")(stores.untag)
-app.command("delete")(stores.delete)
-app.command("layout")(layout.command)
-app.command("device")(device.command)
-app.command("fill")(fill.command)
-app.command("serve")(serve.command)
-app.command("health")(health.command)
+_GROUPS: dict[str, dict[str, Callable[..., None]]] = {
+    "Convert a model": {"prepare": prepare.prepare, "recipes": recipes.command, "restore": prepare.restore},
+    "Examine and compare": {
+        "inspect": prepare.inspect,
+        "verify": prepare.verify,
+        "diff": compare.diff,
+        "draft": compare.draft,
+    },
+    "Keep versions in a store": {
+        "push": stores.push,
+        "pull": stores.pull,
+        "list": stores.list_models,
+        "tag": stores.tag,
+        "untag": stores.untag,
+        "delete": stores.delete,
+    },
+    "Run a server": {"serve": serve.command, "health": health.command},
+    "Arrays, devices and inputs": {"layout": layout.command, "device": device.command, "fill": fill.command},
+}
+# Names that people try, most of them from the Python API.
+_HINTS = {
+    "convert": "restride prepare SOURCE OUTPUT",
+    "fetch": "restride pull NAME OUTPUT",
+    "publish": "restride push SOURCE NAME",
+    "help": "restride [COMMAND] --help",
+}
+
+
+class _Commands(TyperGroup):
+    """The types are left open, since newer versions of typer have a private copy of click."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, names in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(80)) for name in names])
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in _HINTS:
+            ctx.fail(f"No such command '{args[0]}'. Use: {_HINTS[args[0]]}")
+        return super().resolve_command(ctx, args)
+
+
+app = typer.Typer(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _commands in _GROUPS.values():
+    for _name, _command in _commands.items():
+        app.command(_name)(_command)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print_text(f"restride {__version__}")
+        print(f"restride {__version__}")
         raise typer.Exit
 
 
@@ -56,11 +82,17 @@ def _root(
         bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Convert the names, layouts, dtypes and shards of a model's tensors, and publish models for workers to pull."""
+    """Convert the names, layouts, dtypes and shards of a model's tensors, and publish models for workers to pull.
+
+    \b
+    Examples:
+      restride prepare hf:openai-community/gpt2 gpt2-bf16 --dtype bf16
+      restride prepare --help
+    """
 
 
 def _print_warning(message: Warning | str, *origin: object, **more: object) -> None:
-    print(f"warning: {printable(str(message))}", file=sys.stderr)
+    print_message(f"warning: {message}")
 
 
 def invoke(arguments: Sequence[str]) -> None:
@@ -72,8 +104,7 @@ def invoke(arguments: Sequence[str]) -> None:
     except Error as error:
         if "--json" in arguments:
             print_json({"error": {"reason": error.reason, "code": error.status, "message": error.message}})
-        message = "\n".join(map(printable, error.message.split("\n")))
-        print(f"restride: {error.reason}: {message}", file=sys.stderr)
+        print_message(*f"restride: {error.reason}: {error.message}".split("\n"))
         sys.exit(1)
 
 

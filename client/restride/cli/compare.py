@@ -13,7 +13,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from restride.cli.options import Config, Json, Key, open_client
-from restride.cli.output import Row, Text, counted, listed, pattern, print_json, print_table, print_text, wrapped
+from restride.cli.output import (
+    Row,
+    Text,
+    counted,
+    listed,
+    pattern,
+    print_json,
+    print_table,
+    print_text,
+    progress_bar,
+    wrapped,
+)
 from restride.cli.stores import Store, StoreServer, open_store, parse_model
 
 if TYPE_CHECKING:
@@ -48,9 +59,17 @@ def diff(
     store: Store = None,
     json: Json = False,
 ) -> None:
-    """Compare two models by their values, across names, layouts and formats. The status is 0 only if they are equal."""
-    with _opened([a, b], server, store) as (client, models):
-        result = client.diff(*models, key=key, target_key=target_key)
+    """Compare two models by their values.
+
+    Their names, layouts and formats may differ. The exit status is 0 only if the models are equal.
+
+    \b
+    Examples:
+      restride diff original converted
+      restride diff policy@41 policy@42 --store models
+    """
+    with progress_bar("Comparing") as report, _opened([a, b], server, store) as (client, models):
+        result = client.diff(*models, key=key, target_key=target_key, progress=report)
     if json:
         tensors = {name: _as_json(tensor) for name, tensor in result.tensors.items()}
         print_json({"equal": result.equal, "unused": result.unused, "tensors": tensors})
@@ -153,9 +172,16 @@ def draft(
     store: Store = None,
     json: Json = False,
 ) -> None:
-    """Print the recipe that turns one model into another. The status is 0 only if it makes every tensor."""
-    with _opened([source, target], server, store) as (client, models):
-        result = client.draft(models[0], models[1], config, key=key, target_key=target_key)
+    """Print the recipe that turns one model into another.
+
+    The exit status is 0 only if the recipe makes every tensor.
+
+    \b
+    Example:
+      restride draft original converted > recipe.toml
+    """
+    with progress_bar("Drafting") as report, _opened([source, target], server, store) as (client, models):
+        result = client.draft(models[0], models[1], config, key=key, target_key=target_key, progress=report)
     if json:
         print_json(asdict(result))
     else:

@@ -15,11 +15,20 @@ def command(
     text: Annotated[str, typer.Argument(help="A device, such as cuda:1.")],
     source: Annotated[str, typer.Option("--from", metavar="DIALECT", help=_DIALECTS)] = "torch",
     target: Annotated[str, typer.Option("--to", metavar="DIALECT", help="The dialect to write.")] = "torch",
-    index: Annotated[int | None, typer.Option(help="The device index, for dlpack and onnxruntime.")] = None,
+    index: Annotated[
+        int | None, typer.Option(metavar="N", help="The device index, for dlpack and onnxruntime.")
+    ] = None,
     server: Server = None,
     json: Json = False,
 ) -> None:
-    """Translate a device name for another framework. Anything lost in translation is reported on stderr."""
+    """Translate a device name for another framework.
+
+    Anything lost in translation is reported on stderr.
+
+    \b
+    Example:
+      restride device gpu:1 --from paddle --to tensorflow
+    """
     with open_client(server) as client:
         result = client.convert_device(text, source=source, target=target, index=index)
     if json:

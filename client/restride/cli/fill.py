@@ -1,15 +1,13 @@
 """`restride fill`."""
 
-import sys
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from restride.cli.options import Json, Server, open_client
-from restride.cli.output import Row, counted, format_bytes, print_json, print_table, print_text
-from restride.errors import printable, sanitize
+from restride.cli.output import Row, counted, format_bytes, print_json, print_table, print_text, progress_bar
+from restride.errors import sanitize
 
 if TYPE_CHECKING:
     from restride.api.fill import Evidence
@@ -37,11 +35,20 @@ def command(
     include_parameters: Annotated[
         bool, typer.Option("--include-parameters", help="Fill every blob that no operator produces.")
     ] = False,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same bytes.", min=0, max=2**64 - 1)] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="The same seed gives the same bytes.", min=0, max=2**64 - 1)
+    ] = 0,
     server: Server = None,
     json: Json = False,
 ) -> None:
-    """Generate inputs that a model can run on. The output shows how their values were chosen."""
+    """Generate inputs that a model can run on.
+
+    The output shows how their values were chosen.
+
+    \b
+    Example:
+      restride fill model.onnx inputs.npz --dim batch=4 --seed 1
+    """
     import numpy as np
 
     from restride.formats.locate import locate
@@ -56,19 +63,16 @@ def command(
         "ranges": _by_name("--range", range, _bounds, "NAME=LOW,HIGH"),
     }
     target = output_path(output)
-    predict, init, data = paths = [
-        None if name is None else locate(name, prefer_graph=True) for name in (model, init_net, data_net)
-    ]
-    with open_client(server) as client, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
+    with open_client(server) as client, progress_bar("Filling"):
+        predict, init, data = paths = [
+            None if name is None else locate(name, prefer_graph=True) for name in (model, init_net, data_net)
+        ]
         filled = client.fill_inputs(
             predict, data_net=data, include_parameters=include_parameters, init_net=init, seed=seed, **overrides
         )
-    for warning in caught:
-        print(f"warning: {printable(str(warning.message))}", file=sys.stderr)
-    arrays = {name: np.asarray(getattr(tensor, "array", tensor)) for name, tensor in filled.tensors.items()}
-    check_not_a_source(target, (file for path in paths if path for file in detect(path).files(path)))
-    write_npz(target, arrays)
+        arrays = {name: np.asarray(getattr(tensor, "array", tensor)) for name, tensor in filled.tensors.items()}
+        check_not_a_source(target, (file for path in paths if path for file in detect(path).files(path)))
+        write_npz(target, arrays)
     if json:
         tensors = [_described(array, filled.evidence[name]) for name, array in arrays.items()]
         print_json({"output": output, "nbytes": filled.nbytes, "seed": seed, "tensors": tensors})

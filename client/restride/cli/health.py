@@ -27,7 +27,14 @@ def command(
     ] = 3,
     json: Json = False,
 ) -> None:
-    """Ask a server whether it is serving. Exits with 0 if it is, and with 1 otherwise."""
+    """Ask a server whether it is serving.
+
+    The exit status is 0 if it is, and 1 otherwise.
+
+    \b
+    Example:
+      restride health --server 127.0.0.1:50051
+    """
     from restride.remote.transport.channels import health_of, parse_addresses
 
     listen = os.environ.get("RESTRIDE_LISTEN") or DEFAULT_ADDRESS

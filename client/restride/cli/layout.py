@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from restride.cli.options import Json, Server, open_client
-from restride.cli.output import print_json, print_text
+from restride.cli.output import print_json, print_text, progress_bar
 from restride.errors import InputError, sanitize, warn
 from restride.reasons import Reason
 
@@ -21,7 +21,7 @@ def command(
         list[str] | None,
         typer.Option(metavar="C=7", help="The true size of an axis that --from blocks or merges. Repeatable."),
     ] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="NAME", help="Cast to this float type, such as float16.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="NAME", help="Cast to this float type, such as fp16.")] = None,
     overflow: Annotated[
         str | None,
         typer.Option(metavar="MODE", help="For values too large for a cast: refuse (default), saturate or ieee."),
@@ -36,7 +36,12 @@ def command(
     server: Server = None,
     json: Json = False,
 ) -> None:
-    """Change the layout of one array, and its dtype if asked."""
+    """Change the layout of one array, and its dtype if asked.
+
+    \b
+    Example:
+      restride layout in.npy out.npy --from NCHW --to NHWC --dtype fp16
+    """
     import numpy as np
 
     from restride.formats.numpy_files import read_npy
@@ -51,20 +56,17 @@ def command(
         "scale": _numbers("--scale", scale),
         "shift": _numbers("--shift", shift),
     }
-    array = read_npy(Path(input)).tensors[0].read()
-    with open_client(server) as client:
+    with open_client(server) as client, progress_bar("Converting"):
+        array = read_npy(Path(input)).tensors[0].read()
         try:
             result = client.convert_layout(Tensor(array, sizes=sizes), source, target, axis=axis, **cast)
         except InputError as error:
             hint = " On the command line, that is --size C=7." if error.reason == Reason.SIZES_NEEDED else ""
             raise InputError(error.reason, f"{sanitize(input)}: {error.message}{hint}", error.status) from None
-    element = dtypes.from_numpy(result.array.dtype)
-    with replacing(output) as file:
-        np.save(
-            file,
-            result.array.view(element.numpy if element.is_builtin else f"V{element.width_bytes}"),
-            allow_pickle=False,
-        )
+        element = dtypes.from_numpy(result.array.dtype)
+        stored = result.array.view(element.numpy if element.is_builtin else f"V{element.width_bytes}")
+        with replacing(output) as file:
+            np.save(file, stored, allow_pickle=False)
     if not element.is_builtin:
         warn(
             f"a .npy file cannot name the dtype {element.name}, so it holds the elements as raw bytes. "

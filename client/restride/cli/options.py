@@ -38,7 +38,9 @@ All = Annotated[bool, typer.Option("--all", help="List every tensor by its own n
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Dtype = Annotated[
     str | None,
-    typer.Option("--dtype", metavar="NAME", help="Cast floating-point tensors to this dtype, such as bfloat16."),
+    typer.Option(
+        "--dtype", metavar="NAME", help="Cast floating-point tensors to this dtype, such as bf16, fp16 or fp32."
+    ),
 ]
 Overflow = Annotated[
     str | None,
@@ -66,7 +68,8 @@ Like = Annotated[
 Output = Annotated[
     str,
     typer.Argument(
-        help="A name that ends in .safetensors or .pt, or else a folder. Optional with --dry-run.", show_default=False
+        help="A name that ends in .safetensors, .pt or .gguf, or else a folder. Optional with --dry-run.",
+        show_default=False,
     ),
 ]
 Preset = Annotated[
@@ -88,11 +91,16 @@ Adapter = Annotated[
     str | None, typer.Option(help="Merge this PEFT LoRA adapter: a folder, or hf:owner/name.", metavar="FOLDER")
 ]
 Alignment = Annotated[
-    int | None, typer.Option(help="Write a bundle, whose tensors start on multiples of this many bytes.")
+    int | None,
+    typer.Option(metavar="BYTES", help="Write a bundle, whose tensors start on multiples of this many bytes."),
 ]
 OutputFormat = Annotated[
     FormatName | None,
-    typer.Option(help="By default, the output's name says which. A bundle has aligned buckets.", show_default=False),
+    typer.Option(
+        metavar="NAME",
+        help=f"One of {', '.join(FormatName)}. By default, the output's name says which.",
+        show_default=False,
+    ),
 ]
 MaxBucketSize = Annotated[
     str | None, typer.Option(help="Write a bundle with buckets of at most this size, such as 512MiB.", metavar="SIZE")

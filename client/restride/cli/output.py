@@ -34,6 +34,13 @@ def print_text(text: Text) -> None:
     print(wrapped(text))
 
 
+def print_message(*lines: str) -> None:
+    """For a warning or an error. In a log or a pipe, its lines are not wrapped, so that they can be searched."""
+    for line in lines:
+        indent = len(line) - len(line.lstrip(" "))
+        print(wrapped(line, indent) if sys.stderr.isatty() else printable(line), file=sys.stderr)
+
+
 def wrapped(text: Text, indent: int = 0) -> str:
     """Further lines are indented a little more than the first."""
     lines = [""]
@@ -122,22 +129,34 @@ def format_bytes(size_bytes: int) -> str:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
-    """On a terminal, a function that shows the bytes that are done of the bytes in all."""
+    """On a terminal, shows that work goes on, and gives a function that takes the bytes done and the bytes in all.
+
+    The bar pulses while no amount is known: before the first report, and after the last.
+    """
     if not sys.stderr.isatty():
         yield None
         return
     from rich import console, progress
 
-    columns = (title, progress.BarColumn(), progress.DownloadColumn(True), progress.TimeRemainingColumn())
-    bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True)
-    task = bar.add_task(title, total=None)
+    from restride.formats.locate import around_download
+
+    columns = title, progress.BarColumn(24), "{task.fields[amount]}", progress.TimeElapsedColumn()
+    bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task(title, total=None, amount="")
 
     def report(done_bytes: int, total_bytes: int) -> None:
-        # Not before there is something to show: a download has a bar of its own.
-        bar.start()
-        bar.update(task, completed=done_bytes, total=total_bytes)
+        bar.tasks[0].total = total_bytes if 0 < done_bytes < total_bytes else None
+        bar.update(task, completed=done_bytes, amount=f"{format_bytes(done_bytes)} of {format_bytes(total_bytes)}")
 
-    try:
-        yield report
-    finally:
+    @contextmanager
+    def hidden() -> Iterator[None]:
         bar.stop()
+        yield
+        bar.start()
+
+    token = around_download.set(hidden)
+    try:
+        with bar:
+            yield report
+    finally:
+        around_download.reset(token)

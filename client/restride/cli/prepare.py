@@ -50,14 +50,25 @@ def prepare(
     reverse: Annotated[
         bool, typer.Option("--reverse", help="Run the recipe backwards. --like is the original model.")
     ] = False,
-    device: Annotated[str | None, typer.Option(help="A device to record in the manifest, such as cuda:0.")] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A device to record in the manifest, such as cuda:0.")
+    ] = None,
     key: options.Key = None,
     dry_run: options.DryRun = False,
     show_all: options.All = False,
     server: options.Server = None,
     json: options.Json = False,
 ) -> None:
-    """Convert a model's names, layouts, dtypes and shards. The result is written as a file or a folder."""
+    """Convert a model's names, layouts, dtypes and shards.
+
+    The result is a file or a model folder, as the output's name says.
+
+    \b
+    Examples:
+      restride prepare hf:openai-community/gpt2 gpt2-bf16 --dtype bf16
+      restride prepare base tuned --adapter lora --quantize fp8-row
+      restride prepare model --recipe llama-fused --shard 0/2 --dry-run
+    """
     from restride.cli import plan
 
     if more and not reverse:
@@ -95,7 +106,14 @@ def restore(
     server: Server = None,
     json: Json = False,
 ) -> None:
-    """Write the original tensors of a prepared file. A single safetensors source comes back byte for byte."""
+    """Write the original tensors of a prepared file.
+
+    A single safetensors source comes back byte for byte.
+
+    \b
+    Example:
+      restride restore flax.safetensors original.safetensors
+    """
     from restride.pipeline.outputs import output_of
 
     most_bytes = None if max_file_size is None else parse_size(max_file_size)
@@ -117,18 +135,28 @@ def inspect(
     server: Server = None,
     json: Json = False,
 ) -> None:
-    """Show what was done to each tensor of a prepared file, and why. For any other model, list its tensors."""
+    """List a model's tensors, or what was done to them and why.
+
+    For a prepared file or folder, it shows the plan that made it, and says what `restride restore` cannot undo.
+
+    \b
+    Examples:
+      restride inspect hf:openai-community/gpt2
+      restride inspect flax.safetensors --all
+    """
     from restride.cli import plan
     from restride.formats.locate import locate
     from restride.formats.opening import manifest_of
     from restride.formats.table import DISTRIBUTED, DTENSORS, detect
 
-    path = locate(file)
-    manifest = manifest_of(path) if key is None else None
-    if manifest is None:
-        with open_client(server) as client:
-            manifest = client.convert(file if detect(path) in (DISTRIBUTED, DTENSORS) else path, key=key, dry_run=True)
-        manifest.file.format = ""
+    with progress_bar("Reading"):
+        path = locate(file)
+        manifest = manifest_of(path) if key is None else None
+        if manifest is None:
+            with open_client(server) as client:
+                source = file if detect(path) in (DISTRIBUTED, DTENSORS) else path
+                manifest = client.convert(source, key=key, dry_run=True)
+            manifest.file.format = ""
     if json:
         plan.print_as_json(manifest)
     elif manifest.file.format:
@@ -142,7 +170,14 @@ def verify(
     server: Server = None,
     json: Json = False,
 ) -> None:
-    """Check a prepared file for damage. This covers its header, padding and tensors, and needs no server."""
+    """Check a prepared file for damage.
+
+    This covers its header, padding and tensors, and needs no server.
+
+    \b
+    Example:
+      restride verify flax.safetensors
+    """
     from restride.cli.plan import print_summary
 
     with progress_bar("Verifying") as report:

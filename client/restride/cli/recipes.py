@@ -16,7 +16,15 @@ def command(
     ] = "",
     json: Json = False,
 ) -> None:
-    """List the recipes that come with Restride, or print one. Use it as a starting point for your own."""
+    """List the recipes that come with Restride, or print one.
+
+    Use one as a starting point for your own.
+
+    \b
+    Examples:
+      restride recipes
+      restride recipes llama-fused > recipe.toml
+    """
     from restride.recipes.parse import did_you_mean, shipped_recipes
 
     texts = {own: path.read_text("utf-8") for own, path in shipped_recipes().items()}

@@ -83,11 +83,17 @@ def command(
         str | None, _flag("metrics-listen", "HOST:PORT", "Serve Prometheus metrics over HTTP here.")
     ] = None,
     log_level: Annotated[
-        LogLevel, _flag("log-level", None, "info logs every call, and warning only failed ones.", case_sensitive=False)
+        LogLevel,
+        _flag("log-level", "LEVEL", "debug, info (every call), warning (failed calls) or error.", case_sensitive=False),
     ] = LogLevel.info,
     json: Annotated[bool, _flag("json", None, "Print the address as JSON.")] = False,
 ) -> None:
-    """Run the gRPC server until SIGTERM."""
+    """Run the gRPC server until SIGTERM.
+
+    \b
+    Example:
+      restride serve --listen 127.0.0.1:50051 --store models
+    """
     check_engine_installed()
     from restride_server.rpc.memory import default_budget_bytes
     from restride_server.rpc.server import serve

@@ -72,7 +72,9 @@ def push(
     keep: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Keep only the N newest versions, and delete the others.")
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="Cast the floats before they are sent, as to bfloat16.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Cast the floats before they are sent, as to bf16.")
+    ] = None,
     step: Annotated[
         int | None, typer.Option(metavar="N", help="The step of training. It must be above the newest version's.")
     ] = None,
@@ -90,7 +92,12 @@ def push(
     store: Store = None,
     json: Json = False,
 ) -> None:
-    """Publish a model to a store, as a new version."""
+    """Publish a model to a store, as a new version.
+
+    \b
+    Example:
+      restride push checkpoint policy --store models --dtype bf16 --keep 3
+    """
     if (no_targets and target) or (no_config and config):
         flag = "--target and --no-targets" if no_targets and target else "--config and --no-config"
         raise typer.BadParameter(f"{flag} contradict each other. Pass only one.")
@@ -148,7 +155,8 @@ def pull(
     device: Annotated[
         str | None,
         typer.Option(
-            help="A device, such as cuda:0. Without a recipe or preset, it selects a target that was set by push."
+            metavar="NAME",
+            help="A device, such as cuda:0. Without a recipe or preset, it selects a target that was set by push.",
         ),
     ] = None,
     dry_run: options.DryRun = False,
@@ -157,7 +165,14 @@ def pull(
     store: Store = None,
     json: options.Json = False,
 ) -> None:
-    """Write a published model as a file or a folder. The store converts it."""
+    """Write a published model as a file or a folder.
+
+    The store converts it, with the same flags as `restride prepare`.
+
+    \b
+    Example:
+      restride pull policy@prod served --store models --quantize fp8-block
+    """
     from restride.cli import plan
 
     if not output and not dry_run:
@@ -188,7 +203,13 @@ def list_models(
     store: Store = None,
     json: Json = False,
 ) -> None:
-    """List the published models, or the versions of one."""
+    """List the published models, or the versions of one.
+
+    \b
+    Examples:
+      restride list --store models
+      restride list policy --server 127.0.0.1:50051
+    """
     with open_store(server, store) as client:
         if name is not None:
             _print_versions(client.versions(name), as_json=json)
@@ -237,7 +258,14 @@ def tag(
     store: Store = None,
     json: Json = False,
 ) -> None:
-    """Point a tag at a version. Workers that watch the tag follow it, backwards too."""
+    """Point a tag at a version.
+
+    Workers that watch the tag follow it, backwards too.
+
+    \b
+    Example:
+      restride tag policy@41 prod --store models
+    """
     name, version = parse_model(model)
     if version is None:
         raise typer.BadParameter(f"say which version, as in {sanitize(name)}@3.", param_hint="NAME@VERSION")
@@ -256,7 +284,14 @@ def untag(
     store: Store = None,
     json: Json = False,
 ) -> None:
-    """Remove a tag. Its version stays."""
+    """Remove a tag.
+
+    Its version stays.
+
+    \b
+    Example:
+      restride untag policy prod --store models
+    """
     with open_store(server, store) as client:
         client.untag(name, tag)
     if json:
@@ -274,13 +309,19 @@ def delete(
     store: Store = None,
     json: Json = False,
 ) -> None:
-    """Remove one version of a published model, or all its versions."""
+    """Remove one version of a published model, or all its versions.
+
+    \b
+    Examples:
+      restride delete policy@3 --store models
+      restride delete policy --all --store models
+    """
     name, version = parse_model(model)
     if every == (version is not None):
         raise typer.BadParameter(
             f"either name one version, as in {sanitize(name)}@3, or pass --all to delete them all."
         )
-    with open_store(server, store) as client:
+    with open_store(server, store) as client, progress_bar("Deleting"):
         deleted = client.delete(name, version)
     if json:
         print_json({"name": name, "versions": deleted})
