@@ -25,7 +25,7 @@ from restride_server.store import models, records
 from restride_server.store.models import ModelStore
 from restride_server.store.objects import Listed
 from restride_server.store.planner import Planner
-from restride_server.store.publishing import publication
+from restride_server.store.publishing import new_attempt
 
 SESSION = Session(None)  # type: ignore[arg-type]
 
@@ -111,7 +111,7 @@ def tensors_of(store: ModelStore, name: str, number: int) -> dict[str, bytes]:
 
 
 def _publish(store: ModelStore, data: bytes, **fields: Any) -> PublishResponse:
-    with closing(publication(store, PublishHeader(name="m", tensors=_TENSORS, sends_items=True, **fields))) as attempt:
+    with closing(new_attempt(store, PublishHeader(name="m", tensors=_TENSORS, sends_items=True, **fields))) as attempt:
         if (outcome := attempt.begin(SESSION, Planner())) is None:
             attempt.receive(SESSION, [memoryview(data)])
         return outcome or attempt.commit(SESSION, Planner())

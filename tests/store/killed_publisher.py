@@ -9,8 +9,7 @@ import obstore.store  # noqa: F401  (The children need not each import it.)
 
 import restride
 from restride_server.store.bundles import BundleWriter
-from restride_server.store.folder import FolderObjects
-from restride_server.store.s3 import S3Objects
+from restride_server.store.objects import FolderObjects, S3Objects
 from tests.store.models import filled
 
 WRITES = [(kind, name) for kind in (FolderObjects, S3Objects) for name in ("create", "replace", "delete", "upload")]

@@ -3,7 +3,7 @@
 import numpy as np
 
 import restride
-from restride_server.store.models import open_objects
+from restride_server.store.objects import open_objects
 
 SHARDED = {"rule": [{"match": "*.weight", "from": "OI", "to": "IO", "shard": "O"}]}
 

@@ -18,7 +18,7 @@ import xxhash
 from fuzz.store import SESSION, Memory, item, store_on, tensors_of
 from restride import Error
 from restride.v1.model_pb2 import PublishHeader, TagRequest
-from restride_server.store import catalog, publishing, receiving, retention, transfers
+from restride_server.store import catalog, objects, publishing, receiving, retention, transfers
 from restride_server.store.objects import Listed
 from restride_server.store.planner import Planner
 
@@ -179,7 +179,7 @@ class Actors:
         store.keep_newest(NAME, header.keep, number)
 
     def _call(self, store, header, pieces, has_differences=True):
-        with closing(publishing.publication(store, PublishHeader.FromString(header.SerializeToString()))) as attempt:
+        with closing(publishing.new_attempt(store, PublishHeader.FromString(header.SerializeToString()))) as attempt:
             if outcome := attempt.begin(SESSION, Planner()):
                 return outcome
             if header.publish_id and not header.HasField("after_version"):
@@ -246,7 +246,8 @@ class World(Memory):
         self._skew_seconds = self.chance.choice([0, -600, 600])
         self._switch_share = self.chance.choice([0.05, 0.1, 0.2, 0.4])
         patch.setattr(secrets, "token_hex", lambda size_bytes: self.chance.randbytes(size_bytes).hex())
-        patch.setattr(transfers, "ThreadPoolExecutor", _Deferred)
+        for module in objects, transfers:
+            patch.setattr(module, "ThreadPoolExecutor", _Deferred)
         patch.setattr(transfers, "wait", _Deferred.wait)
         patch.setattr(receiving, "_LEAST_FILE_BYTES", 1)
         for module in retention, publishing, catalog:

@@ -12,8 +12,8 @@ import pytest
 import restride
 from restride_server.store import records
 from restride_server.store.catalog import Catalog
-from restride_server.store.folder import FolderObjects
-from restride_server.store.models import ModelStore, open_objects
+from restride_server.store.models import ModelStore
+from restride_server.store.objects import FolderObjects, open_objects
 from tests.refusals import failed, refused
 from tests.store.models import filled
 

@@ -10,7 +10,8 @@ import pytest
 import restride
 from fuzz.store import publish_changed_items, use_changed_store
 from restride_server.store import retention
-from restride_server.store.models import ModelStore, open_objects
+from restride_server.store.models import ModelStore
+from restride_server.store.objects import open_objects
 from restride_server.store.records import record_key
 from tests.refusals import failed
 from tests.servers import start_server

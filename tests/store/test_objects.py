@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from restride_server.store.models import open_objects
+from restride_server.store.objects import open_objects
 from tests.refusals import failed, refused
 from tests.s3 import environment_for, free_ports
 
@@ -82,7 +82,7 @@ def test_an_endpoint_that_is_down_is_a_clear_error(monkeypatch):
 def test_s3_refuses_in_a_forked_child_instead_of_hanging(s3):
     script = f"""
 import os, restride
-from restride_server.store.models import open_objects
+from restride_server.store.objects import open_objects
 objects = open_objects({s3.new_store()!r})
 objects.read("a/b")
 if os.fork() == 0:

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 import restride
 from restride.api.store import publishing
 from restride_server.store.index import MOST_GENERATIONS
-from restride_server.store.models import open_objects
+from restride_server.store.objects import open_objects
 from tests.refusals import failed, refused
 from tests.servers import start_server, wait_until
 from tests.store.models import assert_same, filled, keys_of, layers, stored_bytes, value_of

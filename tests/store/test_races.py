@@ -16,7 +16,7 @@ from restride_server.store import retention
 from restride_server.store.catalog import Catalog
 from restride_server.store.models import ModelStore
 from restride_server.store.planner import Planner
-from restride_server.store.publishing import publication
+from restride_server.store.publishing import new_attempt
 from restride_server.store.retention import Marker, Retention
 from tests.refusals import refused
 from tests.store.races import DAY_SECONDS, Actors, World, check_sound, check_tidy, live_records
@@ -139,7 +139,7 @@ def test_parts_that_are_joined_again_while_their_first_version_is_freed_stay_who
         def listing(self, *given):
             keys = keys_of(self, *given)
             monkeypatch.setattr(Retention, "_marker_keys", keys_of)
-            joins.append(stack.enter_context(closing(publication(store, actors.unjoined[0]))))
+            joins.append(stack.enter_context(closing(new_attempt(store, actors.unjoined[0]))))
             joins[0].begin(SESSION, Planner())
             joins[0].receive(SESSION, [])
             actors.abandon(store)

@@ -8,7 +8,7 @@ import pytest
 
 import restride
 from restride.io.s3 import Client
-from restride_server.store.models import open_objects
+from restride_server.store.objects import open_objects
 from tests.refusals import refused
 from tests.s3 import KEY, SECRET, environment_for, free_ports, start_proxy
 from tests.store.models import filled, keys_of, uploads_of, value_of

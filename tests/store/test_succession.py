@@ -8,8 +8,8 @@ import torch
 from safetensors.numpy import save_file
 
 import restride
-from restride_server.store.folder import FolderObjects
 from restride_server.store.models import ModelStore
+from restride_server.store.objects import FolderObjects
 from tests.refusals import failed, refused
 from tests.servers import run_restride
 from tests.store.models import filled, value_of

@@ -11,7 +11,7 @@ import torch
 
 import restride
 from restride.v1 import model_pb2, model_pb2_grpc
-from restride_server.store.models import open_objects
+from restride_server.store.objects import open_objects
 from tests.refusals import failed, refused
 from tests.servers import start_server
 from tests.store.models import filled, keys_of, value_of

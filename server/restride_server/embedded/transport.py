@@ -34,7 +34,7 @@ from restride_server.service.handlers import plan_job
 from restride_server.service.job import Job
 from restride_server.store.models import POLL_SECONDS, ModelStore, is_news
 from restride_server.store.planner import Planner
-from restride_server.store.publishing import publication
+from restride_server.store.publishing import new_attempt
 
 _sleepers: set[threading.Event] = set()
 """The watchers in this process. A publish or a tag wakes them all, and each looks at its own store."""
@@ -59,7 +59,7 @@ class EmbeddedModels:
         self._check_open()
         self._tidy()
         # An attempt fills in what carries over, and the caller may repeat it.
-        with closing(publication(self._store, deepcopy(header))) as attempt:
+        with closing(new_attempt(self._store, deepcopy(header))) as attempt:
             if (outcome := attempt.begin(session, Planner())) is None:
                 for warning in attempt.warnings:
                     warn(warning)

@@ -35,9 +35,8 @@ from restride_server.rpc.resources import Resources
 from restride_server.rpc.settings import Settings
 from restride_server.rpc.threads import finished
 from restride_server.service.engine import check_executor_settings
-from restride_server.store.models import open_objects
+from restride_server.store.objects import S3Objects, open_objects
 from restride_server.store.records import VERSIONS
-from restride_server.store.s3 import S3Objects
 
 _OPTIONS = (
     # Otherwise a second server would silently share the port.

@@ -24,9 +24,9 @@ from restride.values import differences
 from restride_server.store.bundles import PagedBundle, open_bundle
 from restride_server.store.cache import Cache
 from restride_server.store.catalog import Version
-from restride_server.store.index import Generation, Index, Indexes, Piece, inflated
+from restride_server.store.index import Generation, Index, Indexes, PieceKey, StoredPiece, inflated
 from restride_server.store.objects import Step
-from restride_server.store.transfers import Downloads, Range, ReadRange
+from restride_server.store.transfers import Downloads, ObjectRange, ReadRange
 
 LISTING_LENGTH_BYTES = 8
 _MOST_LISTING_BYTES = 1 << 30
@@ -36,7 +36,7 @@ Segments = Iterator[Array]
 """The bytes of a piece in C order, as they are cut for its differences. They never change once they are given."""
 
 
-class Stream:
+class ByteStream:
     """Bytes that come in parts, to be read by count."""
 
     def __init__(self, parts: Iterable[Array | memoryview], cut_short: Callable[[], Exception] = EOFError) -> None:
@@ -80,9 +80,9 @@ class Assembly:
         self._is_remote = is_remote
         self._ancestor: _Ancestor | None = None
         self._downloads: Downloads | None = None
-        self._rows: dict[tuple[str, Shape], int] = {}
+        self._rows: dict[PieceKey, int] = {}
         self._listings: dict[int, tuple[list[str], Array]] = {}
-        """Each generation's objects, and for each piece in `_rows` its object, begin and end. That is compact."""
+        """Each generation's objects, and a table with the object, begin and end of each piece in `_rows`."""
 
     def close(self) -> None:
         if self._downloads:
@@ -90,7 +90,7 @@ class Assembly:
         self._downloads = None
 
     def distrust_cache(self) -> bool:
-        """From now on all is read from the store. False if it was already."""
+        """Drops the cached ancestor, so that all is read from the store. False if there was none."""
         if (ancestor := self._ancestor) is None:
             return False
         self._cache.discard(ancestor.name)
@@ -98,7 +98,7 @@ class Assembly:
         self.close()
         return True
 
-    def segments(self, name: str, piece: Piece) -> Segments:
+    def segments(self, name: str, piece: StoredPiece) -> Segments:
         listed = ((own, self._listed(own, name, piece)) for own in self._generations(piece))
         patches = [(own, _RangeReader(self._read, found).read) for own, found in listed if found]
         if ancestor := self._ancestor_of(piece):
@@ -119,14 +119,14 @@ class Assembly:
                     raise self._indexes.damaged(self._version, f"{sanitize(name)}: {error}", error.reason) from None
             yield data
 
-    def last_difference(self, name: str, piece: Piece) -> Iterator[bytes] | None:
+    def last_difference(self, name: str, piece: StoredPiece) -> Iterator[bytes] | None:
         """The difference that the last generation stored for a piece, if it did."""
         if (found := self._listed(self._index.history[-1], name, piece)) is None:
             return None
         return iter(partial(_RangeReader(self._read, found).read, differences.SEGMENT_BYTES), b"")
 
     def find_ancestor(self) -> None:
-        """Call it before making room in the cache, which may evict the ancestor."""
+        """Opens the latest earlier copy in the cache. Call it before making room there, which may evict that."""
         for number, digest, _ in reversed(self._index.history):
             if digest and (entry := self._cache.find_copy(digest, self._step)):
                 with entry.file, suppress(InputError):
@@ -135,13 +135,13 @@ class Assembly:
                     self._ancestor = _Ancestor(number, entry.name, bundle, indices)
                     return
 
-    def _ancestor_of(self, piece: Piece) -> _Ancestor | None:
-        """A whole copy in a folder costs no more to read than the cache, and that shows whether it is still sound."""
+    def _ancestor_of(self, piece: StoredPiece) -> _Ancestor | None:
+        """The ancestor, if the piece starts from it. Reading a whole copy in a folder is as quick, and checks it."""
         is_older = self._ancestor and min(piece.stored, piece.changed) <= self._ancestor.generation
         return self._ancestor if is_older and (self._is_remote or piece.has_differences) else None
 
-    def _generations(self, piece: Piece) -> list[Generation]:
-        """Those that may have a difference to apply."""
+    def _generations(self, piece: StoredPiece) -> list[Generation]:
+        """The generations that may have a difference to apply to a piece."""
         after = ancestor.generation if (ancestor := self._ancestor_of(piece)) else piece.stored
         return [own for own in self._index.history if after < own.number <= piece.changed]
 
@@ -152,33 +152,33 @@ class Assembly:
         self._downloads = self._downloads or Downloads(read, self._ranges(), self._cache, self._step)
         return self._downloads.read(object_name, begin, end)
 
-    def _ranges(self) -> Iterator[Range]:
+    def _ranges(self) -> Iterator[ObjectRange]:
         seen = set[int]()
         for pieces in self._index.tensors.values():
             for piece in pieces:
                 for own in self._generations(piece):
                     if own.number not in seen:
                         seen.add(own.number)
-                        yield from (Range(found, 0, size_bytes) for found, size_bytes in own.differences.items())
+                        yield from (ObjectRange(found, 0, size_bytes) for found, size_bytes in own.differences.items())
                 if not self._ancestor_of(piece):
                     yield _range_of(piece)
         for own in self._index.history[-1:]:
-            yield from (Range(found, 0, size_bytes) for found, size_bytes in own.differences.items())
+            yield from (ObjectRange(found, 0, size_bytes) for found, size_bytes in own.differences.items())
 
-    def _listed(self, generation: Generation, name: str, piece: Piece) -> Range | None:
+    def _listed(self, generation: Generation, name: str, piece: StoredPiece) -> ObjectRange | None:
         if generation.number not in self._listings:
             self._listings[generation.number] = list(generation.differences), self._table(generation)
         names, table = self._listings[generation.number]
         if (row := self._rows.get((name, piece.start), len(table))) >= len(table) or table[row, 0] < 0:
             return None
         number, begin, end = table[row].tolist()
-        return Range(names[number], begin, end)
+        return ObjectRange(names[number], begin, end)
 
     def _table(self, generation: Generation) -> Array:
         rows: dict[int, tuple[int, ...]] = {}
         for number, (object_name, size_bytes) in enumerate(generation.differences.items()):
             try:
-                listing = parse_listing(partial(self._read, object_name), object_name, size_bytes)
+                listing = _parse_listing(partial(self._read, object_name), object_name, size_bytes)
             except InputError:
                 raise
             except ValueError:
@@ -190,9 +190,7 @@ class Assembly:
         return table
 
 
-def parse_listing(
-    read: Callable[[int, int], bytes], object_name: str, size_bytes: int
-) -> dict[tuple[str, Shape], Range]:
+def _parse_listing(read: Callable[[int, int], bytes], object_name: str, size_bytes: int) -> dict[PieceKey, ObjectRange]:
     """Where an object of differences has that of each piece, by its tensor and its start. Raises ValueError."""
     end = size_bytes - LISTING_LENGTH_BYTES
     if end < 0 or (begin := end - int.from_bytes(read(end, size_bytes), "little")) < 0:
@@ -202,7 +200,7 @@ def parse_listing(
         for name, start, length_bytes in inflated(read(begin, end), _MOST_LISTING_BYTES):
             if type(length_bytes) is not int or not 0 <= length_bytes <= begin - offset_bytes:
                 raise ValueError
-            listing[name, tuple(start)] = Range(object_name, offset_bytes, offset_bytes + length_bytes)
+            listing[name, tuple(start)] = ObjectRange(object_name, offset_bytes, offset_bytes + length_bytes)
             offset_bytes += length_bytes
     except TypeError:
         raise ValueError from None
@@ -210,7 +208,7 @@ def parse_listing(
 
 
 class _RangeReader:
-    def __init__(self, read: ReadRange, source: Range) -> None:
+    def __init__(self, read: ReadRange, source: ObjectRange) -> None:
         self._read, (self._object, self._position, self._end) = read, source
 
     def read(self, size_bytes: int) -> bytes:
@@ -223,12 +221,12 @@ def _slices(region: Region, origin: Shape = ()) -> tuple[slice, ...]:
     return tuple(slice(at, at + size) for at, size in zip(starts, region.shape, strict=True))
 
 
-def _range_of(piece: Piece) -> Range:
-    return Range(piece.object, piece.offset_bytes, piece.offset_bytes + piece.size_bytes)
+def _range_of(piece: StoredPiece) -> ObjectRange:
+    return ObjectRange(piece.object, piece.offset_bytes, piece.offset_bytes + piece.size_bytes)
 
 
 def segments_of(bundle: PagedBundle, index: int, region: Region) -> Segments:
-    """Of a rectangle of one of its tensors."""
+    """The segments of a rectangle of one of a bundle's tensors."""
     whole = bundle.bits(index)
     array = whole[_slices(region)] if whole.ndim else whole
     spread = math.prod(whole.shape[1:]) // math.prod(array.shape[1:])
@@ -242,12 +240,12 @@ def segments_of(bundle: PagedBundle, index: int, region: Region) -> Segments:
 
 
 def joined(spec: TensorSpec, regions: Sequence[Region], pieces: Sequence[Segments]) -> Iterator[Array]:
-    """The bytes of a tensor in C order, which meets the elements of each piece in their own order."""
+    """Joins pieces into a tensor's bytes in C order. That order also reads each piece from start to end."""
     if all(region.shape[1:] == spec.shape[1:] for region in regions):
         for number in sorted(range(len(regions)), key=regions.__getitem__):
             yield from pieces[number]
         return
-    tiles, streams, carrier = tiling(spec.shape, regions), list(map(Stream, pieces)), spec.dtype.carrier
+    tiles, streams, carrier = tiling(spec.shape, regions), list(map(ByteStream, pieces)), spec.dtype.carrier
     for slab in _slabs(spec.shape, _SLAB_BYTES // carrier.itemsize):
         values, stop = np.empty(slab.shape, carrier), tuple(map(add, *slab))
         for number in tiles.meeting(slab.start, stop):

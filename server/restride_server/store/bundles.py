@@ -14,8 +14,9 @@ import numpy as np
 import xxhash
 from cachetools import LRUCache, cached
 
+from restride import limits
 from restride.formats.safetensors import bundle
-from restride.formats.safetensors.header import File, Header, read_file
+from restride.formats.safetensors.header import LENGTH_BYTES, File, Header, read_file
 from restride.formats.safetensors.prepared import Prepared, of_file
 from restride.io.appending import Appender, write_at_start
 from restride.io.ranges import Covered
@@ -41,7 +42,7 @@ class Pages:
         self._used_bytes = 0
 
     def map(self, file: BinaryIO, alignment_bytes: int) -> Array:
-        """The file is only read, so its alignment does not matter."""
+        """Maps the file. It is only read, so its alignment does not matter."""
         self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(self._mapping, np.uint8)
 
@@ -126,7 +127,7 @@ class BundleWriter:
     def write_whole(
         self, index: int, parts: Iterable[Array], errors: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        """`errors` surrounds the writes alone, since a failure to make a part is not this disk's."""
+        """Writes a tensor. `errors` surrounds the writes alone, since a failure to make a part is not this disk's."""
         offset_bytes = 0
         for part in parts:
             with errors():
@@ -187,12 +188,12 @@ class PagedBundle(Prepared):
         return self.pages.counted(Prepared.open(self, index))
 
     def open_unchecked(self, index: int) -> Reader:
-        """For a few samples, which are not worth a pass over the tensor."""
+        """As `open`, without the pass over the tensor that checks its digest."""
         self.pages.used(self.manifest.tensors[index].size_bytes)
         return self.pages.counted(ArrayReader(self.bits(index)))
 
     def bits(self, index: int) -> Array:
-        """Unchecked. Whoever reads them tells `pages`."""
+        """A tensor in its carrier dtype, unchecked. The caller tells `pages` how much it reads."""
         self.prepare(index)
         spec = self.tensor_map.outputs[index].spec.addressable()
         return np.ndarray(spec.shape, spec.dtype.carrier, self.files[0].data[self.offsets_bytes[index] :])
@@ -202,6 +203,12 @@ class PagedBundle(Prepared):
             if not entry.HasField("tied_to"):
                 self.check(index)
         self.check_padding()
+
+
+def header_bytes(file: BinaryIO) -> int:
+    """The length that a bundle states for its header. One that cannot be true counts as 0, and fails to open."""
+    stated_bytes = int.from_bytes(os.pread(file.fileno(), LENGTH_BYTES, 0), "little")
+    return stated_bytes if stated_bytes <= min(os.fstat(file.fileno()).st_size, limits.HEADER_BYTES.most) else 0
 
 
 def open_bundle(

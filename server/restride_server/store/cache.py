@@ -12,13 +12,16 @@ import fcntl
 import os
 import re
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, Generic, NamedTuple, TypeVar, cast
+
+from cachetools import LRUCache
 
 from restride.errors import InputError, sanitize
 from restride.reasons import Reason
@@ -38,16 +41,17 @@ _SPARE = "spare"
 _MOST_REMEMBERED = 100_000
 _FOLDER_MODES = {"owner": 0o700, "group": 0o750, "all": 0o755}
 
+Value = TypeVar("Value")
 Build = Callable[[BinaryIO, Step], str]
 """Writes a bundle, and returns its manifest's digest."""
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """A sound file of the cache. Whoever is given one closes it."""
 
     file: BinaryIO
     name: str
-    """The file's own, which `lookup` and `discard` take."""
+    """The file's name, as `lookup` and `discard` take it."""
     digest: str
 
 
@@ -56,8 +60,23 @@ def entry_name(content_digest: str, variant: str) -> str:
 
 
 def copy_names(content_digest: str) -> tuple[str, str]:
-    """A version's local copy has the first until it is fetched as it is, and is then a form like any other."""
+    """The two names of a version's local copy. It gets the second, that of a form, once it is fetched as it is."""
     return f"{content_digest}-published.copy", entry_name(content_digest, "published")
+
+
+class Remembered(Generic[Value]):
+    """The values that were used last, in memory, up to a total size. Threads may share it."""
+
+    def __init__(self, most: int, size_of: Callable[[Value], int]) -> None:
+        self._values, self._lock = LRUCache[str, Value](most, size_of), threading.Lock()
+
+    def get(self, key: str) -> Value | None:
+        with self._lock:
+            return self._values.get(key)
+
+    def put(self, key: str, value: Value) -> None:
+        with self._lock, suppress(ValueError):  # It may be too large.
+            self._values[key] = value
 
 
 class Cache:
@@ -86,16 +105,15 @@ class Cache:
                 with suppress(OSError):  # The umask may have left out readers that were asked for.
                     self.folder.chmod(self.folder.stat().st_mode | self._mode)
 
-    def inode(self) -> int:
-        """The folder's."""
+    def folder_inode(self) -> int:
         self.make_folder()
         return self.folder.stat().st_ino
 
-    def lookup(self, name: str, *, is_spare: bool = False) -> Entry | None:
+    def lookup(self, name: str, *, is_spare: bool = False) -> CacheEntry | None:
         """The file, if it is there and known to be sound. This is quick."""
         return self._open(name, None, is_spare=is_spare) if name in self._sound else None
 
-    def find(self, name: str, step: Step, digest: str = "") -> Entry | None:
+    def find(self, name: str, step: Step, digest: str = "") -> CacheEntry | None:
         """The file, if it is there and sound.
 
         `digest` is its manifest's, if `name` holds that already. Otherwise the file's name has it at the end.
@@ -106,10 +124,10 @@ class Cache:
         entries = (self._open(own, step, digest or Path(own).stem.removeprefix(stem)) for own in found)
         return next(filter(None, entries), None)
 
-    def find_copy(self, content_digest: str, step: Step) -> Entry | None:
+    def find_copy(self, content_digest: str, step: Step) -> CacheEntry | None:
         return next(filter(None, (self.find(name, step, content_digest) for name in copy_names(content_digest))), None)
 
-    def obtain(self, name: str, size_bytes: int, build: Build, step: Step) -> Entry:
+    def obtain(self, name: str, size_bytes: int, build: Build, step: Step) -> CacheEntry:
         """The file, which is built unless it is there and sound, or another thread or process is building it."""
         with self.turn(name, step) as progress:
             if entry := self.find(name, progress):
@@ -141,12 +159,12 @@ class Cache:
             yield file
 
     def make_room(self, size_bytes: int, counted_bytes: int = 0) -> None:
-        """`counted_bytes` of them need only the disk: they are spare, or a hole in a file that is there already."""
+        """Evicts files for `size_bytes`. Of those, `counted_bytes` need only the disk: they are spare, or a hole."""
         with self.errors():
             self._evict(size_bytes, counted_bytes=counted_bytes)
             check_room(self.folder, size_bytes)
 
-    def keep(self, file: BinaryIO, name: str, digest: str, *, is_spare: bool = False) -> Entry:
+    def keep(self, file: BinaryIO, name: str, digest: str, *, is_spare: bool = False) -> CacheEntry:
         """Takes in a complete file from `new_file`, under a name that holds its digest."""
         with self.errors():
             _mark_used(file, 0 if is_spare else time.time_ns())
@@ -154,10 +172,10 @@ class Cache:
             with suppress(PermissionError):  # In a sticky folder, another user may have the name.
                 os.replace(file.name, self.folder / name)
             self._evict(0, kept="" if is_spare else name)
-            return Entry(open(os.dup(file.fileno()), "rb", 0), name, digest)
+            return CacheEntry(open(os.dup(file.fileno()), "rb", 0), name, digest)
 
-    def renamed(self, entry: Entry, name: str) -> Entry:
-        """It counts as used. If it has been evicted meanwhile, only whoever has it open can still read it."""
+    def renamed(self, entry: CacheEntry, name: str) -> CacheEntry:
+        """Renames a file, which is a use. If it was evicted meanwhile, only those who have it open can read it."""
         with self.errors():
             _mark_used(entry.file, time.time_ns())
             self._remember(entry.file, name, entry.digest)
@@ -191,8 +209,10 @@ class Cache:
         with self.errors():
             self._evict(0)
 
-    def _open(self, name: str, step: Step | None, expected_digest: str = "", *, is_spare: bool = False) -> Entry | None:
-        """With `step`, a file that is not known to be sound is checked, and removed if it is damaged or another's."""
+    def _open(
+        self, name: str, step: Step | None, expected_digest: str = "", *, is_spare: bool = False
+    ) -> CacheEntry | None:
+        """Opens a sound file. With `step`, an unknown one is checked, and removed if it is damaged or another's."""
         with self.errors(), ExitStack() as stack:
             try:
                 file = stack.enter_context(open(self.folder / name, "rb", 0))
@@ -209,10 +229,10 @@ class Cache:
             if not is_spare:
                 _mark_used(file, time.time_ns())
             stack.pop_all()
-            return Entry(file, name, digest)
+            return CacheEntry(file, name, digest)
 
     def _remember(self, file: BinaryIO, name: str, digest: str) -> None:
-        """Many readers will map the file, so it becomes read-only."""
+        """Notes that a file is sound. Many readers will map it, so it becomes read-only."""
         with suppress(OSError):  # It may be another user's.
             os.fchmod(file.fileno(), self._mode & 0o444)
         if len(self._sound) >= _MOST_REMEMBERED:
@@ -257,7 +277,7 @@ class Cache:
         excess_bytes = sum(counted) + needed_bytes - counted_bytes - self.limit_bytes
         evictable = [(name, status) for name, status in files if name.endswith(_WHOLE_SUFFIXES) and name != kept]
         # A full disk is a cause to evict only if that would make enough room.
-        if (lacking_bytes := needed_bytes - free_bytes(self.folder)) <= sum(each.st_size for _, each in evictable):
+        if (lacking_bytes := needed_bytes - free_bytes(self.folder)) <= sum(own.st_size for _, own in evictable):
             excess_bytes = max(excess_bytes, lacking_bytes)
         else:
             excess_bytes -= needed_bytes - counted_bytes
@@ -279,7 +299,7 @@ class Cache:
 
 
 def _checked_digest(file: BinaryIO, name: str, step: Step) -> str:
-    """That of the file's manifest. Empty if the file is damaged."""
+    """The digest of the file's manifest, or "" if the file is damaged."""
     with suppress(InputError):
         found = open_bundle(file, name, step)
         found.check_all()

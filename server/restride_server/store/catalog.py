@@ -25,8 +25,7 @@ from typing import NamedTuple
 from restride.errors import Error, InputError, sanitize
 from restride.reasons import Reason
 from restride_server.store import records
-from restride_server.store.folder import PARTIAL_SUFFIX
-from restride_server.store.objects import Listed, Objects, cannot_create
+from restride_server.store.objects import PARTIAL_SUFFIX, Listed, Objects, cannot_create
 from restride_server.store.records import TOMBSTONE_SIZES_BYTES, Record, Tombstone
 
 _MOST_HISTORIES = 10_000
@@ -61,14 +60,14 @@ class Catalog:
         self._is_probed = False
 
     def models(self) -> dict[str, list[int]]:
-        found = record_sizes(self._objects.list(records.VERSIONS))
+        found = _record_sizes(self._objects.list(records.VERSIONS))
         return {name: numbers for name in sorted(found) if (numbers := self.note_listing(name, found[name]))}
 
     def versions(self, name: str) -> list[int]:
         return self._listed(name).numbers
 
     def highest_number(self, name: str) -> int:
-        """Deleted versions count."""
+        """The highest number that any version has had, even a deleted one."""
         return self._history(name).highest
 
     def known(self, name: str) -> tuple[int, list[int]]:
@@ -90,7 +89,7 @@ class Catalog:
         return [number for number in numbers if number < min(kept, default=0)]
 
     def has(self, name: str, number: int) -> bool:
-        """A damaged version counts."""
+        """Whether the version exists, even if it is damaged."""
         return _is_live(self._raw(name, number))
 
     def is_whole(self, name: str, highest: int) -> bool:
@@ -100,7 +99,7 @@ class Catalog:
         return all(serialized is not None and not _is_live(serialized) for serialized in others)
 
     def note_listing(self, name: str, sizes_bytes: dict[int, int]) -> list[int]:
-        """Returns the versions. A record that was cut short looks like a tombstone, so the doubtful ones are read."""
+        """Remembers and returns the versions in a listing. A record that was cut short looks like a tombstone."""
         numbers = {number for number, size_bytes in sizes_bytes.items() if size_bytes not in TOMBSTONE_SIZES_BYTES}
         newest, small = max(numbers, default=0), sorted(sizes_bytes.keys() - numbers)
         later = [number for number in small if number > newest]
@@ -116,11 +115,11 @@ class Catalog:
         return sorted(numbers)
 
     def _listed(self, name: str) -> _History:
-        sizes_bytes = record_sizes(self._objects.list(f"{records.VERSIONS}/{name}")).get(name, {})
+        sizes_bytes = _record_sizes(self._objects.list(f"{records.VERSIONS}/{name}")).get(name, {})
         return _History(max(sizes_bytes, default=0), self.note_listing(name, sizes_bytes))
 
     def _history(self, name: str) -> _History:
-        """Its highest number and its newest version are up to date."""
+        """What is known of a name, with its highest number and its newest version brought up to date."""
         known, numbers = self._histories.get(name, (0, []))
         # If the record is gone, the store was replaced.
         if not known or (last := self._raw(name, known)) is None:
@@ -195,12 +194,9 @@ class Catalog:
                 )
 
     def read_if_sound(self, name: str, number: int) -> Record | Tombstone | None:
-        try:
+        with records.ignoring(Reason.DAMAGED_STORE):
             return self.read(name, number)
-        except Error as error:
-            if error.reason != Reason.DAMAGED_STORE:
-                raise
-            return None
+        return None
 
     def probe(self) -> None:
         """Refuses a store that would let two publishers create one record. Only the first call costs anything."""
@@ -244,17 +240,19 @@ class Catalog:
         if not versions:
             message = f"the store has no model named {name}. `restride list` shows those that it has."
         else:
-            listed = "..., " * (len(versions) > _LISTED_VERSIONS) + ", ".join(map(str, versions[-_LISTED_VERSIONS:]))
+            listed = ", ".join(map(str, versions[-_LISTED_VERSIONS:]))
+            listed = f"..., {listed}" if len(versions) > _LISTED_VERSIONS else listed
+            noun = "versions" if len(versions) > 1 else "version"
             fate = "does not exist" if self._raw(name, number) is None else "was deleted"
-            message = f"version {number} of {name} {fate}. The store has version{'s' * (len(versions) > 1)} {listed}."
+            message = f"version {number} of {name} {fate}. The store has {noun} {listed}."
         return InputError(Reason.MODEL_NOT_FOUND, message, "NOT_FOUND")
 
     def _raw(self, name: str, number: int) -> bytes | None:
         return self._objects.read(records.record_key(name, number))
 
 
-def record_sizes(listing: Iterable[Listed]) -> dict[str, dict[int, int]]:
-    """By name and number, tombstones included."""
+def _record_sizes(listing: Iterable[Listed]) -> dict[str, dict[int, int]]:
+    """The size of each record and tombstone, by name and number."""
     sizes_bytes: dict[str, dict[int, int]] = defaultdict(dict)
     for listed in listing:
         if key := records.RECORD_KEY.fullmatch(listed.key):
@@ -270,5 +268,5 @@ def _is_live(serialized: bytes | None) -> bool:
 
 
 def _was_made_by(serialized: bytes, publish_id: str) -> bool:
-    """Without parsing, so that a damaged or newer record of another publish does not stop this one."""
+    """Whether a record is this publish's. It is not parsed, since another's may be damaged or of a newer format."""
     return any(f'"{key}": "{publish_id}"'.encode() in serialized for key in ("publish_id", "deleted"))

@@ -19,34 +19,36 @@ from restride.mapping.pieces import tiling
 from restride.reasons import Reason
 from restride_server.store.assembly import Assembly, joined
 from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle, size_of
-from restride_server.store.cache import Cache, Entry, copy_names
+from restride_server.store.cache import Cache, CacheEntry, copy_names
 from restride_server.store.catalog import Version
 from restride_server.store.index import Index, Indexes
 from restride_server.store.objects import Step
 
 
 class LocalCopy:
-    """One that the cache has already."""
+    """A copy that the cache has already."""
 
     writer: BundleWriter | None = None
     """Set while it is being filled."""
     is_begun = False
     """Whether it is being filled, and some tensor has been asked for."""
 
-    def __init__(self, cache: Cache, entry: Entry, step: Step) -> None:
+    def __init__(self, cache: Cache, entry: CacheEntry, step: Step) -> None:
         self._cache, self._entry, self.file = cache, entry, entry.file
         self.bundle: PagedBundle = open_bundle(entry.file, entry.name, step)
 
     def complete(self) -> None:
         """Keeps it as a source of forms."""
 
-    def as_form(self) -> Entry:
-        """The caller closes its file."""
+    def as_form(self) -> CacheEntry:
+        """Keeps it as the form that is the version itself. The caller closes the file."""
         entry = self._cache.renamed(self._entry, copy_names(self._entry.digest)[1])
         return entry._replace(file=open(os.dup(self.file.fileno()), "rb", 0))
 
 
 class _NewCopy(LocalCopy):
+    """A copy whose tensors are written as they are first read."""
+
     writer: BundleWriter
 
     def __init__(
@@ -65,7 +67,7 @@ class _NewCopy(LocalCopy):
         self._fill_all()
         self._copies.keep(self.file, self._version.record.bundle_digest, self._index)
 
-    def as_form(self) -> Entry:
+    def as_form(self) -> CacheEntry:
         self._fill_all()
         digest = self._version.record.bundle_digest
         return self._copies.cache.keep(self.file, copy_names(digest)[1], digest)
@@ -114,7 +116,7 @@ class LocalCopies:
         self.indexes, self.cache, self._is_remote = indexes, cache, is_remote
 
     def is_spare(self, index: Index) -> bool:
-        """Whether its tensors all lie whole in a folder."""
+        """Whether the copy is cheap to make again, because its tensors all lie whole in a folder."""
         return not (self._is_remote or any(generation.differences for generation in index.history))
 
     def keep(self, file: BinaryIO, digest: str, index: Index) -> None:
@@ -128,7 +130,7 @@ class LocalCopies:
 
     @contextmanager
     def opened(self, version: Version, index: Index, step: Step) -> Iterator[LocalCopy]:
-        """A new copy is kept only if the block completes it. Meanwhile, others who want it wait."""
+        """The cached copy, or a new one. That is kept only if the block completes it, and others wait meanwhile."""
         digest = version.record.bundle_digest
         names, is_spare = copy_names(digest), self.is_spare(index)
         with ExitStack() as stack:

@@ -5,19 +5,15 @@ So they are checked, evicted and sent as a form is.
 """
 
 import hashlib
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
 
 from restride.formats.safetensors import bundle
-from restride.formats.safetensors.header import LENGTH_BYTES
 from restride.manifest.entries import stored_ties
 from restride.pipeline.describe import Description, plan_model
 from restride.remote.transport.interface import Session
@@ -28,8 +24,8 @@ from restride.v1.model_pb2 import Differences
 from restride.v1.pack_pb2 import ManifestEntry, PackOptions, PreparedFile
 from restride.v1.tensor_pb2 import NamedTensor
 from restride.values import differences
-from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle
-from restride_server.store.cache import Entry, entry_name
+from restride_server.store.bundles import BundleWriter, PagedBundle, header_bytes, open_bundle
+from restride_server.store.cache import CacheEntry, Remembered, entry_name
 from restride_server.store.catalog import Version
 from restride_server.store.copies import LocalCopies
 from restride_server.store.forms import Forms, request_key
@@ -50,7 +46,7 @@ Wanted = tuple[Version, PackOptions]
 
 
 class DifferenceFile(NamedTuple):
-    entry: Entry
+    entry: CacheEntry
     listing: bytes
     """A serialized `Differences`."""
 
@@ -62,17 +58,15 @@ def pair_key(old: Wanted, new: Wanted) -> str:
 class DifferenceFiles:
     def __init__(self, forms: Forms, copies: LocalCopies) -> None:
         self._forms, self._copies, self._cache = forms, copies, copies.cache
-        self._known: LRUCache[str, tuple[str, bytes]] = LRUCache(_REMEMBERED_BYTES, lambda known: len(known[1]) + 512)
-        self._lock = threading.Lock()
+        self._known = Remembered[tuple[str, bytes]](_REMEMBERED_BYTES, lambda known: len(known[1]) + 512)
 
     def cached(self, old: Wanted, new: Wanted) -> DifferenceFile | None:
         """The file, if this process has given it out before and it is still there. This is quick."""
-        with self._lock:
-            name, listing = self._known.get(pair_key(old, new), ("", b""))
+        name, listing = self._known.get(pair_key(old, new)) or ("", b"")
         return DifferenceFile(entry, listing) if (entry := self._cache.lookup(name)) else None
 
     def obtain(self, session: Session, old: Wanted, new: Wanted, planner: Planner, *, recheck: bool) -> DifferenceFile:
-        """With `recheck`, neither the file nor the two forms are trusted for having been sound before."""
+        """Finds or builds the file. With `recheck`, neither it nor the forms are trusted for having been sound."""
         form = self._forms.obtain(session, *new, planner, recheck=recheck).entry
         with form.file:
             base = self._forms.obtain(session, *old, planner, recheck=recheck).entry
@@ -95,13 +89,12 @@ class DifferenceFiles:
             raise
         listing.start_bytes = stored.files[0].header.data_start + stored.offsets_bytes[1]
         found = DifferenceFile(entry, listing.SerializeToString())
-        with self._lock, suppress(ValueError):  # It may be too large to remember.
-            self._known[pair_key(old, new)] = entry.name, found.listing
+        self._known.put(pair_key(old, new), (entry.name, found.listing))
         return found
 
     @contextmanager
     def _stored(self, versions: tuple[Version, Version] | None, step: Step, planner: Planner) -> Iterator[_Stored]:
-        """The publisher's own differences serve every tensor that a form holds as it was published."""
+        """Finds the publisher's own differences, which serve each tensor that a form holds as it was published."""
         if versions is None or not versions[1].record.index_digest:
             yield lambda *_: None
             return
@@ -124,15 +117,14 @@ class DifferenceFiles:
 
     def _build(
         self,
-        base: Entry,
-        form: Entry,
+        base: CacheEntry,
+        form: CacheEntry,
         versions: tuple[Version, Version] | None,
         planner: Planner,
         file: BinaryIO,
         step: Step,
     ) -> str:
-        lengths = (os.pread(entry.file.fileno(), LENGTH_BYTES, 0) for entry in (base, form))
-        planner.reserve(sum(int.from_bytes(length, "little") for length in lengths))
+        planner.reserve(header_bytes(base.file) + header_bytes(form.file))
         old, new = (open_bundle(entry.file, entry.name, step) for entry in (base, form))
         # A bundle's header comes first and states its sizes, which are known only at the end.
         with self._cache.scratch() as scratch, open(scratch.fileno(), "r+b", closefd=False) as data:
@@ -151,7 +143,7 @@ class DifferenceFiles:
 
 
 def _write_differences(old: PagedBundle, new: PagedBundle, stored: _Stored, data: BinaryIO) -> Differences:
-    """The forms' digests are not checked here, since a reader checks what each difference gives."""
+    """Writes and lists those that save bytes. The forms are not checked, since a reader checks each result."""
     listing, indices = Differences(), {entry.name: index for index, entry in enumerate(old.manifest.tensors)}
     for index, (entry, tied_to) in enumerate(zip(new.manifest.tensors, stored_ties(new.manifest), strict=True)):
         if tied_to != index or (base_index := indices.get(entry.name)) is None:

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import xxhash
-from cachetools import LRUCache
 
 from restride import limits
 from restride.errors import Error, InputError
@@ -29,6 +28,7 @@ from restride.tensors.spec import Shape, TensorSpec
 from restride.v1.model_pb2 import ModelFiles
 from restride_server.store import records
 from restride_server.store.bundles import described
+from restride_server.store.cache import Remembered
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.objects import Objects
 from restride_server.store.planner import Planner
@@ -44,8 +44,11 @@ _HEADER_FACTOR, _PIECE_BYTES = 12, 600
 _QUICK_BYTES = 256 << 10
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, EOFError, OSError, zlib.error)
 
+PieceKey = tuple[str, Shape]
+"""The name of a piece's tensor, and where the piece starts."""
 
-class Piece(NamedTuple):
+
+class StoredPiece(NamedTuple):
     start: Shape
     shape: Shape
     digest: str
@@ -87,8 +90,8 @@ class StoredFile(NamedTuple):
 @dataclass(frozen=True)
 class Index:
     header: str
-    """That of the bundle which the tensors make. It holds their manifest."""
-    tensors: dict[str, list[Piece]]
+    """The header of the bundle that the tensors make, which holds their manifest."""
+    tensors: dict[str, list[StoredPiece]]
     """It leaves out those that are tied or empty."""
     files: dict[str, StoredFile]
     evidence: bytes
@@ -105,8 +108,7 @@ class Index:
         return {output.name: output.spec for output in self.bundle.tensor_map.outputs}
 
     @cached_property
-    def pieces(self) -> dict[tuple[str, Shape], Piece]:
-        """By their tensor and their start."""
+    def pieces(self) -> dict[PieceKey, StoredPiece]:
         return {(name, piece.start): piece for name, own in self.tensors.items() for piece in own}
 
     @property
@@ -144,8 +146,8 @@ def inflated(data: bytes, most_bytes: int) -> Any:
     raise ValueError("it is no JSON under gzip")
 
 
-def parse_index(data: bytes, most_bytes: int) -> Index:
-    """Raises ValueError. The record's digest finds accidents, and this finds the faults of another writer."""
+def _parse_index(data: bytes, most_bytes: int) -> Index:
+    """Raises ValueError for what another writer got wrong. The record's digest has ruled out accidents."""
     try:
         values = inflated(data, most_bytes)
         index = Index(
@@ -166,8 +168,10 @@ def parse_index(data: bytes, most_bytes: int) -> Index:
     raise ValueError("it has a name or a number that no index has")
 
 
-def _piece(values: dict[str, Any]) -> Piece:
-    piece = Piece(tuple(values["start"]), tuple(values["shape"]), *map(values.__getitem__, Piece._fields[2:]))
+def _piece(values: dict[str, Any]) -> StoredPiece:
+    piece = StoredPiece(
+        tuple(values["start"]), tuple(values["shape"]), *map(values.__getitem__, StoredPiece._fields[2:])
+    )
     if not (are_counts([*piece.start, *piece.shape, *piece[4:]]) and len(bytes.fromhex(piece.digest)) == 16):
         raise ValueError
     return piece
@@ -186,8 +190,8 @@ class Indexes:
 
     def __init__(self, objects: Objects, catalog: Catalog) -> None:
         self._objects, self._catalog, self._lock = objects, catalog, threading.Lock()
-        self._known: LRUCache[str, Index] = LRUCache(_REMEMBERED_BYTES, lambda index: index.memory_bytes)
-        self._names: LRUCache[str, set[str]] = LRUCache(_REMEMBERED_NAMES, len)
+        self._known = Remembered[Index](_REMEMBERED_BYTES, lambda index: index.memory_bytes)
+        self._names = Remembered[set[str]](_REMEMBERED_NAMES, len)
         # The ranks of a job all want one index at once, and it may be too large to remember.
         self._in_use: WeakValueDictionary[str, Index] = WeakValueDictionary()
         self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
@@ -211,22 +215,16 @@ class Indexes:
     def remember(self, record: Record, index: Index) -> None:
         with self._lock:
             self._in_use[record.upload_id] = index
-            with suppress(ValueError):  # It may be too large.
-                self._known[record.upload_id] = index
-            with suppress(ValueError):
-                self._names[record.upload_id] = {index_name(record.upload_id), *index.objects}
+        self._known.put(record.upload_id, index)
+        self._names.put(record.upload_id, {index_name(record.upload_id), *index.objects})
 
     def objects_of(self, version: Version) -> set[str]:
         """The names of all the objects that it needs."""
         upload_id = version.record.upload_id
         if not version.record.index_digest:
             return {f"{upload_id}.safetensors", f"{upload_id}.files"}
-        with self._lock:
-            names = self._names.get(upload_id)
-        if names is None:
-            names = {index_name(upload_id), *self._read(version).objects}
-            with self._lock, suppress(ValueError):
-                self._names[upload_id] = names
+        if (names := self._names.get(upload_id)) is None:
+            self._names.put(upload_id, names := {index_name(upload_id), *self._read(version).objects})
         return names
 
     def file(self, version: Version, file: StoredFile) -> bytes:
@@ -244,7 +242,10 @@ class Indexes:
         return data
 
     def damaged(self, version: Version, cause: str, reason: str = Reason.DAMAGED_STORE) -> Error:
-        """Unless the version has just been deleted. Later versions may share the damage, so the next shares nothing."""
+        """The error for a damaged version, or for one that turns out to be deleted.
+
+        Later versions may share the damage, so it leaves a note that has the next publish share nothing.
+        """
         name = version.record.name
         if version.number and not self._catalog.has(name, version.number):
             return self._catalog.not_found(name, version.number)
@@ -261,7 +262,7 @@ class Indexes:
 
     @contextmanager
     def _checking(self, version: Version) -> Iterator[None]:
-        """What is wrong with a stored header is no fault of the caller's input."""
+        """Reports a fault of a stored header as damage, and not as a fault of the caller's input."""
         try:
             yield
         except InputError as error:
@@ -286,12 +287,12 @@ class Indexes:
         record = version.record
         data = self._checked(version, index_name(record.upload_id), record.index_digest)
         try:
-            return parse_index(data, record.index_bytes)
+            return _parse_index(data, record.index_bytes)
         except ValueError as error:
             raise self.damaged(version, f"its index cannot be read: {error}.") from None
 
     def _of_format_1(self, version: Version, planner: Planner) -> Index:
-        """Its tensors lie whole in one bundle, and its files in one message. Nothing else may refer to those."""
+        """Makes an index for a version whose tensors lie in one bundle, and its files in one message."""
         record = version.record
         bundle_name, files_name = f"{record.upload_id}.safetensors", f"{record.upload_id}.files"
         header_bytes = int.from_bytes(self.read(version, bundle_name, 0, LENGTH_BYTES), "little")
@@ -304,7 +305,7 @@ class Indexes:
         tensors = {}
         for (name, spec, _), offset_bytes in zip(bundle.tensor_map.outputs, bundle.offsets_bytes, strict=True):
             shape, begin = spec.addressable().shape, header.data_start + offset_bytes
-            tensors[name] = [Piece((0,) * len(shape), shape, "", bundle_name, begin, spec.size_bytes, 0, 0)]
+            tensors[name] = [StoredPiece((0,) * len(shape), shape, "", bundle_name, begin, spec.size_bytes, 0, 0)]
         message = self._checked(version, files_name, record.files_digest) if record.files_digest else b""
         held = ModelFiles.FromString(message)
         files = {

@@ -1,8 +1,6 @@
 """The model store as its two users see it: the server, and a client with no server. Every call here blocks."""
 
 import math
-import os
-import re
 import time
 from contextlib import suppress
 from functools import partial
@@ -18,21 +16,15 @@ from restride_server.store import targets
 from restride_server.store.cache import DEFAULT_LIMIT_BYTES, Cache
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.copies import LocalCopies
-from restride_server.store.folder import FolderObjects
 from restride_server.store.forms import Forms
 from restride_server.store.index import Indexes
-from restride_server.store.objects import Objects
+from restride_server.store.objects import open_objects, side_by_side
 from restride_server.store.records import Record
 from restride_server.store.retention import Retention
-from restride_server.store.s3 import S3Objects
-from restride_server.store.transfers import side_by_side
 
 POLL_SECONDS = 0.2
 """How often a watcher looks for versions that other processes publish."""
 TIDY_SECONDS = 3600.0
-# `Path("s3://a")` keeps only one slash, and would otherwise be taken for a folder named "s3:".
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):/+(.*)", re.DOTALL)
-_BUCKET_AND_PREFIX = re.compile(r"[A-Za-z0-9._-]+(/[^/?#%\s]+)*")
 
 
 class ModelStore:
@@ -46,7 +38,7 @@ class ModelStore:
         self.indexes = Indexes(objects, self.catalog)
         self.retention = Retention(objects, self.catalog, self.indexes)
         self.copies = LocalCopies(self.indexes, self.cache, is_remote=self.is_remote)
-        self.forms = Forms(self.catalog, self.indexes, self.copies, self.cache)
+        self.forms = Forms(self.catalog, self.copies)
         self._tidied_at = -math.inf
 
     def resolve(self, request: FetchRequest) -> tuple[Version, PackOptions]:
@@ -133,9 +125,9 @@ class ModelStore:
         return numbers
 
     def keep_newest(self, name: str, count: int, published: int) -> None:
-        """This follows a publish that has succeeded, so it only warns. Later calls remove what it leaves.
+        """Deletes all but the newest `count` versions up to `published`, the only one known to be a whole model.
 
-        Only the version `published` is known to be a whole model, so later ones do not count, and it must still exist.
+        That publish has succeeded, so a failure here is only a warning. Later calls remove what this one leaves.
         """
         if count and published:
             try:
@@ -144,7 +136,7 @@ class ModelStore:
                 warn(f"{name}@{published} is published, but older versions still take up space: {error.message}")
 
     def _delete(self, name: str, numbers: list[int]) -> list[int]:
-        """Returns those that it spared for their tags."""
+        """Deletes versions, and their files in the cache. Returns those that it spared for their tags."""
         deleted, spared = self.retention.delete(name, numbers) if numbers else ({}, [])
         if contents := {record.bundle_digest for record in deleted.values() if record}:
             with suppress(Error):
@@ -164,18 +156,3 @@ class ModelStore:
 def is_news(version: int, tag: str, after: int) -> bool:
     """Whether a watcher that knows `after` is to be told. A tag may also move backwards."""
     return version not in (0, after) if tag else version > after
-
-
-def open_objects(location: object) -> Objects:
-    text = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
-    if url := _URL.fullmatch(text.strip()):
-        place = url[2].rstrip("/")
-        if url[1].lower() == "s3" and _BUCKET_AND_PREFIX.fullmatch(place) and not {".", ".."} & set(place.split("/")):
-            return S3Objects(f"s3://{place}")
-    elif text.strip() and "\0" not in text:
-        folder = Path(os.path.expanduser(text))
-        if os.path.isdir(folder) or not os.path.lexists(folder):
-            return FolderObjects(folder)
-    raise InputError(
-        Reason.INVALID_STORE, f"the store is '{sanitize(location)}'. Expected a folder, or s3://bucket/prefix."
-    )

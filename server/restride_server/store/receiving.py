@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,9 @@ from restride.tensors.dtypes import Array
 from restride.tensors.spec import Shape, TensorSpec
 from restride.values import differences
 from restride_server.store import records
-from restride_server.store.assembly import LISTING_LENGTH_BYTES, Segments, Stream
-from restride_server.store.index import MOST_GENERATIONS, Piece, StoredFile, compressed
+from restride_server.store.assembly import LISTING_LENGTH_BYTES, ByteStream, Segments
+from restride_server.store.catalog import Version
+from restride_server.store.index import MOST_GENERATIONS, Index, PieceKey, StoredFile, StoredPiece, compressed
 from restride_server.store.transfers import Upload, Uploads
 
 # An object is freed only with the last piece in it, so pieces share one only if they are small beside their model.
@@ -38,12 +40,30 @@ class Slot(NamedTuple):
     spec: TensorSpec
     """Of the whole tensor."""
     region: Region
-    base: Piece | None
+    base: StoredPiece | None
     """What the base version has there."""
+
+    @property
+    def key(self) -> PieceKey:
+        return self.name, self.region.start
 
     @property
     def size_bytes(self) -> int:
         return math.prod(self.region.shape) * self.spec.addressable().dtype.width_bytes
+
+
+@dataclass(frozen=True)
+class Base:
+    """The version with which a new one shares what has not changed."""
+
+    version: Version
+    index: Index
+
+
+def slot_for(name: str, spec: TensorSpec, region: Region, base: Base | None) -> Slot:
+    piece = base.index.pieces.get((name, region.start)) if base else None
+    fits = base and piece and piece.shape == region.shape and base.index.specs[name] == spec
+    return Slot(name, spec, region, piece if fits else None)
 
 
 class Sent(NamedTuple):
@@ -55,11 +75,11 @@ class Sent(NamedTuple):
     object: str = ""
     offset_bytes: int = 0
 
-    def piece(self, slot: Slot, generation: int) -> Piece:
+    def piece(self, slot: Slot, generation: int) -> StoredPiece:
         base = slot.base
         if self.object:
             changed = base.changed if base and self.kind == Item.KEPT else generation
-            return Piece(
+            return StoredPiece(
                 *slot.region, self.digest, self.object, self.offset_bytes, slot.size_bytes, generation, changed
             )
         assert base
@@ -90,8 +110,12 @@ class NewObjects:
         self._data = bytearray()
         self._differences: Upload | None = None
         self._listing: list[tuple[str, Shape, int]] = []
-        self.places: dict[tuple[str, Shape], tuple[str, int]] = {}
-        """The object and the offset of each whole piece, by its tensor and its start. `finish` completes it."""
+        self._places: dict[PieceKey, tuple[str, int]] = {}
+
+    def placed(self, slot: Slot, sent: Sent) -> Sent:
+        """Adds the object and the offset, if the piece was stored whole. Call it after `finish`."""
+        place = self._places.get(slot.key)
+        return sent._replace(object=place[0], offset_bytes=place[1]) if place else sent
 
     def whole(self, slot: Slot, parts: Iterable[Array]) -> Iterator[Array]:
         """Stores the parts as it passes them on."""
@@ -122,7 +146,7 @@ class NewObjects:
         header = header_json({label: entry for label, (_, entry) in entries.items()}, {"format": "pt"})
         data_start = round_up(LENGTH_BYTES + len(header), _DATA_ALIGNMENT_BYTES)
         for slot, entry in entries.values():
-            self.places[slot.name, slot.region.start] = object_name, data_start + entry.begin
+            self._places[slot.key] = object_name, data_start + entry.begin
         return object_name, framed(header, data_start)
 
     def _end_file(self) -> None:
@@ -137,7 +161,7 @@ class NewObjects:
         self._differences.write(memoryview(encoded))
 
     def end_difference(self, slot: Slot, size_bytes: int) -> None:
-        self._listing.append((slot.name, slot.region.start, size_bytes))
+        self._listing.append((*slot.key, size_bytes))
 
     def file(self, content: bytes) -> StoredFile:
         object_name = f"{self._upload_id}-{next(self._numbers)}.file"
@@ -176,14 +200,11 @@ def _entry(slot: Slot, begin: int) -> Entry:
 
 
 class Receiver:
-    def __init__(self, data: Iterable[memoryview], new: NewObjects, generation: int, *, has_items: bool) -> None:
-        self._stream, self._new, self._generation, self._has_items = (
-            Stream(data, _cut_short),
-            new,
-            generation,
-            has_items,
-        )
-        self.sent: dict[tuple[str, Shape], Sent] = {}
+    """Reads one item at a time. Without `has_items`, the data is just the bytes of each tensor."""
+
+    def __init__(self, data: Iterable[memoryview], new: NewObjects, *, has_items: bool) -> None:
+        self._stream, self._new, self._has_items = ByteStream(data, _cut_short), new, has_items
+        self.sent: dict[PieceKey, Sent] = {}
 
     def file(self, name: str, size_bytes: int, base: StoredFile | None) -> StoredFile:
         if (kind := self._kind(name, base is not None)) == Item.DIFFERENCE:
@@ -193,7 +214,7 @@ class Receiver:
             raise mismatch(name, digest, stored.digest)
         return stored
 
-    def piece(self, slot: Slot, base: Callable[[], Segments]) -> Iterator[Array]:
+    def piece(self, slot: Slot, generation: int, base: Callable[[], Segments]) -> Iterator[Array]:
         """Gives the piece's new bytes. The caller checks them against the digest in `sent`, if that is not empty."""
         kind, sizes_bytes = self._kind(slot.name, slot.base is not None), list[int]()
         if kind == Item.WHOLE:
@@ -201,7 +222,7 @@ class Receiver:
         elif kind == Item.KEPT:
             yield from base()
         else:
-            encoded = self._difference(slot, sizes_bytes, stores=not is_due(slot, kind, self._generation))
+            encoded = self._difference(slot, sizes_bytes, stores=not is_due(slot, kind, generation))
             yield from (_patched(slot, old, own) for own, old in zip(encoded, base(), strict=True))
         self._end(slot, kind, sum(sizes_bytes))
 
@@ -241,7 +262,7 @@ class Receiver:
         digest = self._stream.read(DIGEST_BYTES).hex() if self._has_items else ""
         if kind == Item.KEPT and slot.base and digest != slot.base.digest:
             raise mismatch(slot.name, digest, slot.base.digest)
-        self.sent[slot.name, slot.region.start] = Sent(int(kind), digest, changes_bytes)
+        self.sent[slot.key] = Sent(int(kind), digest, changes_bytes)
 
 
 def _patched(slot: Slot, old: Array, encoded: bytes) -> Array:

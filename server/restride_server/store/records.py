@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -103,3 +105,13 @@ def damaged(name: str, version: int, cause: str, reason: str = Reason.DAMAGED_ST
 
 def _digest(values: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())
+
+
+@contextmanager
+def ignoring(*reasons: str) -> Iterator[None]:
+    """Suppresses an `Error` whose reason is one of these, or starts with one."""
+    try:
+        yield
+    except Error as error:
+        if not error.reason.startswith(reasons):
+            raise

@@ -20,22 +20,19 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from restride.errors import Error
 from restride.reasons import Reason
-from restride.remote.protocol.models import NAME, TAG
-from restride.remote.protocol.models import Item as Kind
+from restride.remote.protocol.models import NAME, TAG, Item
 from restride_server.store import records
 from restride_server.store.catalog import Catalog, Version
-from restride_server.store.folder import PARTIAL_SUFFIX
 from restride_server.store.index import Indexes, are_counts, index_name
-from restride_server.store.objects import Listed, Objects
+from restride_server.store.objects import PARTIAL_SUFFIX, Argument, Listed, Objects, Result, side_by_side
 from restride_server.store.records import BUNDLES, MARKERS, OBJECT_NAME, TAGS, Record, Tombstone
-from restride_server.store.transfers import Item, Result, side_by_side
 
 GARBAGE_SECONDS = 24 * 3600
 PUBLISH_SECONDS = GARBAGE_SECONDS // 2
@@ -50,8 +47,20 @@ _DIGEST = re.compile(r"[0-9a-f]{32}")
 _PAUSE_SECONDS = 0.05
 
 
+class Part(TypedDict):
+    """What one rank has stored of a version."""
+
+    base: int
+    """The version that its items refer to, or 0."""
+    differences: dict[str, int]
+    tensors: dict[str, str]
+    """The dtype and the shape of each whole tensor."""
+    pieces: list[Sequence[Any]]
+    """Each is a tensor's name, a start, a shape, and the fields of a `Sent`."""
+
+
 class Marker(NamedTuple):
-    """It also stands for every object of the upload whose id it has."""
+    """Names objects to hold or to free. It also stands for every object of the upload whose id is in its key."""
 
     highest: int = 0
     """The model's highest number when it was written."""
@@ -59,30 +68,30 @@ class Marker(NamedTuple):
     uploads: Collection[str] = ()
     versions: Collection[int] = ()
     """Those that are being tagged, or deleted."""
-    part: Any = None
-    """What a rank has stored, once it has finished."""
+    part: Part | None = None
+    """Set once a rank has finished."""
 
 
-def parse_marker(serialized: bytes) -> Marker:
-    """Raises ValueError."""
-    with suppress(TypeError, LookupError, RecursionError):
+def _parse_marker(serialized: bytes) -> Marker:
+    """A damaged marker comes back empty, and so still stands for its own upload."""
+    with suppress(ValueError, TypeError, LookupError, RecursionError):
         values = json.loads(serialized)
         marker = Marker(*(values[key] for key in Marker._fields))
         names = [*map(OBJECT_NAME.fullmatch, marker.objects), *map(records.UPLOAD_ID.fullmatch, marker.uploads)]
         if all(names) and all(type(number) is int for number in (marker.highest, *marker.versions)):
             return marker if _is_part(marker.part) else marker._replace(part=None)
-    raise ValueError("it is no marker")
+    return Marker()
 
 
 def _is_part(part: Any) -> bool:
-    """Only its form is checked here. The digests of its pieces check what it says."""
+    """Whether it has the form of a `Part`. The digests of its pieces check what it says."""
     with suppress(ValueError, TypeError, LookupError, AttributeError):
         numbers, objects = [part["base"], *part["differences"].values()], [*part["differences"]]
         for name, start, shape, kind, digest, changes_bytes, object_name, offset_bytes in part["pieces"]:
-            if not (type(name) is str and _DIGEST.fullmatch(digest) and (object_name == "") is (kind != Kind.WHOLE)):
+            if not (type(name) is str and _DIGEST.fullmatch(digest) and (kind == Item.WHOLE or object_name == "")):
                 return False
-            numbers += [*start, *shape, Kind(kind).value, changes_bytes, offset_bytes]
-            objects += [object_name] if kind == Kind.WHOLE else []
+            numbers += [*start, *shape, Item(kind).value, changes_bytes, offset_bytes]
+            objects += [object_name] if kind == Item.WHOLE else []
         return type(part["tensors"]) is dict and are_counts(numbers) and all(map(OBJECT_NAME.fullmatch, objects))
     return False
 
@@ -92,7 +101,7 @@ class Retention:
         self._objects, self._catalog, self._indexes = objects, catalog, indexes
 
     def tagged(self, name: str, tag: str) -> int:
-        """0 if there is no such tag."""
+        """The version that a tag names, or 0 if there is no such tag."""
         if (serialized := self._objects.read(_tag_key(name, tag))) is None:
             return 0
         with suppress(ValueError, TypeError, LookupError, RecursionError):
@@ -134,7 +143,7 @@ class Retention:
             time.sleep(_PAUSE_SECONDS)
 
     def untag(self, name: str, tag: str | None) -> bool:
-        """None removes every tag. False if there was none to remove."""
+        """Removes a tag, or for None every tag. Returns False if there was none to remove."""
         tags = [own for own in self.tag_names(name) if tag in (None, own)]
         for own in tags:
             self._objects.delete(_tag_key(name, own))
@@ -178,7 +187,7 @@ class Retention:
         return doomed, spared
 
     def _objects_of(self, name: str, versions: dict[int, Record | None]) -> set[str]:
-        """What a damaged version needed is not known, so it may be anything."""
+        """The objects that these versions needed. For a damaged one that is not known, so it may be any."""
         sound = [Version(number, record) for number, record in versions.items() if record]
         known = self._each(self._needs, sound)
         names = set[str]().union(*filter(None, known))
@@ -189,7 +198,7 @@ class Retention:
         return names
 
     def _needs(self, version: Version) -> set[str] | None:
-        """None if its index is damaged."""
+        """The objects that a version needs, or None if its index is damaged."""
         try:
             return self._indexes.objects_of(version)
         except Error as error:
@@ -198,7 +207,7 @@ class Retention:
             return None if error.reason == Reason.DAMAGED_STORE else set()
 
     def _bury(self, name: str, number: int, record: Record | None) -> None:
-        """The tombstone comes first, so that no version lacks an object, unless only that can make room for it."""
+        """Writes a tombstone. No object goes before that, unless the disk is full and it needs the room."""
         try:
             self._catalog.bury(name, number, record.publish_id if record else "")
         except Error as error:
@@ -209,13 +218,13 @@ class Retention:
             self._catalog.bury(name, number, record.publish_id)
 
     def hold(self, name: str, marker_id: str, marker: Marker) -> None:
-        """Nothing that it names is freed from now on. What it names may be gone already."""
+        """Writes a marker. Nothing that it names is freed from now on, though some may be gone already."""
         self._write(_marker_key(name, marker_id, _HOLDS), marker)
 
-    def parts(self, name: str, marker_ids: Collection[str]) -> list[Any]:
+    def parts(self, name: str, marker_ids: Collection[str]) -> list[Part | None]:
         """What these ranks stored. None for one that has not finished, or whose objects are no longer held."""
         keys = [_marker_key(name, marker_id, _HOLDS) for marker_id in marker_ids]
-        return [marker and marker.part for marker in self._each(self._marker, keys)]
+        return [marker.part if marker else None for marker in self._each(self._marker, keys)]
 
     def are_held(self, name: str, marker_ids: Collection[str]) -> bool:
         keys = set(self._marker_keys(name, _HOLDS) if marker_ids else ())
@@ -238,13 +247,10 @@ class Retention:
 
     def _announce(self, name: str, key: str, marker: Marker) -> bool:
         """Writes a marker of what is to be freed. False on a full disk, where deleting must work without one."""
-        try:
+        with records.ignoring(Reason.DISK_FULL):
             self._write(key, marker._replace(highest=max(marker.highest, self._catalog.highest_number(name))))
-        except Error as error:
-            if error.reason != Reason.DISK_FULL:
-                raise
-            return False
-        return True
+            return True
+        return False
 
     def _finish(self, name: str, work: dict[str, Marker]) -> int:
         """Frees what these markers name, and leaves one marker for all that must wait. Returns how many it deleted."""
@@ -291,13 +297,10 @@ class Retention:
         return {own for own in objects if own in names or _upload_of(own) in uploads}
 
     def _needed_by(self, name: str, number: int) -> set[str] | None:
-        """None if that cannot be told."""
-        try:
+        """The objects that the version with this number needs, or None if that cannot be told."""
+        record = None
+        with records.ignoring(Reason.DAMAGED_STORE, Reason.NEWER_FORMAT):
             record = self._catalog.read(name, number)
-        except Error as error:
-            if error.reason not in (Reason.DAMAGED_STORE, Reason.NEWER_FORMAT):
-                raise
-            return None
         if isinstance(record, Tombstone):
             self._catalog.forget(name, number)
             return set()
@@ -331,17 +334,13 @@ class Retention:
         return [own.key for own in self._objects.list(f"{MARKERS}/{name}") if _is_marker(own.key, kind)]
 
     def _marker(self, key: str) -> Marker | None:
-        """A damaged one still stands for its own upload."""
-        if (serialized := self._objects.read(key)) is None:
-            return None
-        with suppress(ValueError):
-            return parse_marker(serialized)
-        return Marker()
+        serialized = self._objects.read(key)
+        return None if serialized is None else _parse_marker(serialized)
 
     def _write(self, key: str, marker: Marker) -> None:
         self._objects.replace(key, json.dumps(marker._asdict(), default=sorted).encode())
 
-    def _each(self, work: Callable[[Item], Result], items: Collection[Item]) -> list[Result]:
+    def _each(self, work: Callable[[Argument], Result], items: Collection[Argument]) -> list[Result]:
         return side_by_side(self._objects, work, items)
 
 

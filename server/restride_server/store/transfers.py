@@ -4,36 +4,23 @@ import os
 import queue
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from restride.errors import Error
+from restride.io.ranges import Covered
 from restride.reasons import Reason
 from restride_server.store.cache import Cache
-from restride_server.store.objects import Objects, Step
-
-REQUESTS = 8
-"""How many requests one job has in flight."""
+from restride_server.store.objects import REQUESTS, Objects, Step
 
 _POLL_SECONDS = 0.05
 _WRITE_BYTES, _QUEUED_WRITES = 256 << 10, 4
 # What the uploads of one job may hold, and what one of them holds at most: its queue, and its parts on their way to S3.
 _HELD_BYTES, _UPLOAD_BYTES = 64 << 20, 30 << 20
 _BLOCK_BYTES, _GAP_BYTES = 4 << 20, 64 << 10
-
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-def side_by_side(objects: Objects, work: Callable[[Item], Result], items: Collection[Item]) -> list[Result]:
-    """For work that is a request or two, which on S3 is mostly waiting."""
-    if len(items) < 2 or objects.path_of(""):
-        return list(map(work, items))
-    with ThreadPoolExecutor(REQUESTS, "store") as pool:
-        return list(pool.map(work, items))
 
 
 class Uploads:
@@ -45,7 +32,7 @@ class Uploads:
         self._step = step
 
     def start(self, key: str, most_bytes: int, *, is_slow: bool = False) -> "Upload":
-        """Waits for room. An upload that `is_slow` stays open beside the others, and takes none of theirs."""
+        """Begins an upload, once there is room. One that `is_slow` stays open beside the others, and needs none."""
         held_bytes = 0 if is_slow else min(most_bytes, _UPLOAD_BYTES)
         while (
             len(self._reaped()) >= REQUESTS or sum(own.held_bytes for own in self._running) + held_bytes > _HELD_BYTES
@@ -73,8 +60,10 @@ class Uploads:
         self._pool.shutdown()
 
     def _reaped(self) -> "list[Upload]":
-        """Raises the error of one that has failed."""
-        self._running = [own for own in self._running if not own.done.done() or own.done.result()]
+        """Those that still run. It raises the error of one that has failed."""
+        for upload in [own for own in self._running if own.done.done()]:
+            upload.done.result()
+            self._running.remove(upload)
         return self._running
 
     def _check(self) -> None:
@@ -130,7 +119,7 @@ class Upload:
         raise Error(Reason.CANCELLED, "the upload was stopped.", "CANCELLED")
 
 
-class Range(NamedTuple):
+class ObjectRange(NamedTuple):
     object: str
     begin: int
     end: int
@@ -146,7 +135,7 @@ class Downloads:
     The blocks wait in a scratch file, since one tensor may need a little of very many objects at once.
     """
 
-    def __init__(self, read: ReadRange, ranges: Iterable[Range], cache: Cache, step: Step) -> None:
+    def __init__(self, read: ReadRange, ranges: Iterable[ObjectRange], cache: Cache, step: Step) -> None:
         self._read, self._cache, self._step = read, cache, step
         self._blocks = list(_blocks(ranges))
         self._by_object: dict[str, list[int]] = {}
@@ -182,7 +171,7 @@ class Downloads:
             wait([self._started[number]], _POLL_SECONDS)
         return self._started[number].result()
 
-    def _download(self, block: Range) -> int:
+    def _download(self, block: ObjectRange) -> int:
         data = memoryview(self._read(*block))
         with self._lock:
             place, self._size_bytes = self._size_bytes, self._size_bytes + len(data)
@@ -193,17 +182,14 @@ class Downloads:
         return place
 
 
-def _blocks(ranges: Iterable[Range]) -> Iterator[Range]:
-    """The objects stay in the order of their first use."""
-    spans: dict[str, set[tuple[int, int]]] = {}
+def _blocks(ranges: Iterable[ObjectRange]) -> Iterator[ObjectRange]:
+    """Joins ranges that lie close together, and cuts the result. The objects stay in the order of their first use."""
+    by_object: dict[str, Covered] = defaultdict(Covered)
     for object_name, begin, end in ranges:
-        spans.setdefault(object_name, set()).add((begin, end))
-    for object_name, own in spans.items():
-        joined: list[list[int]] = []
-        for begin, end in sorted(own):
-            if joined and begin <= joined[-1][1] + _GAP_BYTES:
-                joined[-1][1] = max(joined[-1][1], end)
-            else:
-                joined.append([begin, end])
-        for begin, end in joined:
-            yield from (Range(object_name, at, min(at + _BLOCK_BYTES, end)) for at in range(begin, end, _BLOCK_BYTES))
+        by_object[object_name].add(begin, end + _GAP_BYTES)
+    for object_name, covered in by_object.items():
+        for begin, past_gap in zip(covered.edges[::2], covered.edges[1::2], strict=True):
+            end = past_gap - _GAP_BYTES
+            yield from (
+                ObjectRange(object_name, at, min(at + _BLOCK_BYTES, end)) for at in range(begin, end, _BLOCK_BYTES)
+            )

@@ -64,7 +64,7 @@ async def fetch(serving: Serving, call: ServerCall, replies: Replies) -> None:
         header = FetchHeader(version=version.number, is_early=True)
         if may_map:
             with store.cache.errors():
-                header.cached.folder, header.cached.inode = os.fsencode(store.cache.folder), store.cache.inode()
+                header.cached.folder, header.cached.inode = os.fsencode(store.cache.folder), store.cache.folder_inode()
         await replies.send(FetchResponse(header=header).SerializeToString())
         return await replies.finish(frames.end_frame(0))
 

@@ -26,7 +26,7 @@ from restride_server.rpc.models.serving import Serving, Watchers, admit_window
 from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
 from restride_server.store.models import ModelStore
-from restride_server.store.publishing import publication
+from restride_server.store.publishing import new_attempt
 
 # The chunks that are being read and written, gRPC's buffer, and on S3 the parts that are on their way.
 _PUBLISH_BYTES, _PUBLISH_TO_S3_BYTES = 32 << 20, 96 << 20
@@ -114,7 +114,7 @@ async def _tag(serving: Serving, watchers: Watchers, call: ServerCall, replies: 
 
 async def publish(serving: Serving, watchers: Watchers, call: ServerCall, replies: Replies) -> None:
     header, store = await _read_header(call), serving.store
-    attempt = publication(store, header)
+    attempt = new_attempt(store, header)
     call.details["model"] = header.name
     try:
         if (outcome := await serving.work_on(call, attempt.begin)) is None:
