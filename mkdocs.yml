@@ -6,54 +6,52 @@ use_directory_urls: false
 
 nav:
   - Home: index.md
+  - Installing: install.md
   - Tutorials:
-      - Installing: install.md
-      - From a fine-tune to a model that runs: tutorial-tune.md
+      - Run a fine-tune: tutorial-tune.md
       - Port a model: tutorial-port.md
-      - Shard a model for serving: tutorial-shard.md
+      - Shard a model: tutorial-shard.md
       - Push weights to workers: tutorial-push.md
-  - Tasks:
+  - Guides:
       - Converting a model: converting.md
-      - Shipped recipes: shipped-recipes.md
-      - Replacing a script: drafting.md
-      - Comparing two models: comparing.md
-      - Preparing a model: prepare.md
-      - Quantizing: quantizing.md
-      - Arithmetic and adapters: arithmetic.md
+      - Recipes: recipes.md
+      - Quantizing and adapters: quantizing.md
       - Publishing and fetching: store.md
+  - Recipes:
+      - Every key and rule: rules.md
+      - Shipped recipes: shipped-recipes.md
+      - Presets: presets.md
+      - Drafting and comparing: drafting.md
+  - Formats:
+      - Sources and outputs: model-files.md
+      - Quantized formats: quantized.md
+      - GGUF: gguf.md
+      - Prepared files: bundle.md
+      - The store's layout: store-format.md
+  - Serving:
+      - Running a server: server.md
+      - Deploying: deployment.md
       - Serving with vLLM: vllm.md
+  - Other jobs:
       - Changing layouts: layouts.md
       - Packing: packing.md
       - Converting devices: devices.md
       - Filling a model's inputs: fillers.md
-      - Running a server: server.md
-      - Deploying: deployment.md
   - Reference:
-      - Glossary: glossary.md
+      - The command line: cli.md
       - The SDK: sdk.md
       - Python API: api.md
-      - The command line: cli.md
-      - Recipes: recipes.md
-      - Presets: presets.md
-      - Moving quantized layers: quantized.md
-      - Model files: model-files.md
-      - Checkpoints of many ranks: checkpoints.md
-      - GGUF: gguf.md
-      - Model folders: model-folders.md
-      - The prepared file format: bundle.md
-      - The store's layout: store-format.md
       - The RPCs: rpc.md
-      - The store's RPCs: store-rpc.md
+      - Errors: errors.md
+      - Environment variables: environment.md
       - Limits: limits.md
+      - Glossary: glossary.md
+  - Project:
+      - When to use something else: comparison.md
       - Performance: performance.md
+      - Architecture: architecture.md
       - Compatibility: compatibility.md
       - Changelog: CHANGELOG.md
-  - Design:
-      - When to use something else: comparison.md
-      - Architecture: architecture.md
-      - The executor: executor.md
-      - Role inference: roles.md
-      - How the fillers work: filler-design.md
       - Contributing: CONTRIBUTING.md
 
 # `make docs` fails on a warning.

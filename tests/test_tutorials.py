@@ -4,10 +4,8 @@ import pytest
 
 from tests.manual import ROOT, Command, follow, offline, steps_of
 
-# Their commands need a server that the reader runs in another terminal.
-NOT_FOLLOWED = {"deployment.md", "rpc.md", "server.md"}
 PATHS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES = {page.name: page.read_text() for page in PATHS if page.name not in NOT_FOLLOWED}
+PAGES = {page.name: page.read_text() for page in PATHS}
 
 
 def count_commands(steps):

@@ -23,7 +23,7 @@ class TensorDiff:
     """How one tensor of `b` relates to `a`."""
 
     status: Literal["equal", "derived", "changed", "new"]
-    """See [the statuses](comparing.md#what-diff-reports)."""
+    """See [the statuses](drafting.md#what-diff-reports)."""
     sources: list[str]
     """The tensors of `a` that it comes from, in the order in which it holds them."""
     max_error: float | None = 0.0
