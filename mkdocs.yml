@@ -64,7 +64,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.integrate]
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
