@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,9 +13,11 @@ import typer
 
 from restride.cli.options import Config, Json, Key, open_client
 from restride.cli.output import (
+    LAYER_NUMBER,
     Row,
     Text,
     counted,
+    layer_masked,
     listed,
     pattern,
     print_json,
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from restride.compare.diff import Diff, TensorDiff
 
 _MODEL = "A file, a folder, s3://bucket/key, hf:owner/name, or NAME@VERSION in a store."
-_LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]+")
 _STATUSES = ("changed", "new", "derived", "equal")
 _MOST_ROWS, _MOST_SOURCES = 40, 6
 _TargetKey = Annotated[str | None, typer.Option(metavar="NAME", help="The same as --key, for the second model.")]
@@ -108,7 +108,9 @@ def _rows(result: "Diff", show_all: bool) -> Iterator[Row]:
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for name, tensor in result.tensors.items():
         if show_all or tensor.status != "equal":
-            groups[name if show_all else (tensor.status, tensor.how, _kind(name), _origin(name, tensor))].append(name)
+            groups[name if show_all else (tensor.status, tensor.how, layer_masked(name), _origin(name, tensor))].append(
+                name
+            )
 
     def worst(names: Sequence[str], field: str) -> float:
         errors = (getattr(result.tensors[name], field) or 0.0 for name in names)
@@ -138,23 +140,19 @@ def _rows(result: "Diff", show_all: bool) -> Iterator[Row]:
         yield Row([[pattern(names)], "unused", "", ""], stands_for=len(names))
 
 
-def _kind(name: str) -> str:
-    return _LONE_NUMBER.sub("0", name)
-
-
 def _origin(name: str, tensor: "TensorDiff") -> Hashable:
     """Two layers that were swapped must not fold into one row that shows no change."""
-    kinds = tuple(dict.fromkeys(map(_kind, tensor.sources)))
-    if kinds != (_kind(name),):
+    kinds = tuple(dict.fromkeys(map(layer_masked, tensor.sources)))
+    if kinds != (layer_masked(name),):
         return kinds
-    numbers = zip(_LONE_NUMBER.findall(name), _LONE_NUMBER.findall(tensor.sources[0]), strict=True)
+    numbers = zip(LAYER_NUMBER.findall(name), LAYER_NUMBER.findall(tensor.sources[0]), strict=True)
     return tuple(own != theirs and (own, theirs) for own, theirs in numbers)
 
 
 def _kinds(names: Sequence[str]) -> list[list[str]]:
     kinds = defaultdict(list)
     for name in names:
-        kinds[_kind(name)].append(name)
+        kinds[layer_masked(name)].append(name)
     return list(kinds.values())
 
 

@@ -14,8 +14,10 @@ Text = str | Sequence[str]
 """A string is prose, which may break at any space outside a shape. Of a list, each item stays whole."""
 
 _WORD = re.compile(r"(?:\([0-9*, ]*\)|[^ ])+")
-_NUMBER = re.compile(r"(\d+)")
 _GAP = 2
+_NUMBER = re.compile(r"(\d+)")
+LAYER_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]+")
+"""A number that is no part of a word, unlike those of fc1 and fc2."""
 
 
 class Row(NamedTuple):
@@ -110,6 +112,11 @@ def listed(items: Sequence[str], end: str = "") -> list[str]:
 def masked(text: str) -> str:
     """The same for all texts that differ only in their numbers."""
     return _NUMBER.sub("0", text)
+
+
+def layer_masked(text: str) -> str:
+    """The same for all texts that differ only in the numbers of their layers."""
+    return LAYER_NUMBER.sub("0", text)
 
 
 def pattern(texts: Sequence[str]) -> str:

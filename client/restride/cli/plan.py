@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from restride.cli.output import (
     Text,
     counted,
     format_bytes,
+    layer_masked,
     listed,
     masked,
     pattern,
@@ -34,8 +35,6 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
 _BULKY_FIELDS = ("source_header", "config_json", "converted_config_json", "graph")
 _SHOWN_FILES, _SHOWN_TENSORS = 50, 3
-_NUMBER = re.compile(r"(\d+)")
-_LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+")
 _RULE_PATTERNS = re.compile(r"^(rule \d+) \(.*?\)(?=;|$)")
 _RULE = re.compile(r"^rule \d+")
 _BACKWARDS = re.compile(r"the recipe backwards, (from .*)")
@@ -57,22 +56,20 @@ class Request(NamedTuple):
 
 
 def print_summary(manifest: Manifest, *opening: str) -> None:
+    """One line, after the opening words."""
     print_text([*opening, *_summary(manifest, _changes_of(manifest))])
 
 
 def print_written(manifest: Manifest, opening: Sequence[str], request: Request) -> None:
+    """The summary after the opening words, and then what was done."""
     changes = _changes_of(manifest)
     print_text([*opening, *_summary(manifest, changes)])
-    _print_lines(_done(manifest, changes, request), _remarks(manifest))
-
-
-def _print_lines(*parts: Iterable[Text]) -> None:
-    for line in chain(*parts):
+    for line in chain(_done(manifest, changes, request), _remarks(manifest)):
         print_text(line)
 
 
 def _summary(manifest: Manifest, changes: Sequence["Change"]) -> list[str]:
-    changed = sum(change.is_change * change.tensor_count for change in changes)
+    changed = sum(change.tensor_count for change in changes if change.is_change)
     parts = [counted(len(manifest.tensors), "tensor"), f"{changed:,} changed"]
     size = format_bytes(bundle.place(manifest).data_bytes)
     parts.append(f"{size} in {counted(len(manifest.buckets), 'bucket')}" if manifest.file.format == "bundle" else size)
@@ -111,7 +108,8 @@ def print_plan(manifest: Manifest, request: Request, *, show_all: bool) -> None:
         print_table(["bucket", "dtype", "tensors", "size", "padding"], rows)
     print()
     print_text(_summary(manifest, changes))
-    _print_lines(_done(manifest, changes, request), _irreversible(manifest), _remarks(manifest))
+    for line in chain(_done(manifest, changes, request), _irreversible(manifest), _remarks(manifest)):
+        print_text(line)
 
 
 def print_tensors(manifest: Manifest, *, show_all: bool) -> None:
@@ -134,7 +132,8 @@ def print_tensors(manifest: Manifest, *, show_all: bool) -> None:
     size = format_bytes(sum(entry.size_bytes for entry in manifest.tensors if not entry.HasField("tied_to")))
     print(f"\n{counted(len(manifest.tensors), 'tensor')}, {size}, not prepared.")
     print_text("To see what a preset would do, run `restride prepare --preset NAME --dry-run`.")
-    _print_lines(_remarks(manifest))
+    for line in _remarks(manifest):
+        print_text(line)
 
 
 def _done(manifest: Manifest, changes: Sequence["Change"], request: Request) -> Iterator[Text]:
@@ -175,7 +174,8 @@ def _done(manifest: Manifest, changes: Sequence["Change"], request: Request) -> 
 def _irreversible(manifest: Manifest) -> Iterator[Text]:
     kinds = {loss.kind for loss in stored_losses(manifest)}
     if phrases := [phrase for kind, phrase in _IRREVERSIBLE.items() if kind in kinds]:
-        yield f"`restride restore` cannot undo {' or '.join(filter(None, [', '.join(phrases[:-1]), phrases[-1]]))}."
+        *others, last = phrases
+        yield "`restride restore` cannot undo " + (f"{', '.join(others)} or {last}." if others else f"{last}.")
 
 
 def _remarks(manifest: Manifest) -> Iterator[Text]:
@@ -268,10 +268,10 @@ def _joined(*phrases: str) -> str:
     return ", ".join(filter(None, phrases))
 
 
-def _kind(change: Change, number: re.Pattern[str]) -> Hashable:
-    sources = tuple(dict.fromkeys(number.sub("0", source) for source in change.sources))
+def _kind(change: Change, mask: Callable[[str], str]) -> Hashable:
+    sources = tuple(dict.fromkeys(mask(source) for source in change.sources))
     reason = masked(change.reason), *_RULE.findall(change.reason)
-    return sources, number.sub("0", change.result), change.steps, change.cast, reason
+    return sources, mask(change.result), change.steps, change.cast, reason
 
 
 def _groups(changes: Sequence[Change]) -> Iterable[list[Change]]:
@@ -279,10 +279,10 @@ def _groups(changes: Sequence[Change]) -> Iterable[list[Change]]:
     by_layer: dict[Hashable, list[Change]] = defaultdict(list)
     groups: dict[Hashable, list[Change]] = defaultdict(list)
     for change in changes:
-        by_layer[_kind(change, _LONE_NUMBER)].append(change)
+        by_layer[_kind(change, layer_masked)].append(change)
     for group in by_layer.values():
         shape = pattern([change.result for change in group]).rpartition(" (")[2]
-        groups[_kind(group[0], _NUMBER), shape] += group
+        groups[_kind(group[0], masked), shape] += group
     return groups.values()
 
 

@@ -27,13 +27,13 @@ def command(
     """
     from restride.recipes.parse import did_you_mean, shipped_recipes
 
-    texts = {own: path.read_text("utf-8") for own, path in shipped_recipes().items()}
+    texts = {title: path.read_text("utf-8") for title, path in shipped_recipes().items()}
     if name and name not in texts:
         message = (
             f"no shipped recipe is named {sanitize(name)}.{did_you_mean(name, texts)} They are {', '.join(texts)}."
         )
         raise InputError(Reason.FILE_NOT_FOUND, message, "NOT_FOUND")
-    purposes = {own: text.partition("\n")[0].removeprefix("# ") for own, text in texts.items()}
+    purposes = {title: text.partition("\n")[0].removeprefix("# ") for title, text in texts.items()}
     if json:
         print_json([{"name": own, "purpose": purposes[own], "text": texts[own]} for own in ([name] if name else texts)])
     elif name:
