@@ -125,7 +125,7 @@ def test_an_update_downloads_only_its_changes(policy):
 
 
 def test_a_rank_that_cannot_map_the_cache_patches_a_copy_of_its_own(policy, monkeypatch):
-    monkeypatch.setattr("restride.remote.transport.remote.open_cached", lambda *arguments: None)
+    monkeypatch.setattr("restride.remote.transport.models.open_cached", lambda *arguments: None)
     follower = policy.follower()
     address = follower.tensors()["embedding"].data_ptr()
     follower.update({"version": policy.publish()}, (engine := Engine(follower)).load)

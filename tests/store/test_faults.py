@@ -19,7 +19,7 @@ import pytest
 import restride
 from restride.remote.protocol import frames
 from restride.remote.transport import model_streams as streams
-from restride.remote.transport import remote
+from restride.remote.transport import models as remote_models
 from restride.remote.transport.model_streams import Download
 from restride.v1.model_pb2 import PublishResponse
 from restride_server.rpc.models.serving import Serving
@@ -145,14 +145,14 @@ def test_a_publish_whose_server_is_killed_makes_one_version_on_another(replicas,
 
 def test_a_publish_whose_answer_is_lost_makes_no_second_version(replicas, location, monkeypatch):
     def losing_the_version(*arguments):
-        monkeypatch.setattr(remote, "responses", streams.responses)
+        monkeypatch.setattr(remote_models, "responses", streams.responses)
         for frame in streams.responses(*arguments):
             if PublishResponse.FromString(frame).version:
                 restride.connect(store=location).publish("policy", filled(2))
                 raise frames.cut_short()
             yield frame
 
-    monkeypatch.setattr(remote, "responses", losing_the_version)
+    monkeypatch.setattr(remote_models, "responses", losing_the_version)
     with connect(replicas) as client:
         assert client.publish("policy", filled(1)) == 1
         assert client.list_models() == {"policy": [1, 2]} and uploads_of(location) == 2

@@ -93,7 +93,7 @@ class Budget:
         if self.resize(lease, size_bytes):
             return
         waiter = _Waiter(lease, size_bytes, asyncio.get_running_loop().create_future())
-        insort(self._queue, waiter, key=lambda each: each.lease.arrival)
+        insort(self._queue, waiter, key=lambda queued: queued.lease.arrival)
         self.resize(lease, 0)
         try:
             await asyncio.shield(waiter.turn)
@@ -119,8 +119,8 @@ class Budget:
 
     def _head_fits_beside(self, lease: Lease, size_bytes: int) -> bool:
         head = self._queue[0]
-        later = (each for each in self.leases if each.arrival > head.lease.arrival and not each.in_reserve)
-        passed_bytes = sum(each.size_bytes for each in later if each is not lease)
+        later = (other for other in self.leases if other.arrival > head.lease.arrival and not other.in_reserve)
+        passed_bytes = sum(other.size_bytes for other in later if other is not lease)
         return head.size_bytes + passed_bytes + size_bytes <= self.limit_bytes
 
     def _set(self, lease: Lease, size_bytes: int, in_reserve: bool) -> None:
@@ -134,7 +134,7 @@ class Budget:
 
     def _wake(self) -> None:
         most_bytes = max(self.limit_bytes - self.used_bytes, self._free_reserve_bytes // _RESERVE_SHARES)
-        for waiter in [each for each in self._queue if each.size_bytes <= most_bytes]:
+        for waiter in [queued for queued in self._queue if queued.size_bytes <= most_bytes]:
             if self._grow(waiter.lease, waiter.size_bytes):
                 self._queue.remove(waiter)
                 waiter.turn.set_result(None)
@@ -159,11 +159,17 @@ def queue_full(cause: str) -> Error:
     return Error(Reason.QUEUE_FULL, message, "RESOURCE_EXHAUSTED")
 
 
+def draining() -> Error:
+    return Error(Reason.SERVER_DRAINING, "the server is shutting down. Try again.", "UNAVAILABLE")
+
+
 def spelled(size_bytes: int) -> str:
     return f"{size_bytes / (1 << 20):.1f}".removesuffix(".0") + f" MiB ({size_bytes} bytes)"
 
 
 class Shedder:
+    """Refuses calls that wait, for as long as the process holds more memory than it may."""
+
     def __init__(self, excess_bytes: Callable[[], int]) -> None:
         self._excess_bytes = excess_bytes
         self._waits: dict[asyncio.Timeout, tuple[bool, float]] = {}

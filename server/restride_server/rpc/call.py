@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -15,16 +15,15 @@ from restride.errors import Error, InputError, sanitize
 from restride.reasons import Reason
 from restride.remote.protocol import features, frames, statuses
 from restride_server.rpc import metrics
-from restride_server.rpc.admission import check_fits, queue_full, spelled
+from restride_server.rpc.admission import check_fits, draining, queue_full, spelled
 from restride_server.rpc.intake import SMALL_REQUEST_BYTES
 from restride_server.rpc.logs import log
 from restride_server.rpc.request_size import REQUEST_COPIES, check_tensors_fit, plan_bytes
 from restride_server.rpc.resources import Resources
+from restride_server.rpc.threads import Result
 
 # gRPC drops an oversized message as soon as it sees its length.
 _AT_ONCE_SECONDS = 0.25
-
-Result = TypeVar("Result")
 
 
 class ServerCall:
@@ -46,14 +45,20 @@ class ServerCall:
         self._held_bytes = 0
         self._metadata = context.invocation_metadata() or ()
 
-    async def read_request(self) -> bytes | None:
+    async def read_request(self) -> bytes:
+        """The one message of a call that is not a stream of frames."""
+        if (message := await self.read_first()) is None:
+            raise InputError(Reason.MALFORMED_MESSAGE, "the call has no request message.")
+        return message
+
+    async def read_first(self) -> bytes | None:
         """The call's first message. It is read in turn, unless there is reason to expect a small one."""
         stated_bytes = self._stated_bytes()
         async with self.resources.shedder.watching():
             if stated_bytes is not None and stated_bytes <= SMALL_REQUEST_BYTES:
-                return await self._read_request(is_small=True)
+                return await self._read_first(is_small=True)
             sender = self.context.peer(), self.operation
-            return await self.resources.intake.pace(self._read_request, sender, is_large=stated_bytes is not None)
+            return await self.resources.intake.pace(self._read_first, sender, is_large=stated_bytes is not None)
 
     def _stated_bytes(self) -> int | None:
         text = dict(self._metadata).get(frames.REQUEST_BYTES_KEY, "")
@@ -63,7 +68,7 @@ class ServerCall:
             raise self._too_large(f"the request has {text} bytes, which is")
         return int(text)
 
-    async def _read_request(self, is_small: bool = False) -> bytes | None:
+    async def _read_first(self, is_small: bool = False) -> bytes | None:
         start = time.monotonic()
         if (message := await self._read()) is not None:
             self.hold(len(message))
@@ -173,7 +178,7 @@ class ServerCall:
         self.resources.active_calls += 1
         try:
             if self.resources.draining:
-                raise Error(Reason.SERVER_DRAINING, "the server is shutting down. Try again.", "UNAVAILABLE")
+                raise draining()
             await self._confirm_features()
             with self.cleanup:
                 return await work(self)

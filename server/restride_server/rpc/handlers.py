@@ -8,19 +8,18 @@ from typing import Any
 
 import grpc
 
-from restride.errors import Error, InputError
-from restride.reasons import Reason
+from restride.errors import Error
 from restride.remote.protocol import operations
-from restride.remote.protocol.frames import HEADER_FIELDS
+from restride.remote.protocol.frames import HEADER_FIELDS, failure_frame
 from restride.remote.protocol.operations import Operation
 from restride.remote.protocol.statuses import CUT_MARK, status_text
-from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse
+from restride.v1.exchange_pb2 import ExchangeRequest
 from restride_server.rpc import metrics
 from restride_server.rpc.admission import NoRoomError
 from restride_server.rpc.call import ServerCall
-from restride_server.rpc.headers import read_header
+from restride_server.rpc.framing import read_header
+from restride_server.rpc.host import LocalHost, NeedsWorkerError
 from restride_server.rpc.intake import SMALL_REQUEST_BYTES
-from restride_server.rpc.local_host import LocalHost, NeedsWorkerError
 from restride_server.rpc.perform import RESULT_COPIES, perform
 from restride_server.rpc.processes import relay
 from restride_server.rpc.request_size import MOST_DESCRIPTION_BYTES, REQUEST_COPIES, description_bytes
@@ -34,23 +33,16 @@ def restride_service(resources: Resources) -> dict[str, "grpc.RpcMethodHandler[A
     for operation in HEADER_FIELDS:
         metrics.expect(operation.name, "stream", "shared_memory")
     handlers = {
-        operation.name: reply_handler(resources, operation.name, partial(serve_unary, operation))
+        operation.name: _reply_handler(resources, operation.name, partial(_serve_unary, operation))
         for operation in operations.ALL
     }
-    return handlers | {"Exchange": stream_handler(resources, "Exchange", serve_exchange, _failure_frame)}
-
-
-def _failure_frame(message: str) -> bytes:
-    return ExchangeResponse(failure_message=message).SerializeToString()
+    return handlers | {"Exchange": stream_handler(resources, "Exchange", _serve_exchange)}
 
 
 def stream_handler(
-    resources: Resources,
-    name: str,
-    work: Callable[[ServerCall], Awaitable[None]],
-    failure_frame: Callable[[str], bytes] | None = None,
+    resources: Resources, name: str, work: Callable[[ServerCall], Awaitable[None]]
 ) -> "grpc.RpcMethodHandler[Any, Any]":
-    """For an RPC that writes its own messages. `failure_frame` carries a message that is too long for a status."""
+    """For an RPC that writes its own messages."""
     metrics.expect(name, "stream")
 
     async def handle(_: object, context: Any) -> None:
@@ -58,7 +50,7 @@ def stream_handler(
         error = await call.carry_out(work)
         call.release()
         if error:
-            if failure_frame and status_text(error.message).endswith(CUT_MARK):
+            if status_text(error.message).endswith(CUT_MARK):
                 with suppress(Error):
                     await call.write(failure_frame(error.message))
             # Unlike abort(), this does not wait behind a write that a stalled client never takes.
@@ -67,7 +59,7 @@ def stream_handler(
     return grpc.stream_stream_rpc_method_handler(handle)
 
 
-def reply_handler(
+def _reply_handler(
     resources: Resources, name: str, work: Callable[[ServerCall], Awaitable[bytes]]
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     """For an RPC that answers with one message, which `work` gives."""
@@ -91,7 +83,7 @@ def reply_handler(
 
 
 def _release_once_sent(call: ServerCall, reply_bytes: int) -> None:
-    """gRPC sends its own copy of the reply from the handler's task, after the handler has returned."""
+    """Keeps the lease until gRPC has sent its copy of the reply, which it does after the handler has returned."""
     call.lease.is_elsewhere = False
     call.resize(2 * reply_bytes)
     task = asyncio.current_task()
@@ -101,10 +93,8 @@ def _release_once_sent(call: ServerCall, reply_bytes: int) -> None:
     task.add_done_callback(lambda _: call.release())
 
 
-async def serve_unary(operation: Operation[Any, Any], call: ServerCall) -> bytes:
+async def _serve_unary(operation: Operation[Any, Any], call: ServerCall) -> bytes:
     message = await call.read_request()
-    if message is None:
-        raise InputError(Reason.MALFORMED_MESSAGE, "the call has no request message.")
     size_bytes, described_bytes = len(message), description_bytes(message, operation.request_type.DESCRIPTOR)
     call.check_request_fits(size_bytes)
     if size_bytes > SMALL_REQUEST_BYTES and described_bytes <= MOST_DESCRIPTION_BYTES:
@@ -116,7 +106,7 @@ async def serve_unary(operation: Operation[Any, Any], call: ServerCall) -> bytes
     return reply
 
 
-async def serve_exchange(call: ServerCall) -> None:
+async def _serve_exchange(call: ServerCall) -> None:
     parts = await read_header(call, ExchangeRequest)
     await _carry_out(call, None, parts, sum(map(len, parts)))
 
@@ -124,7 +114,7 @@ async def serve_exchange(call: ServerCall) -> None:
 async def _carry_out(
     call: ServerCall, operation: Operation[Any, Any] | None, parts: Sequence[bytes], described_bytes: int
 ) -> bytes | None:
-    """A call that must wait holds only its request meanwhile. It plans again when its turn has come."""
+    """Performs a request, here or in a worker. A call that must wait holds only its request, and then plans again."""
     in_worker, need_bytes = described_bytes > MOST_DESCRIPTION_BYTES, 0
     request_bytes = sum(map(len, parts))
     while True:

@@ -4,7 +4,7 @@ gRPC tells a message's size only once all of it is in memory, and a read cannot 
 and each counts as the largest message until it has arrived. Three rules keep a small request from waiting for others:
 
 - A sender whose last request was small needs no turn for its next one.
-- A turn is lost when no data is arriving. The slow sender's read goes on, under the watch of `shedding`.
+- A turn is lost when no data is arriving. The slow sender's read goes on, under the watch of the `Shedder`.
 - One extra turn goes to the newest request, in case it is small. If it proves large, it adds to what waiting calls
   hold, so the extra turn then pauses. It needs no pause while the queue is full, since a large request is then refused.
 """

@@ -15,10 +15,10 @@ from restride.remote.protocol import frames, operations
 from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, Placement, RequestHeader, ResponseHeader
-from restride_server.kernel import CopyPlan, allocate, blank_bytes
+from restride_server.kernel import CopyPlan, allocate
 from restride_server.rpc import planning
 from restride_server.rpc.admission import check_fits, spelled
-from restride_server.rpc.headers import next_frame, out_of_turn
+from restride_server.rpc.framing import blank_chunk, next_frame, out_of_turn
 from restride_server.rpc.host import Cost, Host
 from restride_server.rpc.planning import PlannedCall
 from restride_server.rpc.request_size import REQUEST_COPIES
@@ -42,12 +42,12 @@ _SHORT_BYTES = 16 << 10
 async def perform(host: Host, operation: Operation[Any, Any] | None, request: bytes) -> bytes | None:
     """Gives the reply to a unary request. With no operation, the request is the header of an Exchange."""
     if operation:
-        return await answer(host, operation, request)
-    await exchange(host, request)
+        return await _answer(host, operation, request)
+    await _exchange(host, request)
     return None
 
 
-async def answer(host: Host, operation: Operation[Any, Any], message: bytes) -> bytes:
+async def _answer(host: Host, operation: Operation[Any, Any], message: bytes) -> bytes:
     settings, request = host.settings, frames.parse(operation.request_type, message)
     host.admit_plan(operation, request, planning.tensor_count(operation, request, settings.memory_limit_bytes))
     many = len(operation.inputs(request)) > _INLINE_TENSORS
@@ -83,7 +83,7 @@ def _serialized(operation: Operation[Any, Any], job: Job[Any], outputs: Sequence
     return response.SerializeToString()  # type: ignore[no-any-return]
 
 
-async def exchange(host: Host, serialized_header: bytes) -> None:
+async def _exchange(host: Host, serialized_header: bytes) -> None:
     header = frames.parse(RequestHeader, serialized_header)
     operation, request = planning.request_in(header)
     settings, header_bytes = host.settings, len(serialized_header)
@@ -137,7 +137,7 @@ _remembered_stages = lru_cache(32)(_stages)
 
 
 def _best_chunk_bytes(steps: Sequence[PlannedCall], message_limit_bytes: int) -> int:
-    """A chunk that is exactly one stage is read where it lies."""
+    """The size of chunk to ask the client for. One that is exactly a stage is read where it lies."""
     most_bytes = min(frames.MOST_CHUNK_BYTES, message_limit_bytes - 64)
     sizes_bytes = {sum(step.input_sizes_bytes) for step in steps[:-1] or steps}
     if len(sizes_bytes) == 1 and frames.CHUNK_BYTES // 4 <= min(sizes_bytes) <= most_bytes:
@@ -147,7 +147,7 @@ def _best_chunk_bytes(steps: Sequence[PlannedCall], message_limit_bytes: int) ->
 
 async def _run_in_chunks(host: Host, planned: PlannedCall, steps: Sequence[PlannedCall], first_frame: bytes) -> None:
     cursor = frames.ChunkCursor(planned.job.output_sizes_bytes)
-    with closing(Inbox(host, planned.input_sizes_bytes, first_frame)) as inbox:
+    with closing(_Inbox(host, planned.input_sizes_bytes, first_frame)) as inbox:
         for job, sizes_bytes in steps:
             block = await inbox.take(sum(sizes_bytes))
             inputs = [block[begin:end] for begin, end in pairwise([0, *accumulate(sizes_bytes)])]
@@ -163,10 +163,8 @@ async def _run_in_chunks(host: Host, planned: PlannedCall, steps: Sequence[Plann
 def _outputs_and_frames(sizes_bytes: Sequence[int], cursor: frames.ChunkCursor) -> tuple[list[Array], Iterable[bytes]]:
     """Memory for a step's results, and the frames to send once it is filled. If it can, it lies in its frame."""
     if len(sizes_bytes) == 1 and 0 < sizes_bytes[0] <= frames.MOST_CHUNK_BYTES:
-        head = cursor.head(sizes_bytes[0])
-        frame, memory = blank_bytes(len(head) + sizes_bytes[0])
-        memory.data[: len(head)] = head
-        return [memory[len(head) :]], [frame]
+        frame, memory = blank_chunk(cursor, sizes_bytes[0])
+        return [memory], [frame]
     outputs = planning.allocate_outputs(sizes_bytes)
     return outputs, cursor.frames(output.data for output in outputs)
 
@@ -182,8 +180,8 @@ async def _run_in_place(host: Host, planned: PlannedCall, placement: Placement) 
     await host.write(frames.end_frame(0))
 
 
-class Inbox:
-    """It reads on while results wait to be sent, so a client may send everything before it reads anything."""
+class _Inbox:
+    """A stream's input. It reads on while results wait, so a client may send everything before it reads anything."""
 
     def __init__(self, host: Host, sizes_bytes: Sequence[int], first_frame: bytes) -> None:
         self._host = host
@@ -196,15 +194,12 @@ class Inbox:
     async def _read(self, frame: bytes | None) -> None:
         try:
             while frame is not None:
-                chunk = frames.peek_chunk(frame)
-                if chunk is None:
-                    message = frames.parse(ExchangeRequest, frame)
-                    if message.HasField("end"):
-                        return self._cursor.finish(message.end)
-                    if not message.HasField("chunk"):
-                        raise out_of_turn(message, "a chunk or the end")
-                    chunk = message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data)
-                if data := self._cursor.accept(*chunk):
+                content = frames.chunk_or_message(ExchangeRequest, frame)
+                if not isinstance(content, tuple):
+                    if content.HasField("end"):
+                        return self._cursor.finish(content.end)
+                    raise out_of_turn(content, "a chunk or the end")
+                if data := self._cursor.accept(*content):
                     self._keep(data)
                 frame = await self._host.read()
             raise frames.cut_short()

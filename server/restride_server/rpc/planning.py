@@ -64,7 +64,7 @@ def take_data(operation: Operation[Any, Any], request: Any) -> list[bytes]:
 
 
 def request_in(header: RequestHeader) -> tuple[Operation[Any, Any], Any]:
-    check_own_fields(header)
+    _check_own_fields(header)
     name = header.WhichOneof("request")
     if name is None:
         raise frames.malformed("the header names no operation.")
@@ -94,7 +94,7 @@ def with_settings(job: Job[GetServerInfoResponse], settings: Settings) -> Job[Ge
 
 
 def allocate_outputs(sizes_bytes: Sequence[int]) -> list[Array]:
-    """In one block, which goes back to the system whole."""
+    """Allocates them in one block, which goes back to the system whole."""
     block = allocate(sum(sizes_bytes) + _ALIGNMENT_BYTES * len(sizes_bytes), _ALIGNMENT_BYTES)
     outputs, begin = [], 0
     for size_bytes in sizes_bytes:
@@ -103,8 +103,8 @@ def allocate_outputs(sizes_bytes: Sequence[int]) -> list[Array]:
     return outputs
 
 
-def check_own_fields(message: Message) -> None:
-    """Looks no deeper than the message itself."""
+def _check_own_fields(message: Message) -> None:
+    """Refuses a field that this server does not know. It looks no deeper than the message itself."""
     if len(unknown := UnknownFieldSet(message)):
         field = f"field {unknown[0].field_number} of {message.DESCRIPTOR.full_name}"
         raise too_old("the server", f"it does not know {field}")
@@ -113,7 +113,7 @@ def check_own_fields(message: Message) -> None:
 def check_all_fields(message: Message) -> None:
     if message.DESCRIPTOR.full_name in _OPEN_MESSAGES or not _has_unknown_fields(message):
         return
-    check_own_fields(message)
+    _check_own_fields(message)
     for field, value in message.ListFields():
         for inner in _as_many(value) if field.message_type else ():
             if isinstance(inner, Message):
@@ -121,7 +121,7 @@ def check_all_fields(message: Message) -> None:
 
 
 def _has_unknown_fields(message: Message) -> bool:
-    """At any depth. The protobuf runtime finds this out far faster than a walk in Python."""
+    """Whether it has any, at any depth. The protobuf runtime finds this out far faster than a walk in Python."""
     known = type(message)()
     known.CopyFrom(message)
     known.DiscardUnknownFields()

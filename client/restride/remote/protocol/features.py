@@ -34,7 +34,7 @@ def as_metadata(features: Iterable[str]) -> tuple[tuple[str, str], ...]:
 
 
 def check_confirmed(rpc: Any, address: str) -> None:
-    """Nothing of an answer may be used before this. Each call checks, since replicas may differ."""
+    """Refuses the answer of a server that is too old. Each call checks before it uses one, as replicas may differ."""
     check_available([Feature.STRICT_REQUESTS], named_in(rpc.initial_metadata()), f"the server at {address}")
 
 
@@ -45,7 +45,8 @@ def named_in(metadata: Any) -> set[str]:
 
 def check_available(needed: Collection[str], available: Iterable[str], server: str) -> None:
     if missing := sorted(set(needed).difference(available)):
-        raise too_old(server, f"it lacks the feature{'s' * (len(missing) > 1)} {sanitize(', '.join(missing))}")
+        noun = "features" if len(missing) > 1 else "feature"
+        raise too_old(server, f"it lacks the {noun} {sanitize(', '.join(missing))}")
 
 
 def too_old(server: str, cause: str) -> Error:

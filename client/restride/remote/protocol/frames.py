@@ -1,16 +1,20 @@
-"""The frames of Exchange, for both ends. Chunks bypass the protobuf runtime, which would copy each byte twice more."""
+"""The frames of Exchange, Publish and Fetch, for both ends. A field that they share has one number in all three.
+
+Chunks bypass the protobuf runtime, which would copy each byte twice more.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
-from typing import TypeVar
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from restride import limits
 from restride.errors import Error, InputError
 from restride.reasons import Reason
 from restride.remote.protocol import operations
-from restride.v1.exchange_pb2 import End, ExchangeRequest, RequestHeader
+from restride.v1.exchange_pb2 import End, ExchangeRequest, ExchangeResponse, HeaderPart, RequestHeader
 from restride.varint import read_varint, varint
 
 CHUNK_BYTES = 1 << 20
@@ -30,8 +34,12 @@ HEADER_FIELDS = {
 
 # The keys on the wire of a frame's `chunk`, and of a chunk's `buffer`, `offset_bytes` and `data`.
 _CHUNK, _BUFFER, _OFFSET, _DATA = b"\x12", b"\x08", b"\x10", b"\x1a"
+# The server finds room for a header in parts before it reads more than the first.
+_WHOLE_HEADER_BYTES = 64 << 10
 
 Parsed = TypeVar("Parsed", bound=Message)
+ChunkView = tuple[int, int, memoryview]
+"""A chunk's buffer, offset and data."""
 
 
 def malformed(complaint: str) -> InputError:
@@ -49,6 +57,21 @@ def parse(message_type: type[Parsed], serialized: bytes) -> Parsed:
 def nested(field_number: int, serialized: bytes) -> bytes:
     """A message whose one field holds a message that is already serialized."""
     return b"".join((varint(field_number << 3 | 2), varint(len(serialized)), serialized))
+
+
+def header_frames(frame_type: Any, header: bytes) -> Iterator[bytes]:
+    """The frames that open a stream with a serialized header: one, or several that each hold a part."""
+    if len(header) <= _WHOLE_HEADER_BYTES:
+        return iter([nested(frame_type.HEADER_FIELD_NUMBER, header)])
+    limits.HEADER_BYTES.check(len(header))
+    cuts = [0, *range(_WHOLE_HEADER_BYTES, len(header), CHUNK_BYTES), len(header)]
+    parts = (HeaderPart(total_bytes=len(header), data=header[begin:end]) for begin, end in pairwise(cuts))
+    return (frame_type(header_part=part).SerializeToString() for part in parts)
+
+
+def failure_frame(message: str) -> bytes:
+    """Carries a message that is too long for a status."""
+    return ExchangeResponse(failure_message=message).SerializeToString()
 
 
 def end_frame(total_bytes: int) -> bytes:
@@ -123,8 +146,18 @@ def cut_short() -> Error:
     return Error(Reason.STREAM_TRUNCATED, "the stream stopped before its end frame.", "ABORTED")
 
 
-def peek_chunk(frame: bytes) -> tuple[int, int, memoryview] | None:
-    """A chunk's buffer, offset and data, with no copy. None for another frame, or fields in an unusual order."""
+def chunk_or_message(frame_type: type[Parsed], frame: bytes) -> ChunkView | Parsed:
+    """The chunk that a frame holds, or else the whole frame, parsed."""
+    if chunk := peek_chunk(frame):
+        return chunk
+    message: Any = parse(frame_type, frame)
+    if message.HasField("chunk"):
+        return message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data)
+    return message  # type: ignore[no-any-return]
+
+
+def peek_chunk(frame: bytes) -> ChunkView | None:
+    """Reads a chunk with no copy. None for another frame, or for fields in an unusual order."""
     if frame[:1] != _CHUNK:
         return None
     try:

@@ -18,7 +18,7 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 TAG = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,127}")
 
 DIGEST_BYTES = 16
-"""Of the XXH3-128 that ends an item. It names content, for which 64 bits are too few."""
+"""The length of the XXH3-128 that ends an item. It names content, for which 64 bits are too few."""
 NO_DIGEST = bytes(DIGEST_BYTES)
 
 
@@ -32,7 +32,7 @@ class Item(IntEnum):
 
 
 def check_name(name: object) -> str:
-    """A name is one part of a path or a key, so these characters keep it inside the store."""
+    """Checks a model's name. It becomes one part of a path or a key, and must stay inside the store."""
     if not (isinstance(name, str) and NAME.fullmatch(name)):
         has_version = isinstance(name, str) and re.search("[@:]", name)
         hint = " A version goes after @ in a command, and in Python is an argument of its own." if has_version else ""
@@ -45,7 +45,7 @@ def check_name(name: object) -> str:
 
 
 def check_tag(tag: object, label: str = "the tag") -> str:
-    """Its first letter tells it from a version's number."""
+    """Checks a tag, whose first letter tells it from a version's number."""
     if not (isinstance(tag, str) and TAG.fullmatch(tag)):
         raise InputError(
             Reason.INVALID_ARGUMENT,

@@ -1,9 +1,9 @@
 """One remote call, and its simplest way to go: one message each way, with the data inside."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 import grpc
 import numpy as np
@@ -18,6 +18,7 @@ from restride.remote.protocol.statuses import error_from
 from restride.remote.transport.channels import Endpoint
 from restride.tensors.dtypes import Array
 from restride.tensors.views import aligned
+from restride.v1.exchange_pb2 import ExchangeResponse
 
 
 @dataclass(slots=True)
@@ -48,7 +49,22 @@ class ClientCall(Generic[Request, Response]):
         return self.outputs
 
 
-def error_of(failure: grpc.RpcError, address: str, whole_message: str | None = None) -> Error:
+def replies_of(stream: Any, address: str, cancellation: Cancellation | None) -> Iterator[bytes]:
+    """A stream's frames. Its failure is raised as an `Error`, with the whole message if a frame had that."""
+    whole_message = None
+    try:
+        for frame in stream:
+            if frame and frame[0] >> 3 == ExchangeResponse.FAILURE_MESSAGE_FIELD_NUMBER:
+                whole_message = parse(ExchangeResponse, frame).failure_message
+            else:
+                yield frame
+    except grpc.RpcError as failure:
+        if cancellation:
+            cancellation.check()
+        raise _error_of(failure, address, whole_message) from None
+
+
+def _error_of(failure: grpc.RpcError, address: str, whole_message: str | None = None) -> Error:
     error = error_from(failure, address, whole_message)
     # An old server refuses a request that it has misread, and the cause that it gives would mislead.
     if isinstance(error, InputError) and error.reason != Reason.INVALID_TLS:
@@ -61,10 +77,6 @@ def error_of(failure: grpc.RpcError, address: str, whole_message: str | None = N
 
 def unexpected_response(complaint: str) -> Error:
     return Error(Reason.UNEXPECTED_RESPONSE, f"the server's answer cannot be used: {complaint}.", "DATA_LOSS")
-
-
-def address_of(array: Array) -> int:
-    return array.ctypes.data
 
 
 def aligned_empty(size_bytes: int, alignment_bytes: int) -> Array:
@@ -97,7 +109,7 @@ def call_unary(endpoint: Endpoint, call: ClientCall[Request, Response]) -> tuple
                 rpc.cancel()
             reply = rpc.result()
     except grpc.RpcError as failure:
-        raise error_of(failure, endpoint.address) from None
+        raise _error_of(failure, endpoint.address) from None
     check_confirmed(rpc, endpoint.address)
 
     response = parse(operation.response_type, reply)

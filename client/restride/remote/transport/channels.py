@@ -1,8 +1,6 @@
-"""Turns addresses and TLS settings into gRPC channels, and takes them in turn."""
+"""Turns addresses and TLS settings into gRPC channels."""
 
-import itertools
 import os
-import random
 import re
 import ssl
 import time
@@ -116,7 +114,7 @@ class Dialer:
             sources = self._tls.ca or ssl.get_default_verify_paths().cafile, self._tls.key, self._tls.certificate
             self._pems = [None if source is None else read_pem(source) for source in sources]
             # `ssl` loads a pair only from files, and a pipe has been used up. gRPC finds the rest when it connects.
-            files = [each for each in sources[1:] if isinstance(each, str | os.PathLike) and os.path.isfile(each)]
+            files = [path for path in sources[1:] if isinstance(path, str | os.PathLike) and os.path.isfile(path)]
             if len(files) == 2:
                 check_pair(certificate=files[1], key=files[0])
 
@@ -158,28 +156,6 @@ class Endpoint:
                 check: Any = self.channel.unary_unary(HEALTH_CHECK)
                 stack.callback(check.future(b"", wait_for_ready=True).cancel)
             yield
-
-
-class Rotation:
-    """The endpoints of one client in one process."""
-
-    def __init__(self, targets: Sequence[str], dialer: Dialer) -> None:
-        self.endpoints = [Endpoint(target, dialer) for target in targets]
-        # Many short-lived clients must not all begin with the same server.
-        self._turns = itertools.count(random.SystemRandom().randrange(len(targets)))
-
-    def next(self) -> Endpoint:
-        if len(self.endpoints) == 1:
-            return self.endpoints[0]
-        now = time.monotonic()
-        choices = [endpoint for endpoint in self.endpoints if endpoint.rests_until <= now]
-        if not choices:
-            return min(self.endpoints, key=lambda endpoint: endpoint.rests_until)
-        return choices[next(self._turns) % len(choices)]
-
-    def close(self) -> None:
-        for endpoint in self.endpoints:
-            endpoint.channel.close()
 
 
 def health_of(target: str, timeout_seconds: float) -> str:

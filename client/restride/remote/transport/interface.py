@@ -1,23 +1,18 @@
 """What every transport offers, and the session through which a call uses one."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, Protocol
 
 from restride.cancellation import Cancellation
+from restride.errors import Error
 from restride.installation import engine_not_installed
 from restride.mapping.interfaces import Engine
+from restride.reasons import Reason
 from restride.remote.protocol.operations import Operation, Request, Response
 from restride.tensors.dtypes import Array
-
-Items = Callable[[bytes], Generator[memoryview, None, None]]
-"""Takes the base's digests, and gives the data of a publish, cut anywhere. It is called once for each attempt.
-
-A part must not change until the attempt ends, and an empty one only shows that work goes on.
-"""
-
 
 if TYPE_CHECKING:
     from restride.v1.model_pb2 import (
@@ -29,6 +24,13 @@ if TYPE_CHECKING:
         VersionsRequest,
         VersionsResponse,
     )
+
+
+Items = Callable[[bytes], Generator[memoryview, None, None]]
+"""Takes the base's digests, and gives the data of a publish, cut anywhere. It is called once for each attempt.
+
+A part must not change until the attempt ends, and an empty one only shows that work goes on.
+"""
 
 
 class Fetched(NamedTuple):
@@ -119,13 +121,6 @@ class Session:
     def engine(self) -> Engine:
         return self.transport.engine(self.cancellation)
 
-    @contextmanager
-    def branch(self) -> Iterator["Session"]:
-        """A session that is cancelled if this one is, and that can be cancelled without this one."""
-        own = Cancellation()
-        with self.cancellation.stopping(own.cancel) if self.cancellation else nullcontext():
-            yield Session(self.transport, own)
-
     def invoke(
         self,
         operation: Operation[Request, Response],
@@ -135,6 +130,10 @@ class Session:
         alignment_bytes: int = 64,
     ) -> tuple[Response, Sequence[Array]]:
         return self.transport.invoke(operation, request, inputs, outputs, alignment_bytes, self.cancellation)
+
+
+def client_closed() -> Error:
+    return Error(Reason.CLIENT_CLOSED, "the client is closed. Connect again.")
 
 
 def _refuse(*arguments: object) -> NoReturn:

@@ -2,24 +2,20 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext, suppress
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
-import grpc
-
-from restride import limits
 from restride.cancellation import Cancellation
 from restride.errors import Error, warn
 from restride.reasons import Reason
 from restride.remote.protocol import frames
 from restride.remote.protocol.features import check_confirmed
 from restride.remote.protocol.models import HEARTBEAT_SECONDS, MODEL_SERVICE, form_changed
-from restride.remote.transport.call import error_of, unexpected_response
+from restride.remote.transport.call import replies_of, unexpected_response
 from restride.remote.transport.channels import Endpoint
 from restride.remote.transport.interface import Items
-from restride.v1.exchange_pb2 import HeaderPart
 from restride.v1.model_pb2 import (
     FetchHeader,
     FetchRequest,
@@ -38,8 +34,6 @@ Start = Callable[[str, bytes | Iterator[bytes]], Responses]
 # About this much is on its way already, so reading past it costs less than a new call.
 _SKIPPED_BYTES = 8 << 20
 _NOTHING = memoryview(b"")
-# The server finds room for a header in parts before it reads more than the first.
-_WHOLE_HEADER_BYTES = 64 << 10
 # The server can apply small differences while the next are made.
 _LEAST_CHUNK_BYTES = 128 << 10
 # A server drops a client that sends less than 16 KiB a second for long, as one does that finds nothing changed.
@@ -62,35 +56,33 @@ def responses(
     metadata = (*metadata, (frames.REQUEST_BYTES_KEY, str(len(first))))
     request = request if isinstance(request, bytes) else chain([first], request)
     stream = start(request, None if deadline is None else deadline - time.monotonic(), metadata)
-    watchdog, whole_message = _Watchdog(stream.cancel), None
+    watchdog = _Watchdog(stream.cancel)
     try:
         with cancellation.stopping(stream.cancel) if cancellation else nullcontext():
-            for frame in stream:
+            for frame in replies_of(stream, endpoint.address, cancellation):
                 if not watchdog.messages:
                     check_confirmed(stream, endpoint.address)
                 watchdog.messages += 1
                 watchdog.is_waiting = False
                 on_answer()
-                if frame and frame[0] >> 3 == FetchResponse.FAILURE_MESSAGE_FIELD_NUMBER:
-                    whole_message = frames.parse(FetchResponse, frame).failure_message
-                elif frame:
+                if frame:
                     yield frame
                 watchdog.is_waiting = True
-    except grpc.RpcError as failure:
+    except Error:
         if cancellation:
             cancellation.check()
         endpoint.rest()
         if watchdog.gave_up:
             message = f"{endpoint.address} sent nothing for {SILENT_BEATS * HEARTBEAT_SECONDS:g} seconds."
             raise Error(Reason.SERVER_UNAVAILABLE, f"{message} Check that it still runs.", "UNAVAILABLE") from None
-        raise error_of(failure, endpoint.address, whole_message) from None
+        raise
     finally:
         watchdog.finished.set()
         stream.cancel()
 
 
 class _Watchdog:
-    """It counts beats and not seconds, so that a pause of this process is not held against the server."""
+    """Gives up on a silent server. It counts beats and not seconds, in case this process is the one that pauses."""
 
     def __init__(self, give_up: Callable[[], object]) -> None:
         self.messages = 0
@@ -114,7 +106,10 @@ Retrying = Callable[[Callable[[Start], bool]], bool]
 
 
 class Download:
-    """The first answer pins the request to its version. Each chunk that arrives renews the patience for failures."""
+    """A Fetch that resumes where it broke off, on any replica.
+
+    The first answer pins the request to its version. Each chunk that arrives renews the patience for failures.
+    """
 
     def __init__(self, request: FetchRequest, retrying: Retrying, digest: str = "") -> None:
         """The file must have `digest`, if that is given."""
@@ -174,11 +169,8 @@ class Download:
         self._replies = replies
         try:
             for frame in replies:
-                if chunk := frames.peek_chunk(frame):
-                    return self._accept(*chunk[1:])
-                message = frames.parse(FetchResponse, frame)
-                if message.HasField("chunk"):
-                    return self._accept(message.chunk.offset_bytes, memoryview(message.chunk.data))
+                if isinstance(message := frames.chunk_or_message(FetchResponse, frame), tuple):
+                    return self._accept(*message[1:])
                 if message.HasField("header"):
                     self._check_same(message.header)
                     if not self.header.version or self.header.is_early:
@@ -211,9 +203,13 @@ class Download:
 
 
 def upload(start: Start, header: PublishHeader, items: Items) -> PublishResponse:
-    """Sets the header's `after_version` before any data leaves, so a later attempt can find this one's version."""
+    """Makes one attempt at Publish.
+
+    It sets the header's `after_version` before any data leaves, so that a later attempt can find this one's version.
+    """
     base_digests = bytearray()
-    first, rest = _header_frames(header), _data_frames(lambda: items(bytes(base_digests)))
+    first = frames.header_frames(PublishRequest, header.SerializeToString())
+    rest = _data_frames(lambda: items(bytes(base_digests)))
     accepted, reading, failures = threading.Event(), threading.Lock(), list[BaseException]()
 
     def requests() -> Iterator[bytes]:
@@ -254,16 +250,6 @@ def upload(start: Start, header: PublishHeader, items: Items) -> PublishResponse
     if outcome is None:
         raise failures[0] if failures else frames.cut_short()
     return outcome
-
-
-def _header_frames(header: PublishHeader) -> Iterable[bytes]:
-    serialized = header.SerializeToString()
-    if len(serialized) <= _WHOLE_HEADER_BYTES:
-        return [frames.nested(PublishRequest.HEADER_FIELD_NUMBER, serialized)]
-    limits.HEADER_BYTES.check(len(serialized))
-    cuts = [0, *range(_WHOLE_HEADER_BYTES, len(serialized), frames.CHUNK_BYTES), len(serialized)]
-    parts = (HeaderPart(total_bytes=len(serialized), data=serialized[begin:end]) for begin, end in pairwise(cuts))
-    return (PublishRequest(header_part=part).SerializeToString() for part in parts)
 
 
 def _data_frames(data: Callable[[], Generator[memoryview, None, None]]) -> Generator[bytes, None, None]:

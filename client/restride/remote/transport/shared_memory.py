@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from restride.errors import Error
 from restride.reasons import Reason
 from restride.remote.protocol import memfd
 from restride.remote.protocol.memfd import HANDSHAKE_SECONDS, SECRET_BYTES, SOCKET_PREFIX
-from restride.remote.transport.call import address_of
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import Placement, SharedMemoryOffer
 
@@ -51,7 +51,7 @@ class Segment:
         except OSError:
             self._file.close()
             raise
-        self.address = address_of(self.view())
+        self.address = self.view().ctypes.data
 
     def view(self) -> Array:
         """A new array over the whole segment. Every view of that array keeps it alive."""
@@ -160,12 +160,12 @@ class SharedMemory:
         self._busy: set[Segment] = set()
         self._sweeper: threading.Timer | None = None
         self._reached: set[str] = set()
-        self.out_of_reach = False
+        self._out_of_reach = False
         """Whether the last offer could not be taken up."""
 
     def allocate(self, size_bytes: int) -> Array | None:
         """An array that servers read and write in place, or None if there is no shared memory to be had."""
-        if len(self._allocated) >= _MOST_ALLOCATIONS or self.out_of_reach:
+        if len(self._allocated) >= _MOST_ALLOCATIONS or self._out_of_reach:
             return None
         try:
             segment = Segment(size_bytes)
@@ -185,7 +185,7 @@ class SharedMemory:
         homes = [self._home_of(buffer) for buffer in buffers] if self._allocated else [None] * len(buffers)
         offsets, staged_bytes = [], 0
         for buffer, home in zip(buffers, homes, strict=True):
-            offsets.append(address_of(buffer) - home.address if home else staged_bytes)
+            offsets.append(buffer.ctypes.data - home.address if home else staged_bytes)
             staged_bytes += 0 if home else len(buffer) + -len(buffer) % _STEP_BYTES
         if not buffers or (staged_bytes > _MOST_STAGED_BYTES and not self._required):
             yield None
@@ -199,7 +199,8 @@ class SharedMemory:
                 places = {segment: index for index, segment in enumerate({*homes, staging} - {None})}
                 keys = [segment.key_at(offer) for segment in places if segment]
             except OSError as error:
-                self._fall_back(error)
+                if self._required:
+                    raise unavailable(error.strerror or str(error)) from error
                 keys = []
             if not keys:
                 yield None
@@ -226,7 +227,7 @@ class SharedMemory:
                 self._give_back(staging, finished)
 
     def _home_of(self, buffer: Array) -> Segment | None:
-        address = address_of(buffer)
+        address = buffer.ctypes.data
         for segment in list(self._allocated.values()):
             if segment.address <= address <= segment.address + segment.size_bytes - len(buffer):
                 return segment
@@ -235,25 +236,22 @@ class SharedMemory:
     def _reach(self, offer: SharedMemoryOffer) -> None:
         """Tries a server's socket before any memory is spent on it."""
         if offer.socket_name not in self._reached:
-            self.out_of_reach = True
+            self._out_of_reach = True
             connect(offer).close()
             self._reached.add(offer.socket_name)
-        self.out_of_reach = False
-
-    def _fall_back(self, error: OSError) -> None:
-        if self._required:
-            raise unavailable(error.strerror or str(error))
+        self._out_of_reach = False
 
     def _take(self, size_bytes: int) -> Segment:
         with self._lock:
             fitting = [segment for segment in self._idle if segment.size_bytes >= size_bytes]
+            by_size = attrgetter("size_bytes")
             # With none that fits, the largest makes way for a new one. So the pool holds one for each thread at most.
-            segment = (min if fitting else max)(fitting or self._idle, key=lambda s: s.size_bytes, default=None)
+            segment = min(fitting, key=by_size) if fitting else max(self._idle, key=by_size, default=None)
             if segment:
                 del self._idle[segment]
-        if segment and not fitting:
-            segment.close()
         if not (segment and fitting):
+            if segment:
+                segment.close()
             # Sizes go in steps of an eighth, so that calls of nearly one size share a segment.
             step_bytes = max(1 << 16, 1 << size_bytes.bit_length() >> 4)
             segment = Segment(size_bytes + step_bytes - size_bytes % step_bytes)

@@ -3,26 +3,21 @@
 import queue
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
-import grpc
-
-from restride import limits
 from restride.errors import InputError
 from restride.remote.protocol import frames
 from restride.remote.protocol.features import check_confirmed
 from restride.remote.protocol.frames import CHUNK_BYTES, HEADER_FIELDS, ChunkCursor
 from restride.remote.protocol.operations import Request, Response
-from restride.remote.transport.call import ClientCall, error_of, unexpected_response
+from restride.remote.transport.call import ClientCall, replies_of, unexpected_response
 from restride.remote.transport.channels import Endpoint
 from restride.remote.transport.shared_memory import SharedMemory
 from restride.tensors.dtypes import Array
-from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, HeaderPart, RequestHeader
+from restride.v1.exchange_pb2 import ExchangeRequest, ExchangeResponse, RequestHeader
 
 _ACCEPTS_SHARED_MEMORY = RequestHeader(accepts_shared_memory=True).SerializeToString()
-# The server finds room for a header in parts before it reads more than the first.
-_WHOLE_HEADER_BYTES = 64 << 10
 _IDLE_SECONDS = 1.0
 
 
@@ -30,7 +25,8 @@ def call_exchange(
     endpoint: Endpoint, call: ClientCall[Request, Response], shared: SharedMemory | None
 ) -> tuple[Response, Sequence[Array]]:
     rest: queue.SimpleQueue[Iterable[bytes]] = queue.SimpleQueue()
-    opening = iter(_header_frames(call, shared is not None))
+    request = frames.nested(HEADER_FIELDS[call.operation].number, call.request.SerializeToString())
+    opening = frames.header_frames(ExchangeRequest, request + _ACCEPTS_SHARED_MEMORY if shared else request)
     first = next(opening)
     requests = chain([first], opening, _once_ready(rest))
     stream = endpoint.exchange(requests, call.seconds_left(), call.metadata_with(first))
@@ -63,20 +59,11 @@ def call_exchange(
     return response, outputs
 
 
-def _header_frames(call: ClientCall[Any, Any], accepts_shared_memory: bool) -> Iterable[bytes]:
-    header = frames.nested(HEADER_FIELDS[call.operation].number, call.request.SerializeToString())
-    if accepts_shared_memory:
-        header += _ACCEPTS_SHARED_MEMORY
-    if len(header) <= _WHOLE_HEADER_BYTES:
-        return [frames.nested(ExchangeRequest.HEADER_FIELD_NUMBER, header)]
-    limits.HEADER_BYTES.check(len(header))
-    cuts = [0, *range(_WHOLE_HEADER_BYTES, len(header), CHUNK_BYTES), len(header)]
-    parts = (HeaderPart(total_bytes=len(header), data=header[begin:end]) for begin, end in pairwise(cuts))
-    return (ExchangeRequest(header_part=part).SerializeToString() for part in parts)
-
-
 def _once_ready(rest: "queue.SimpleQueue[Iterable[bytes]]") -> Iterator[bytes]:
-    """Until then, empty frames: a proxy written in Go reports that its server died only once the client sends more."""
+    """The frames that are put in `rest`, and empty ones until then.
+
+    A proxy written in Go reports that its server has died only once the client sends more.
+    """
     while True:
         try:
             ready = rest.get(timeout=_IDLE_SECONDS)
@@ -95,17 +82,7 @@ def _data_frames(inputs: Sequence[Array], chunk_bytes: int) -> Iterator[bytes]:
 
 def _replies(stream: Any, endpoint: Endpoint, call: ClientCall[Any, Any]) -> Iterator[bytes]:
     """The server's frames. Asking for one more than there are is an error."""
-    whole_message = None
-    try:
-        for frame in stream:
-            if frame and frame[0] >> 3 == ExchangeResponse.FAILURE_MESSAGE_FIELD_NUMBER:
-                whole_message = frames.parse(ExchangeResponse, frame).failure_message
-            else:
-                yield frame
-    except grpc.RpcError as failure:
-        if call.cancellation:
-            call.cancellation.check()
-        raise error_of(failure, endpoint.address, whole_message) from None
+    yield from replies_of(stream, endpoint.address, call.cancellation)
     raise frames.cut_short()
 
 
@@ -115,15 +92,12 @@ def _receive(replies: Iterator[bytes], outputs: Sequence[Array]) -> None:
     unfilled, room = iter(outputs), memoryview(b"")
     for frame in replies:
         try:
-            chunk = frames.peek_chunk(frame)
-            if chunk is None:
-                message = frames.parse(ExchangeResponse, frame)
-                if message.HasField("end"):
-                    return cursor.finish(message.end)
-                if not message.HasField("chunk"):
-                    continue
-                chunk = message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data)
-            data = cursor.accept(*chunk)
+            content = frames.chunk_or_message(ExchangeResponse, frame)
+            if not isinstance(content, tuple):
+                if content.HasField("end"):
+                    return cursor.finish(content.end)
+                continue
+            data = cursor.accept(*content)
         except InputError as error:
             raise unexpected_response(error.message.rstrip(".")) from None
         while len(data) > len(room):

@@ -3,24 +3,19 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 
-from restride.errors import Error, InputError
+from restride.errors import Error
 from restride.reasons import Reason
 from restride.remote.protocol import frames
 from restride.remote.protocol.models import HEARTBEAT_SECONDS
-from restride.v1.model_pb2 import (
-    FetchResponse,
-)
+from restride.remote.protocol.operations import Request
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.handlers import stream_handler
 from restride_server.rpc.planning import check_all_fields
 from restride_server.rpc.resources import Resources
-
-Request = TypeVar("Request", bound=Message)
 
 
 class Replies:
@@ -75,18 +70,11 @@ def beating_handler(resources: Resources, name: str, work: Work) -> "grpc.RpcMet
         finally:
             replies.stop()
 
-    return stream_handler(resources, name, with_beats, _failure_frame)
-
-
-def _failure_frame(message: str) -> bytes:
-    """The same bytes for Publish."""
-    return FetchResponse(failure_message=message).SerializeToString()
+    return stream_handler(resources, name, with_beats)
 
 
 async def read_request(call: ServerCall, request_type: type[Request]) -> Request:
     message = await call.read_request()
-    if message is None:
-        raise InputError(Reason.MALFORMED_MESSAGE, "the call has no request message.")
     await call.admit_description(len(message))
     request = frames.parse(request_type, message)
     check_all_fields(request)

@@ -12,14 +12,10 @@ from restride.remote.protocol import frames
 from restride.remote.protocol.models import DIGEST_BYTES, check_name, check_tag, no_store
 from restride.v1 import model_pb2
 from restride.v1.exchange_pb2 import End
-from restride.v1.model_pb2 import (
-    PublishHeader,
-    PublishRequest,
-    PublishResponse,
-)
+from restride.v1.model_pb2 import PublishHeader, PublishRequest, PublishResponse
 from restride_server.rpc import metrics
 from restride_server.rpc.call import ServerCall
-from restride_server.rpc.headers import next_frame, out_of_turn, read_header
+from restride_server.rpc.framing import next_frame, out_of_turn, read_header
 from restride_server.rpc.models.fetching import fetch
 from restride_server.rpc.models.replies import Replies, Work, beating_handler, read_request
 from restride_server.rpc.models.serving import Serving, Watchers, admit_window
@@ -48,7 +44,7 @@ def model_service(resources: Resources) -> "tuple[dict[str, grpc.RpcMethodHandle
         serving = Serving(store, settings.memory_limit_bytes)
         watchers = Watchers(serving, resources)
         works = {
-            "Publish": partial(publish, serving, watchers),
+            "Publish": partial(_publish, serving, watchers),
             "Fetch": partial(fetch, serving),
             "Watch": partial(_watch, watchers),
             "List": partial(_list, serving),
@@ -112,7 +108,7 @@ async def _tag(serving: Serving, watchers: Watchers, call: ServerCall, replies: 
     await replies.finish(b"")
 
 
-async def publish(serving: Serving, watchers: Watchers, call: ServerCall, replies: Replies) -> None:
+async def _publish(serving: Serving, watchers: Watchers, call: ServerCall, replies: Replies) -> None:
     header, store = await _read_header(call), serving.store
     attempt = new_attempt(store, header)
     call.details["model"] = header.name
@@ -163,15 +159,14 @@ class _Chunks:
 
     async def read(self) -> memoryview | None:
         cursor = self._cursor
-        while (chunk := frames.peek_chunk(frame := await next_frame(self._call.read))) is None:
-            message = frames.parse(PublishRequest, frame)
-            if message.HasField("end"):
+        while True:
+            content = frames.chunk_or_message(PublishRequest, await next_frame(self._call.read))
+            if isinstance(content, tuple):
+                return cursor.accept(*content)
+            if content.HasField("end"):
                 cursor.total_bytes = cursor.total_bytes if self._is_sized else cursor.position
-                cursor.finish(End(total_bytes=message.end.total_bytes))
-                self._call.input_bytes, self.digest = cursor.total_bytes, message.end.digest
+                cursor.finish(End(total_bytes=content.end.total_bytes))
+                self._call.input_bytes, self.digest = cursor.total_bytes, content.end.digest
                 return None
-            if message.HasField("chunk"):
-                return cursor.accept(message.chunk.buffer, message.chunk.offset_bytes, memoryview(message.chunk.data))
-            if not message.HasField("padding"):
-                raise out_of_turn(message, "a chunk or the end")
-        return cursor.accept(*chunk)
+            if not content.HasField("padding"):
+                raise out_of_turn(content, "a chunk or the end")

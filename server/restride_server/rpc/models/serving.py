@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
 from weakref import WeakValueDictionary
 
 from restride.cancellation import Cancellation
@@ -17,12 +17,12 @@ from restride.remote.protocol import frames
 from restride.remote.transport.engine import CALLS_PER_BUDGET
 from restride.remote.transport.interface import Session
 from restride_server.embedded.transport import EmbeddedTransport
-from restride_server.rpc.admission import NoRoomError
+from restride_server.rpc.admission import NoRoomError, draining
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.logs import log
 from restride_server.rpc.models.plans import CallPlanner
 from restride_server.rpc.resources import Resources
-from restride_server.rpc.threads import finished, outlast
+from restride_server.rpc.threads import Result, finished, outlast
 from restride_server.store.differences import DifferenceFiles
 from restride_server.store.models import POLL_SECONDS, TIDY_SECONDS, ModelStore, is_news
 from restride_server.store.planner import Planner
@@ -31,14 +31,12 @@ CONVERSIONS = 4
 """How many forms a server builds at once."""
 WAITING_CALLS = 1024
 """How many calls may wait for a form."""
+WATCHERS = 1024
+"""How many calls may wait for a version. Each costs the event loop a heartbeat every second."""
 
 # The batches of a conversion that are in flight, or the parts of a transfer to or from S3.
 _CONVERSION_BYTES, _LEAST_CONVERSION_BYTES = 96 << 20, 16 << 20
 _THREADS, _UPLOADS = 32, 1024
-
-Result = TypeVar("Result")
-WATCHERS = 1024
-"""Each costs the event loop a heartbeat every second."""
 # Polls take turns, so that they leave threads for other calls, however many names are watched.
 _POLLS_AT_ONCE = 8
 
@@ -51,7 +49,7 @@ class Serving:
         self.differences = DifferenceFiles(store.forms, store.copies)
         self.waiting_calls = 0
         window_bytes = max(min(_CONVERSION_BYTES, memory_limit_bytes), _LEAST_CONVERSION_BYTES)
-        self._stopping = Session(EmbeddedTransport(call_bytes=window_bytes // CALLS_PER_BUDGET), Cancellation())
+        self._transport, self._stopping = EmbeddedTransport(call_bytes=window_bytes // CALLS_PER_BUDGET), Cancellation()
         # A store that hangs must not hold up the files that are already here, and long work must hold up neither.
         self._lookups = ThreadPoolExecutor(_THREADS, "store")
         self._disk = ThreadPoolExecutor(_THREADS, "disk")
@@ -92,14 +90,14 @@ class Serving:
     async def _attempt(
         self, work: Callable[[Session, Planner], Result], planner: CallPlanner, outlives_call: bool
     ) -> Result:
-        with self._stopping.branch() as session:
+        with self._stopping.stopping((own := Cancellation()).cancel):
 
             def stop() -> None:
                 planner.end()
-                if session.cancellation and not outlives_call:
-                    session.cancellation.cancel()
+                if not outlives_call:
+                    own.cancel()
 
-            return await finished(self._long, lambda: work(session, planner), stop)
+            return await finished(self._long, partial(work, Session(self._transport, own), planner), stop)
 
     async def receive(
         self, work: Callable[[Session, Iterator[memoryview]], None], read: Callable[[], Awaitable[memoryview | None]]
@@ -126,16 +124,15 @@ class Serving:
                 loop.call_soon_threadsafe(room.release)
                 yield chunk
 
-        with self._stopping.branch() as session:
+        with self._stopping.stopping((own := Cancellation()).cancel):
 
             def stop() -> None:
                 chunks.put(frames.cut_short())
-                if session.cancellation:
-                    session.cancellation.cancel()
+                own.cancel()
 
             pumping = asyncio.create_task(pump())
             try:
-                await finished(self._uploads, lambda: work(session, data()), stop)
+                await finished(self._uploads, lambda: work(Session(self._transport, own), data()), stop)
             except Error:
                 if pumping.done():
                     pumping.result()
@@ -145,7 +142,7 @@ class Serving:
 
     @asynccontextmanager
     async def turn(self, key: str) -> AsyncIterator[None]:
-        """Calls for the same form go one at a time, so all but the first find it built."""
+        """Has the calls for one form go one at a time, so that all but the first find it built."""
         if self.waiting_calls >= WAITING_CALLS:
             message = f"the server is busy, and {WAITING_CALLS} calls wait for conversions already. Try again later."
             raise Error(Reason.QUEUE_FULL, message, "RESOURCE_EXHAUSTED")
@@ -179,12 +176,11 @@ class Serving:
                     log(logging.WARNING, "cannot collect garbage", reason=error.reason, message=error.message)
                 await asyncio.sleep(TIDY_SECONDS)
         finally:
-            assert self._stopping.cancellation
-            self._stopping.cancellation.cancel()
+            self._stopping.cancel()
 
 
 async def admit_window(call: ServerCall, size_bytes: int) -> None:
-    """A model of any size passes through a window of the budget. On a small server, that is all of it."""
+    """Leases the window through which a model of any size passes. On a small server, that is the whole budget."""
     await call.admit_job(min(size_bytes, call.resources.settings.memory_limit_bytes))
 
 
@@ -244,7 +240,7 @@ class Watchers:
             if self._resources.draining:
                 for waiter in watched.waiters:
                     if not waiter.done():
-                        waiter.set_exception(_draining())
+                        waiter.set_exception(draining())
                 continue
             # A store that cannot be reached has nothing new to tell, and may come back.
             with suppress(Error):
@@ -252,7 +248,3 @@ class Watchers:
                     # A later watcher may know a later place of the tag than this read finds.
                     waiting = list(watched.waiters)
                     self.announce(name, tag, await self._current(name, tag), waiting)
-
-
-def _draining() -> Error:
-    return Error(Reason.SERVER_DRAINING, "the server is shutting down. Try again.", "UNAVAILABLE")

@@ -11,8 +11,7 @@ import psutil
 from restride.remote.protocol.operations import Operation
 from restride_server.rpc.admission import NoRoomError, never_fits
 from restride_server.rpc.call import ServerCall
-from restride_server.rpc.host import Cost
-from restride_server.rpc.local_host import offer_shared_memory, use_segment
+from restride_server.rpc.host import Cost, offer_shared_memory, use_segment
 from restride_server.rpc.memory import private_bytes
 from restride_server.rpc.processes.link import PLAN_FORM, ServerEnd
 from restride_server.rpc.request_size import REQUEST_COPIES, plan_bytes

@@ -22,12 +22,12 @@ from restride.remote.protocol.operations import Operation
 from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import SharedMemoryOffer
 from restride_server.rpc import memory
-from restride_server.rpc.host import Cost, Result
+from restride_server.rpc.host import Cost
 from restride_server.rpc.perform import perform
 from restride_server.rpc.processes.link import PLAN_FORM, WorkerEnd
 from restride_server.rpc.request_size import form_bytes
 from restride_server.rpc.settings import Settings
-from restride_server.rpc.threads import fill_outputs
+from restride_server.rpc.threads import Result, fill_outputs
 from restride_server.service.job import Job
 
 # The handlers import these only when they need them, which every worker would do again.

@@ -1,4 +1,4 @@
-"""Reads the header with which a stream begins: one frame, or several that each hold a part."""
+"""The server's side of a stream's frames: the header, in one frame or in parts, and the chunks."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,8 +8,10 @@ from google.protobuf.message import Message
 from restride import limits
 from restride.errors import InputError
 from restride.remote.protocol import frames
+from restride.tensors.dtypes import Array
 from restride.v1.exchange_pb2 import HeaderPart
 from restride.varint import read_varint
+from restride_server.kernel import blank_bytes
 from restride_server.rpc.call import ServerCall
 from restride_server.rpc.request_size import MOST_DESCRIPTION_BYTES, REQUEST_COPIES, description_bytes
 
@@ -19,7 +21,7 @@ _SHORT_PART_BYTES = 2048
 
 async def read_header(call: ServerCall, frame_type: Any) -> list[bytes]:
     """The serialized header, in parts. `frame_type` is a message with the fields `header` and `header_part`."""
-    frame = await call.read_request()
+    frame = await call.read_first()
     if frame is None:
         raise frames.cut_short()
     frame = frame or await next_frame(call.read)
@@ -41,6 +43,14 @@ async def next_frame(read: Callable[[], Awaitable[bytes | None]]) -> bytes:
     if frame is None:
         raise frames.cut_short()
     return frame
+
+
+def blank_chunk(cursor: frames.ChunkCursor, size_bytes: int) -> tuple[bytes, Array]:
+    """The frame for the next bytes, and the memory in it that is to be filled with them."""
+    head = cursor.head(size_bytes)
+    frame, memory = blank_bytes(len(head) + size_bytes)
+    memory.data[: len(head)] = head
+    return frame, memory[len(head) :]
 
 
 def out_of_turn(message: Message, expected: str) -> InputError:
