@@ -1,6 +1,6 @@
 apiVersion: v2
 name: restride
-description: Gets tensors ready for the device that will run them.
+description: Gets a model's weights into the form that a runtime wants, and keeps inference workers up to date with a trainer.
 type: application
 version: 0.3.0
 appVersion: 0.3.0
