@@ -15,7 +15,7 @@ class Edit(NamedTuple):
     """What a reader changes in an example, to follow an upgrade step."""
 
     page: str
-    """Its path in the release, such as "docs/prepare.md"."""
+    """Its path in the release, such as "docs/bundle.md"."""
     old: str
     """Code that the page runs. Every occurrence is replaced."""
     new: str
