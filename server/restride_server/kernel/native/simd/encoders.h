@@ -1,4 +1,4 @@
-// The encoders. Each repeats the arithmetic of its reference, rounding for rounding (see docs/architecture.md).
+// The encoders. Each repeats the arithmetic of its reference, rounding for rounding (see docs/quantized.md).
 //
 // A tile is as many blocks, side by side, as a vector has words, and a strip is a few tiles. A strip takes three steps:
 //   1. Find each block's extremes. Floats are ordered as their bits are, so this is integer work, and it finds NaN too.
