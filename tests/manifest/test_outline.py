@@ -1,6 +1,7 @@
 """A model of repeated layers is loaded from the outline of its manifest, with the same results and refusals."""
 
 import gc
+import json
 import random
 
 import numpy as np
@@ -11,6 +12,8 @@ import restride
 from fuzz.manifests import read_changed_header, read_changed_manifest
 from restride.api import load
 from restride.formats.safetensors import prepared
+from tests.formats.models import read_raw
+from tests.refusals import refused
 
 TRANSPOSE = {"rule": [{"match": "*.weight", "from": "OI", "to": "IO"}]}
 
@@ -70,3 +73,20 @@ def test_damage_to_a_late_layer_is_refused_as_verify_refuses_it(embedded, tmp_pa
     with pytest.raises(restride.Error) as found:
         restride.load(path)
     assert (found.value.reason, found.value.message) == (expected.value.reason, expected.value.message)
+
+
+@pytest.mark.parametrize("read", [restride.load, restride.verify])
+@pytest.mark.parametrize("lists_buckets", [True, False])
+def test_an_index_with_the_manifest_of_a_bundle_is_refused(embedded, tmp_path, read, lists_buckets):
+    embedded.prepare(layers(), tmp_path / "bundle.safetensors", format="bundle")
+    header, _ = read_raw(tmp_path / "bundle.safetensors")
+    metadata = header.pop("__metadata__")
+    safetensors.numpy.save_file(layers(), tmp_path / "plain.safetensors", {"format": "pt"})
+    homes = (
+        dict.fromkeys(header, "bundle.safetensors") if lists_buckets else dict.fromkeys(layers(), "plain.safetensors")
+    )
+    (index := tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": homes, "metadata": metadata})
+    )
+    with refused("DAMAGED_MANIFEST", "no valid format"):
+        read(index)

@@ -1,15 +1,18 @@
 """The calls that read a prepared file and need no client: `load` and `verify`."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from restride.arrays.frameworks import check_framework, to_framework, torch_device
+from restride.arrays.pytorch import torch_view
 from restride.bulk import pausing_gc
 from restride.errors import InputError, prefixed, sanitize
 from restride.formats.folder.format import check_companions
@@ -32,8 +35,6 @@ from restride.tensors.dtypes import Array
 from restride.tensors.spec import TensorSpec, checked_spec, spec_of
 from restride.v1.pack_pb2 import Manifest
 
-_View = Callable[[TensorSpec, int, int], Any]
-"""Gives a tensor that lies at an offset in a block: a run of a file's data that moves to a device in one transfer."""
 _NAMED_TENSORS = 10
 
 
@@ -69,65 +70,122 @@ def load(path: str | os.PathLike[str], *, framework: str = "numpy", device: Any 
     with watching_sources():
         located = locate(path)
         index = read_index(located) if is_index(located) else None
-    return _load_shards(index, framework, device) if index else _load_file(located, framework, device)
+    library = _Library(framework, device)
+    # Copying the data may take minutes, which is too long to keep the collector off.
+    with nullcontext() if library.copies else pausing_gc():
+        return _load_shards(index, library) if index else _load_file(located, library)
 
 
 def bundle_tensors(manifest: Manifest, buckets: Sequence[Array], framework: str, device: Any) -> dict[str, Any]:
     """As `load`, for the bytes of a bundle's buckets."""
     places = [(entry.bucket, entry.offset_bytes) for entry in manifest.tensors]
-    return _prepared_tensors(manifest, places, _viewer(buckets, framework, device))
+    return _Blocks(buckets, _Library(framework, device)).described_by(manifest, places)
 
 
-@pausing_gc()
-def _load_file(path: Path, framework: str, device: Any) -> dict[str, Any]:
+class _Library(NamedTuple):
+    """Where the tensors go."""
+
+    framework: str
+    device: Any
+
+    @property
+    def copies(self) -> bool:
+        return self.framework not in ("numpy", "torch") or torch_device(self.device) is not None
+
+
+class _Blocks:
+    """Runs of a file's data, each of which moves to a device in one transfer, and the tensors that lie in them."""
+
+    def __init__(self, blocks: Sequence[Array], library: _Library) -> None:
+        self._blocks, self._framework, self._moved = blocks, library.framework, list[Any]()
+        if torch_device(library.device) is not None:
+            self._moved = [to_framework(block, dtypes.UINT8, *library) for block in blocks]
+
+    def view(self, spec: TensorSpec, block: int, offset_bytes: int) -> Any:
+        dtype, shape, _ = spec = spec.addressable()
+        if self._moved:
+            return torch_view(self._moved[block], offset_bytes, spec)
+        if self._framework == "numpy":
+            return np.ndarray(shape, dtype.numpy, self._blocks[block], offset_bytes)
+        return to_framework(np.ndarray(shape, dtype.carrier, self._blocks[block], offset_bytes), dtype, self._framework)
+
+    def named(
+        self,
+        names: Iterable[str],
+        kinds: Collection[Entry | TensorSpec],
+        blocks: Iterable[int],
+        offsets_bytes: Iterable[int],
+    ) -> dict[str, Any]:
+        """Takes a column of each tensor's name, its dtype and shape, its block, and its offset in that."""
+        types, shapes = list(map(attrgetter("dtype"), kinds)), map(attrgetter("shape"), kinds)
+        if self._framework == "numpy" and not any(dtype.has_blocks for dtype in set(types)):
+            buffers = map(self._blocks.__getitem__, blocks)
+            arrays: Iterable[Array] = map(np.ndarray, shapes, map(attrgetter("numpy"), types), buffers, offsets_bytes)
+            return dict(zip(names, arrays, strict=True))
+        tensors = {}
+        for name, spec, *place in zip(names, map(checked_spec, types, shapes), blocks, offsets_bytes, strict=False):
+            try:
+                tensors[name] = self.view(spec, *place)
+            except InputError as error:
+                raise prefixed(name, error) from None
+        return tensors
+
+    def described_by(self, manifest: Manifest, places: Sequence[tuple[int, int]]) -> dict[str, Any]:
+        """`places` has the block and the offset of each of the manifest's tensors."""
+        tensors = named_results(manifest, lambda at: self.view(spec_of(manifest.tensors[at]), *places[at]))
+        remember(tensors, manifest)
+        return tensors
+
+
+def _load_file(path: Path, library: _Library) -> dict[str, Any]:
     file = open_file(path, map_copy_on_write)
-    if prepared.has_manifest(file.header.metadata):
-        outlined = _load_outlined(file.header.metadata[bundle.MANIFEST_KEY], [file], framework, device)
-        return outlined or _load_prepared(prepared.of_file(file), framework, device)
-    entries = file.header.entries
-    places = ((checked_spec(dtype, shape), 0, begin) for dtype, shape, begin, _ in entries.values())
-    tensors = _viewed(entries, places, _viewer([file.data], framework, device))
-    remember(tensors, file.header.metadata)
+    entries, metadata = file.header.entries, file.header.metadata
+    if prepared.has_manifest(metadata):
+        outlined = _load_outlined(metadata[bundle.MANIFEST_KEY], [file], bundle.FORMATS, library)
+        return outlined or _load_prepared(prepared.of_file(file), library)
+    begins = map(attrgetter("begin"), entries.values())
+    tensors = _Blocks([file.data], library).named(entries, entries.values(), repeat(0), begins)
+    remember(tensors, metadata)
     return tensors
 
 
-@pausing_gc()
-def _load_shards(index: Index, framework: str, device: Any) -> dict[str, Any]:
+def _load_shards(index: Index, library: _Library) -> dict[str, Any]:
     if prepared.has_manifest(index.metadata):
         files = []
         with suppress(InputError):  # A fault of the manifest comes first.
             files = [open_file(index.shard(home), map_copy_on_write) for home in index.files]
         homes = {name: home for home, file in zip(index.files, files, strict=False) for name in file.header.entries}
         is_as_listed = homes == index.homes and sum(len(file.header.entries) for file in files) == len(homes)
-        if is_as_listed and (outlined := _load_outlined(index.metadata[bundle.MANIFEST_KEY], files, framework, device)):
-            return outlined
-        return _load_prepared(prepared.of_index(index, map_copy_on_write), framework, device)
+        text = index.metadata[bundle.MANIFEST_KEY]
+        outlined = _load_outlined(text, files, prepared.INDEX_FORMATS, library) if is_as_listed else None
+        return outlined or _load_prepared(prepared.of_index(index, map_copy_on_write), library)
     tensors = {}
     for file in index.files:
-        shard = _load_file(index.shard(file), framework, device)
+        shard = _load_file(index.shard(file), library)
         counted = index.counted(file, shard)
         tensors.update({name: tensor for name, tensor in shard.items() if name in counted})
     index.check_complete(set(tensors))
     return tensors
 
 
-def _load_outlined(text: str, files: Sequence[File], framework: str, device: Any) -> dict[str, Any] | None:
-    """As `_load_prepared`, unless that takes the whole manifest."""
-    outline = prepared.checked_outline(text, [file.header for file in files])
+def _load_outlined(
+    text: str, files: Sequence[File], formats: Sequence[str], library: _Library
+) -> dict[str, Any] | None:
+    """As `_load_prepared`, for a manifest of repeated layers. None for any other, which must be read whole."""
+    outline = prepared.checked_outline(text, [file.header for file in files], formats)
     if outline is None or any(entry.HasField("quantization") for entry in outline.sample.tensors):
         return None
     if outline.sample.file.format == "bundle":
         blocks = [files[0].bits(entry) for entry in files[0].header.entries.values()]
         homes, offsets_bytes = outline.buckets, outline.offsets_bytes
     else:
-        blocks, begins, numbers = [file.data for file in files], dict[str, Entry](), dict[str, int]()
+        blocks, entries, numbers = [file.data for file in files], dict[str, Entry](), dict[str, int]()
         for number, file in enumerate(files):
-            begins |= file.header.entries
+            entries |= file.header.entries
             numbers |= dict.fromkeys(file.header.entries if number else (), number)
         homes = [numbers.get(name, 0) for name in outline.names] if numbers else [0] * len(outline.names)
-        offsets_bytes = [begins[name].begin for name in outline.names]
-    places = zip(outline.specs, homes, offsets_bytes, strict=True)
-    tensors = _viewed(outline.names, places, _viewer(blocks, framework, device))
+        offsets_bytes = [entries[name].begin for name in outline.names]
+    tensors = _Blocks(blocks, library).named(outline.names, outline.specs, homes, offsets_bytes)
     for index, first in outline.tied_to.items():
         tensors[outline.names[index]] = tensors[outline.names[first]]
     remember_lazily(tensors, partial(_upgraded, text))
@@ -139,49 +197,13 @@ def _upgraded(text: str) -> Manifest:
     return manifest
 
 
-def _viewed(names: Iterable[str], places: Iterable[tuple[TensorSpec, int, int]], view: _View) -> dict[str, Any]:
-    tensors = {}
-    for name, place in zip(names, places, strict=True):
-        try:
-            tensors[name] = view(*place)
-        except InputError as error:
-            raise prefixed(name, error) from None
-    return tensors
-
-
-def _load_prepared(stored: prepared.Prepared, framework: str, device: Any) -> dict[str, Any]:
+def _load_prepared(stored: prepared.Prepared, library: _Library) -> dict[str, Any]:
     if stored.manifest.file.format == "bundle":
         [file] = stored.files
         buckets = [file.bits(file.header.entries[bundle.bucket_name(at)]) for at in range(len(stored.manifest.buckets))]
-        return bundle_tensors(stored.manifest, buckets, framework, device)
-    view = _viewer([file.data for file in stored.files], framework, device)
-    return _prepared_tensors(stored.manifest, list(zip(stored.homes, stored.offsets_bytes, strict=True)), view)
-
-
-def _prepared_tensors(manifest: Manifest, places: Sequence[tuple[int, int]], view: _View) -> dict[str, Any]:
-    tensors = named_results(manifest, lambda at: view(spec_of(manifest.tensors[at]), *places[at]))
-    remember(tensors, manifest)
-    return tensors
-
-
-def _viewer(blocks: Sequence[Array], framework: str, device: Any) -> _View:
-    def on_host(spec: TensorSpec, block: int, offset_bytes: int) -> Any:
-        dtype, shape, _ = spec.addressable() if spec.dtype.has_blocks else spec
-        if framework == "numpy":
-            return np.ndarray(shape, dtype.numpy, blocks[block], offset_bytes)
-        return to_framework(np.ndarray(shape, dtype.carrier, blocks[block], offset_bytes), dtype, framework)
-
-    def on_device(spec: TensorSpec, block: int, offset_bytes: int) -> Any:
-        spec = spec.addressable()
-        element = to_framework(np.empty(0, spec.dtype.carrier), spec.dtype, framework).dtype
-        data = moved[block][offset_bytes:][: spec.size_bytes]
-        # A plain file's elements may not be aligned, which torch needs.
-        return (data.clone() if offset_bytes % spec.dtype.width_bytes else data).view(element).view(spec.shape)
-
-    if torch_device(device) is None:
-        return on_host
-    moved = [to_framework(block, dtypes.UINT8, framework, device) for block in blocks]
-    return on_device
+        return bundle_tensors(stored.manifest, buckets, *library)
+    places = list(zip(stored.homes, stored.offsets_bytes, strict=True))
+    return _Blocks([file.data for file in stored.files], library).described_by(stored.manifest, places)
 
 
 @watching_sources()
@@ -207,13 +229,13 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
         >>> [entry.name for entry in restride.verify("w.safetensors").tensors]
         ['w']
     """
-    prepared = open_prepared(locate(path))
-    entries = prepared.manifest.tensors
+    stored = open_prepared(locate(path))
+    entries = stored.manifest.tensors
     damaged: list[tuple[str, InputError]] = []
     done_bytes, total_bytes = 0, sum(entry.size_bytes for entry in entries)
     for index, entry in enumerate(entries):
         try:
-            prepared.check(index)
+            stored.check(index)
         except InputError as error:
             damaged.append((entry.name, error))
         done_bytes += entry.size_bytes
@@ -226,7 +248,7 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
         raise InputError(
             first.reason, first.message + (f" Also damaged: {names}{more}." if others else ""), first.status
         )
-    prepared.check_padding()
+    stored.check_padding()
     if is_folder(folder := source_path(path)):
-        check_companions(folder, prepared.manifest)
-    return prepared.manifest
+        check_companions(folder, stored.manifest)
+    return stored.manifest

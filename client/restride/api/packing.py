@@ -10,9 +10,8 @@ import numpy as np
 
 from restride import arguments, limits
 from restride.arrays import gate, operands
-from restride.arrays.frameworks import to_framework
 from restride.arrays.operands import Operand, Wrapping
-from restride.arrays.pytorch import is_torch, to_torch
+from restride.arrays.pytorch import is_torch, to_torch, torch_view
 from restride.arrays.trees import check_module, is_extra_state
 from restride.errors import InputError, error_context, prefixed, sanitize, warn
 from restride.manifest.read import StoredMap, read_pack, with_ties_of
@@ -30,8 +29,8 @@ from restride.recipes.planner import inputs_of
 from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
 from restride.tensors.device import Device
-from restride.tensors.dtypes import Array, DType
-from restride.tensors.spec import TensorSpec, spec_of
+from restride.tensors.dtypes import Array
+from restride.tensors.spec import spec_of
 from restride.tensors.tensor import has_labels, write_labels
 from restride.tensors.ties import untied
 from restride.tensors.views import as_bytes
@@ -95,8 +94,10 @@ class Pack:
         outputs = layout.stored.tensor_map.outputs
 
         def view(index: int) -> Any:
-            bucket, offset_bytes = layout.places[index]
-            return _view(buckets[bucket], offset_bytes, outputs[index].spec.addressable())
+            (bucket, offset_bytes), spec = layout.places[index], outputs[index].spec.addressable()
+            if is_torch(buckets[bucket]):
+                return torch_view(buckets[bucket], offset_bytes, spec)
+            return np.ndarray(spec.shape, spec.dtype.numpy, buckets[bucket].view(np.uint8), offset_bytes)
 
         tensors = named_results(layout.manifest, view)
         if layout.has_layouts:
@@ -124,7 +125,7 @@ def _check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
             Reason.BUCKET_MISMATCH, f"there are {len(buckets)} buckets, but the manifest has {len(manifest.buckets)}."
         )
     for index, (bucket, expected) in enumerate(zip(buckets, manifest.buckets, strict=True)):
-        found, dtype, shape = _dtype_of(bucket), dtypes.from_code(expected.dtype), tuple(bucket.shape)
+        found, dtype, shape = dtypes.as_dtype(bucket.dtype), dtypes.from_code(expected.dtype), tuple(bucket.shape)
         if is_torch(bucket):
             is_plain = bucket.is_contiguous() and not gate.is_copied_by_torch(bucket)
         else:
@@ -137,20 +138,6 @@ def _check_buckets(buckets: Sequence[Any], manifest: Manifest) -> None:
                 f"bucket {index} is {'' if is_plain else 'strided or byte-swapped '}{found.name} of shape {shape}, but "
                 f"the manifest has contiguous {dtype.name} of shape ({expected.size_bytes // dtype.width_bytes},).",
             )
-
-
-def _dtype_of(bucket: Any) -> DType:
-    return dtypes.as_dtype(bucket.dtype)
-
-
-def _view(bucket: Any, offset_bytes: int, spec: TensorSpec) -> Any:
-    if not is_torch(bucket):
-        return np.ndarray(spec.shape, spec.dtype.numpy, bucket.view(np.uint8), offset_bytes)
-    own = _dtype_of(bucket)
-    data = bucket[offset_bytes // own.width_bytes : (offset_bytes + spec.size_bytes) // own.width_bytes]
-    if own is not spec.dtype:
-        data = data.view(to_framework(np.empty(0, spec.dtype.carrier), spec.dtype, "torch").dtype)
-    return data.view(spec.shape)
 
 
 def pack(

@@ -15,6 +15,7 @@ from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.overlaps import AddressedView
+from restride.tensors.spec import TensorSpec
 from restride.tensors.tensor import Quantization
 
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32"}
@@ -54,6 +55,17 @@ def to_torch(array: Array, dtype: DType) -> Any:
     if not hasattr(torch, dtype.name):
         raise InputError(Reason.UNSUPPORTED_DTYPE, f"torch has no dtype {dtype.name}. Use NumPy for this tensor.")
     return torch.from_numpy(array.view(_CARRIERS[dtype.width_bytes])).view(getattr(torch, dtype.name))
+
+
+def torch_view(block: Any, offset_bytes: int, spec: TensorSpec) -> Any:
+    """The tensor that lies at an offset in a torch tensor of one axis, which holds its elements or its bytes."""
+    width_bytes = block.element_size()
+    data = block[offset_bytes // width_bytes : (offset_bytes + spec.size_bytes) // width_bytes]
+    if _dtype_of(block.dtype) is not spec.dtype:
+        # A plain file's elements may not be aligned, which torch needs.
+        data = data.clone() if offset_bytes % spec.dtype.width_bytes else data
+        data = data.view(to_torch(np.empty(0, spec.dtype.carrier), spec.dtype).dtype)
+    return data.view(spec.shape)
 
 
 def torch_quantization(tensor: Any) -> Quantization:

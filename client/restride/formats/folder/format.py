@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import xxhash
@@ -17,7 +17,7 @@ import xxhash
 from restride import limits
 from restride.bulk import pausing_gc
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.folder.index import WEIGHT_MAP, read_index
+from restride.formats.folder.index import WEIGHT_MAP, Index, read_index
 from restride.formats.folder.listing import CONFIG, WEIGHTS_KEY
 from restride.formats.safetensors import bundle, prepared
 from restride.formats.safetensors import format as safetensors
@@ -40,10 +40,13 @@ _STEM = re.compile(r"\w[\w.+ -]{0,49}|[A-Za-z0-9_][A-Za-z0-9_.+ -]{0,199}")
 _NEVER_SHARDED = ("adapter_model", "adapters", "pytorch_lora_weights", "open_clip_model", "learned_embeds")
 
 
-@pausing_gc()
 def read(path: Path, opening: Opening) -> Source:
-    """`path` is the index."""
-    index = read_index(path)
+    """Reads the model whose index is at `path`."""
+    with nullcontext() if is_s3(path) else pausing_gc():  # S3 may keep a job waiting for minutes.
+        return _read(read_index(path), opening)
+
+
+def _read(index: Index, opening: Opening) -> Source:
     if prepared.has_manifest(index.metadata):
         return prepared.of_index(index).source()
     paths = [index.shard(file) for file in index.files]

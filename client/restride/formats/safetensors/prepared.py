@@ -33,6 +33,9 @@ from restride.tensors.dtypes import Array, DType
 from restride.tensors.spec import Shape
 from restride.v1.pack_pb2 import Manifest
 
+INDEX_FORMATS = ("safetensors",)
+"""What the manifest in an index may say of its files. A bundle is one file."""
+
 _HASHED_BYTES, _EARLY_BYTES = 32 << 20, 80 << 20
 
 
@@ -177,7 +180,7 @@ def has_manifest(metadata: Mapping[str, object]) -> bool:
 def of_file(file: File) -> Prepared:
     header = file.header
     with error_context(file.path):
-        manifest, tensor_map = _read(header.metadata, "safetensors file")
+        manifest, tensor_map = _read(header.metadata, "safetensors file", bundle.FORMATS)
         placement = bundle.place(manifest)
         _check_header(header, manifest, placement.entries)
     if placement.entries != header.entries:
@@ -187,7 +190,7 @@ def of_file(file: File) -> Prepared:
 
 def of_index(index: Index, map_file: MapFile = map_read_only) -> Prepared:
     with error_context(index.path):
-        manifest, tensor_map = _read(index.metadata, "index")
+        manifest, tensor_map = _read(index.metadata, "index", INDEX_FORMATS)
         expected = bundle.named_entries(manifest.tensors)
         for name in sorted(expected.keys() ^ index.homes.keys()):
             raise InputError(
@@ -206,10 +209,10 @@ def of_index(index: Index, map_file: MapFile = map_read_only) -> Prepared:
 
 
 @pausing_gc()
-def checked_map(manifest: Manifest) -> TensorMap:
+def checked_map(manifest: Manifest, formats: Sequence[str] = bundle.FORMATS) -> TensorMap:
     """The digest finds accidents. This finds the faults of another writer, before they become wild views."""
     file = manifest.file
-    if file.format not in bundle.FORMATS:
+    if file.format not in formats:
         raise InputError(Reason.DAMAGED_MANIFEST, "the manifest has no valid format.")
     try:
         tensor_map = read_manifest(manifest).tensor_map
@@ -229,9 +232,10 @@ def checked_map(manifest: Manifest) -> TensorMap:
     return tensor_map
 
 
-def checked_outline(text: str, headers: Sequence[Header]) -> Outline | None:
+@pausing_gc()
+def checked_outline(text: str, headers: Sequence[Header], formats: Sequence[str]) -> Outline | None:
     """A shortcut for `of_file` and `of_index`, where only the tensors are wanted. If it gives None, ask them why."""
-    if (outline := outline_of(text)) is None or outline.sample.file.format not in bundle.FORMATS:
+    if (outline := outline_of(text)) is None or outline.sample.file.format not in formats:
         return None
     with suppress(ValueError):
         manifest_text.graph_of(sample := outline.sample)
@@ -257,11 +261,11 @@ def _lists(entries: Mapping[str, Entry], names: Sequence[str], kinds: list[tuple
     return [entry[:2] for entry in found] == kinds
 
 
-def _read(metadata: Mapping[str, str], holder: str) -> tuple[Manifest, TensorMap]:
+def _read(metadata: Mapping[str, str], holder: str, formats: Sequence[str]) -> tuple[Manifest, TensorMap]:
     if not has_manifest(metadata):
         raise InputError(Reason.NOT_PREPARED, f"this {holder} has no manifest. Make one with `restride prepare`.")
     manifest = manifest_text.from_text(metadata[MANIFEST_KEY])
-    return manifest, checked_map(manifest)
+    return manifest, checked_map(manifest, formats)
 
 
 def _check_header(header: Header, manifest: Manifest, expected: Mapping[str, Entry]) -> None:
