@@ -230,7 +230,7 @@ class Reason(StrEnum):
     """A newer Restride wrote the file, the manifest or the store's record. Upgrade this one."""
     DAMAGED_MANIFEST = auto()
     """The manifest does not match its digest, contradicts itself, or contradicts the rest of the header. Get or prepare
-    the file again. The status is usually `DATA_LOSS`."""
+    the file again. Status `DATA_LOSS`."""
     DAMAGED_TENSOR = auto()
     """A tensor in a file, in the store or in transit does not match its digest. Get or publish it again. Status
     `DATA_LOSS`."""

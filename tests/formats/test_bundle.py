@@ -113,14 +113,22 @@ def test_a_manifest_that_contradicts_itself_is_refused_even_with_a_right_digest(
         fields.update(json.loads(manifest_text.seal(json_format.ParseDict(fields, Manifest()))))
 
     edit_manifest(prepared, edit)
-    with pytest.raises(restride.Error, match="contradicts"):
+    with pytest.raises(restride.Error, match="contradicts") as caught:
         restride.load(prepared)
+    assert (caught.value.reason, caught.value.status) == ("DAMAGED_MANIFEST", "DATA_LOSS")
 
 
 def test_a_plain_file_cannot_be_verified(prepared, tmp_path):
     with pytest.raises(restride.Error) as caught:
         verify(tmp_path / "source")
     assert caught.value.reason == "NOT_PREPARED"
+
+
+@pytest.mark.parametrize("read", [verify, restride.load])
+def test_a_gguf_file_is_refused_with_the_calls_that_take_it(tmp_path, read):
+    (tmp_path / "m.gguf").write_bytes(b"GGUF" + (3).to_bytes(4, "little") + bytes(16))
+    with pytest.raises(restride.Error, match=r"m\.gguf.* it is a GGUF file.* convert or prepare"):
+        read(tmp_path / "m.gguf")
 
 
 def test_a_manifest_too_long_for_a_header_is_compressed(embedded, tmp_path, monkeypatch):

@@ -128,7 +128,7 @@ def from_text(text: str) -> Manifest:
     manifest = parse_unsealed(text)
     # As it was written, with any fields that a later Restride added, or else as it would be written now.
     if not is_sealed(text, manifest.file.digest) and not is_sealed(to_text(manifest), manifest.file.digest):
-        raise _damaged("it does not match its own digest.")
+        raise damaged("it does not match its own digest.")
     return manifest
 
 
@@ -140,9 +140,9 @@ def parse_unsealed(text: str) -> Manifest:
     except InputError:
         raise
     except DecodeError:
-        raise _damaged("its device_option does not parse.") from None
+        raise damaged("its device_option does not parse.") from None
     except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, json_format.Error) as error:
-        raise _damaged(sanitize(error)) from None
+        raise damaged(sanitize(error)) from None
     return manifest
 
 
@@ -150,11 +150,11 @@ def graph_of(manifest: Manifest) -> Graph | None:
     try:
         return Graph.FromString(manifest.file.graph) if manifest.file.graph else None
     except DecodeError:
-        raise _damaged("its graph does not parse.") from None
+        raise damaged("its graph does not parse.") from None
 
 
-def _damaged(cause: str) -> InputError:
-    return InputError(Reason.DAMAGED_MANIFEST, f"the manifest is damaged: {cause}", "DATA_LOSS")
+def damaged(cause: str, subject: str = "manifest") -> InputError:
+    return InputError(Reason.DAMAGED_MANIFEST, f"the {subject} is damaged: {cause}", "DATA_LOSS")
 
 
 def is_sealed(text: str, digest: str) -> bool:
@@ -186,10 +186,10 @@ def _parse(text: str) -> Manifest:
     try:
         serialized = inflater.decompress(compressed, most_bytes)
         if not inflater.eof:
-            raise _damaged(f"its compressed form does not end within {most_bytes} bytes.")
+            raise damaged(f"its compressed form does not end within {most_bytes} bytes.")
         return Manifest.FromString(serialized)
     except (DecodeError, zlib.error) as error:
-        raise _damaged(sanitize(error)) from None
+        raise damaged(sanitize(error)) from None
 
 
 def _decoded(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:
@@ -210,7 +210,7 @@ def _from_base64(name: str, text: str) -> bytes:
     digits = text.replace("-", "+").replace("_", "/").rstrip("=")
     data = base64.b64decode(digits + "==")
     if base64.b64encode(data).decode().rstrip("=") != digits:
-        raise _damaged(f"its {name} is not valid base64.")
+        raise damaged(f"its {name} is not valid base64.")
     return data
 
 

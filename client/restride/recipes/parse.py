@@ -31,6 +31,9 @@ _RULE_KEYS = (
     *("match", "rename", "from", "to", "sizes", "flip", "parts", "order", "resize"),
     *(*_TEXT_KEYS, *_FACTOR_KEYS, *_FLAG_KEYS),
 )
+_KEY_HINTS = {key: f" Put {key} above the first [[rule]]." for key in _RECIPE_KEYS} | dict.fromkeys(
+    ("transpose", "permute"), ' To reorder axes, give a rule from and to, such as from = "OI" and to = "IO".'
+)
 
 RecipeArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -269,11 +272,9 @@ def _by_letter(key: str, table: Mapping[str, Any], expected: str) -> list[tuple[
 def _check_keys(table: Mapping[Any, Any], known: Collection[str]) -> None:
     for key in table:
         if key not in known:
-            hint = f" Put {key} above the first [[rule]]." if key in _RECIPE_KEYS else ""
+            hint = _KEY_HINTS.get(key) or did_you_mean(str(key), known)
             raise InputError(
-                Reason.UNKNOWN_RECIPE_KEY,
-                f"unknown key {sanitize(key)}.{hint or did_you_mean(str(key), known)} "
-                f"The keys here are {', '.join(known)}.",
+                Reason.UNKNOWN_RECIPE_KEY, f"unknown key {sanitize(key)}.{hint} The keys here are {', '.join(known)}."
             )
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from restride import limits
 from restride.bulk import records
-from restride.errors import InputError, error_context, prefixed, sanitize
+from restride.errors import Error, InputError, error_context, prefixed, sanitize
 from restride.mapping.tensor_map import (
     Input,
     Output,
@@ -33,7 +33,7 @@ from restride.recipes.casting import SPARED, Casting
 from restride.recipes.config import ModelConfig
 from restride.recipes.layouts import LayoutDecision, StatedRole, decide_layouts
 from restride.recipes.matching import Group, Renamer, folded, match_rules, template_of
-from restride.recipes.patterns import Template
+from restride.recipes.patterns import Template, as_glob, has_wildcard
 from restride.recipes.presets import load_preset
 from restride.recipes.quantized.choosing import with_encodings, with_format
 from restride.recipes.quantized.companions import Made, check_companions, check_cuts, check_outer_scales
@@ -212,7 +212,7 @@ class _Planner:
                     own_names, alike = [name for name, _ in planned], [result for _, result in planned]
                     known[key] = alike
             except InputError as error:
-                raise error if isinstance(work, int) else prefixed(work.rule.title, error) from None
+                raise error if isinstance(work, int) else _blaming(work.rule, error) from None
             for name, result in zip(own_names, alike, strict=False):
                 if name in makers:
                     raise self._named_twice(name, makers[name], work)
@@ -351,6 +351,14 @@ class _Planner:
             f"two tensors would be named {sanitize(name)}: one from {origins[0]}, and one from "
             f"{origins[1]}. Each needs a name of its own: check rename and [names].",
         )
+
+
+def _blaming(rule: CheckedRule, error: InputError) -> Error:
+    """A pattern such as *.weight easily takes more than was meant, such as the weights of norms."""
+    if error.reason == Reason.RANK_MISMATCH and any(has_wildcard(as_glob(pattern)) for pattern in rule.patterns):
+        advice = "If the rule is not meant for this tensor, narrow its pattern, or give the tensor an earlier rule."
+        error = InputError(error.reason, f"{error.message} {advice}")
+    return prefixed(rule.title, error)
 
 
 def _checked_shard(options: PackOptions, work: Sequence[Group | int]) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Checks each rule of a recipe on its own, before it meets any tensor."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from restride.values import table
 KEEP_DTYPE = "keep"
 _WEIGHT_NORM = "weight_norm"
 _ROLES = [role.value for role in Role]
+# In a Python string that is not raw, \1 is a control character.
+_BACKREFERENCE = re.compile(r"\\[0-9]|\\g<\w+>|[\x01-\x07]")
 
 
 class CheckedRule(NamedTuple):
@@ -110,6 +113,11 @@ def _checked(rule: Rule, title: str, patterns: tuple[str, ...], preset: str) -> 
     if not patterns:
         raise invalid('it has no match. Add a pattern for the names, such as match = "*.weight".')
     limits.NAME_LENGTH.check(max(map(len, (*patterns, *renames))))
+    if found := _BACKREFERENCE.search(" ".join(renames)):
+        raise invalid(
+            f"rename has {sanitize(found[0])}, but patterns are not regular expressions. Capture text with * or "
+            '{n} in match, and write the same in rename, such as match = "layers.{n}.*" and rename = "h.{n}.*".'
+        )
     _check_keys(rule)
     _check_lists(rule, patterns, renames)
     counter = _counter(rule, patterns, renames)

@@ -164,6 +164,11 @@ def _read_header(file: BinaryIO) -> Header:
         cause = "it does not start with a header's length"
         if start.startswith(b"PK"):
             cause = "it is a zip archive. For a PyTorch file, use convert or prepare, with reverse to go back"
+        elif start.startswith(b"GGUF"):
+            cause = (
+                "it is a GGUF file, which has no manifest and no digests. Read it with convert or prepare, or compare "
+                "it with another model by `restride diff`"
+            )
         raise InputError(Reason.INVALID_FILE, f"this is not a safetensors file: {cause}.")
     limits.HEADER_BYTES.check(length)
     if file_bytes < LENGTH_BYTES + length:

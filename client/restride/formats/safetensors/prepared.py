@@ -21,10 +21,10 @@ from restride.formats.safetensors.header import Entry, File, Header, MapFile, en
 from restride.formats.source import Source, StoredTensor, described_source
 from restride.io.memory_map import map_read_only
 from restride.io.ranges import Covered, MappedFile, S3File, each_read
-from restride.manifest import text as manifest_text
 from restride.manifest.entries import stored_ties
 from restride.manifest.outline import Outline, outline_of
 from restride.manifest.read import read_manifest
+from restride.manifest.text import damaged, from_text, graph_of
 from restride.mapping.interfaces import Reader
 from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader
@@ -193,9 +193,7 @@ def of_index(index: Index, map_file: MapFile = map_read_only) -> Prepared:
         manifest, tensor_map = _read(index.metadata, "index", INDEX_FORMATS)
         expected = bundle.named_entries(manifest.tensors)
         for name in sorted(expected.keys() ^ index.homes.keys()):
-            raise InputError(
-                Reason.DAMAGED_MANIFEST, f"the index is damaged: it and the manifest disagree on {sanitize(name)}."
-            )
+            raise damaged(f"it and the manifest disagree on {sanitize(name)}.", "index")
     wanted: dict[str, dict[str, Entry]] = {name: {} for name in index.files}
     for name, home in index.homes.items():
         wanted[home][name] = expected[name]
@@ -213,22 +211,20 @@ def checked_map(manifest: Manifest, formats: Sequence[str] = bundle.FORMATS) -> 
     """The digest finds accidents. This finds the faults of another writer, before they become wild views."""
     file = manifest.file
     if file.format not in formats:
-        raise InputError(Reason.DAMAGED_MANIFEST, "the manifest has no valid format.")
+        raise damaged("it has no valid format.")
     try:
         tensor_map = read_manifest(manifest).tensor_map
     except InputError as error:
         if error.reason == Reason.LIMIT_EXCEEDED:
             raise
-        raise InputError(Reason.DAMAGED_MANIFEST, f"the manifest contradicts itself. {error.message}") from None
-    manifest_text.graph_of(manifest)
+        raise damaged(f"it contradicts itself. {error.message}") from None
+    graph_of(manifest)
     if file.HasField("source_header"):
         entries = parse_header(file.source_header.encode()).entries
         listed = {name: (entry.dtype, entry.shape) for name, entry in entries.items()}
         inputs = tensor_map.inputs[: len(manifest.sources)]
         if listed != {source.name: (source.spec.dtype, source.spec.shape) for source in inputs}:
-            raise InputError(
-                Reason.DAMAGED_MANIFEST, "the manifest's tensors are not those of the source's header in it."
-            )
+            raise damaged("its tensors are not those of the source's header in it.")
     return tensor_map
 
 
@@ -238,7 +234,7 @@ def checked_outline(text: str, headers: Sequence[Header], formats: Sequence[str]
     if (outline := outline_of(text)) is None or outline.sample.file.format not in formats:
         return None
     with suppress(ValueError):
-        manifest_text.graph_of(sample := outline.sample)
+        graph_of(sample := outline.sample)
         for header in headers:
             _check_header(header, sample, header.entries)
         if outline.source_header is not None:
@@ -264,7 +260,7 @@ def _lists(entries: Mapping[str, Entry], names: Sequence[str], kinds: list[tuple
 def _read(metadata: Mapping[str, str], holder: str, formats: Sequence[str]) -> tuple[Manifest, TensorMap]:
     if not has_manifest(metadata):
         raise InputError(Reason.NOT_PREPARED, f"this {holder} has no manifest. Make one with `restride prepare`.")
-    manifest = manifest_text.from_text(metadata[MANIFEST_KEY])
+    manifest = from_text(metadata[MANIFEST_KEY])
     return manifest, checked_map(manifest, formats)
 
 
@@ -272,12 +268,8 @@ def _check_header(header: Header, manifest: Manifest, expected: Mapping[str, Ent
     """The order of the entries does not count: the safetensors library saves them again in an order of its own."""
     for name in sorted(expected.keys() | header.entries.keys()) if expected != header.entries else ():
         if name not in expected or name not in header.entries or not expected[name].describes(header.entries[name]):
-            raise InputError(
-                Reason.DAMAGED_MANIFEST, f"the header is damaged: it and the manifest disagree on {sanitize(name)}."
-            )
+            raise damaged(f"it and the manifest disagree on {sanitize(name)}.", "header")
     if any(header.metadata.get(key) != value for key, value in manifest.file.metadata.items()):
-        raise InputError(
-            Reason.DAMAGED_MANIFEST, "the header is damaged: it and the manifest disagree on the metadata."
-        )
+        raise damaged("it and the manifest disagree on the metadata.", "header")
     if not header.text.rstrip(" ").endswith("}"):
         raise InputError(Reason.DAMAGED_PADDING, "the header is damaged: only spaces should follow it.", "DATA_LOSS")
