@@ -163,3 +163,12 @@ def test_a_shard_that_was_taken_for_the_output_is_named(run_cli, tmp_path):
     )
     assert result.exit_code == 1
     assert "s1.safetensors, was taken as the output" in result.stderr
+
+
+def test_a_shard_that_is_converted_again_still_names_its_rank(run_cli, tmp_path):
+    np.savez(model := tmp_path / "m.npz", w=iota(6, 2))
+    (recipe := tmp_path / "r.toml").write_text('[[rule]]\nmatch = "w"\nfrom = "OI"\nshard = "O"\n')
+    run_cli("prepare", model, shard := tmp_path / "rank1.safetensors", "--recipe", recipe, "--shard", "1/3")
+    assert "rank 1 of 3" in run_cli("prepare", shard, folder := tmp_path / "r1").stdout
+    assert "rank 1 of 3" in run_cli("inspect", folder).stdout
+    assert "rank" not in run_cli("inspect", model).stdout

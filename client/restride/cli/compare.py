@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,21 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from restride.cli.options import Config, Json, Key, open_client
-from restride.cli.output import (
-    LAYER_NUMBER,
-    Row,
-    Text,
-    counted,
-    layer_masked,
-    listed,
-    pattern,
-    print_json,
-    print_table,
-    print_text,
-    progress_bar,
-    wrapped,
-)
+from restride.cli.output import Row, Text, counted, listed, print_json, print_table, print_text, progress_bar, wrapped
 from restride.cli.stores import Store, StoreServer, open_store, parse_model
+from restride.compare.names import grouped, layer_kind_of, layer_numbers, pattern_of
 
 if TYPE_CHECKING:
     from restride.api.client import Client
@@ -104,13 +92,12 @@ def _print_diff(result: "Diff", show_all: bool) -> None:
 
 
 def _rows(result: "Diff", show_all: bool) -> Iterator[Row]:
-    """Tensors that differ only in their layer share one."""
-    groups: dict[Hashable, list[str]] = defaultdict(list)
-    for name, tensor in result.tensors.items():
-        if show_all or tensor.status != "equal":
-            groups[name if show_all else (tensor.status, tensor.how, layer_masked(name), _origin(name, tensor))].append(
-                name
-            )
+    """The table's rows. Without `show_all`, tensors that differ only in their layer share one."""
+    mask = str if show_all else layer_kind_of
+
+    def kind(name: str) -> Hashable:
+        tensor = result.tensors[name]
+        return tensor.status, tensor.how, mask(name), _origin(name, tensor)
 
     def worst(names: Sequence[str], field: str) -> float:
         errors = (getattr(result.tensors[name], field) or 0.0 for name in names)
@@ -120,44 +107,33 @@ def _rows(result: "Diff", show_all: bool) -> Iterator[Row]:
         tensor, error = result.tensors[names[0]], worst(names, "relative_error")
         return _STATUSES.index(tensor.status), not math.isnan(error), -error, len(names)
 
-    for names in sorted(groups.values(), key=rank):
+    shown = (name for name, tensor in result.tensors.items() if show_all or tensor.status != "equal")
+    for names in sorted(grouped(shown, kind), key=rank):
         first, notes = result.tensors[names[0]], list[Text]()
         errors = [
             f"{worst(names, field):.2e}" if first.status == "changed" else ""
             for field in ("relative_error", "max_error")
         ]
         if first.status == "derived":
-            sources = (
-                first.sources if show_all else _folded([own for name in names for own in result.tensors[name].sources])
-            )
+            origins = (source for name in names for source in result.tensors[name].sources)
+            sources = list(map(pattern_of, grouped(origins, mask)))
             if first.sources != names[:1]:
                 most = len(sources) if show_all else _MOST_SOURCES
                 notes += (["from", source] for source in sources[:most])
                 notes += [f"and {len(sources) - most:,} more"] if len(sources) > most else []
             notes.append(first.how)
-        yield Row([[pattern(names)], first.status, *errors], notes, len(names))
-    for names in [[name] for name in result.unused] if show_all else _kinds(result.unused):
-        yield Row([[pattern(names)], "unused", "", ""], stands_for=len(names))
+        yield Row([[pattern_of(names)], first.status, *errors], notes, len(names))
+    for names in grouped(result.unused, mask):
+        yield Row([[pattern_of(names)], "unused", "", ""], stands_for=len(names))
 
 
 def _origin(name: str, tensor: "TensorDiff") -> Hashable:
     """Two layers that were swapped must not fold into one row that shows no change."""
-    kinds = tuple(dict.fromkeys(map(layer_masked, tensor.sources)))
-    if kinds != (layer_masked(name),):
+    kinds = tuple(dict.fromkeys(map(layer_kind_of, tensor.sources)))
+    if kinds != (layer_kind_of(name),):
         return kinds
-    numbers = zip(LAYER_NUMBER.findall(name), LAYER_NUMBER.findall(tensor.sources[0]), strict=True)
+    numbers = zip(layer_numbers(name), layer_numbers(tensor.sources[0]), strict=True)
     return tuple(own != theirs and (own, theirs) for own, theirs in numbers)
-
-
-def _kinds(names: Sequence[str]) -> list[list[str]]:
-    kinds = defaultdict(list)
-    for name in names:
-        kinds[layer_masked(name)].append(name)
-    return list(kinds.values())
-
-
-def _folded(names: Sequence[str]) -> list[str]:
-    return list(map(pattern, _kinds(names)))
 
 
 def draft(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from restride.cli.options import Json, Server, open_client
+from restride.cli.options import Json, Overflow, Server, open_client
 from restride.cli.output import print_json, print_text, progress_bar
 from restride.errors import InputError, sanitize, warn
 from restride.reasons import Reason
@@ -22,10 +22,7 @@ def command(
         typer.Option(metavar="C=7", help="The true size of an axis that --from blocks or merges. Repeatable."),
     ] = None,
     dtype: Annotated[str | None, typer.Option(metavar="NAME", help="Cast to this float type, such as fp16.")] = None,
-    overflow: Annotated[
-        str | None,
-        typer.Option(metavar="MODE", help="For values too large for a cast: refuse (default), saturate or ieee."),
-    ] = None,
+    overflow: Overflow = None,
     scale: Annotated[
         str | None, typer.Option(metavar="A[,B,...]", help="Multiply by this number, or by a vector along --axis.")
     ] = None,

@@ -38,15 +38,11 @@ All = Annotated[bool, typer.Option("--all", help="List every tensor by its own n
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Dtype = Annotated[
     str | None,
-    typer.Option(
-        "--dtype", metavar="NAME", help="Cast floating-point tensors to this dtype, such as bf16, fp16 or fp32."
-    ),
+    typer.Option(metavar="NAME", help="Cast floating-point tensors to this dtype, such as bf16, fp16 or fp32."),
 ]
 Overflow = Annotated[
     str | None,
-    typer.Option(
-        "--overflow", metavar="MODE", help="For values too large for a cast: refuse (default), saturate or ieee."
-    ),
+    typer.Option(metavar="MODE", help="For values too large for a cast: refuse (default), saturate or ieee."),
 ]
 Dequantize = Annotated[
     bool, typer.Option("--dequantize", help="Decode the quantized layers, to --dtype or else the config's dtype.")
@@ -54,17 +50,13 @@ Dequantize = Annotated[
 Quantize = Annotated[
     str | None,
     typer.Option(
-        "--quantize",
-        metavar="NAME",
-        help="Encode the linear layers: fp8-block, fp8-row, int4, mxfp4, mlx4, mlx8, q8_0 or q4_0.",
+        metavar="NAME", help="Encode the linear layers: fp8-block, fp8-row, int4, mxfp4, mlx4, mlx8, q8_0 or q4_0."
     ),
 ]
 Shard = Annotated[
-    str | None, typer.Option("--shard", metavar="RANK/WORLD", help="Write only the shard for one rank, such as 0/2.")
+    str | None, typer.Option(metavar="RANK/WORLD", help="Write only the shard for one rank, such as 0/2.")
 ]
-Like = Annotated[
-    str | None, typer.Option("--like", metavar="PATH", help="A model whose names and shapes the result must have.")
-]
+Like = Annotated[str | None, typer.Option(metavar="PATH", help="A model whose names and shapes the result must have.")]
 Output = Annotated[
     str,
     typer.Argument(
@@ -143,7 +135,7 @@ def conversion(
         "overflow": overflow,
         "dequantize": dequantize or None,
         "quantize": quantize,
-        "shard": parse_shard(shard),
+        "shard": _parse_shard(shard),
         "like": like,
         "config": config,
         "alignment": alignment,
@@ -171,7 +163,7 @@ def with_conversion(command: Callable[..., None]) -> Callable[..., None]:
     return with_flags
 
 
-def parse_shard(text: str | None) -> tuple[int, int] | None:
+def _parse_shard(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     if not (found := re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)):

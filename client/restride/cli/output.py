@@ -15,9 +15,6 @@ Text = str | Sequence[str]
 
 _WORD = re.compile(r"(?:\([0-9*, ]*\)|[^ ])+")
 _GAP = 2
-_NUMBER = re.compile(r"(\d+)")
-LAYER_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]+")
-"""A number that is no part of a word, unlike those of fc1 and fc2."""
 
 
 class Row(NamedTuple):
@@ -107,22 +104,6 @@ def _width(text: str) -> int:
 def listed(items: Sequence[str], end: str = "") -> list[str]:
     """With commas between them, and each whole."""
     return [*(f"{item}," for item in items[:-1]), *(item + end for item in items[-1:])]
-
-
-def masked(text: str) -> str:
-    """The same for all texts that differ only in their numbers."""
-    return _NUMBER.sub("0", text)
-
-
-def layer_masked(text: str) -> str:
-    """The same for all texts that differ only in the numbers of their layers."""
-    return LAYER_NUMBER.sub("0", text)
-
-
-def pattern(texts: Sequence[str]) -> str:
-    """The texts with a * for each number in which they differ."""
-    columns = zip(*map(_NUMBER.split, set(texts)), strict=True)
-    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
 
 
 def counted(count: int, noun: str) -> str:

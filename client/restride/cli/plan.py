@@ -6,22 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from restride.cli.output import (
-    Row,
-    Text,
-    counted,
-    format_bytes,
-    layer_masked,
-    listed,
-    masked,
-    pattern,
-    print_json,
-    print_table,
-    print_text,
-)
+from restride.cli.output import Row, Text, counted, format_bytes, listed, print_json, print_table, print_text
+from restride.compare.names import grouped, kind_of, layer_kind_of, pattern_of
 from restride.errors import sanitize
 from restride.formats.safetensors import bundle
 from restride.manifest.entries import sources_of, stored_losses, unencoded
+from restride.manifest.marks import SHARD_KEY, stated_metadata
 from restride.manifest.text import to_fields
 from restride.mapping.validate import LossKind, describe_losses
 from restride.recipes.casting import SPARED
@@ -79,13 +69,18 @@ def _summary(manifest: Manifest, changes: Sequence["Change"]) -> list[str]:
         parts.insert(2, f"{counted(guessed, 'role')} from names alone")
     if spared := sum(entry.reason.endswith(SPARED.partition("}")[2]) for entry in manifest.tensors):
         parts.append(f"{counted(spared, 'vector')} kept wider, as the model has them")
-    if manifest.HasField("shard"):
-        parts.append(f"rank {manifest.shard.rank} of {manifest.shard.world}")
+    parts += _rank(manifest)
     if manifest.preset:
         parts.append(f"preset {sanitize(manifest.preset)}")
     if manifest.HasField("device_option"):
         parts.append(f"for {_device(manifest)}")
     return listed(parts, ".")
+
+
+def _rank(manifest: Manifest) -> list[str]:
+    """Says which shard it is, whether this conversion made that or an earlier one."""
+    rank, _, world = stated_metadata(manifest).get(SHARD_KEY, "").partition("/")
+    return [sanitize(f"rank {rank} of {world}")] if world else []
 
 
 def print_plan(manifest: Manifest, request: Request, *, show_all: bool) -> None:
@@ -122,15 +117,16 @@ def print_tensors(manifest: Manifest, *, show_all: bool) -> None:
             entry.format,
             f"tied to {entry.tied_to}" if entry.HasField("tied_to") else "",
         )
-        kind = entry.name if show_all else (masked(entry.name), shape, dtype, entry.format, masked(note))
+        kind = entry.name if show_all else (kind_of(entry.name), shape, dtype, entry.format, kind_of(note))
         groups[kind].append((entry.name, shape, dtype, note))
     rows = []
     for group in groups.values():
-        name, shape, dtype, note = map(pattern, zip(*group, strict=True))
+        name, shape, dtype, note = map(pattern_of, zip(*group, strict=True))
         rows.append(Row([[name], shape, dtype], [note] if note else [], len(group)))
     print_table(["tensor", "shape", "dtype"], rows, with_counts=not show_all)
     size = format_bytes(sum(entry.size_bytes for entry in manifest.tensors if not entry.HasField("tied_to")))
-    print(f"\n{counted(len(manifest.tensors), 'tensor')}, {size}, not prepared.")
+    print()
+    print_text(listed([counted(len(manifest.tensors), "tensor"), size, *_rank(manifest), "not prepared"], "."))
     print_text("To see what a preset would do, run `restride prepare --preset NAME --dry-run`.")
     for line in _remarks(manifest):
         print_text(line)
@@ -270,38 +266,36 @@ def _joined(*phrases: str) -> str:
 
 def _kind(change: Change, mask: Callable[[str], str]) -> Hashable:
     sources = tuple(dict.fromkeys(mask(source) for source in change.sources))
-    reason = masked(change.reason), *_RULE.findall(change.reason)
+    reason = kind_of(change.reason), *_RULE.findall(change.reason)
     return sources, mask(change.result), change.steps, change.cast, reason
 
 
 def _groups(changes: Sequence[Change]) -> Iterable[list[Change]]:
     """Numbers that are parts of a word, as in fc1 and fc2, may differ only if the shapes are alike too."""
-    by_layer: dict[Hashable, list[Change]] = defaultdict(list)
     groups: dict[Hashable, list[Change]] = defaultdict(list)
-    for change in changes:
-        by_layer[_kind(change, layer_masked)].append(change)
-    for group in by_layer.values():
-        shape = pattern([change.result for change in group]).rpartition(" (")[2]
-        groups[_kind(group[0], masked), shape] += group
+    for group in grouped(changes, lambda change: _kind(change, layer_kind_of)):
+        shape = pattern_of([change.result for change in group]).rpartition(" (")[2]
+        groups[_kind(group[0], kind_of), shape] += group
     return groups.values()
 
 
 def _row(group: Sequence[Change], show_all: bool) -> Row:
     """The numbers in which the tensors' names and shapes differ show as *."""
-    first, result = group[0], _parted(pattern([change.result for change in group]))
-    kind_of = str if show_all else masked
-    by_kind, counts = defaultdict(list), Counter(map(kind_of, first.sources))
+    first, result = group[0], _parted(pattern_of([change.result for change in group]))
+    mask = str if show_all else kind_of
+    by_kind, counts = defaultdict(list), Counter(map(mask, first.sources))
     for source in (source for change in group for source in change.sources):
-        by_kind[kind_of(source)].append(source)
+        by_kind[mask(source)].append(source)
     sources = [
-        [*_parted(pattern(titles)), f"x{counts[kind]}" if counts[kind] > 1 else ""] for kind, titles in by_kind.items()
+        [*_parted(pattern_of(titles)), f"x{counts[kind]}" if counts[kind] > 1 else ""]
+        for kind, titles in by_kind.items()
     ]
     notes: list[Text] = [["from", *source] for source in sources]
     if len(first.sources) == 1 and all(_parted(own.sources[0])[0] == _parted(own.result)[0] for own in group):
         name, shape, _ = sources[0]
         result, notes = (result if shape == result[1] else [name, f"{shape} -> {result[1]}"]), []
     what = _joined(first.steps, first.cast and f"cast to {first.cast}") or ("" if first.is_left_alone else "unchanged")
-    why = pattern([change.reason for change in group])
+    why = pattern_of([change.reason for change in group])
     return Row([result], [*notes, ": ".join(filter(None, [what, why]))], len(group))
 
 

@@ -9,16 +9,7 @@ import typer
 
 import restride
 from restride.cli import options
-from restride.cli.options import (
-    All,
-    Json,
-    Key,
-    MaxFileSize,
-    OutputFormat,
-    Server,
-    open_client,
-    parse_size,
-)
+from restride.cli.options import All, DryRun, Json, Key, MaxFileSize, OutputFormat, Server, open_client, parse_size
 from restride.cli.output import counted, listed, print_json, print_text, progress_bar
 from restride.errors import Error, printable
 from restride.reasons import Reason
@@ -53,11 +44,11 @@ def prepare(
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="A device to record in the manifest, such as cuda:0.")
     ] = None,
-    key: options.Key = None,
-    dry_run: options.DryRun = False,
-    show_all: options.All = False,
-    server: options.Server = None,
-    json: options.Json = False,
+    key: Key = None,
+    dry_run: DryRun = False,
+    show_all: All = False,
+    server: Server = None,
+    json: Json = False,
 ) -> None:
     """Convert a model's names, layouts, dtypes and shards.
 

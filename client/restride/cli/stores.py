@@ -15,6 +15,9 @@ from restride.cli.options import Config, Json, Key, parse_size
 from restride.cli.output import Row, counted, format_bytes, print_json, print_table, print_text, progress_bar
 from restride.errors import sanitize
 
+if TYPE_CHECKING:
+    from restride.api.client import Client
+
 StoreServer = Annotated[
     str | None,
     typer.Option("--server", metavar="HOST:PORT", help="Use this server's store.  [env var: RESTRIDE_SERVER]"),
@@ -27,10 +30,6 @@ Store = Annotated[
         help="Use this folder or s3://bucket/prefix, with no server.  [env var: RESTRIDE_STORE]",
     ),
 ]
-
-
-if TYPE_CHECKING:
-    from restride.api.client import Client
 
 
 def open_store(server: str | None, store: str | None) -> "Client":
@@ -163,7 +162,7 @@ def pull(
     show_all: options.All = False,
     server: StoreServer = None,
     store: Store = None,
-    json: options.Json = False,
+    json: Json = False,
 ) -> None:
     """Write a published model as a file or a folder.
 
@@ -179,15 +178,7 @@ def pull(
         raise typer.BadParameter("name the output, or pass --dry-run.", param_hint="OUTPUT")
     name, wanted = parse_model(model)
     with open_store(server, store) as client, progress_bar("Fetching") as report:
-        version, manifest = client.pull(
-            name,
-            output,
-            wanted,
-            device,
-            dry_run=dry_run,
-            progress=report,
-            **keywords,
-        )
+        version, manifest = client.pull(name, output, wanted, device, dry_run=dry_run, progress=report, **keywords)
     request = plan.Request(keywords["like"])
     if json:
         plan.print_as_json(manifest, name=name, version=version)

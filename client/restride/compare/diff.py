@@ -11,7 +11,7 @@ from restride.compare.guessing import Guesser
 from restride.compare.models import Model, are_equal, bits_of, cast, chunks
 from restride.compare.placement import in_order
 from restride.compare.rules import described
-from restride.compare.tracing import Cover, Effort, Piece, Trace, Tracer
+from restride.compare.tracing import Cover, Effort, SourcePiece, Trace, Tracer
 from restride.tensors.dtypes import Array, DType
 
 # A tensor that is closer than this to its namesake is looked up, but not searched for.
@@ -59,7 +59,7 @@ def diff_models(a: Model, b: Model) -> Diff:
             continue
         b.note_examined(target)
         shape, dtype, before, after = b.shapes[target], b.dtypes[target], _numbers(a, source), _numbers(b, target)
-        piece, is_cast = Piece(source, in_order(shape, shape)), a.dtypes[source] is not dtype
+        piece, is_cast = SourcePiece(source, in_order(shape, shape)), a.dtypes[source] is not dtype
         if before.size != after.size:  # Only one of them is packed.
             results[target] = TensorDiff("changed", [name], math.nan, math.nan)
         elif Cover(a, b, target).fits(piece) if is_cast else are_equal(a.values(source), b.values(target)):

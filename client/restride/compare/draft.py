@@ -12,7 +12,8 @@ import numpy as np
 
 from restride.compare.folding import DROP, Folded, FoldedRule, Step, fold
 from restride.compare.guessing import Guesser
-from restride.compare.models import NUMBER, Model, are_equal
+from restride.compare.models import Model, are_equal
+from restride.compare.names import grouped, kind_of
 from restride.compare.rules import Link, RuleWriter, described
 from restride.compare.sizes import SizeNames
 from restride.compare.text import recipe_text
@@ -32,6 +33,8 @@ from restride.values.table import FORMATS
 
 # The loop would run further ahead than a small model's tensors are large.
 _BATCH_BYTES = 4 << 20
+# How many kinds of a refused layer's tensors are left out in turn, to find the one at fault.
+_MOST_SUSPECTS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +66,7 @@ class Quantizing(NamedTuple):
 def draft_recipe(
     sources: Model, targets: Model, runner: Runner, settings: Mapping[str, Any], quantizing: Quantizing | None
 ) -> Draft:
-    """`settings` are the keys of the recipe under which `sources` is what the rules see."""
+    """Drafts a recipe that starts with `settings`, the keys under which `sources` is what the rules see."""
     return _Drafter(sources, targets, runner, settings, quantizing).draft()
 
 
@@ -146,10 +149,8 @@ class _Drafter:
         """Makes a cast the model's if most elements have it, and gives the dtype that each source then gets."""
         sources, counts = self._sources, Counter[str]()
         for target, trace in self._traces.items():
-            before, after = (
-                sources.dtypes[trace.sources[0]],
-                dtypes.from_name(self._dtypes[target].removeprefix("packed ")),
-            )
+            before = sources.dtypes[trace.sources[0]]
+            after = dtypes.from_name(self._dtypes[target].removeprefix("packed "))
             if casts.is_wide_float(before) and casts.is_wide_float(after):
                 counts["" if before is after else after.name] += trace.size
         if dtype := max(counts, key=counts.__getitem__, default=""):
@@ -181,9 +182,8 @@ class _Drafter:
             return
         keys, trace, dtype, format = dict(written.keys), traces[0], self._dtypes[group[0]], self._formats[group[0]]
         keys |= {"scale": trace.scale} if trace.scale != 1 else {"shift": trace.shift} if trace.shift else {}
-        how = [
-            own for own in described(sources, targets, group[0], trace, is_shared=len(group) > 1) if own != "renamed"
-        ]
+        done = described(sources, targets, group[0], trace, is_shared=len(group) > 1)
+        how = [word for word in done if word != "renamed"]
         if "unstack" in keys:
             how = ["unstacked", *(own for own in how if own != "split" or "split" in keys)]
         if self._cast_sources[trace.sources[0]] != dtype:
@@ -222,9 +222,6 @@ class _Drafter:
 
     def _refused(self) -> list[Step]:
         """Plans each kind of layer alone. Its tensors go together, since those of a quantized one must."""
-        layers: dict[str, list[Step]] = defaultdict(list)
-        for step in self._made:
-            layers[NUMBER.sub("0", _layer(step.members[0]))].append(step)
         by_layer = defaultdict(list)
         for tensor in self._sources.source.tensors:
             by_layer[_layer(tensor.name)].append(tensor._replace(tied_to=None))
@@ -238,13 +235,10 @@ class _Drafter:
             return False
 
         refused = []
-        for steps in layers.values():
+        for steps in grouped(self._made, lambda step: kind_of(_layer(step.members[0]))):
             if not is_planned(steps):
-                kinds = dict.fromkeys(NUMBER.sub("0", step.targets[0]) for step in steps)
-                options = (
-                    [step for step in steps if NUMBER.sub("0", step.targets[0]) == kind] for kind in list(kinds)[:16]
-                )
-                refused += next((own for own in options if is_planned(list(set(steps) - set(own)))), steps)
+                kinds = grouped(steps, lambda step: kind_of(step.targets[0]))[:_MOST_SUSPECTS]
+                refused += next((own for own in kinds if is_planned(list(set(steps) - set(own)))), steps)
         return refused
 
 

@@ -8,13 +8,13 @@ they match exactly its own step. If the pattern for all layers would take an exc
 import json
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from operator import sub
 from typing import Any, NamedTuple
 
-from restride.compare.models import NUMBER, shared_start
+from restride.compare.names import NUMBER, grouped, kind_of, shared_start
 from restride.compare.rules import COUNTER
 from restride.errors import InputError
 from restride.recipes.matching import Renamer
@@ -79,13 +79,6 @@ def _dropped(name: str) -> Step:
     return Step((name,), (), DROP, [name])
 
 
-def _grouped(steps: Iterable[Step], key: Callable[[Step], Hashable]) -> list[list[Step]]:
-    groups = defaultdict(list)
-    for step in steps:
-        groups[key(step)].append(step)
-    return list(groups.values())
-
-
 def _numbers(names: Iterable[str]) -> list[str]:
     return [number for name in names for number in NUMBER.findall(name)]
 
@@ -102,7 +95,7 @@ class _Folder:
         for step in steps:
             for name in dict.fromkeys(step.members):
                 self._pending[name].append(step)
-        kinds = {NUMBER.sub("0", name) for name in names}
+        kinds = {kind_of(name) for name in names}
         self._kinds_after = Counter(kind[: found.end()] for kind in kinds for found in NUMBER.finditer(kind))
         self._templates = self._templates_of(steps)
         self._table = _names_table(self._templates) if has_table else {}
@@ -132,9 +125,9 @@ class _Folder:
 
     def _templates_of(self, steps: Iterable[Step]) -> list[_Template]:
         def kind(step: Step) -> Hashable:
-            return len(step.sources), NUMBER.sub("0", "\n".join(step.sources + step.targets)), json.dumps(step.keys)
+            return len(step.sources), kind_of("\n".join(step.sources + step.targets)), json.dumps(step.keys)
 
-        return [template for group in _grouped(steps, kind) for template in self._generalized(group)]
+        return [template for group in grouped(steps, kind) for template in self._generalized(group)]
 
     def _generalized(self, steps: list[Step]) -> list[_Template]:
         """Steps of one kind, with a placeholder for each number that varies. They are parted if it takes that."""
@@ -170,12 +163,12 @@ class _Folder:
     def _counts_layers(self, name: str, place: int, column: Sequence[str]) -> bool:
         """The numbers of `layers.0` and `block_0.*` do, and those of `fc1` and `fc2` are parts of names."""
         parts = NUMBER.split(name)
-        before = NUMBER.sub("0", "".join(parts[: place + 1]))
+        before = kind_of("".join(parts[: place + 1]))
         is_alone = f".{before}".endswith(".0") and parts[place + 1][:1] in ("", ".")
         return is_alone or _distinct(column) > 3 or self._kinds_after[before] > 2
 
     def _parted(self, steps: list[Step], keys: Iterable[Hashable]) -> list[_Template]:
-        groups = _grouped(steps, dict(zip(steps, keys, strict=True)).__getitem__)
+        groups = grouped(steps, dict(zip(steps, keys, strict=True)).__getitem__)
         return [template for group in groups for template in self._generalized(group)]
 
     def _is_plain(self, template: _Template) -> bool:

@@ -7,14 +7,15 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations, islice, permutations, product
 
 import numpy as np
 
-from restride.compare.models import NUMBER, Model, as_float32, bits_of, can_become, cast, shared_start, words
+from restride.compare.models import Model, as_float32, bits_of, can_become, cast
+from restride.compare.names import NUMBER, shared_start, words
 from restride.compare.placement import Letter, Placement, Side, axis_of, in_order, locate
-from restride.compare.tracing import Cover, Piece, Trace, Tracer
+from restride.compare.tracing import Cover, SourcePiece, Trace, Tracer
 from restride.tensors import casts
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import Shape
@@ -59,7 +60,9 @@ class Guesser:
         for source, target in self._by_names(constants):
             if target in traces or source in self._tracer.used:
                 continue
-            if self._try(target, [Piece(source, _by_shapes(self._sources.shapes[source], models.shapes[target]))]):
+            if self._try(
+                target, [SourcePiece(source, _by_shapes(self._sources.shapes[source], models.shapes[target]))]
+            ):
                 for sibling in self._target_layers[_prefixes(models.names[target])[-1]][:_MOST_NEIGHBOURS]:
                     if sibling not in traces and sibling in wanted:
                         self._follow_weight(sibling)
@@ -100,7 +103,7 @@ class Guesser:
                         self._traces[target] = found._replace(is_proven=False)
                         others.remove(target)
 
-    def _traced(self, target: int, pieces: Sequence[Piece]) -> Trace | None:
+    def _traced(self, target: int, pieces: Sequence[SourcePiece]) -> Trace | None:
         cover = Cover(self._sources, self._targets, target)
         for piece in pieces:
             if not cover.fits(piece):
@@ -108,7 +111,7 @@ class Guesser:
             cover.add(piece)
         return cover.trace()
 
-    def _try(self, target: int, pieces: Sequence[Piece]) -> bool:
+    def _try(self, target: int, pieces: Sequence[SourcePiece]) -> bool:
         """Records the pieces if they make the target, and more of it than is known."""
         known = self._traces.get(target)
         if not pieces or (known and sum(piece.placement.size for piece in pieces) <= known.size):
@@ -118,7 +121,7 @@ class Guesser:
             self._tracer.record(target, trace._replace(is_proven=is_proven))
         return trace is not None
 
-    def _as_in_layer(self, example: int, target: int) -> Iterator[list[Piece]]:
+    def _as_in_layer(self, example: int, target: int) -> Iterator[list[SourcePiece]]:
         """The example's pieces, with numbers in their names moved as far as those of the target's name are."""
         if example == target:
             return
@@ -135,7 +138,7 @@ class Guesser:
                 other = self._sources.indices.get("".join(parts))
                 if other is None or self._sources.shapes[other] != self._sources.shapes[source]:
                     break
-                moved.append(Piece(other, placement))
+                moved.append(SourcePiece(other, placement))
             else:
                 yield moved
 
@@ -166,7 +169,7 @@ class Guesser:
         for weight in weights[:4] if self._targets.size(target) else ():
             if self._targets.size(weight) < self._targets.size(target):
                 continue
-            cover, pieces = Cover(self._sources, self._targets, target), list[Piece]()
+            cover, pieces = Cover(self._sources, self._targets, target), list[SourcePiece]()
             for source, placement in self._traces[weight].pieces:
                 hints = own_words | words(self._sources.parsed[source].kind)
                 layer = self._source_layers[_prefixes(self._sources.names[source])[-1]][:_MOST_NEIGHBOURS]
@@ -178,7 +181,7 @@ class Guesser:
                 large = self._sources.shapes[source], self._targets.shapes[weight]
                 is_reused = target in self._traces or self._tracer.used[source] > self._sources.size(source)
                 options = (
-                    Piece(at, own)
+                    SourcePiece(at, own)
                     for at in sorted(ranks, key=ranks.__getitem__)
                     for own in _projections(placement, large, (self._sources.shapes[at], shape), self.outputs_last)
                     if is_reused or self._tracer.used[at] < self._sources.size(at)
@@ -206,11 +209,8 @@ class Guesser:
                 unused[prefix, self._sources.size(source)].append(source)
         ranked, seen = [], Counter[tuple[str, int]]()
         for target in targets:
-            name, size, (kind, numbers) = (
-                self._targets.names[target],
-                self._targets.size(target),
-                self._targets.parsed[target],
-            )
+            name, size = self._targets.names[target], self._targets.size(target)
+            kind, numbers = self._targets.parsed[target]
             block = next((blocks[prefix] for prefix in reversed(_prefixes(name)) if prefix in blocks), "")
             found = dict[int, int]()
             for prefix in _prefixes(block):
@@ -248,7 +248,7 @@ class Guesser:
             letters, size = in_order(shape, shape).letters, math.prod(shape)
             for index, target in enumerate(stack):
                 placements = (Placement(index * size, place * size, letters) for place in range(len(sources)))
-                if not self._try(target, list(map(Piece, sources, placements))):
+                if not self._try(target, list(map(SourcePiece, sources, placements))):
                     break
 
     def _shared_words(self, source: int, target: int) -> int:
@@ -263,15 +263,13 @@ class Guesser:
             is_possible = can_become(self._sources.dtypes[source], self._targets.dtypes[target])
             if target in self._traces or target in nearest or not is_possible or tries[target] >= 8:
                 continue
-            shapes, kind = (
-                (self._sources.shapes[source], self._targets.shapes[target]),
-                self._targets.parsed[target].kind,
-            )
+            shapes = self._sources.shapes[source], self._targets.shapes[target]
+            kind = self._targets.parsed[target].kind
             tries.update([target, kind])
             if tries[kind] <= 2:
                 by_signs[shapes] += self._by_signs(source, target)
             placements = dict.fromkeys([*self._tracer.placements(source, target), *by_signs[shapes]])
-            if any(self._fit(Piece(source, placement), target, scales) for placement in placements):
+            if any(self._fit(SourcePiece(source, placement), target, scales) for placement in placements):
                 nearest[target] = source
         return {target: source for target, source in nearest.items() if target not in self._traces}
 
@@ -285,7 +283,7 @@ class Guesser:
         found = locate(sides[0], sides[1], np.dtype(np.uint8)) if is_alike else None
         return [found] if found and found.size == self._targets.size(target) else []
 
-    def _fit(self, piece: Piece, target: int, scales: Mapping[str, float]) -> bool:
+    def _fit(self, piece: SourcePiece, target: int, scales: Mapping[str, float]) -> bool:
         """Tells whether the values are close to a line, and records it if a plain scale or shift is exact."""
         values, (taken, placed) = self._sources.values(piece.source), piece.placement.points(_FIT_POINTS)
         x, y = (as_float32(own).astype(float) for own in (values[taken], self._targets.values(target)[placed]))
@@ -363,12 +361,14 @@ def _projections(
         kept = [letter for letter in placement.letters if axis_of(large[0], letter.source_step) in source_axes]
         for target_axes in choices[1]:
             if kept == [own for own in placement.letters if axis_of(large[1], own.target_step) in target_axes]:
-                sides = list(zip(large, (source_axes, target_axes), strict=True))
-                letters = [Letter(_within(own[0], *sides[0]), _within(own[1], *sides[1]), own.order) for own in kept]
-                yield Placement(_within(placement[0], *sides[0]), _within(placement[1], *sides[1]), tuple(letters))
+                in_source, in_target = partial(_within, large[0], source_axes), partial(_within, large[1], target_axes)
+                letters = tuple(
+                    Letter(in_source(own.source_step), in_target(own.target_step), own.order) for own in kept
+                )
+                yield Placement(in_source(placement.source_offset), in_target(placement.target_offset), letters)
 
 
-def _within(position: int, shape: Shape, axes: Sequence[int]) -> int:
+def _within(shape: Shape, axes: Sequence[int], position: int) -> int:
     """The position among the elements that differ only along these axes."""
     strides, result = contiguous_strides(shape, 1), 0
     for axis in axes:

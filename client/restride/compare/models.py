@@ -1,48 +1,24 @@
-"""A model as a comparison reads it: one tensor at a time, as flat values or bits, and its names as kinds."""
+"""A model as a comparison reads it: one tensor at a time, as flat values or bits."""
 
 import math
-import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
-from itertools import combinations, takewhile
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
 from restride.cancellation import Cancellation
+from restride.compare.names import Name, parsed
 from restride.formats.source import Source
 from restride.pipeline.run import Progress
 from restride.tensors import casts
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.spec import Shape, checked_spec
 
-NUMBER = re.compile(r"([0-9]{1,40})")  # `int` refuses thousands of digits.
 EXTREMES = 32
 CHUNK_ELEMENTS = 1 << 17
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _HELD_TENSORS = 2
-
-
-class Name(NamedTuple):
-    """Names of one kind differ only in their numbers, as those of the layers do."""
-
-    kind: str
-    numbers: tuple[int, ...]
-
-
-def parsed(name: str) -> Name:
-    return Name(NUMBER.sub("0", name), tuple(map(int, NUMBER.findall(name))))
-
-
-def shared_start(*sequences: Sequence[Any]) -> int:
-    """How many items all of them begin with."""
-    columns = zip(*sequences, strict=False)
-    return sum(1 for _ in takewhile(lambda column: column.count(column[0]) == len(column), columns))
-
-
-@lru_cache(4096)
-def words(kind: str) -> frozenset[str]:
-    return frozenset(word.lower() for word in _WORD.findall(kind))
 
 
 class Model:

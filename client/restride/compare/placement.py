@@ -29,12 +29,19 @@ _NEIGHBOURS, _FEW_DIRECTIONS, _MOST_TESTS = 8, 48, 300
 _MOST_ANCHORS, _MOST_RIVALS, _MOST_ORDERS = 8, 1 << 16, 64
 _BOTH_SIDES, _ONE_SIDE, _NO_SIDE = range(3)
 
+SOURCE, TARGET = 0, 1
+"""The two sides, as indices into a pair such as `steps` or `offsets`."""
+
 
 class Letter(NamedTuple):
     source_step: int
     target_step: int
     order: range | tuple[int, ...]
     """The source's index for each of the target's."""
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        return self.source_step, self.target_step
 
     @property
     def length(self) -> int:
@@ -49,7 +56,7 @@ class Letter(NamedTuple):
         return isinstance(self.order, tuple)
 
     def overlaps(self, other: "Letter") -> bool:
-        steps = zip(self[:2], other[:2], strict=True)
+        steps = zip(self.steps, other.steps, strict=True)
         return any(own < theirs * other.length and theirs < own * self.length for own, theirs in steps)
 
 
@@ -59,6 +66,10 @@ class Placement(NamedTuple):
     source_offset: int
     target_offset: int
     letters: tuple[Letter, ...]
+
+    @property
+    def offsets(self) -> tuple[int, int]:
+        return self.source_offset, self.target_offset
 
     @property
     def size(self) -> int:
@@ -71,7 +82,7 @@ class Placement(NamedTuple):
             indices = np.indices(lengths).reshape(len(lengths), self.size)
         else:
             indices = (_fractions(len(lengths), count) * np.array(lengths)[:, None]).astype(np.intp)
-        source, target = (np.full(indices.shape[1], offset) for offset in self[:2])
+        source, target = (np.full(indices.shape[1], offset) for offset in self.offsets)
         for (source_step, target_step, order), own in zip(self.letters, indices, strict=True):
             source += source_step * (
                 order.start + own * order.step if isinstance(order, range) else np.take(order, own)
@@ -102,7 +113,7 @@ class Placement(NamedTuple):
         if math.prod(lengths) <= _TILE_ELEMENTS:
             yield tile
             return
-        spans = [(length - 1) * min(letter[:2]) for letter, length in zip(self.letters, lengths, strict=True)]
+        spans = [(length - 1) * min(letter.steps) for letter, length in zip(self.letters, lengths, strict=True)]
         axis = spans.index(max(spans))
         middle = tile[axis].start + lengths[axis] // 2
         for half in slice(tile[axis].start, middle), slice(middle, tile[axis].stop):
@@ -159,10 +170,8 @@ def locate(source: Side, target: Side, dtype: np.dtype[Any]) -> Placement | None
         return best
     # Any few values lie somewhere in a large tensor.
     evidence_bits = best.size * odds.bits_of(source.bits[best.points()[0]]).mean()
-    needed_bits = math.log2(source.bits.size) + (
-        4 if best.size == target.bits.size else 24 + math.log2(target.bits.size)
-    )
-    return best if evidence_bits >= needed_bits else None
+    margin_bits = 4 if best.size == target.bits.size else 24 + math.log2(target.bits.size)
+    return best if evidence_bits >= math.log2(source.bits.size) + margin_bits else None
 
 
 class _Odds(NamedTuple):
@@ -199,10 +208,10 @@ def _odds(source: Side, target: Side, dtype: np.dtype[Any]) -> _Odds:
 
 def _agree(source: Side, target: Side, placement: Placement) -> bool:
     for at, side in enumerate((source, target)):
-        if placement[:2][at] + sum(own[:2][at] * (own.length - 1) for own in placement.letters) >= side.bits.size:
+        if placement.offsets[at] + sum(own.steps[at] * (own.length - 1) for own in placement.letters) >= side.bits.size:
             return False
     taken, placed = placement.points()
-    return min(placement[:2]) >= 0 and bool((source.bits[taken] == target.bits[placed]).all())
+    return min(placement.offsets) >= 0 and bool((source.bits[taken] == target.bits[placed]).all())
 
 
 def _anchors(source: Side, target: Side, dtype: np.dtype[Any]) -> Iterator[tuple[int, int]]:
@@ -370,9 +379,8 @@ class _Growth:
             second = target.bits.take(placed[probes] + steps[1][:, None], mode="clip")
             support = np.where(first == second, odds.bits_of(first), -1).sum(1)
             found = found[np.argsort(-support, kind="stable")[:_FEW_DIRECTIONS]]
-        return list(dict.fromkeys([*likeliest, *(self._extended(_Direction(*row)) for row in found.tolist())])), max(
-            evidence
-        )
+        others = (self._extended(_Direction(*row)) for row in found.tolist())
+        return list(dict.fromkeys([*likeliest, *others])), max(evidence)
 
     def _extended(self, direction: _Direction) -> _Direction:
         """As far as its values agree, beyond the anchor's neighbours."""
@@ -449,7 +457,7 @@ class _Growth:
         (source_step, target_step, indices), source_index, target_index = line
         ranks, values = [], []
         for side, points, step, index in zip(
-            self._sides, self._placement(kept).points(8), line.letter[:2], (source_index, target_index), strict=True
+            self._sides, self._placement(kept).points(8), line.letter.steps, (source_index, target_index), strict=True
         ):
             own = side.bits.take(points[:, None] + (np.arange(len(indices)) - index) * step, mode="clip")
             ranks.append(np.lexsort(own))

@@ -8,13 +8,14 @@ those steps. The letter in which the parts' offsets differ is joined or split, a
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from restride.compare.models import NUMBER, Model, words
-from restride.compare.placement import Letter, Placement, axis_of
+from restride.compare.models import Model
+from restride.compare.names import NUMBER, words
+from restride.compare.placement import SOURCE, TARGET, Letter, Placement, axis_of
 from restride.compare.sizes import Role, SizeNames
 from restride.compare.tracing import Trace
 from restride.tensors import layout
@@ -23,7 +24,6 @@ from restride.tensors.views import contiguous_strides
 
 COUNTER = "\ud800"
 """Stands in a name for the number that counts a stack. No name has it, since it is not valid Unicode."""
-_SOURCE, _TARGET = 0, 1
 _COUNTED = 0
 """The letter of a stack, if the whole is what is counted. Letters that only the parts have are negative."""
 # A longer order may well depend on the values, as one by importance does.
@@ -53,7 +53,7 @@ def described(sources: Model, targets: Model, target: int, trace: Trace, *, is_s
     """What was done, apart from a cast. `is_shared` says that other targets come from the same source."""
     used, shape = trace.sources, targets.shapes[target]
     letters = {placement.letters for _, placement in trace.pieces}
-    is_permuted = any(first[0] < second[0] for own in letters for first, second in pairwise(own))
+    is_permuted = any(first.source_step < second.source_step for own in letters for first, second in pairwise(own))
     is_stack = len({sources.parsed[at].kind for at in used}) < len(used)
     is_reordered = any(letter.is_reordered for own in letters for letter in own)
     source_size = sum(map(sources.size, used))
@@ -81,68 +81,70 @@ class RuleWriter:
 
     def write(self, links: Sequence[Link]) -> Written | None:
         """Write those with the fewest axes of length 1 first: such axes go where an earlier rule has put others."""
-        label = self._labels.get(links[0].names[_SOURCE], "")
+        label = self._labels.get(links[0].names[SOURCE], "")
         links = max(
-            (counted for side in (_SOURCE, _TARGET) for counted in _counted(links, side)), key=_count, default=links
+            (counted for side in (SOURCE, TARGET) for counted in _counted(links, side)), key=_count, default=links
         )
-        counts = [len({link.names[side] for link in links}) for side in (_SOURCE, _TARGET)]
-        if min(counts) > 1 or (counts[_TARGET] > 1 and counts[_TARGET] < len(links)):
+        counts = [len({link.names[side] for link in links}) for side in (SOURCE, TARGET)]
+        if min(counts) > 1 or (counts[TARGET] > 1 and counts[TARGET] < len(links)):
             return None
-        is_split = counts[_TARGET] > 1 or (len(links) == 1 and COUNTER in links[0].names[_TARGET])
-        hints = words(" ".join(link.names[_SOURCE] for link in links[:4]))
+        is_split = counts[TARGET] > 1 or (len(links) == 1 and COUNTER in links[0].names[TARGET])
+        hints = words(" ".join(link.names[SOURCE] for link in links[:4]))
         key = hints, label, is_split, *(link[1:] for link in links)
-        if key not in self._written:
-            shapes = (_Shape.of(links, _SOURCE if is_split else _TARGET, is_finer) for is_finer in (False, True))
-            shape = next(filter(None, shapes), None)
-            self._written[key] = shape and (shape.sequence, self._keys(shape, hints, label))
+        if len(links) == 1 and 0 in links[0].shapes[SOURCE] and links[0].shapes[SOURCE] == links[0].shapes[TARGET]:
+            self._written[key] = [0], {}  # An empty tensor has nothing to move.
+        elif key not in self._written:
+            moves = (_Move.of(links, SOURCE if is_split else TARGET, is_finer) for is_finer in (False, True))
+            move = next(filter(None, moves), None)
+            self._written[key] = move and (move.sequence, self._keys(move, hints, label))
         if (written := self._written[key]) is None:
             return None
-        names = [tuple(links[at].names[side] for at in written[0]) for side in (_SOURCE, _TARGET)]
+        names = [tuple(links[at].names[side] for at in written[0]) for side in (SOURCE, TARGET)]
         return Written(names[0][:1] if is_split else names[0], names[1] if is_split else names[1][:1], written[1])
 
-    def _keys(self, shape: "_Shape", hints: frozenset[str], label: str) -> dict[str, Any]:
-        source, target = self._with_unit_axes(shape)
+    def _keys(self, move: "_Move", hints: frozenset[str], label: str) -> dict[str, Any]:
+        source, target = self._with_unit_axes(move)
         counter = "E" if _EXPERTS & hints else "N"
-        moves = shape.along is not None or shape.resized or shape.flipped or shape.orders
+        does_more = move.along is not None or move.resized or move.flipped or move.orders
         keys: dict[str, Any] = {}
-        if not moves and target == source:
+        if not does_more and target == source:
             return keys
-        if shape.counter is not None:
-            keys["stack" if shape.is_stack else "unstack"] = counter
-            tall, flat = (target, source) if shape.is_stack else (source, target)
-            if not moves and tall == [[shape.counter], *flat]:
+        if move.counter is not None:
+            keys["stack" if move.is_stack else "unstack"] = counter
+            tall, flat = (target, source) if move.is_stack else (source, target)
+            if not does_more and tall == [[move.counter], *flat]:
                 return keys
-        names = self._letter_names(shape, source, target, hints, label, counter)
+        names = self._letter_names(move, source, target, hints, label, counter)
         texts = [
             "".join(names[axis[0]] if len(axis) == 1 else f"({''.join(map(names.__getitem__, axis))})" for axis in axes)
             for axes in (source, target)
         ]
-        if shape.along is not None:
-            keys["split" if shape.whole == _SOURCE else "join"] = names[shape.along]
-        if len(set(shape.parts)) > 1:
+        if move.along is not None:
+            keys["split" if move.whole == SOURCE else "join"] = names[move.along]
+        if len(set(move.parts)) > 1:
             keys["parts"] = [
-                self._sizes.name(size, "total", hints if at else frozenset()) for at, size in enumerate(shape.parts)
+                self._sizes.name(size, "total", hints if at else frozenset()) for at, size in enumerate(move.parts)
             ]
-        sizes = {names[letter]: size for axis in source for letter, size in self._stated(shape, axis, hints)}
+        sizes = {names[letter]: size for axis in source for letter, size in self._stated(move, axis, hints)}
         more = {
             "from": texts[0],
             "to": texts[1] if texts[1] != texts[0] else "",
             "sizes": sizes,
-            "resize": {names[letter]: self._sizes.name(size, "total", hints) for letter, size in shape.resized.items()},
-            "order": {names[letter]: list(order) for letter, order in shape.orders.items()},
-            "flip": sorted(names[letter] for letter in shape.flipped),
+            "resize": {names[letter]: self._sizes.name(size, "total", hints) for letter, size in move.resized.items()},
+            "order": {names[letter]: list(order) for letter, order in move.orders.items()},
+            "flip": sorted(names[letter] for letter in move.flipped),
         }
         return {key: value for key, value in more.items() if value} | keys
 
-    def _with_unit_axes(self, shape: "_Shape") -> tuple[list[list[int]], list[list[int]]]:
+    def _with_unit_axes(self, move: "_Move") -> tuple[list[list[int]], list[list[int]]]:
         """The letters of each axis of the source and the target, with one for each axis of length 1 too."""
-        source, target = ([list(axis) for axis in axes] for axes in shape.axes)
-        changed = [*shape.resized, *([] if shape.along is None else [shape.along])]
+        source, target = ([list(axis) for axis in axes] for axes in move.axes)
+        changed = [*move.resized, *([] if move.along is None else [move.along])]
         for axes in source, target:
             for letter in changed:
                 if [] in axes and not any(letter in axis for axis in axes):
                     axes[axes.index([])].append(letter)
-        for letter in shape.resized:
+        for letter in move.resized:
             if source and not any(letter in axis for axis in source):
                 source[0].insert(0, letter)
         if len(source) == len(target) and sorted(source) == sorted(target) and source != target:
@@ -161,21 +163,21 @@ class RuleWriter:
 
     def _letter_names(
         self,
-        shape: "_Shape",
+        move: "_Move",
         source: list[list[int]],
         target: list[list[int]],
         hints: frozenset[str],
         label: str,
         counter: str,
     ) -> dict[int, str]:
-        names = {} if shape.counter is None else {shape.counter: counter}
+        names = {} if move.counter is None else {move.counter: counter}
         axes = [own for axis in source if (own := [letter for letter in axis if letter not in names])]
-        usual = self._usual_letters([math.prod(shape.sizes.get(own, 1) for own in axis) for axis in axes], hints, label)
+        usual = self._usual_letters([math.prod(move.sizes.get(own, 1) for own in axis) for axis in axes], hints, label)
         wishes = {axis[0]: wish for axis, wish in zip(axes, usual, strict=False) if len(axis) == 1}
         for axis in (axis for axis in axes if len(axis) > 1):
-            pairs = [letter for letter in axis[1:] if shape.sizes.get(letter) == 2 and len(axis) > 2][:1]
+            pairs = [letter for letter in axis[1:] if move.sizes.get(letter) == 2 and len(axis) > 2][:1]
             others = [letter for letter in axis if letter not in pairs]
-            wished = "GH" if axis[0] in shape.orders else "GRD" if shape.along in axis[1:] else "GHD"[-len(others) :]
+            wished = "GH" if axis[0] in move.orders else "GRD" if move.along in axis[1:] else "GHD"[-len(others) :]
             wishes |= dict(zip(others, wished, strict=False)) | dict.fromkeys(pairs, "P")
         letters = dict.fromkeys(letter for axis in (*source, *target) for letter in axis)
         for letter, wish in wishes.items():
@@ -199,23 +201,21 @@ class RuleWriter:
         is_kernel = "kernel" in hints or (self._outputs_last and len(lengths) == 2)
         return (_KERNEL_AXES if is_kernel else _AXES).get(len(lengths), "")
 
-    def _stated(self, shape: "_Shape", axis: list[int], hints: frozenset[str]) -> Iterator[tuple[int, int | str]]:
+    def _stated(self, move: "_Move", axis: list[int], hints: frozenset[str]) -> Iterator[tuple[int, int | str]]:
         """The sizes of all letters of an axis but one, which is the one that most likely differs in another model."""
-        sizes = {letter: shape.sizes.get(letter, 1) for letter in axis}
+        sizes = {letter: move.sizes.get(letter, 1) for letter in axis}
         named: dict[int, int | str] = dict(sizes)
         for at, letter in enumerate(axis):
             is_pair = at > 0 and sizes[letter] == 2 and len(axis) > 2
-            if not (is_pair or letter in shape.orders):
-                role: Role = (
-                    "experts" if letter == shape.counter else "width" if at and at == len(axis) - 1 else "count"
-                )
+            if not (is_pair or letter in move.orders):
+                role: Role = "experts" if letter == move.counter else "width" if at and at == len(axis) - 1 else "count"
                 named[letter] = self._sizes.name(sizes[letter], role, hints)
         free = max(
             reversed(axis),
             key=lambda letter: (
-                letter == shape.along,
-                letter in shape.resized and sizes[letter] > 1,
-                letter not in shape.orders and letter != shape.counter,
+                letter == move.along,
+                letter in move.resized and sizes[letter] > 1,
+                letter not in move.orders and letter != move.counter,
                 sizes[letter] > 2,
                 isinstance(named[letter], int),
                 letter == axis[0] and isinstance(named[letter], int),
@@ -252,18 +252,22 @@ def _as_stack(name: str, stack: Mapping[str, Link], count: int, side: int) -> Li
     if count < 2 or not (members[0] and members[1]):
         return None
     names, shapes, first = members[0]
-    distances = [second - own for own, second in zip(first[:2], members[1].placement[:2], strict=True)]
+    distances = [second - own for own, second in zip(first.offsets, members[1].placement.offsets, strict=True)]
     if distances[side] or distances[1 - side] < 1:
         return None
     for number, member in enumerate(members):
-        expected = first[0] + number * distances[0], first[1] + number * distances[1], first.letters
+        expected = (
+            first.source_offset + number * distances[0],
+            first.target_offset + number * distances[1],
+            first.letters,
+        )
         if member is None or member[1:] != (shapes, expected):
             return None
     placement = first._replace(letters=(Letter(distances[0], distances[1], range(count)), *first.letters))
-    return Link((name, names[1]) if side == _SOURCE else (names[0], name), shapes, placement)
+    return Link((name, names[1]) if side == SOURCE else (names[0], name), shapes, placement)
 
 
-class _Shape(NamedTuple):
+class _Move(NamedTuple):
     """What a rule does, before its letters have names."""
 
     whole: int
@@ -283,13 +287,11 @@ class _Shape(NamedTuple):
     """The sizes of a split."""
 
     @staticmethod
-    def of(links: Sequence[Link], whole: int, is_finer: bool) -> "_Shape | None":
+    def of(links: Sequence[Link], whole: int, is_finer: bool) -> "_Move | None":
         """With `is_finer`, the parts are the indices of a letter of their own."""
         part, whole_shape = 1 - whole, links[0].shapes[whole]
-        if links[0].shapes[0] == links[0].shapes[1] and 0 in whole_shape and len(links) == 1:
-            return _Shape(whole, ([], []), {}, {}, set(), {}, None, False, None, [0], [])
-        steps = {letter[:2][whole] for link in links for letter in link.placement.letters} - {_COUNTED}
-        offsets = [link.placement[:2][whole] for link in links]
+        steps = {letter.steps[whole] for link in links for letter in link.placement.letters} - {_COUNTED}
+        offsets = [link.placement.offsets[whole] for link in links]
         if is_finer and len(links) > 1:
             steps.add(math.gcd(*(offset - min(offsets) for offset in offsets)))
         if (whole_sizes := _cut(whole_shape, steps)) is None:
@@ -302,17 +304,17 @@ class _Shape(NamedTuple):
         along = varying[0] if varying else None
 
         fullest = max(range(len(links)), key=lambda at: len(letters[at]))
-        by_step = {own[:2][part]: letter for letter, own in letters[fullest].items()}
+        by_step = {own.steps[part]: letter for letter, own in letters[fullest].items()}
         if (part_cuts := _cut(links[fullest].shapes[part], by_step.keys() - {_COUNTED})) is None:
             return None
         by_step = {step: -step for step in part_cuts} | by_step
         part_axes = [[by_step[step] for step in axis] for axis in _axes(links[fullest].shapes[part], part_cuts)]
-        counter = next((letter for letter, own in letters[fullest].items() if _COUNTED in own[:2]), None)
+        counter = next((letter for letter, own in letters[fullest].items() if _COUNTED in own.steps), None)
         flipped = {letter for own in letters for letter in own if own[letter].is_flipped}
         orders = {letter: tuple(own.order) for letter, own in letters[fullest].items() if own.is_reordered}
         if any(len(order) > _LONGEST_ORDER for order in orders.values()):
             return None
-        if along is not None and (along == counter or (whole == _SOURCE and along in orders)):
+        if along is not None and (along == counter or (whole == SOURCE and along in orders)):
             return None
         fixed = {by_step[step]: size for step, size in part_cuts.items() if by_step[step] != along}
         part_sizes = [_sizes_in(link.shapes[part], part_axes, fixed) for link in links]
@@ -320,55 +322,53 @@ class _Shape(NamedTuple):
             for own in (whole_sizes,) if counter == _COUNTED else part_sizes:
                 own[counter] = letters[fullest][counter].length
 
-        sequence = sorted(range(len(links)), key=lambda at: offsets[at], reverse=along in flipped and whole == _SOURCE)
+        sequence = sorted(range(len(links)), key=lambda at: offsets[at], reverse=along in flipped and whole == SOURCE)
         lengths = [part_sizes[at].get(along, 1) for at in sequence] if along is not None else []
-        sizes = (whole_sizes, part_sizes[fullest]) if whole == _SOURCE else (part_sizes[fullest], whole_sizes)
+        sizes = (whole_sizes, part_sizes[fullest]) if whole == SOURCE else (part_sizes[fullest], whole_sizes)
         resized = {
-            letter: sizes[_TARGET].get(letter, 1)
-            for letter in sizes[_SOURCE] | sizes[_TARGET]
-            if letter != along and sizes[_SOURCE].get(letter, 1) != sizes[_TARGET].get(letter, 1)
+            letter: sizes[TARGET].get(letter, 1)
+            for letter in sizes[SOURCE] | sizes[TARGET]
+            if letter != along and sizes[SOURCE].get(letter, 1) != sizes[TARGET].get(letter, 1)
         }
         if along is not None and sum(lengths) != whole_sizes[along]:
-            resized[along] = sum(lengths) if whole == _SOURCE else whole_sizes[along] // len(links)
-            lengths = lengths if whole == _SOURCE else [resized[along]] * len(links)
+            resized[along] = sum(lengths) if whole == SOURCE else whole_sizes[along] // len(links)
+            lengths = lengths if whole == SOURCE else [resized[along]] * len(links)
         if counter in resized and links[0].placement.letters[0].source_step == _COUNTED:
             return None
         # A letter with one index that is padded and then flipped has no direction to show for it.
-        place = starts[0] if whole == _TARGET else _indices(links[0].placement.target_offset, part_axes, part_sizes[0])
+        place = starts[0] if whole == TARGET else _indices(links[0].placement.target_offset, part_axes, part_sizes[0])
         flipped |= {letter for letter in resized if letter != along and place.get(letter)}
         axes = _axes(whole_shape, whole_sizes), part_axes
-        shape = _Shape(
-            whole,
-            axes if whole == _SOURCE else axes[::-1],
-            sizes[_SOURCE],
-            resized,
-            flipped,
-            orders,
-            counter,
-            counter is not None and letters[fullest][counter].source_step == _COUNTED,
-            along,
-            sequence,
-            lengths if whole == _SOURCE else [],
+        move = _Move(
+            whole=whole,
+            axes=axes if whole == SOURCE else axes[::-1],
+            sizes=sizes[SOURCE],
+            resized=resized,
+            flipped=flipped,
+            orders=orders,
+            counter=counter,
+            is_stack=counter is not None and letters[fullest][counter].source_step == _COUNTED,
+            along=along,
+            sequence=sequence,
+            parts=lengths if whole == SOURCE else [],
         )
         edges = list(pairwise([0, *accumulate(lengths)])) or [(0, 0)]
         made = (
-            shape.placement(whole_sizes, part_sizes[at], range(*edge)) for at, edge in zip(sequence, edges, strict=True)
+            move.placement(whole_sizes, part_sizes[at], range(*edge)) for at, edge in zip(sequence, edges, strict=True)
         )
-        found = (
-            links[at].placement._replace(letters=tuple(sorted(letters[at].values(), key=_steps))) for at in sequence
-        )
-        return shape if list(made) == list(found) else None
+        found = (links[at].placement._replace(letters=_by_steps(letters[at].values())) for at in sequence)
+        return move if list(made) == list(found) else None
 
     def placement(self, whole_sizes: Mapping[int, int], part_sizes: Mapping[int, int], span: range) -> Placement:
         """What the rule does to the part that has this span of the joined or split letter."""
-        sizes = (whole_sizes, part_sizes) if self.whole == _SOURCE else (part_sizes, whole_sizes)
+        sizes = (whole_sizes, part_sizes) if self.whole == SOURCE else (part_sizes, whole_sizes)
         steps = [_strides(axes, own) for axes, own in zip(self.axes, sizes, strict=True)]
         source_offset = target_offset = 0
         letters = []
         for letter in {*whole_sizes, *part_sizes}:
-            size, begin = sizes[_SOURCE].get(letter, 1), 0
+            size, begin = sizes[SOURCE].get(letter, 1), 0
             indices = range(self.resized.get(letter, size))[:: -1 if letter in self.flipped else 1]
-            if letter == self.along and self.whole == _SOURCE:
+            if letter == self.along and self.whole == SOURCE:
                 indices = indices[span.start : span.stop]
             elif letter == self.along:
                 begin = span.start
@@ -377,16 +377,16 @@ class _Shape(NamedTuple):
                 indices, begin = indices[padding:], begin + padding
             else:
                 indices = indices[: max(len(indices) - padding, 0)]
-            own_steps = steps[_SOURCE].get(letter, 0), steps[_TARGET].get(letter, 0)
+            own_steps = steps[SOURCE].get(letter, 0), steps[TARGET].get(letter, 0)
             source_offset += min(indices[0], indices[-1]) * own_steps[0] if indices else -1
             target_offset += begin * own_steps[1]
             if len(indices) > 1:
                 letters.append(Letter(*own_steps, self.orders.get(letter) or range(len(indices))[:: indices.step]))
-        return Placement(source_offset, target_offset, tuple(sorted(letters, key=_steps)))
+        return Placement(source_offset, target_offset, _by_steps(letters))
 
 
-def _steps(letter: Letter) -> tuple[int, int]:
-    return letter[:2]
+def _by_steps(letters: Iterable[Letter]) -> tuple[Letter, ...]:
+    return tuple(sorted(letters, key=lambda letter: letter.steps))
 
 
 def _cut(shape: Shape, steps: set[int]) -> dict[int, int] | None:
@@ -410,11 +410,8 @@ def _refined(letters: Sequence[Letter], whole: int, sizes: Mapping[int, int]) ->
             and len(order) % size == 0
         ):
             yield (source_step, target_step)[whole], Letter(source_step, target_step, range(size)[:: order.step])
-            source_step, target_step, order = (
-                source_step * size,
-                target_step * size,
-                range(len(order) // size)[:: order.step],
-            )
+            source_step, target_step = source_step * size, target_step * size
+            order = range(len(order) // size)[:: order.step]
         yield (source_step, target_step)[whole], Letter(source_step, target_step, order)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any, Literal
 
-from restride.compare.models import words
+from restride.compare.names import words
 
 _NO_SIZE = {
     "id",

@@ -3,12 +3,12 @@
 import json
 import re
 import textwrap
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from restride.compare.folding import Folded, Step
-from restride.compare.models import NUMBER
+from restride.compare.names import grouped, kind_of, pattern_of
 from restride.errors import printable
 
 _LISTED_KINDS = 20
@@ -43,18 +43,8 @@ def _setting(key: str, value: Any) -> str:
     return "\n".join([f"{key} = [", *(f"    {_toml(name)}," for name in value), "]"])
 
 
-def _patterns(names: Iterable[str]) -> Iterator[str]:
-    """One for each kind, with a * for each number in which its names differ."""
-    kinds = defaultdict(list)
-    for name in names:
-        kinds[NUMBER.sub("0", name)].append(name)
-    for group in kinds.values():
-        columns = zip(*map(NUMBER.split, group), strict=True)
-        yield "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
-
-
 def _listed(title: str, names: Sequence[str]) -> list[str]:
-    patterns = list(map(printable, _patterns(names)))
+    patterns = [printable(pattern_of(group)) for group in grouped(names, kind_of)]
     more = [f"and {len(patterns) - _LISTED_KINDS} more"] if len(patterns) > _LISTED_KINDS else []
     return [f"# {title}", *(f"#   {line}" for line in (*patterns[:_LISTED_KINDS], *more))] if names else []
 

@@ -30,11 +30,10 @@ from restride.compare.models import (
     cast,
     extremes,
     has_nan,
-    shared_start,
     with_one_nan,
-    words,
 )
-from restride.compare.placement import Placement, Side, in_order, locate
+from restride.compare.names import shared_start, words
+from restride.compare.placement import SOURCE, TARGET, Placement, Side, in_order, locate
 from restride.tensors import casts
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.spec import Shape
@@ -57,13 +56,13 @@ class Effort(Enum):
     """The same, but first in the source of the target's name."""
 
 
-class Piece(NamedTuple):
+class SourcePiece(NamedTuple):
     source: int
     placement: Placement
 
 
 class Trace(NamedTuple):
-    pieces: Sequence[Piece]
+    pieces: Sequence[SourcePiece]
     """In the order of their places in the target."""
     is_proven: bool = True
     """False if the values would fit other pieces as well."""
@@ -88,7 +87,7 @@ class Cover:
         self.values_dtype, self._has_nan = values.dtype, has_nan(values, self.dtype)
         self.rest = bits_of(with_one_nan(values) if self._has_nan else values)
         """With zeros in place of the pieces."""
-        self.pieces: list[Piece] = []
+        self.pieces: list[SourcePiece] = []
         self.is_proven = True
         self._left = values.size
 
@@ -104,14 +103,14 @@ class Cover:
         values = cast(values, self.dtype)
         return bits_of(with_one_nan(values) if self._has_nan else values)
 
-    def fits(self, piece: Piece) -> bool:
+    def fits(self, piece: SourcePiece) -> bool:
         if not can_become(self._sources.dtypes[piece.source], self.dtype):
             return False
         return not self.rest.size or piece.placement.holds(
             self._sources.values(piece.source), self.rest, self.converted
         )
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: SourcePiece) -> None:
         if piece.placement.size < self.rest.size:
             self.rest = self.rest if self.pieces else self.rest.copy()
             piece.placement.in_target(self.rest)[...] = 0
@@ -134,20 +133,21 @@ class Cover:
 class _Pattern:
     def __init__(self, source_shape: Shape, target_shape: Shape, placement: Placement) -> None:
         self.source_shape, self.placement = source_shape, placement
-        self.source_points, self.target_points = placement._replace(source_offset=0, target_offset=0).points(
-            _KEY_POINTS
-        )
-        self.source_slots, self.target_slots = _slots(source_shape, placement, 0), _slots(target_shape, placement, 1)
+        self.source_points, self.target_points = Placement(0, 0, placement.letters).points(_KEY_POINTS)
+        self.source_slots = _slots(source_shape, placement, SOURCE)
+        self.target_slots = _slots(target_shape, placement, TARGET)
         self.indexes: dict[DType, dict[bytes, list[tuple[int, int]]]] = {}
         """From a slot's values in a dtype, to the sources and offsets that have them."""
 
 
 def _slots(shape: Shape, placement: Placement, side: int) -> Array:
     """The offsets at which copies of a placement lie side by side with it."""
-    offset, size = placement.source_offset if side == 0 else placement.target_offset, placement.size
+    offset, size = placement.offsets[side], placement.size
     if size < 2 or not 1 < math.prod(shape) / size <= _MOST_SLOTS:
         return np.array([offset])
-    lengths = dict.fromkeys(contiguous_strides(shape, 1), 1) | {own[:2][side]: own.length for own in placement.letters}
+    lengths = dict.fromkeys(contiguous_strides(shape, 1), 1) | {
+        own.steps[side]: own.length for own in placement.letters
+    }
     slots, outer = np.zeros(1, np.intp), math.prod(shape)
     for step, length in sorted(lengths.items(), reverse=True):
         index, offset = divmod(offset, step)
@@ -162,6 +162,14 @@ def _keys(values: Array, slots: Array, points: Array, dtype: DType) -> Iterator[
     bits = bits_of(with_one_nan(sample) if casts.is_float(dtype) else sample)
     is_telling = (bits != bits[:, :1]).any(1)
     return zip(slots[is_telling].tolist(), map(bytes, bits[is_telling]), strict=True)
+
+
+class _Summaries(NamedTuple):
+    """Of each source: its extremes, how many of its values are not zero, and whether they vary."""
+
+    ends: Array
+    nonzero: Array
+    varies: Array
 
 
 class Tracer:
@@ -258,18 +266,22 @@ class Tracer:
         count, rest = len(cover.pieces), cover.rest.view(cover.values_dtype)
         for place, key in _keys(rest, pattern.target_slots, pattern.target_points, cover.dtype) if index else ():
             pieces = (
-                Piece(source, Placement(offset, place, pattern.placement.letters))
+                SourcePiece(source, Placement(offset, place, pattern.placement.letters))
                 for source, offset in self._preferred(index.get(key, []), cover.target)
             )
             fitting = filter(cover.fits, pieces)
             if piece := next(fitting, None):
                 untied = self.sources.untied
-                rivals = (own for own in pieces if untied(own.source) != untied(piece.source) or own[1] != piece[1])
+                rivals = (
+                    own
+                    for own in pieces
+                    if untied(own.source) != untied(piece.source) or own.placement != piece.placement
+                )
                 cover.is_proven = cover.is_proven and not any(map(cover.fits, islice(rivals, 2)))
                 self._add(cover, piece)
         return len(cover.pieces) > count
 
-    def _add(self, cover: Cover, piece: Piece) -> None:
+    def _add(self, cover: Cover, piece: SourcePiece) -> None:
         cover.add(piece)
         self._in_vain = 0
         self._taken.add((piece.source, piece.placement.source_offset))
@@ -300,12 +312,12 @@ class Tracer:
             bits, shape = cover.converted(self.sources.values(source)), self.sources.shapes[source]
             if placement := locate(Side(bits, shape, int(np.count_nonzero(bits))), rest, cover.values_dtype):
                 if placement.size < min(bits.size, rest.bits.size, _SCRAP_ELEMENTS):
-                    scraps.append(Piece(source, placement))
-                elif self._accept(cover, Piece(source, placement)):
+                    scraps.append(SourcePiece(source, placement))
+                elif self._accept(cover, SourcePiece(source, placement)):
                     return True
         return any(self._accept(cover, piece) for piece in sorted(scraps, key=lambda own: -own.placement.size))
 
-    def _accept(self, cover: Cover, piece: Piece) -> bool:
+    def _accept(self, cover: Cover, piece: SourcePiece) -> bool:
         if not cover.fits(piece):
             return False
         patterns = self.patterns(cover.shape)
@@ -324,9 +336,9 @@ class Tracer:
         if namesake is not None and can_become(self.sources.dtypes[namesake], cover.dtype):
             yield namesake
         ends, nonzero = _ends_of(cover.rest.view(cover.values_dtype))
-        hits, misses = _agreement(self._source_ends(cover.dtype), self._summaries[1] <= nonzero, ends)
+        hits, misses = _agreement(self._source_ends(cover.dtype), self._summaries.nonzero <= nonzero, ends)
         castable = {dtype: can_become(dtype, cover.dtype) for dtype in set(self.sources.dtypes)}
-        is_possible = self._summaries[2] & np.array([castable[dtype] for dtype in self.sources.dtypes], bool)
+        is_possible = self._summaries.varies & np.array([castable[dtype] for dtype in self.sources.dtypes], bool)
         agreeing = np.flatnonzero(is_possible & (misses <= hits.sum(1) // 8))
         by_values = agreeing[np.argsort(-(hits[agreeing] @ [2, 1]), kind="stable")[:_CANDIDATES]].tolist()
         found = [at for at in by_values if hits[at].sum() > (EXTREMES // 8 if effort == Effort.EVIDENT else 0)]
@@ -344,18 +356,17 @@ class Tracer:
         yield from (source for source in dict.fromkeys(found) if source != namesake)
 
     @cached_property
-    def _summaries(self) -> tuple[Array, Array, Array]:
-        """Of each source: its extremes, how many of its values are not zero, and whether they vary."""
+    def _summaries(self) -> _Summaries:
         count = len(self.sources.names)
         ends, nonzero, varies = np.empty((count, 2, EXTREMES), np.float32), np.zeros(count, int), np.zeros(count, bool)
         for source in range(count):
             ends[source], nonzero[source] = _ends_of(self.sources.values(source))
             varies[source] = not self.sources.is_constant(source) or self.sources.size(source) == 1
-        return ends, nonzero, varies
+        return _Summaries(ends, nonzero, varies)
 
     def _source_ends(self, dtype: DType) -> Array:
         if dtype not in self._ends:
-            ends = self._summaries[0]
+            ends = self._summaries.ends
             self._ends[dtype] = as_float32(cast(ends, dtype)) if casts.is_float(dtype) else ends
         return self._ends[dtype]
 
