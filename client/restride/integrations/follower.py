@@ -34,7 +34,7 @@ _BOOKKEEPING = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class FollowerSettings:
     name: str
     version: int | str | None
     connection: dict[str, Any]
@@ -43,7 +43,7 @@ class Settings:
     """The keywords of `fetch`."""
 
 
-def parse_settings(subject: str, config: object) -> Settings:
+def parse_settings(subject: str, config: object) -> FollowerSettings:
     """Checks the keys of a JSON object. `connect` and `fetch` check the values."""
     given = _entries(subject, config, ("server", "name", "version", *_CONNECTION_KEYS, *_OPTION_KEYS))
     if "name" not in given or ("server" in given) == ("store" in given):
@@ -51,7 +51,7 @@ def parse_settings(subject: str, config: object) -> Settings:
         raise _invalid(f"{subject} needs name, and either server or store, as in {example}.")
     connection = {"address": given.get("server")} | {key: given[key] for key in _CONNECTION_KEYS if key in given}
     options = {key: given[key] for key in _OPTION_KEYS if key in given}
-    return Settings(given["name"], _version(given.get("version")), connection, options)
+    return FollowerSettings(given["name"], _version(given.get("version")), connection, options)
 
 
 def _requested_version(request: object) -> Any:
@@ -87,7 +87,7 @@ class _HostCopy:
     share one copy, which writing changes into it would end. Elsewhere the rank's own copy is patched.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: FollowerSettings) -> None:
         self._settings = settings
         self._is_mapped = settings.connection.get("shared_memory", True)
         self._weights: Weights | None = None
@@ -184,7 +184,7 @@ def _config(weights: Weights) -> dict[str, Any]:
 class Follower:
     """One rank. All ranks make the same calls in the same order, and either all succeed or all raise."""
 
-    def __init__(self, settings: Settings, gather: Gather) -> None:
+    def __init__(self, settings: FollowerSettings, gather: Gather) -> None:
         self._copy, self._gather, self.name = _HostCopy(settings), gather, settings.name
         weights = self._fetch_one_version(lambda: settings.version)
         self._outline = _Outline(weights)

@@ -13,7 +13,7 @@ from functools import partial, wraps
 from typing import Any
 
 from restride.errors import Error, InputError, sanitize
-from restride.integrations.follower import Follower, Settings, Tensors, parse_settings
+from restride.integrations.follower import Follower, FollowerSettings, Tensors, parse_settings
 from restride.reasons import Reason
 
 NAME = "restride"
@@ -97,7 +97,7 @@ def _check_is_one_checkpoint(model: Any, model_config: Any) -> None:
         )
 
 
-def _with_dtype(settings: Settings, model: Any, dtype: Any) -> Settings:
+def _with_dtype(settings: FollowerSettings, model: Any, dtype: Any) -> FollowerSettings:
     """Has the store cast to the engine's dtype, unless the engine keeps some weights in another, as it may a router's.
 
     The buffers of one element are the attention's own scales, which are float32 in every model.

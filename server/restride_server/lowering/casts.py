@@ -158,17 +158,18 @@ def _indexed(cast: layout_pb2.Cast, tensor: Tensor, source: StridedView, sizes: 
 
 
 def _along_position(source: StridedView, position: int) -> _Indexed:
-    strides = tuple(stride + _TAG * (axis == position) for axis, stride in enumerate(source.view.strides_bytes))
-    return _Indexed(source._replace(view=source.view._replace(strides_bytes=strides)), source.shape[position])
+    strides = list(source.view.strides_bytes)
+    strides[position] += _TAG
+    return _Indexed(source._replace(view=source.view._replace(strides_bytes=tuple(strides))), source.shape[position])
 
 
 def _along_letter(source: StridedView, parsed: Layout, sizes: Mapping[str, int], letter: str) -> _Indexed:
     """Merged axes are taken apart, and each digit of the letter is tagged with its place value."""
     shape, strides, block_place_value = list[int](), list[int](), 1
     for axis, stride in zip(parsed.axes[::-1], source.view.strides_bytes[::-1], strict=True):
-        for each, length in zip(axis.letters[::-1], extents(parsed, axis, sizes)[::-1], strict=True):
+        for own_letter, length in zip(axis.letters[::-1], extents(parsed, axis, sizes)[::-1], strict=True):
             place_value = 0
-            if each == letter:
+            if own_letter == letter:
                 place_value = block_place_value if axis.block else math.prod(parsed.blocks(letter))
                 block_place_value *= axis.block or 1
             shape.insert(0, length)

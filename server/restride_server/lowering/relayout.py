@@ -11,7 +11,6 @@ from restride.mapping.windows import from_memory
 from restride.reasons import Reason
 from restride.tensors import views
 from restride.tensors.spec import Shape, TensorSpec
-from restride.tensors.views import contiguous_strides
 from restride.v1.tensor_pb2 import Tensor
 from restride_server.kernel import Buffer, Cast, Constant, Copy, CopyPlan, Scratch, View
 
@@ -110,7 +109,7 @@ def _in_memory(strided: StridedView, boxes: Boxes) -> Boxes:
 
 
 def _scaled(view: View, offset: int, strides: tuple[int, ...], width_bytes: int) -> View:
-    return View(view.buffer, view.offset_bytes + offset * width_bytes, tuple([each * width_bytes for each in strides]))
+    return View(view.buffer, view.offset_bytes + offset * width_bytes, tuple([step * width_bytes for step in strides]))
 
 
 def plan_relayout(source: StridedView, destination: StridedView) -> CopyPlan:
@@ -123,17 +122,18 @@ def plan_relayout(source: StridedView, destination: StridedView) -> CopyPlan:
     if copy is not None:
         return (copy,)
     staged = _in_scratch(source.shape, destination.width_bytes)
-    return plan_relayout(source, staged) + plan_relayout(
-        _in_scratch(destination.shape, staged.width_bytes), destination
-    )
+    reshaped = _in_scratch(destination.shape, destination.width_bytes)
+    return plan_relayout(source, staged) + plan_relayout(reshaped, destination)
 
 
 def plan_zeros(buffer: Buffer, begin_bytes: int, end_bytes: int) -> CopyPlan:
-    return (Copy(1, (end_bytes - begin_bytes,), _ZERO, View(buffer, begin_bytes, (1,))),) * (end_bytes > begin_bytes)
+    if end_bytes <= begin_bytes:
+        return ()
+    return (Copy(1, (end_bytes - begin_bytes,), _ZERO, View(buffer, begin_bytes, (1,))),)
 
 
 def _in_scratch(shape: tuple[int, ...], width_bytes: int) -> StridedView:
-    return StridedView(width_bytes, shape, View(Scratch(), 0, contiguous_strides(shape, width_bytes)))
+    return StridedView(width_bytes, shape, View(Scratch(), 0, views.contiguous_strides(shape, width_bytes)))
 
 
 def _paired(source: StridedView, destination: StridedView) -> Copy | None:

@@ -130,7 +130,10 @@ class Budget:
             else:
                 self.used_bytes += change_bytes
         lease.size_bytes, lease.in_reserve = size_bytes, in_reserve
-        (self.leases.add if size_bytes else self.leases.discard)(lease)
+        if size_bytes:
+            self.leases.add(lease)
+        else:
+            self.leases.discard(lease)
 
     def _wake(self) -> None:
         most_bytes = max(self.limit_bytes - self.used_bytes, self._free_reserve_bytes // _RESERVE_SHARES)

@@ -213,7 +213,7 @@ class ServerCall:
             return Error(
                 Reason.OUT_OF_MEMORY, "the server ran out of memory. Lower --memory-limit.", "RESOURCE_EXHAUSTED"
             )
-        log(logging.ERROR, "unexpected error", with_traceback=True, request_id=self.request_id())
+        log(logging.ERROR, "unexpected error", request_id=self.request_id(), traceback=traceback.format_exc().rstrip())
         return Error(
             Reason.INTERNAL, f"the server failed. Its log has the cause, under {self.request_id()}.", "INTERNAL"
         )
@@ -247,7 +247,6 @@ class ServerCall:
             milliseconds=round(seconds * 1000, 3),
             input_bytes=self.input_bytes,
             output_bytes=self.output_bytes,
-            with_traceback=False,
             **self.details,
             **({"reason": error.reason, "message": sanitize(error.message)} if error else {}),
         )

@@ -4,7 +4,6 @@ import faulthandler
 import json
 import logging
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,10 +18,8 @@ _FLUSH_SECONDS, _LAST_LINES_SECONDS = 0.05, 0.4
 _MOST_PENDING = 10_000
 
 
-def log(level: int, event: str, *, with_traceback: bool = False, **fields: object) -> None:
+def log(level: int, event: str, **fields: object) -> None:
     if _logger.isEnabledFor(level):
-        if with_traceback:
-            fields["traceback"] = logging.Formatter().formatException(sys.exc_info())
         record = logging.LogRecord(_logger.name, level, "", 0, event, None, None)
         record.fields = fields
         _logger.handle(record)

@@ -93,7 +93,7 @@ async def _serve(settings: Settings, on_ready: Callable[[str], None], flush_logs
     resources = Resources(settings)
     authorization = bearer(settings.token)
     server = grpc.aio.server(
-        interceptors=[TokenCheck(authorization, bearer(settings.read_token), resources)] if authorization else None,
+        interceptors=[_TokenCheck(authorization, bearer(settings.read_token), resources)] if authorization else None,
         options=_options(settings),
     )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, restride_service(resources))])
@@ -205,7 +205,7 @@ def _cannot_listen(host: str, port: int, cause: str | None) -> Error:
 
 def _listen(server: grpc.aio.Server, settings: Settings, has_token: bool) -> str:
     host, port = _host_and_port(settings.listen, "--listen")
-    credentials = server_credentials(settings)
+    credentials = _credentials(settings)
     try:
         # gRPC hides the cause of a failure, and prints lines of its own.
         family, *_, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[-1]
@@ -230,7 +230,7 @@ def _serve_metrics(address: str) -> str:
         raise _cannot_listen(host, port, error.strerror) from None
 
 
-class TokenCheck(grpc.aio.ServerInterceptor):
+class _TokenCheck(grpc.aio.ServerInterceptor):
     """Refuses a call without a token that allows it, before its request is read. Health needs none."""
 
     def __init__(self, authorization: str, read_authorization: str | None, resources: Resources) -> None:
@@ -239,11 +239,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         self._resources = resources
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
-        given, method = (
-            dict(handler_call_details.invocation_metadata or ()).get("authorization", ""),
-            handler_call_details.method,
-        )
-        digest = _digest(given)
+        given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        digest, method = _digest(given), handler_call_details.method
         is_reader = hmac.compare_digest(digest, self._read_digest)
         if (
             hmac.compare_digest(digest, self._digest)
@@ -273,7 +270,7 @@ def _digest(authorization: str) -> bytes:
     return hashlib.sha256(f"{scheme.lower()} {token}".encode(errors="replace")).digest()
 
 
-def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
     certificate, key, client_ca = settings.tls_certificate, settings.tls_key, settings.tls_client_ca
     if not (certificate or key or client_ca):
         return None

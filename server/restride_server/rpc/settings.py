@@ -15,10 +15,10 @@ class Settings:
     drain_seconds: float
     shared_memory: bool
     token: str = field(repr=False)
-    read_token: str = field(default="", repr=False)
-    store: str | None = None
-    cache_dir: Path | None = None
-    cache_limit_bytes: int | None = None
+    read_token: str = field(repr=False)
+    store: str | None
+    cache_dir: Path | None
+    cache_limit_bytes: int | None
     tls_certificate: Path | None
     tls_key: Path | None
     tls_client_ca: Path | None

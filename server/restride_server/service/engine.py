@@ -44,11 +44,9 @@ class NativeEngine:
         self, tensor_map: TensorMap, sources: Sequence[Array], buffers: Sequence[Array | None], stop: Cancellation
     ) -> Sequence[Array]:
         def plan() -> Job[ApplyMapResponse]:
-            sizes_bytes = [output.spec.size_bytes for output in tensor_map.outputs]
-            places = [(index, 0, index) for index in range(len(sizes_bytes))]
             views = [_view(array, Input(index)) for index, array in enumerate(sources)]
             box_count = sum(count_boxes(output.parts) for output in tensor_map.outputs)
-            return map_job(ApplyMapResponse(), tensor_map, views, sizes_bytes, places, spare_copies=box_count)
+            return map_job(ApplyMapResponse(), tensor_map, views, spare_copies=box_count)
 
         results = [
             self.allocate(output.spec.size_bytes) if buffer is None else buffer

@@ -80,5 +80,5 @@ def _job(response: _Response, blobs: Sequence[Blob]) -> Job[_Response]:
                 checkpoint()
                 write(buffer.view(dtype.numpy))
 
-    sizes_bytes = [each.tensor.size_bytes for each in response.tensors]
+    sizes_bytes = [named.tensor.size_bytes for named in response.tensors]
     return Job(response, sizes_bytes, run, max((blob.scratch_bytes for blob in blobs), default=0))

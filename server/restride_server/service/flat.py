@@ -14,13 +14,16 @@ from restride_server.kernel import Copy, Input, Output
 from restride_server.lowering.relayout import StridedView, contiguous, plan_relayout, plan_zeros, source_view
 from restride_server.service.job import Job, copy_job
 
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
+
 
 class Span(NamedTuple):
     begin: int
     end: int
 
 
-def step_elements(alignment_bytes: int, itemsize_bytes: int) -> int:
+def _step_elements(alignment_bytes: int, itemsize_bytes: int) -> int:
     check_alignment(alignment_bytes)
     step, rest = divmod(max(alignment_bytes, itemsize_bytes), itemsize_bytes)
     if rest:
@@ -31,7 +34,7 @@ def step_elements(alignment_bytes: int, itemsize_bytes: int) -> int:
     return step
 
 
-def aligned_spans(counts: Iterable[int], step: int) -> list[Span]:
+def _aligned_spans(counts: Iterable[int], step: int) -> list[Span]:
     """Lays parts end to end, each starting on a multiple of `step`."""
     spans, end = [], 0
     for count in counts:
@@ -41,7 +44,7 @@ def aligned_spans(counts: Iterable[int], step: int) -> list[Span]:
     return spans
 
 
-def checked_spans(offsets: Sequence[int], counts: Sequence[int]) -> list[Span]:
+def _checked_spans(offsets: Sequence[int], counts: Sequence[int]) -> list[Span]:
     """A caller's offsets, if they are two for each part, ascending, and as far apart as the part is long."""
     if len(offsets) != 2 * len(counts):
         raise InputError(
@@ -61,17 +64,13 @@ def checked_spans(offsets: Sequence[int], counts: Sequence[int]) -> list[Span]:
     return spans
 
 
-_Part = TypeVar("_Part")
-_Result = TypeVar("_Result")
-
-
 def plan_offsets(request: messages.PlanOffsetsRequest) -> Job[messages.PlanOffsetsResponse]:
     itemsize_bytes = request.itemsize_bytes
     if itemsize_bytes < 1:
         raise InputError(Reason.INVALID_ARGUMENT, f"itemsize is {itemsize_bytes}, but an element has 1 byte or more.")
     is_stated = request.HasField("alignment_bytes")
-    step = step_elements(request.alignment_bytes if is_stated else DEFAULT_ALIGNMENT_BYTES, itemsize_bytes)
-    spans = aligned_spans(_each(request.parts, lambda _, part: limits.checked_count(part.shape, 1)), step)
+    step = _step_elements(request.alignment_bytes if is_stated else DEFAULT_ALIGNMENT_BYTES, itemsize_bytes)
+    spans = _aligned_spans(_checked_parts(request.parts, lambda _, part: limits.checked_count(part.shape, 1)), step)
     limits.BUFFER_BYTES.check(spans[-1].end * itemsize_bytes if spans else 0)
     return Job(messages.PlanOffsetsResponse(offsets_elements=[offset for span in spans for offset in span]))
 
@@ -79,7 +78,7 @@ def plan_offsets(request: messages.PlanOffsetsRequest) -> Job[messages.PlanOffse
 def pack_flat(request: messages.PackFlatRequest) -> Job[messages.PackFlatResponse]:
     if not request.parts:
         raise InputError(Reason.NO_PARTS, "there are no parts, so the flat array would have no dtype.")
-    parts = _each(request.parts, lambda _, part: spec_of(part))
+    parts = _checked_parts(request.parts, lambda _, part: spec_of(part))
     first = parts[0]
 
     def view(index: int, part: Tensor) -> StridedView:
@@ -90,8 +89,8 @@ def pack_flat(request: messages.PackFlatRequest) -> Job[messages.PackFlatRespons
             )
         return source_view(part, parts[index], Input(index))
 
-    sources = _each(request.parts, view)
-    spans = checked_spans(request.offsets_elements[:], [part.elements for part in parts])
+    sources = _checked_parts(request.parts, view)
+    spans = _checked_spans(request.offsets_elements[:], [part.elements for part in parts])
     flat, width_bytes = first.reshaped((spans[-1].end,)), first.dtype.width_bytes
     plan: list[Copy] = []
     end = 0
@@ -108,8 +107,8 @@ def split_flat(request: messages.SplitFlatRequest) -> Job[messages.SplitFlatResp
     if len(flat.shape) != 1:
         raise InputError(Reason.RANK_MISMATCH, f"a flat array has one axis, but this one has shape {flat.shape}.")
     whole = source_view(request.flat, flat, Input(0))
-    parts = _each(request.parts, lambda _, part: flat.reshaped(tuple(part.shape)))
-    spans = checked_spans(request.offsets_elements[:], [part.elements for part in parts])
+    parts = _checked_parts(request.parts, lambda _, part: flat.reshaped(tuple(part.shape)))
+    spans = _checked_spans(request.offsets_elements[:], [part.elements for part in parts])
     if (end := spans[-1].end if spans else 0) != flat.elements:
         reason = Reason.OFFSETS_OVERRUN if end > flat.elements else Reason.COUNT_MISMATCH
         raise InputError(reason, f"the last part ends at {end}, but the flat array has {flat.elements} elements.")
@@ -121,7 +120,7 @@ def split_flat(request: messages.SplitFlatRequest) -> Job[messages.SplitFlatResp
     return copy_job(response, [part.size_bytes for part in parts], tuple(plan))
 
 
-def _each(parts: Sequence[_Part], check: Callable[[int, _Part], _Result]) -> list[_Result]:
+def _checked_parts(parts: Sequence[_Part], check: Callable[[int, _Part], _Result]) -> list[_Result]:
     """Checks each part, and names the one that is refused."""
     limits.TENSORS.check(len(parts))
     results: list[_Result] = []

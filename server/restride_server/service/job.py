@@ -42,7 +42,7 @@ class Job(Generic[Response]):
     leaves_gaps: bool = False
     """Set if `run` skips output bytes, between the elements of a strided destination. Zero them before sending."""
     program: Program | None = None
-    """`plan`, compiled."""
+    """The copies that `run` makes, compiled, even if it does more."""
 
     def run_until(self, inputs: Sequence[Array], outputs: Sequence[Array], cancellation: Cancellation | None) -> None:
         flag = CancelFlag()
@@ -63,7 +63,7 @@ def copy_job(
             assert cast is not None
             raise overflowed(cast.subject, cast.target, is_scaled=bool(cast.scale or cast.shift)) from None
 
-    return Job(response, output_sizes_bytes, run, program.scratch_bytes, plan, gaps, program)
+    return Job(response, output_sizes_bytes, run, program.scratch_bytes, plan=plan, leaves_gaps=gaps, program=program)
 
 
 class _Cached(NamedTuple):
@@ -98,6 +98,6 @@ def cached_job(key: Hashable, key_bytes: int, plan: Callable[[], Job[Response]])
 
 
 def _size_bytes(job: Job[Any]) -> int:
-    sources = [copy.source.buffer for copy in job.plan or ()]
+    sources = [copy.source.buffer for copy in job.program.plan] if job.program else []
     constants_bytes = sum(len(source.data) for source in sources if isinstance(source, Constant))
     return _JOB_BYTES + _COPY_BYTES * len(sources) + 2 * constants_bytes + 4 * int(job.response.ByteSize())

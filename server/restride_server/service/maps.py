@@ -50,12 +50,19 @@ def apply_map(request: ApplyMapRequest) -> Job[ApplyMapResponse]:
     tensor_map = TensorMap(inputs, list(bounded(outputs, len(outputs))), casts.checked_overflow(request.overflow))
     validate(tensor_map)
     response = ApplyMapResponse(tensors=[output.spec.message() for output in outputs])
-    sizes_bytes = [output.spec.size_bytes for output in outputs]
-    places = [(index, 0, index) for index in range(len(outputs))]
-    return map_job(response, tensor_map, sources, sizes_bytes, places, spare_copies=sum(map(len, regions)))
+    return map_job(response, tensor_map, sources, spare_copies=sum(map(len, regions)))
 
 
 def map_job(
+    response: Response, tensor_map: TensorMap, sources: Sequence[StridedView], *, spare_copies: int
+) -> Job[Response]:
+    """Writes each output to a buffer of its own."""
+    sizes_bytes = [output.spec.size_bytes for output in tensor_map.outputs]
+    places = [(index, 0, index) for index in range(len(sizes_bytes))]
+    return _placing_job(response, tensor_map, sources, sizes_bytes, places, spare_copies=spare_copies)
+
+
+def _placing_job(
     response: Response,
     tensor_map: TensorMap,
     sources: Sequence[StridedView],
@@ -101,8 +108,8 @@ def _copies(
             except InputError as error:
                 raise prefixed(output.name, error) from None
             ends[buffer] = begin + output.spec.size_bytes
-    for each, end, size_bytes in zip(buffers, ends, sizes_bytes, strict=True):
-        yield from plan_zeros(each, end, size_bytes)
+    for filled, end, size_bytes in zip(buffers, ends, sizes_bytes, strict=True):
+        yield from plan_zeros(filled, end, size_bytes)
 
 
 def _bounded(copies: Iterable[Copy], tensor_count: int, spare_copies: int) -> CopyPlan:
@@ -140,7 +147,7 @@ def pack(request: messages.PackRequest) -> Job[messages.PackResponse]:
         manifest=manifest, buckets=map(_bucket_tensor, manifest.buckets), warnings=warnings
     )
     places = [(manifest.tensors[at].bucket, manifest.tensors[at].offset_bytes, at) for at in untied(ties)]
-    return map_job(response, tensor_map, sources, [bucket.size_bytes for bucket in manifest.buckets], places)
+    return _placing_job(response, tensor_map, sources, [bucket.size_bytes for bucket in manifest.buckets], places)
 
 
 def split(request: messages.SplitRequest) -> Job[messages.SplitResponse]:
@@ -161,7 +168,7 @@ def split(request: messages.SplitRequest) -> Job[messages.SplitResponse]:
         for output, entry in zip(stored.outputs, manifest.tensors, strict=True)
     ]
     sizes_bytes = [named.tensor.size_bytes for named in response.tensors]
-    return map_job(response, inverse, sources, sizes_bytes, [(index, 0, index) for index in untied(ties)])
+    return _placing_job(response, inverse, sources, sizes_bytes, [(index, 0, index) for index in untied(ties)])
 
 
 def _stored(given: messages.Manifest) -> tuple[messages.Manifest, StoredMap]:

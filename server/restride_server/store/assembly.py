@@ -25,7 +25,7 @@ from restride_server.store.bundles import PagedBundle, open_bundle
 from restride_server.store.cache import Cache
 from restride_server.store.catalog import Version
 from restride_server.store.index import Generation, Index, Indexes, PieceKey, StoredPiece, inflated
-from restride_server.store.objects import Step
+from restride_server.store.objects import Tick
 from restride_server.store.transfers import Downloads, ObjectRange, ReadRange
 
 LISTING_LENGTH_BYTES = 8
@@ -74,9 +74,9 @@ class Assembly:
     """Gives the pieces of an index, unchecked. Always call `close`."""
 
     def __init__(
-        self, indexes: Indexes, cache: Cache, version: Version, index: Index, step: Step, *, is_remote: bool
+        self, indexes: Indexes, cache: Cache, version: Version, index: Index, tick: Tick, *, is_remote: bool
     ) -> None:
-        self._indexes, self._cache, self._version, self._index, self._step = indexes, cache, version, index, step
+        self._indexes, self._cache, self._version, self._index, self._tick = indexes, cache, version, index, tick
         self._is_remote = is_remote
         self._ancestor: _Ancestor | None = None
         self._downloads: Downloads | None = None
@@ -107,7 +107,7 @@ class Assembly:
             whole, cuts = _RangeReader(self._read, _range_of(piece)), differences.segments(piece.size_bytes)
             olds = (np.frombuffer(whole.read(cut.stop - cut.start), np.uint8) for cut in cuts)
         for data in olds:
-            self._step()
+            self._tick()
             data = data.copy() if patches else data
             for generation, read in patches:
                 try:
@@ -128,9 +128,9 @@ class Assembly:
     def find_ancestor(self) -> None:
         """Opens the latest earlier copy in the cache. Call it before making room there, which may evict that."""
         for number, digest, _ in reversed(self._index.history):
-            if digest and (entry := self._cache.find_copy(digest, self._step)):
+            if digest and (entry := self._cache.find_copy(digest, self._tick)):
                 with entry.file, suppress(InputError):
-                    bundle = open_bundle(entry.file, entry.name, self._step)
+                    bundle = open_bundle(entry.file, entry.name, self._tick)
                     indices = {own.name: index for index, own in enumerate(bundle.manifest.tensors)}
                     self._ancestor = _Ancestor(number, entry.name, bundle, indices)
                     return
@@ -149,7 +149,7 @@ class Assembly:
         read = partial(self._indexes.read, self._version)
         if not self._is_remote:
             return read(object_name, begin, end)
-        self._downloads = self._downloads or Downloads(read, self._ranges(), self._cache, self._step)
+        self._downloads = self._downloads or Downloads(read, self._ranges(), self._cache, self._tick)
         return self._downloads.read(object_name, begin, end)
 
     def _ranges(self) -> Iterator[ObjectRange]:

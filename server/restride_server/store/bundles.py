@@ -25,7 +25,7 @@ from restride.mapping.windows import ArrayReader
 from restride.tensors.dtypes import Array
 from restride.tensors.views import byte_extent
 from restride.v1.pack_pb2 import Manifest
-from restride_server.store.objects import Step
+from restride_server.store.objects import Tick
 
 _RESIDENT_BYTES = 16 << 20
 _HASHED_BYTES = 8 << 20
@@ -37,8 +37,8 @@ _REMEMBERED_HEADER_BYTES = 1 << 20
 class Pages:
     """A file's mapping, which gives up its pages as they are used. They stay in the system's cache."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, tick: Tick) -> None:
+        self.tick = tick
         self._used_bytes = 0
 
     def map(self, file: BinaryIO, alignment_bytes: int) -> Array:
@@ -47,7 +47,7 @@ class Pages:
         return np.frombuffer(self._mapping, np.uint8)
 
     def used(self, size_bytes: int) -> None:
-        self.step()
+        self.tick()
         self._used_bytes += size_bytes
         if self._used_bytes >= _RESIDENT_BYTES:
             self._used_bytes = 0
@@ -212,11 +212,11 @@ def header_bytes(file: BinaryIO) -> int:
 
 
 def open_bundle(
-    file: BinaryIO, label: str, step: Step, prepare: Callable[[int], object] = lambda _: None
+    file: BinaryIO, label: str, tick: Tick, prepare: Callable[[int], object] = lambda _: None
 ) -> PagedBundle:
     """Checks the header. `label` stands for the file in messages."""
     file.seek(0)
-    pages = Pages(step)
+    pages = Pages(tick)
     opened = read_file(file, Path(label), pages.map)
     known = described(opened.header, label)
     return PagedBundle(

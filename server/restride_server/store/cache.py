@@ -27,7 +27,7 @@ from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.remote.protocol.models import configured_cache_dir
 from restride_server.store.bundles import open_bundle
-from restride_server.store.objects import Step, check_room, disk_errors, free_bytes
+from restride_server.store.objects import Tick, check_room, disk_errors, free_bytes
 
 DEFAULT_LIMIT_BYTES = 20 << 30
 
@@ -42,7 +42,7 @@ _MOST_REMEMBERED = 100_000
 _FOLDER_MODES = {"owner": 0o700, "group": 0o750, "all": 0o755}
 
 Value = TypeVar("Value")
-Build = Callable[[BinaryIO, Step], str]
+Build = Callable[[BinaryIO, Tick], str]
 """Writes a bundle, and returns its manifest's digest."""
 
 
@@ -113,7 +113,7 @@ class Cache:
         """The file, if it is there and known to be sound. This is quick."""
         return self._open(name, None, is_spare=is_spare) if name in self._sound else None
 
-    def find(self, name: str, step: Step, digest: str = "") -> CacheEntry | None:
+    def find(self, name: str, tick: Tick, digest: str = "") -> CacheEntry | None:
         """The file, if it is there and sound.
 
         `digest` is its manifest's, if `name` holds that already. Otherwise the file's name has it at the end.
@@ -121,15 +121,15 @@ class Cache:
         stem = name.removesuffix(".safetensors")
         with self.errors():
             found = [name] if digest else [path.name for path in self.folder.glob(f"{stem}{'?' * 16}.safetensors")]
-        entries = (self._open(own, step, digest or Path(own).stem.removeprefix(stem)) for own in found)
+        entries = (self._open(own, tick, digest or Path(own).stem.removeprefix(stem)) for own in found)
         return next(filter(None, entries), None)
 
-    def find_copy(self, content_digest: str, step: Step) -> CacheEntry | None:
-        return next(filter(None, (self.find(name, step, content_digest) for name in copy_names(content_digest))), None)
+    def find_copy(self, content_digest: str, tick: Tick) -> CacheEntry | None:
+        return next(filter(None, (self.find(name, tick, content_digest) for name in copy_names(content_digest))), None)
 
-    def obtain(self, name: str, size_bytes: int, build: Build, step: Step) -> CacheEntry:
+    def obtain(self, name: str, size_bytes: int, build: Build, tick: Tick) -> CacheEntry:
         """The file, which is built unless it is there and sound, or another thread or process is building it."""
-        with self.turn(name, step) as progress:
+        with self.turn(name, tick) as progress:
             if entry := self.find(name, progress):
                 return entry
             with self.new_file(size_bytes) as file, self.errors():
@@ -193,10 +193,8 @@ class Cache:
             (self.folder / name).unlink()
 
     def discard_content(self, content_digest: str) -> None:
-        for name in (
-            *copy_names(content_digest),
-            *(path.name for path in self.folder.glob(entry_name(content_digest, "*"))),
-        ):
+        forms = [path.name for path in self.folder.glob(entry_name(content_digest, "*"))]
+        for name in (*copy_names(content_digest), *forms):
             self.discard(name)
 
     def used_bytes(self) -> int:
@@ -210,9 +208,9 @@ class Cache:
             self._evict(0)
 
     def _open(
-        self, name: str, step: Step | None, expected_digest: str = "", *, is_spare: bool = False
+        self, name: str, tick: Tick | None, expected_digest: str = "", *, is_spare: bool = False
     ) -> CacheEntry | None:
-        """Opens a sound file. With `step`, an unknown one is checked, and removed if it is damaged or another's."""
+        """Opens a sound file. With `tick`, an unknown one is checked, and removed if it is damaged or another's."""
         with self.errors(), ExitStack() as stack:
             try:
                 file = stack.enter_context(open(self.folder / name, "rb", 0))
@@ -220,9 +218,9 @@ class Cache:
                 return None
             looks, digest = self._sound.get(name, ((), ""))
             if looks != _looks(file):
-                if step is None:
+                if tick is None:
                     return None
-                if (digest := _checked_digest(file, name, step)) != expected_digest:
+                if (digest := _checked_digest(file, name, tick)) != expected_digest:
                     self.discard(name)
                     return None
                 self._remember(file, name, digest)
@@ -240,21 +238,21 @@ class Cache:
         self._sound[name] = _looks(file), digest
 
     @contextmanager
-    def turn(self, name: str, step: Step) -> Iterator[Step]:
-        """Waits for whoever is building the file. The block gets a `step` that also shows others its progress."""
+    def turn(self, name: str, tick: Tick) -> Iterator[Tick]:
+        """Waits for whoever is building the file. The block gets a `tick` that also shows others its progress."""
         self.make_folder()
         path = (self.folder / name).with_suffix(".lock")
         with self.errors():
             lock = open(os.open(path, os.O_RDONLY | os.O_CREAT, 0o666), "rb", 0)  # noqa: SIM115
 
         def progress() -> None:
-            step()
+            tick()
             with suppress(OSError):
                 os.utime(lock.fileno())
 
         with lock:
             while not _try_lock(lock) and abs(time.time() - os.fstat(lock.fileno()).st_mtime) < _FROZEN_SECONDS:
-                step()
+                tick()
                 time.sleep(_POLL_SECONDS)
             try:
                 progress()
@@ -298,10 +296,10 @@ class Cache:
         return False
 
 
-def _checked_digest(file: BinaryIO, name: str, step: Step) -> str:
+def _checked_digest(file: BinaryIO, name: str, tick: Tick) -> str:
     """The digest of the file's manifest, or "" if the file is damaged."""
     with suppress(InputError):
-        found = open_bundle(file, name, step)
+        found = open_bundle(file, name, tick)
         found.check_all()
         return found.manifest.file.digest
     return ""

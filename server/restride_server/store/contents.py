@@ -38,18 +38,24 @@ from restride_server.store.index import (
     StoredPiece,
 )
 from restride_server.store.models import ModelStore
-from restride_server.store.objects import Step, disk_errors
+from restride_server.store.objects import Tick, disk_errors
 from restride_server.store.receiving import Base, NewObjects, Receiver, Sent, Slot, is_due, mismatch, slot_for
-from restride_server.store.retention import Part
+from restride_server.store.retention import StoredPart
 
 
 class NewContents:
     """Refuses parts that do not fit the manifest. Call `open`, and then `receive`."""
 
     def __init__(
-        self, store: ModelStore, name: str, manifest: Manifest, base: Base | None, parts: Sequence[Part], step: Step
+        self,
+        store: ModelStore,
+        name: str,
+        manifest: Manifest,
+        base: Base | None,
+        parts: Sequence[StoredPart],
+        tick: Tick,
     ) -> None:
-        self._store, self._name, self.manifest, self._base, self._step = store, name, manifest, base, step
+        self._store, self._name, self.manifest, self._base, self._tick = store, name, manifest, base, tick
         self._frame = bundle.frame(manifest)
         limits.MODEL_BYTES.check(size_of(self._frame))
         self._generation = base.index.history[-1].number + 1 if base else 1
@@ -60,7 +66,7 @@ class NewContents:
         self.slots = [slot for slots in self._tensors.values() for slot in slots]
         self.size_bytes = sum(slot.size_bytes for slot in self.slots)
 
-    def _slots_of_tensors(self, parts: Sequence[Part]) -> dict[int, list[Slot]]:
+    def _slots_of_tensors(self, parts: Sequence[StoredPart]) -> dict[int, list[Slot]]:
         """The slots of each tensor that has bytes of its own, by its index."""
         regions: dict[str, list[Region]] = {}
         specs = {entry.name: spec_of(entry) for entry in self.manifest.tensors} if parts else {}
@@ -82,8 +88,9 @@ class NewContents:
                 tensors[index] = [slot_for(entry.name, spec, region, self._base) for region in own]
                 if parts and not all(slot.base or self._sent[slot.key].object for slot in tensors[index]):
                     raise _described_otherwise(entry.name)
-        for name in regions:
-            raise frames.malformed(f"a part has a piece of {sanitize(name)}, to which the header gives no bytes.")
+        if regions:
+            stray = sanitize(next(iter(regions)))
+            raise frames.malformed(f"a part has a piece of {stray}, to which the header gives no bytes.")
         return tensors
 
     def open(self, stack: ExitStack, record: records.Record) -> None:
@@ -94,7 +101,7 @@ class NewContents:
                 stored.setdefault(slot.name, []).append(piece)
         version = self._base.version if self._base else Version(0, record)
         index = Index("", stored, {}, b"", self._history(""))
-        self._assembly = stack.enter_context(self._store.copies.assembly(version, index, self._step))
+        self._assembly = stack.enter_context(self._store.copies.assembly(version, index, self._tick))
         self._file, self._disk_errors = self._new_copy(stack)
 
     def _new_copy(self, stack: ExitStack) -> tuple[BinaryIO, Callable[[], AbstractContextManager[None]]]:
@@ -136,7 +143,7 @@ class NewContents:
 
     def read_back(self, record: records.Record) -> None:
         """Checks the pieces that have just been stored whole against their digests."""
-        with self._store.copies.assembly(Version(0, record), self.index, self._step) as written:
+        with self._store.copies.assembly(Version(0, record), self.index, self._tick) as written:
             for name, pieces in self.index.tensors.items():
                 for piece in (own for own in pieces if own.stored == self._generation):
                     if (found := _digest_of(written.segments(name, piece))) != piece.digest:
@@ -204,7 +211,7 @@ class NewContents:
         for index, slots in self._tensors.items():
             for slot in slots:
                 if is_due(slot, self._sent[slot.key].kind, self._generation):
-                    copy = copy or open_bundle(self._file, self._name, self._step)
+                    copy = copy or open_bundle(self._file, self._name, self._tick)
                     for _ in new.whole(slot, (part.copy() for part in segments_of(copy, index, slot.region))):
                         pass
 

@@ -22,7 +22,7 @@ from restride_server.store.bundles import BundleWriter, PagedBundle, open_bundle
 from restride_server.store.cache import Cache, CacheEntry, copy_names
 from restride_server.store.catalog import Version
 from restride_server.store.index import Index, Indexes
-from restride_server.store.objects import Step
+from restride_server.store.objects import Tick
 
 
 class LocalCopy:
@@ -33,9 +33,9 @@ class LocalCopy:
     is_begun = False
     """Whether it is being filled, and some tensor has been asked for."""
 
-    def __init__(self, cache: Cache, entry: CacheEntry, step: Step) -> None:
+    def __init__(self, cache: Cache, entry: CacheEntry, tick: Tick) -> None:
         self._cache, self._entry, self.file = cache, entry, entry.file
-        self.bundle: PagedBundle = open_bundle(entry.file, entry.name, step)
+        self.bundle: PagedBundle = open_bundle(entry.file, entry.name, tick)
 
     def complete(self) -> None:
         """Keeps it as a source of forms."""
@@ -52,14 +52,14 @@ class _NewCopy(LocalCopy):
     writer: BundleWriter
 
     def __init__(
-        self, copies: "LocalCopies", version: Version, index: Index, assembly: Assembly, file: BinaryIO, step: Step
+        self, copies: "LocalCopies", version: Version, index: Index, assembly: Assembly, file: BinaryIO, tick: Tick
     ) -> None:
         self._copies, self._version, self._index, self._assembly, self.file = copies, version, index, assembly, file
         frame = frame_of(index)
         with copies.cache.errors():
             write_at_start(file.fileno(), framed(index.header.encode(), frame.data_start))
             self.writer = BundleWriter(file, index.bundle.manifest, frame)
-        self.bundle = open_bundle(file, str(version), step, self._prepare)
+        self.bundle = open_bundle(file, str(version), tick, self._prepare)
         self._missing = {self.bundle.offsets_bytes[at]: at for at in self.writer.order}
         self._lock = threading.Lock()
 
@@ -125,17 +125,17 @@ class LocalCopies:
         entry = self.cache.lookup(as_form) or self.cache.keep(file, name, digest, is_spare=self.is_spare(index))
         entry.file.close()
 
-    def assembly(self, version: Version, index: Index, step: Step) -> closing[Assembly]:
-        return closing(Assembly(self.indexes, self.cache, version, index, step, is_remote=self._is_remote))
+    def assembly(self, version: Version, index: Index, tick: Tick) -> closing[Assembly]:
+        return closing(Assembly(self.indexes, self.cache, version, index, tick, is_remote=self._is_remote))
 
     @contextmanager
-    def opened(self, version: Version, index: Index, step: Step) -> Iterator[LocalCopy]:
+    def opened(self, version: Version, index: Index, tick: Tick) -> Iterator[LocalCopy]:
         """The cached copy, or a new one. That is kept only if the block completes it, and others wait meanwhile."""
         digest = version.record.bundle_digest
         names, is_spare = copy_names(digest), self.is_spare(index)
         with ExitStack() as stack:
             if (entry := self.cache.lookup(names[0], is_spare=is_spare) or self.cache.lookup(names[1])) is None:
-                progress = stack.enter_context(self.cache.turn(names[0], step))
+                progress = stack.enter_context(self.cache.turn(names[0], tick))
                 if (entry := self.cache.find_copy(digest, progress)) is None:
                     assembly = stack.enter_context(self.assembly(version, index, progress))
                     file = stack.enter_context(self.cache.new_file(0, is_spare=is_spare))
@@ -143,7 +143,7 @@ class LocalCopies:
                     return
         with entry.file:
             try:
-                found = LocalCopy(self.cache, entry, step)
+                found = LocalCopy(self.cache, entry, tick)
             except Error:
                 self.cache.discard(entry.name)
                 raise

@@ -29,7 +29,7 @@ from restride_server.store.cache import CacheEntry, Remembered, entry_name
 from restride_server.store.catalog import Version
 from restride_server.store.copies import LocalCopies
 from restride_server.store.forms import Forms, request_key
-from restride_server.store.objects import Step
+from restride_server.store.objects import Tick
 from restride_server.store.planner import Planner
 
 _REMEMBERED_BYTES = 4 << 20
@@ -93,7 +93,7 @@ class DifferenceFiles:
         return found
 
     @contextmanager
-    def _stored(self, versions: tuple[Version, Version] | None, step: Step, planner: Planner) -> Iterator[_Stored]:
+    def _stored(self, versions: tuple[Version, Version] | None, tick: Tick, planner: Planner) -> Iterator[_Stored]:
         """Finds the publisher's own differences, which serve each tensor that a form holds as it was published."""
         if versions is None or not versions[1].record.index_digest:
             yield lambda *_: None
@@ -112,7 +112,7 @@ class DifferenceFiles:
             name = names.get((base.digest, entry.digest, entry.size_bytes))
             return None if name is None else assembly.last_difference(name, after.tensors[name][0])
 
-        with self._copies.assembly(versions[1], replace(after, tensors={}), step) as assembly:
+        with self._copies.assembly(versions[1], replace(after, tensors={}), tick) as assembly:
             yield stored
 
     def _build(
@@ -122,13 +122,13 @@ class DifferenceFiles:
         versions: tuple[Version, Version] | None,
         planner: Planner,
         file: BinaryIO,
-        step: Step,
+        tick: Tick,
     ) -> str:
         planner.reserve(header_bytes(base.file) + header_bytes(form.file))
-        old, new = (open_bundle(entry.file, entry.name, step) for entry in (base, form))
+        old, new = (open_bundle(entry.file, entry.name, tick) for entry in (base, form))
         # A bundle's header comes first and states its sizes, which are known only at the end.
         with self._cache.scratch() as scratch, open(scratch.fileno(), "r+b", closefd=False) as data:
-            with self._stored(versions, step, planner) as stored:
+            with self._stored(versions, tick, planner) as stored:
                 listing = _write_differences(old, new, stored, data).SerializeToString()
             sizes_bytes = {"listing": len(listing), "differences": data.tell()}
             tensors = [NamedTensor(name=name, tensor={"shape": [n], **UINT8.fields}) for name, n in sizes_bytes.items()]
@@ -136,7 +136,7 @@ class DifferenceFiles:
             writer = BundleWriter(file, manifest, bundle.frame(manifest))
             data.seek(0)
             for index, parts in enumerate([[listing], iter(partial(data.read, differences.SEGMENT_BYTES), b"")]):
-                step()
+                tick()
                 writer.write_whole(index, (np.frombuffer(part, np.uint8) for part in parts if part))
         writer.finish()
         return manifest.file.digest

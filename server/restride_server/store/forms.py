@@ -37,7 +37,7 @@ from restride_server.store.cache import CacheEntry, Remembered, copy_names, entr
 from restride_server.store.catalog import Catalog, Version
 from restride_server.store.copies import LocalCopies, LocalCopy, frame_of
 from restride_server.store.index import Index
-from restride_server.store.objects import Step
+from restride_server.store.objects import Tick
 from restride_server.store.planner import Planner
 
 _REMEMBERED_BYTES = 16 << 20
@@ -210,9 +210,9 @@ class _Builder:
         return _Planned(plan, source, stored)
 
     def obtain(self, recheck: bool, early: Early | None) -> CachedForm:
-        version, step = self._version, self._session.check
+        version, tick = self._version, self._session.check
         index = self._indexes.of(version, self._planner)
-        with self._forms.copies.opened(version, index, step) as copy:
+        with self._forms.copies.opened(version, index, tick) as copy:
             planned = self.plan(index, copy.bundle)
             manifest = planned.plan.manifest
             variant = _variant(manifest, _decoding(version, planned.stored) if planned.source.stored_bytes else "")
@@ -228,7 +228,7 @@ class _Builder:
             if manifest.file.digest != entry.digest:
                 if not (found := self.checked(entry, None if recheck else ())):
                     entry = self._converted(copy, planned, variant, None)
-                    found = open_bundle(entry.file, entry.name, step)
+                    found = open_bundle(entry.file, entry.name, tick)
                 manifest = found.manifest
         return CachedForm(entry, FetchHeader(manifest=manifest, warnings=planned.plan.warnings).SerializeToString())
 
@@ -258,17 +258,17 @@ class _Builder:
         limits.MODEL_BYTES.check(size_bytes)
         reusable = self._reusable(published, planned, variant)
 
-        def build(file: BinaryIO, step: Step) -> str:
-            published.pages.step = step
+        def build(file: BinaryIO, tick: Tick) -> str:
+            published.pages.tick = tick
             runner = Runner(session.engine(), session.cancellation)
-            runner.report_to(lambda *_: step(), size_bytes)
+            runner.report_to(lambda *_: tick(), size_bytes)
             conversion = plan.conversion(lambda index: source.tensors[index].open())
             samples = conversion if source.stored_bytes else plan.conversion(published.open_unchecked)
             mark_shard(manifest, samples, self._options.recipe)
             measure_error(manifest, samples, session.engine(), session.cancellation)
             marked = bundle.frame(manifest) if manifest.shard.world or manifest.encodings else frame
             if reusable:
-                reusable.form.pages.step, conversion = step, reusable.applied_to(conversion)
+                reusable.form.pages.tick, conversion = tick, reusable.applied_to(conversion)
             writer = BundleWriter(file, manifest, marked)
             if early:
                 writer.on_growth = early(file, _early_header(plan, marked))

@@ -56,7 +56,8 @@ class ModelStore:
                 return self.catalog.find(name, number)
             except InputError:
                 # The tag may have moved on, and its version been deleted, since it was read.
-                if number == (number := self.retention.tagged(name, tag)):
+                missing, number = number, self.retention.tagged(name, tag)
+                if number == missing:
                     raise
         raise self._no_tag(name, tag)
 
@@ -114,12 +115,12 @@ class ModelStore:
             raise self.catalog.not_found(name, number or 0)
         if number is None:
             self.retention.untag(name, None)
-        for spared in self._delete(name, numbers):
-            tags = [tag for tag, own in self.retention.tags(name).items() if own == spared]
+        if spared := self._delete(name, numbers):
+            tags = [tag for tag, tagged in self.retention.tags(name).items() if tagged == spared[0]]
+            cause = f"has the tag {tags[0]}" if tags else "is being tagged"
             raise InputError(
                 Reason.VERSION_TAGGED,
-                f"{name}@{spared} {f'has the tag {tags[0]}' if tags else 'is being tagged'}, so workers may be using "
-                "it. Move the tag or remove it first.",
+                f"{name}@{spared[0]} {cause}, so workers may be using it. Move the tag or remove it first.",
                 "FAILED_PRECONDITION",
             )
         return numbers

@@ -41,8 +41,8 @@ class Listed(NamedTuple):
     """In seconds since 1970."""
 
 
-Step = Callable[[], object]
-"""Called between the parts of a long transfer. It raises to stop it."""
+Tick = Callable[[], object]
+"""Is called often during long work. It raises to stop that work."""
 
 
 class Objects(Protocol):

@@ -36,10 +36,10 @@ from restride_server.store.catalog import Version
 from restride_server.store.contents import NewContents, base_changed, spec_text
 from restride_server.store.index import StoredFile, compressed, index_name
 from restride_server.store.models import ModelStore
-from restride_server.store.objects import Step, check_room, disk_errors
+from restride_server.store.objects import Tick, check_room, disk_errors
 from restride_server.store.planner import Planner
 from restride_server.store.receiving import Base, NewObjects, Receiver, Slot, mismatch, slot_for
-from restride_server.store.retention import PUBLISH_SECONDS, Marker, Part
+from restride_server.store.retention import PUBLISH_SECONDS, Marker, StoredPart
 from restride_server.store.succession import NO_CONFIG, Predecessor, check_has_values
 from restride_server.store.transfers import Uploads
 
@@ -60,11 +60,11 @@ class Attempt(ABC):
             raise frames.malformed("a tensor has data or strides in the header. Send it in chunks, in C order.")
         if (header.sent_files or header.part_ids or header.HasField("part")) and not header.sends_items:
             raise frames.malformed("the header has files to send or parts, which need sends_items.")
-        self._step_number = header.step if header.HasField("step") and not header.force else None
+        self._step = header.step if header.HasField("step") and not header.force else None
         self._upload_id, self._deadline = secrets.token_hex(16), time.time() + PUBLISH_SECONDS
         self._open = ExitStack()
-        self._check: Step = lambda: None
-        self._uploads = self._open.enter_context(closing(Uploads(store.objects, self._step)))
+        self._check: Tick = lambda: None
+        self._uploads = self._open.enter_context(closing(Uploads(store.objects, self._tick)))
         self._slots: list[Slot] = []
         """Those that the data has items for."""
         self._has_marker = self._may_be_committed = False
@@ -104,7 +104,7 @@ class Attempt(ABC):
             return None
         return [0 if own.HasField("tied_to") else spec_of(own.tensor).size_bytes for own in self._header.tensors]
 
-    def _step(self) -> None:
+    def _tick(self) -> None:
         self._check()
 
     def _hold(self, marker: Marker) -> None:
@@ -135,7 +135,7 @@ class _PartAttempt(Attempt):
     def begin(self, session: Session, planner: Planner) -> None:
         self._check, header, catalog = session.check, self._header, self._store.catalog
         self.after_version = catalog.highest_number(self._name)
-        catalog.check_step(self._name, self._step_number, self.after_version)
+        catalog.check_step(self._name, self._step, self.after_version)
         newest = None
         with records.ignoring(Reason.MODEL_NOT_FOUND, Reason.DAMAGED_STORE, Reason.NEWER_FORMAT):
             newest = catalog.find(self._name, 0)
@@ -166,7 +166,7 @@ class _PartAttempt(Attempt):
         differences = new.finish()
         self._uploads.finish()
         is_based = any(sent.kind != Item.WHOLE for sent in receiver.sent.values())
-        self._part = Part(
+        self._part = StoredPart(
             base=self._base_number if is_based else 0,
             differences=differences,
             tensors={slot.name: spec_text(slot.spec) for slot in self._slots},
@@ -225,7 +225,7 @@ class _VersionAttempt(Attempt):
             self.after_version = min(highest, header.after_version)
         if earlier := self._earlier_attempt():
             return earlier
-        store.catalog.check_step(self._name, self._step_number, highest)
+        store.catalog.check_step(self._name, self._step, highest)
         store.catalog.probe()
         parts = store.retention.parts(self._name, header.part_ids)
         while not self._has_followed:
@@ -235,7 +235,7 @@ class _VersionAttempt(Attempt):
                 return earlier
             raise _expired("a part of this publish is not in the store. It may have been abandoned, or be too old.")
         manifest, found = self._plan(planner), [part for part in parts if part]
-        self._contents = contents = NewContents(store, self._name, manifest, self._base, found, self._step)
+        self._contents = contents = NewContents(store, self._name, manifest, self._base, found, self._tick)
         self._slots, self.piece_count = [] if parts else contents.slots, max(len(header.tensors), len(contents.slots))
         if root := store.objects.path_of(""):
             with disk_errors("the store", root):
@@ -278,7 +278,7 @@ class _VersionAttempt(Attempt):
         # If the store fails, the record may exist all the same. Then only the garbage collector can tell.
         self._may_be_committed = True
         try:
-            number, is_own = store.catalog.commit(record, self.after_version, self._step_number)
+            number, is_own = store.catalog.commit(record, self.after_version, self._step)
         except InputError:
             self._may_be_committed = False
             raise

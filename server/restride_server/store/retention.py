@@ -47,7 +47,7 @@ _DIGEST = re.compile(r"[0-9a-f]{32}")
 _PAUSE_SECONDS = 0.05
 
 
-class Part(TypedDict):
+class StoredPart(TypedDict):
     """What one rank has stored of a version."""
 
     base: int
@@ -68,7 +68,7 @@ class Marker(NamedTuple):
     uploads: Collection[str] = ()
     versions: Collection[int] = ()
     """Those that are being tagged, or deleted."""
-    part: Part | None = None
+    part: StoredPart | None = None
     """Set once a rank has finished."""
 
 
@@ -84,7 +84,7 @@ def _parse_marker(serialized: bytes) -> Marker:
 
 
 def _is_part(part: Any) -> bool:
-    """Whether it has the form of a `Part`. The digests of its pieces check what it says."""
+    """Whether it has the form of a `StoredPart`. The digests of its pieces check what it says."""
     with suppress(ValueError, TypeError, LookupError, AttributeError):
         numbers, objects = [part["base"], *part["differences"].values()], [*part["differences"]]
         for name, start, shape, kind, digest, changes_bytes, object_name, offset_bytes in part["pieces"]:
@@ -221,7 +221,7 @@ class Retention:
         """Writes a marker. Nothing that it names is freed from now on, though some may be gone already."""
         self._write(_marker_key(name, marker_id, _HOLDS), marker)
 
-    def parts(self, name: str, marker_ids: Collection[str]) -> list[Part | None]:
+    def parts(self, name: str, marker_ids: Collection[str]) -> list[StoredPart | None]:
         """What these ranks stored. None for one that has not finished, or whose objects are no longer held."""
         keys = [_marker_key(name, marker_id, _HOLDS) for marker_id in marker_ids]
         return [marker.part if marker else None for marker in self._each(self._marker, keys)]

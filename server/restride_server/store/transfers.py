@@ -14,7 +14,7 @@ from restride.errors import Error
 from restride.io.ranges import Covered
 from restride.reasons import Reason
 from restride_server.store.cache import Cache
-from restride_server.store.objects import REQUESTS, Objects, Step
+from restride_server.store.objects import REQUESTS, Objects, Tick
 
 _POLL_SECONDS = 0.05
 _WRITE_BYTES, _QUEUED_WRITES = 256 << 10, 4
@@ -26,10 +26,10 @@ _BLOCK_BYTES, _GAP_BYTES = 4 << 20, 64 << 10
 class Uploads:
     """The objects that one job writes. Each is durable once `finish` returns. Always call `close`."""
 
-    def __init__(self, objects: Objects, step: Step) -> None:
+    def __init__(self, objects: Objects, tick: Tick) -> None:
         self._objects, self._pool = objects, ThreadPoolExecutor(REQUESTS, "upload")
         self._running: list[Upload] = []
-        self._step = step
+        self._tick = tick
 
     def start(self, key: str, most_bytes: int, *, is_slow: bool = False) -> "Upload":
         """Begins an upload, once there is room. One that `is_slow` stays open beside the others, and needs none."""
@@ -67,18 +67,18 @@ class Uploads:
         return self._running
 
     def _check(self) -> None:
-        self._step()
+        self._tick()
         self._reaped()
 
     def _wait(self) -> None:
-        self._step()
+        self._tick()
         wait([own.done for own in self._running], _POLL_SECONDS, "FIRST_COMPLETED")
 
 
 class Upload:
     done: Future[None]
 
-    def __init__(self, held_bytes: int, check: Step) -> None:
+    def __init__(self, held_bytes: int, check: Tick) -> None:
         self.held_bytes, self._check = held_bytes, check
         self._queue: queue.Queue[memoryview | None] = queue.Queue(_QUEUED_WRITES)
         self._short = bytearray()
@@ -135,8 +135,8 @@ class Downloads:
     The blocks wait in a scratch file, since one tensor may need a little of very many objects at once.
     """
 
-    def __init__(self, read: ReadRange, ranges: Iterable[ObjectRange], cache: Cache, step: Step) -> None:
-        self._read, self._cache, self._step = read, cache, step
+    def __init__(self, read: ReadRange, ranges: Iterable[ObjectRange], cache: Cache, tick: Tick) -> None:
+        self._read, self._cache, self._tick = read, cache, tick
         self._blocks = list(_blocks(ranges))
         self._by_object: dict[str, list[int]] = {}
         for number, block in enumerate(self._blocks):
@@ -167,7 +167,7 @@ class Downloads:
             if ahead not in self._started:
                 self._started[ahead] = self._pool.submit(self._download, self._blocks[ahead])
         while not self._started[number].done():
-            self._step()
+            self._tick()
             wait([self._started[number]], _POLL_SECONDS)
         return self._started[number].result()
 

@@ -29,8 +29,7 @@ class Feature(StrEnum):
 
 
 def as_metadata(features: Iterable[str]) -> tuple[tuple[str, str], ...]:
-    names = ",".join(sorted(features))
-    return ((FEATURES_KEY, names),) if names else ()
+    return ((FEATURES_KEY, ",".join(sorted(features))),)
 
 
 def check_confirmed(rpc: Any, address: str) -> None:

@@ -48,7 +48,7 @@ def error_from(failure: grpc.RpcError, address: str, whole_message: str | None =
         return kind(found[REASON_KEY], "\n".join(map(printable, text.split("\n"))), status)
     text = printable(text)
     if status == "DEADLINE_EXCEEDED":
-        return deadline_exceeded(address)
+        return _deadline_exceeded(address)
     if _UNUSABLE_PEM in text:
         message = "gRPC cannot load the client's TLS settings. Check the CA, and that the key is the certificate's."
         return InputError(Reason.INVALID_TLS, message)
@@ -64,6 +64,6 @@ def error_from(failure: grpc.RpcError, address: str, whole_message: str | None =
     return Error(Reason.RPC_FAILED, f"{address} answered {status}: {text}", status)
 
 
-def deadline_exceeded(address: str) -> Error:
+def _deadline_exceeded(address: str) -> Error:
     message = f"the call to {address} did not finish within its timeout. Allow more time."
     return Error(Reason.DEADLINE_EXCEEDED, message, "DEADLINE_EXCEEDED")

@@ -25,7 +25,7 @@ _VARIABLES = {
     "key": "RESTRIDE_CLIENT_KEY",
     "server_name": "RESTRIDE_TLS_SERVER_NAME",
 }
-HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _CLIENT_OPTIONS = (
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.dns_min_time_between_resolutions_ms", 2_000),
@@ -40,7 +40,7 @@ _CLIENT_OPTIONS = (
 )
 _REST_SECONDS = 1.0
 _HOST_AND_PORT = re.compile(r"(?:dns:(?://[^/]*/)?|ipv[46]:)?(\[[^\s\]]+\]|[^\s:/\[\]]+):([0-9]{1,5})")
-_STATUSES = {1: "SERVING", 2: Reason.NOT_SERVING}
+_STATUSES = {1: "SERVING", 2: "NOT_SERVING"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class Tls:
             raise InputError(Reason.INVALID_TLS, "mutual TLS needs a certificate and its key, but only one was given.")
 
 
-def tls_from_environment() -> Tls | None:
+def _tls_from_environment() -> Tls | None:
     settings = {name: os.environ[variable] for name, variable in _VARIABLES.items() if os.environ.get(variable)}
     switch = os.environ.get("RESTRIDE_TLS", "").strip().lower()
     if switch in ("0", "false", "no", "off"):
@@ -104,7 +104,7 @@ class Dialer:
 
     def __init__(self, tls: TlsChoice) -> None:
         if tls is None:
-            tls = tls_from_environment()
+            tls = _tls_from_environment()
         elif not isinstance(tls, bool | Tls | grpc.ChannelCredentials):
             raise InputError(
                 Reason.INVALID_TLS, f"tls is a {type(tls).__name__}. Expected True or restride.Tls(ca=...)."
@@ -153,7 +153,7 @@ class Endpoint:
         """Keeps a call waiting. With none, an older grpcio moves a new connection on only every five seconds."""
         with ExitStack() as stack:
             with suppress(ValueError):  # The channel is closed.
-                check: Any = self.channel.unary_unary(HEALTH_CHECK)
+                check: Any = self.channel.unary_unary(_HEALTH_CHECK)
                 stack.callback(check.future(b"", wait_for_ready=True).cancel)
             yield
 
@@ -161,7 +161,7 @@ class Endpoint:
 def health_of(target: str, timeout_seconds: float) -> str:
     """SERVING, NOT_SERVING or UNKNOWN. TLS is as the environment has it."""
     with Dialer(None).open(target) as channel:
-        check: Any = channel.unary_unary(HEALTH_CHECK)
+        check: Any = channel.unary_unary(_HEALTH_CHECK)
         try:
             reply: bytes = check(b"", timeout_seconds)
         except grpc.RpcError as failure:

@@ -111,8 +111,8 @@ class Download:
     The first answer pins the request to its version. Each chunk that arrives renews the patience for failures.
     """
 
-    def __init__(self, request: FetchRequest, retrying: Retrying, digest: str = "") -> None:
-        """The file must have `digest`, if that is given."""
+    def __init__(self, request: FetchRequest, retrying: Retrying, digest: str) -> None:
+        """The file must have `digest`, unless that is empty."""
         self._request, self._retrying = FetchRequest(), retrying
         self._request.CopyFrom(request)
         self._digest = digest

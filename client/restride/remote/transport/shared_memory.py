@@ -104,7 +104,7 @@ def connect(offer: SharedMemoryOffer) -> socket.socket:
     return connection
 
 
-def wait_until_over(offer: SharedMemoryOffer) -> None:
+def _wait_until_over(offer: SharedMemoryOffer) -> None:
     """Returns once the call that made the offer can write no more: its ticket is good for exactly that long.
 
     It also returns if the server is frozen, and so does not answer the handshake in time.
@@ -126,7 +126,7 @@ def _hung_up(connection: socket.socket) -> bool:
         return True
 
 
-def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
+def _copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
     """Copies the first 1-D array of each pair to the second."""
     large = [pair for pair in pairs if len(pair[0]) >= _BYTES_PER_THREAD // 4]
     worth = sum(len(source) for source, _ in large) // _BYTES_PER_THREAD
@@ -211,16 +211,16 @@ class SharedMemory:
                 for index, home in enumerate(homes)
                 if not home
             ]
-            copy_all([(buffers[index], place) for index, place in staged if index < len(inputs)])
+            _copy_all([(buffers[index], place) for index, place in staged if index < len(inputs)])
             segments = [places[home or staging] for home in homes]
             try:
                 yield Placement(segment_keys=keys, segments=segments, offsets_bytes=offsets)
             except BaseException:
                 # A staging segment is simply dropped, but the caller will use its own arrays again.
                 if any(homes[len(inputs) :]):
-                    wait_until_over(offer)
+                    _wait_until_over(offer)
                 raise
-            copy_all([(place, buffers[index]) for index, place in staged if index >= len(inputs)])
+            _copy_all([(place, buffers[index]) for index, place in staged if index >= len(inputs)])
             finished = True
         finally:
             if staging:

@@ -28,7 +28,8 @@ from restride_server.store.publishing import new_attempt
 _PUBLISH_BYTES, _PUBLISH_TO_S3_BYTES = 32 << 20, 96 << 20
 # What a byte of a header, and each tensor in it, take while the data comes.
 _HEADER_FACTOR, _TENSOR_BYTES = 4, 3 << 10
-
+# Of the base's digests, in one response.
+_DIGESTS_BYTES = DIGEST_BYTES << 16
 
 Chore = Callable[[], Coroutine[Any, Any, None]]
 
@@ -118,11 +119,10 @@ async def _publish(serving: Serving, watchers: Watchers, call: ServerCall, repli
             held_bytes = header.ByteSize() * _HEADER_FACTOR + attempt.piece_count * _TENSOR_BYTES
             held_bytes += 2 * max((file.size_bytes for file in header.sent_files), default=0)
             await admit_window(call, (_PUBLISH_TO_S3_BYTES if store.is_remote else _PUBLISH_BYTES) + held_bytes)
-            digests, step_bytes = attempt.base_digests if header.sends_items else b"", DIGEST_BYTES << 16
-            for begin in range(0, len(digests), step_bytes):
-                await replies.send(
-                    PublishResponse(base_digests=digests[begin : begin + step_bytes]).SerializeToString()
-                )
+            digests = attempt.base_digests if header.sends_items else b""
+            for begin in range(0, len(digests), _DIGESTS_BYTES):
+                reply = PublishResponse(base_digests=digests[begin : begin + _DIGESTS_BYTES])
+                await replies.send(reply.SerializeToString())
             accepted = PublishResponse(after_version=attempt.after_version, warnings=attempt.warnings)
             await replies.send(accepted.SerializeToString())
             chunks = _Chunks(call, attempt.buffer_sizes_bytes)

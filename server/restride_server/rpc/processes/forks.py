@@ -15,9 +15,8 @@ import psutil
 
 from restride_server.kernel import thread_count
 from restride_server.rpc.processes.link import ServerEnd, socket_pair
+from restride_server.rpc.request_size import MOST_DESCRIPTION_BYTES
 from restride_server.rpc.threads import outlast
-
-_LONG_DESCRIPTION_BYTES = 256 << 10
 
 
 class Forks:
@@ -25,11 +24,11 @@ class Forks:
         # The fork server starts when a message to it fails, so a server that needs none never pays for it.
         self._control = socket.socket(socket.AF_UNIX)
         self._fork_server: subprocess.Popen[bytes] | None = None
-        self._lanes = [asyncio.Semaphore(max(count, thread_count())) for count in (4, 2)]
+        self._short_lane, self._long_lane = (asyncio.Semaphore(max(count, thread_count())) for count in (4, 2))
 
     def lane(self, description_bytes: int) -> asyncio.Semaphore:
         """Bounds the workers that plan at once. Short requests have their own, and never wait behind long ones."""
-        return self._lanes[description_bytes > _LONG_DESCRIPTION_BYTES]
+        return self._long_lane if description_bytes > MOST_DESCRIPTION_BYTES else self._short_lane
 
     @asynccontextmanager
     async def worker(self) -> AsyncIterator[tuple[ServerEnd, psutil.Process]]:

@@ -46,8 +46,8 @@ class WorkerHost:
         self.settings = settings
         self._link = link
 
-    def _ask(self, verb: str, argument: object = None, data: bytes = b"") -> tuple[Any, bytes]:
-        self._link.send((verb, argument), [data])
+    def _ask(self, verb: str, argument: object = None) -> tuple[Any, bytes]:
+        self._link.send((verb, argument))
         return self._link.receive()
 
     def admit_plan(self, operation: Operation[Any, Any], request: Any, tensor_count: int) -> None:
