@@ -56,7 +56,10 @@ Quantize = Annotated[
 Shard = Annotated[
     str | None, typer.Option(metavar="RANK/WORLD", help="Write only the shard for one rank, such as 0/2.")
 ]
-Like = Annotated[str | None, typer.Option(metavar="PATH", help="A model whose names and shapes the result must have.")]
+Like = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="A model whose names and shapes the result must have, before --quantize."),
+]
 Output = Annotated[
     str,
     typer.Argument(

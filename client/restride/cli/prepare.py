@@ -158,7 +158,8 @@ def inspect(
 
 def verify(
     prepared: Annotated[str, typer.Argument(help="A file or folder that `restride prepare` wrote.")],
-    server: Server = None,
+    # A script may pass --server to every command.
+    server: Annotated[str | None, typer.Option(hidden=True)] = None,
     json: Json = False,
 ) -> None:
     """Check a prepared file for damage.
