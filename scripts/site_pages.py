@@ -1,9 +1,10 @@
 """MkDocs hooks that bring the files outside docs/ into the site, so that one link works there and in the repository.
 
 The README becomes the home page, and the changelog and the guide for contributors are pages too. Any other file or
-folder that a page links to becomes a page that shows its text.
+folder that a page links to becomes a page that shows its text. A table's cells get their columns' headings, for phones.
 """
 
+import itertools
 import re
 from pathlib import Path
 
@@ -60,3 +61,13 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
         return _uri_of(path) if path.exists() else target[0]
 
     return _LINK_TARGET.sub(in_site, markdown) if page.file.inclusion.is_in_nav() else markdown
+
+
+def _with_labelled_cells(table: re.Match[str]) -> str:
+    headings = [re.sub("<.*?>", "", heading) for heading in re.findall(r"<th\b[^>]*>(.*?)</th>", table[0])]
+    labels = itertools.cycle(heading.replace('"', "&quot;") for heading in headings or [""])
+    return re.sub(r"<td\b", lambda _: f'<td data-column="{next(labels)}"', table[0])
+
+
+def on_page_content(html: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    return re.sub(r"<table>.*?</table>", _with_labelled_cells, html, flags=re.DOTALL)

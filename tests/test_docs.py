@@ -35,6 +35,11 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
 
 
+def test_code_has_at_most_the_100_columns_that_the_site_shows():
+    code = "".join(block for page in PAGES for block in re.findall(r"(?ms)^```.*?^```\n", page.read_text()))
+    assert code and [line for line in code.splitlines() if len(line) > 100] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
