@@ -17,7 +17,7 @@ nav:
       - Recipes: recipes.md
       - Quantizing and adapters: quantizing.md
       - Publishing and fetching: store.md
-  - Recipes:
+  - More on recipes:
       - Every key and rule: rules.md
       - Shipped recipes: shipped-recipes.md
       - Presets: presets.md
