@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -61,6 +63,13 @@ def test_a_device_gets_one_transfer_a_bucket(embedded, source, tmp_path):
         tensor.is_meta
         for tensor in restride.load(tmp_path / "p.safetensors", framework="torch", device="meta").values()
     )
+
+
+def test_the_collector_stays_on_while_tensors_move_to_a_device(source, monkeypatch):
+    states = set()
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, target: states.add(gc.isenabled()) or tensor)
+    restride.load(source, framework="torch", device="meta")
+    assert states == {True}
 
 
 def test_metal_is_mps_to_torch(source, monkeypatch):

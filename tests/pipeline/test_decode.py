@@ -26,7 +26,7 @@ DECODE = PackOptions(dequantize=True)
 def planned(tensors, config=None, options=DECODE):
     """Planning has no engine."""
     source = tensors if isinstance(tensors, Source) else memory_source(tensors)
-    return decoded(replace(source, config_json=json.dumps(config) if config else ""), options, None, Cancellation())
+    return decoded(replace(source, config_json=json.dumps(config) if config else ""), options, pytest.fail, None)
 
 
 def renamed(layer, module):
@@ -75,7 +75,7 @@ def test_a_model_with_no_quantized_layer_is_unchanged():
         "attn.k_scale": torch.ones(1),
     }
     source = memory_source(tensors)
-    assert decoded(source, DECODE, None, Cancellation()) is source
+    assert decoded(source, DECODE, pytest.fail, None) is source
 
 
 def test_a_layer_takes_the_place_of_its_codes_and_only_its_shape_is_read():

@@ -1,7 +1,7 @@
 """Compares two models by their values, and drafts the recipe between them."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -126,7 +126,7 @@ def draft(
             if formats:
                 dtype = main_float(named.tensor for named in describe(plain).tensors)
                 settings = {"dequantize": True} | ({"dtype": dtype} if dtype else {})
-                original = decoded(original, PackOptions(**settings), cache(session.engine), stop)
+                original = decoded(original, PackOptions(**settings), session.engine, stop)
             if _formats(plain):
                 round_trip = partial(_round_trip, session, original)
                 quantizing = Quantizing(_with_unread(wanted, plain), stored_parts(wanted), round_trip)
@@ -155,9 +155,7 @@ def _open_target(session: Session, given: Any, key: str | None) -> Source:
 
 def _decoded(session: Session, source: Source) -> Source | InputError:
     try:
-        return decoded(
-            source, PackOptions(dequantize=True), cache(session.engine), session.cancellation or Cancellation()
-        )
+        return decoded(source, PackOptions(dequantize=True), session.engine, session.cancellation)
     except InputError as error:
         return error
 

@@ -14,14 +14,15 @@ import numpy as np
 from restride import arguments
 from restride.arrays import operands
 from restride.errors import InputError, error_context, sanitize
-from restride.formats.graphs import ModelFile, read_model, read_net
+from restride.formats.graphs import read_model, read_net
 from restride.formats.locate import locate
-from restride.formats.model import Model
+from restride.formats.model import Model, ModelFile
 from restride.formats.source import within_memory
 from restride.reasons import Reason
 from restride.remote.protocol.operations import FILL_INPUTS, FILL_PARAMETERS
 from restride.remote.transport.interface import Session
 from restride.tensors.dtypes import Array, full_name
+from restride.tensors.spec import quantization_in
 from restride.tensors.tensor import Quantization, Tensor
 from restride.v1 import fill_pb2, tensor_pb2
 from restride.v1.fill_pb2 import FillOptions
@@ -189,17 +190,17 @@ def _gather(
     sent = {named.name: (named.tensor, buffer) for named, buffer in zip(response.tensors, buffers, strict=True)}
     tensors: dict[str, Any] = {}
     evidence, size_bytes = {}, 0
-    for each in response.evidence:
-        array, quantization = _stored(each, nets) if each.withheld else _received(*sent[each.name])
+    for record in response.evidence:
+        array, quantization = _stored(record, nets) if record.withheld else _received(*sent[record.name])
         size_bytes += array.nbytes
-        tensors[each.name] = array if quantization is None else Tensor(array, quantization=_scalars(quantization))
-        bounds = (_plain(each.range.low), _plain(each.range.high)) if each.HasField("range") else None
-        evidence[each.name] = Evidence(each.name, each.proven, bounds, each.reason, each.shape_reason)
+        tensors[record.name] = array if quantization is None else Tensor(array, quantization=_scalars(quantization))
+        bounds = (_plain(record.range.low), _plain(record.range.high)) if record.HasField("range") else None
+        evidence[record.name] = Evidence(record.name, record.proven, bounds, record.reason, record.shape_reason)
     return Filled(tensors, size_bytes, evidence)
 
 
 def _received(tensor: tensor_pb2.Tensor, buffer: Array) -> tuple[Array, tensor_pb2.Quantization | None]:
-    return operands.typed(buffer, tensor), tensor.quantization if tensor.HasField("quantization") else None
+    return operands.typed(buffer, tensor), quantization_in(tensor)
 
 
 def _stored(evidence: fill_pb2.Evidence, nets: Sequence[Model | None]) -> tuple[Array, tensor_pb2.Quantization | None]:

@@ -32,12 +32,6 @@ def address(array: Array) -> int:
     return _pointer_at(id(array) + _HEAD_BYTES).value
 
 
-def check_has_data(tensor: Any) -> None:
-    """Refuses a torch tensor whose memory does not hold its values."""
-    if refusal := lack_of_data(tensor):
-        raise refusal
-
-
 def lack_of_data(tensor: Any) -> InputError | None:
     """The refusal for a job that needs this torch tensor's values, if its memory does not hold them."""
     torch, kind = sys.modules["torch"], type(tensor)

@@ -11,7 +11,6 @@ import numpy as np
 
 from restride.arrays import gate
 from restride.arrays.distributed import is_dtensor
-from restride.arrays.gate import is_copied_by_torch as is_copied_by_torch
 from restride.arrays.pytorch import from_torch, is_torch, to_quantized, to_torch, torch_quantization
 from restride.errors import Error, InputError, prefixed, sanitize
 from restride.reasons import Reason
@@ -69,8 +68,8 @@ def as_array(value: Any) -> Operand:
     try:
         if not is_torch(value):
             return as_array(_as_numpy(value))
-        if value.is_cpu:
-            gate.check_has_data(value)
+        if value.is_cpu and (refusal := gate.lack_of_data(value)):
+            raise refusal
         if not value.is_quantized:
             return Operand(*from_torch(value), Wrapping.TORCH)
         labels = Tensor(value, quantization=torch_quantization(value))
@@ -114,7 +113,7 @@ def writable(value: Any, subject: str = "out") -> Operand:
         except InputError as error:
             raise prefixed(subject, error) from None
         if is_torch(value):
-            is_copy = is_copied_by_torch(value)
+            is_copy = gate.is_copied_by_torch(value)
         else:
             is_copy = not np.may_share_memory(target.array, as_array(value).array)
         if is_copy and target.array.size:

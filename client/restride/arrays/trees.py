@@ -180,9 +180,8 @@ def known_layers(module: Any) -> list[KnownLayer]:
 
 def _conv1d_role(layer: Any) -> str | None:
     """GPT-2's Conv1D, in transformers and wherever it was copied to, is a dense layer that stores (in, out)."""
-    return (
-        "dense_io" if hasattr(layer, "nf") and any(each.__name__ == "Conv1D" for each in type(layer).__mro__) else None
-    )
+    is_conv1d = hasattr(layer, "nf") and any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
+    return "dense_io" if is_conv1d else None
 
 
 def _known_layer(name: str, layer: Any, role: str, nn: Any) -> KnownLayer:
@@ -190,9 +189,9 @@ def _known_layer(name: str, layer: Any, role: str, nn: Any) -> KnownLayer:
     weight = layer._parameters.get("weight")
     shape = () if weight is None or nn.parameter.is_lazy(weight) else tuple(weight.shape)
     groups = layer.groups if role.startswith("conv") else 1
-    if role == "conv" and 1 < groups == layer.in_channels:
+    if role == "conv" and groups > 1 and groups == layer.in_channels:
         role = "depthwise"
-    elif role == "dense" and shape == (layer.in_features, layer.out_features) != shape[::-1]:
+    elif role == "dense" and shape == (layer.in_features, layer.out_features) and shape != shape[::-1]:
         role = "dense_io"
     class_name = type(layer).__name__.removeprefix("Parametrized")
     return KnownLayer(name=name, role=role, groups=groups, class_name=class_name, shape=shape)

@@ -88,7 +88,7 @@ class _Candidate(NamedTuple):
         return _FORMATS.index(self.format), not self.is_standard, self.is_variant, is_plain_file
 
 
-def choose_model(listing: Listing, *, prefer_graph: bool = False, prefer_unprepared: bool = False) -> str | None:
+def choose_model(listing: Listing, *, prefer_graph: bool, prefer_unprepared: bool = False) -> str | None:
     """The name of the model's file or index. With `prefer_unprepared`, earlier outputs don't hide their source."""
     if prefer_graph and (graph := _choose_graph(listing)):
         return graph
@@ -124,18 +124,18 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
     sharded = [_Candidate(name, _format(index.files[0]) or "*.bin", index) for name, index in indexes.items()]
 
     # These count only if there is nothing else, in this order.
-    empty = [each for each in sharded if each.shards and not any(file in listing.names for file in each.shards.files)]
-    outputs = [each for each in files if prefer_unprepared and not each.is_standard and _is_prepared(listing, each)]
-    adapters = [each for each in files + sharded if _ADAPTER.fullmatch(each.name)]
-    training_state = [each for each in files if TRAINING_STATE.fullmatch(each.name)]
-    last = {each.name for each in (*empty, *outputs, *adapters, *training_state)}
+    empty = [model for model in sharded if not any(file in listing.names for file in indexes[model.name].files)]
+    outputs = [file for file in files if prefer_unprepared and not file.is_standard and _is_prepared(listing, file)]
+    adapters = [candidate for candidate in files + sharded if _ADAPTER.fullmatch(candidate.name)]
+    training_state = [file for file in files if TRAINING_STATE.fullmatch(file.name)]
+    last = {candidate.name for candidate in (*empty, *outputs, *adapters, *training_state)}
 
-    models = [each for each in files + sharded if each.name not in last]
+    models = [candidate for candidate in files + sharded if candidate.name not in last]
     # Beside a checkpoint of many ranks lie the other files of its training, and perhaps the model that was made of it.
     has_ranks = any(map(is_of_ranks, names))
     if (has_ranks or not models) and (checkpoint := _choose_checkpoint(listing)):
-        whole = [each for each in models if each.is_standard or each.shards]
-        if foreign := [each.name for each in whole if not _is_prepared(listing, each)]:
+        whole = [model for model in models if model.is_standard or model.shards]
+        if foreign := [model.name for model in whole if not _is_prepared(listing, model)]:
             file = sanitize(foreign[0])
             way = "name its .metadata" if checkpoint == ".metadata" else f"move {file} out of the folder"
             raise InputError(
@@ -147,18 +147,11 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
             return checkpoint
     # A file beside an adapter, such as a value head, is no base model if the folder has only the adapter's config.
     if adapters and "adapter_config.json" in names and CONFIG not in names:
-        models = [each for each in models if each.is_standard] or adapters
+        models = [model for model in models if model.is_standard] or adapters
     if chosen := _choose_weights(listing, models):
-        for each in empty:
-            if each.format == chosen.format and not each.is_variant:
-                if chosen.shards is None and _lacks_most(listing, chosen, each):
-                    raise InputError(
-                        Reason.MISSING_SHARD,
-                        f"{sanitize(listing.subject)}: the shards of {sanitize(each.name)} are missing, and "
-                        f"{sanitize(chosen.name)} lacks most of its tensors. Get the shards, or name the file to read.",
-                        "NOT_FOUND",
-                    )
-                warn(f"{sanitize(listing.subject)}: {sanitize(each.name)} is ignored, because its shards are missing.")
+        for index in empty:
+            if index.format == chosen.format and not index.is_variant:
+                _check_can_ignore(listing, index, chosen)
         return chosen.name
     if other := _choose_graph(listing) or _choose_gguf(listing, names):
         return other
@@ -171,7 +164,19 @@ def _choose(listing: Listing, prefer_unprepared: bool) -> str | None:
             )
         check_not_a_rank(listing.subject, name)
     found = (_choose_weights(listing, group) for group in (empty, outputs, adapters, training_state))
-    return next((each.name for each in found if each), None)
+    return next((best.name for best in found if best), None)
+
+
+def _check_can_ignore(listing: Listing, index: _Candidate, chosen: _Candidate) -> None:
+    """For an index that has none of its shards, beside a model of the same format."""
+    if chosen.shards is None and _lacks_most(listing, chosen, index):
+        raise InputError(
+            Reason.MISSING_SHARD,
+            f"{sanitize(listing.subject)}: the shards of {sanitize(index.name)} are missing, and "
+            f"{sanitize(chosen.name)} lacks most of its tensors. Get the shards, or name the file to read.",
+            "NOT_FOUND",
+        )
+    warn(f"{sanitize(listing.subject)}: {sanitize(index.name)} is ignored, because its shards are missing.")
 
 
 def is_of_ranks(name: str) -> bool:
@@ -266,9 +271,9 @@ def indexes_in(listing: Listing, names: Iterable[str], *, thorough: bool) -> dic
 def _choose_weights(listing: Listing, candidates: Sequence[_Candidate]) -> _Candidate | None:
     if not candidates:
         return None
-    best, *others = sorted(candidates, key=lambda each: (each.rank, each.name))
+    best, *others = sorted(candidates, key=lambda candidate: (candidate.rank, candidate.name))
     check_not_a_rank(listing.subject, best.name)
-    if rivals := [each.name for each in others if _is_rival(listing, best, each)]:
+    if rivals := [other.name for other in others if _is_rival(listing, best, other)]:
         raise _ambiguous(listing, [best.name, *rivals])
     if best.shards is None and SHARD_NAME.search(best.name):
         raise InputError(
@@ -313,8 +318,10 @@ def _may_be_stray(listing: Listing, best: _Candidate, other: _Candidate) -> bool
     with suppress(InputError), open_weights(listing.fetch(other.name)) as file:
         size_bytes = listing.fetch(other.name).stat().st_size - (0 if other.format == _SAFETENSORS else _ARCHIVE_BYTES)
         is_larger = size_bytes > _MOST_COPY_RATIO * listing.fetch(best.name).stat().st_size
-        if is_larger == (other.stem == best.stem):
-            return is_larger
+        if is_larger and other.stem == best.stem:
+            return True
+        if not is_larger and other.stem != best.stem:
+            return False
         start = file.read(_NAMES_BYTES)
         # Libraries add and remove prefixes when they convert a model.
         endings = {".".join(name.split(".")[-2:]).encode(errors="replace") for name in header.entries}

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from restride.formats.caffe2.format import read_folder, read_net
 from restride.formats.caffe2.graph import parse_net
-from restride.formats.model import Encoding, Model, ModelFile, not_a_model, opened
+from restride.formats.model import Model, ModelFile, Syntax, not_a_model, opened
 from restride.formats.onnx.format import parse_onnx
 
-__all__ = ["ModelFile", "read_model", "read_net"]
+__all__ = ["read_model", "read_net"]
 
 
 def read_model(model: ModelFile) -> Model:
@@ -16,7 +16,7 @@ def read_model(model: ModelFile) -> Model:
     if isinstance(model, str | os.PathLike) and os.path.isdir(model):
         return read_folder(Path(model))
     with opened(model) as content:
-        if content.encoding is Encoding.ONNX:
+        if content.syntax is Syntax.ONNX:
             return parse_onnx(content)
         net = parse_net(content)
         if not net.graph.nodes:

@@ -59,9 +59,9 @@ class Located(NamedTuple):
             warn(f"{sanitize(self.name)} is read alone, but it {cause}")
 
 
-def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False, prefer_unprepared: bool = False) -> Path:
+def locate(source: str | os.PathLike[str], *, prefer_graph: bool = False) -> Path:
     """The path of what `find_model` finds."""
-    located = find_model(source, prefer_graph=prefer_graph, prefer_unprepared=prefer_unprepared)
+    located = find_model(source, prefer_graph=prefer_graph)
     located.warn_if_part()
     return located.path
 
@@ -194,7 +194,7 @@ def _downloading(text: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's errors come from whichever HTTP library its version uses.
-        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        responses = (getattr(raised, "response", None) for raised in (error, error.__cause__))
         code = next((response.status_code for response in responses if response is not None), 0)
         status = _STATUSES.get(400 if type(error).__name__ == "HFValidationError" else code, "UNAVAILABLE")
         cause = printable(" ".join(str(error).split())[:_SHOWN_CHARACTERS]) or type(error).__name__

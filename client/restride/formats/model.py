@@ -91,16 +91,16 @@ def check_graph(graph: Graph) -> None:
     level, depth, nodes = [graph], 0, 0
     while level:
         limits.GRAPH_DEPTH.check(depth)
-        nodes += sum(len(each.nodes) for each in level)
+        nodes += sum(len(outer.nodes) for outer in level)
         limits.GRAPH_NODES.check(nodes)
-        level = [inner for each in level for node in each.nodes for held in node.attributes for inner in held.graphs]
+        level = [inner for outer in level for node in outer.nodes for held in node.attributes for inner in held.graphs]
         depth += 1
 
 
 ModelFile = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 
-class Encoding(Enum):
+class Syntax(Enum):
     ONNX = auto()
     CAFFE2_BINARY = auto()
     CAFFE2_TEXT = auto()
@@ -112,14 +112,14 @@ class Content(NamedTuple):
     """None for bytes."""
 
     @property
-    def encoding(self) -> Encoding | None:
+    def syntax(self) -> Syntax | None:
         start = self.data[:_START_BYTES].tobytes()
         if start.startswith(_ONNX_TAGS):
-            return Encoding.ONNX
+            return Syntax.ONNX
         # The tag of a binary net's operator is a control character, and so is the length of a short name.
         if _CONTROL_BYTES.isdisjoint(start):
-            return Encoding.CAFFE2_TEXT
-        return Encoding.CAFFE2_BINARY if start.startswith(_CAFFE2_TAGS) else None
+            return Syntax.CAFFE2_TEXT
+        return Syntax.CAFFE2_BINARY if start.startswith(_CAFFE2_TAGS) else None
 
 
 def not_a_model(cause: str) -> InputError:

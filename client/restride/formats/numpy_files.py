@@ -56,11 +56,8 @@ def _read_npz(path: Path) -> Source:
 
 def array_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     """An archive that was zipped by hand also lists its folders, and on a Mac each file's attributes."""
-    return [
-        each
-        for each in archive.infolist()
-        if not (each.filename.endswith("/") or each.filename.startswith("__MACOSX/"))
-    ]
+    files = (member for member in archive.infolist() if not member.filename.endswith("/"))
+    return [member for member in files if not member.filename.startswith("__MACOSX/")]
 
 
 @contextmanager

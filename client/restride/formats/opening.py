@@ -121,9 +121,9 @@ def noting_placeholders(source: Source, title: object, *, is_checkpoint: bool) -
 
 def _check_names(source: Source) -> None:
     names = [tensor.name for tensor in source.tensors]
-    for name, count in Counter(names).most_common(1) if len(set(names)) < len(names) else ():
-        if count > 1:
-            raise InputError(Reason.DUPLICATE_NAME, f"{count} tensors are named {sanitize(name)}.")
+    if len(set(names)) < len(names):
+        [(name, count)] = Counter(names).most_common(1)
+        raise InputError(Reason.DUPLICATE_NAME, f"{count} tensors are named {sanitize(name)}.")
     for name in (*names, *source.left_out):
         if not name.isascii() and name.encode(errors="replace").decode() != name:
             raise InputError(Reason.INVALID_FILE, f"the name {sanitize(name)} is not valid Unicode.")

@@ -1,7 +1,7 @@
 """What every format gives, and what one that is written takes besides the tensors."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -18,6 +18,7 @@ from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
 from restride.tensors import layout
 from restride.tensors.dtypes import Array, DType
+from restride.tensors.spec import TensorSpec, checked_spec
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.v1.tensor_pb2 import Quantization
@@ -47,9 +48,23 @@ class StoredTensor(NamedTuple):
     is_applied: bool = False
     """Whether a function of the caller's changes it."""
 
+    @property
+    def spec(self) -> TensorSpec:
+        return checked_spec(self.dtype, self.shape)
+
     def read(self) -> Array:
         """The values, mapped from the file where it allows. For a dtype with blocks, their bytes."""
         return self.open().read().view(self.dtype.numpy)
+
+
+def with_ties(tensors: Iterable[StoredTensor], tie_keys: Iterable[Hashable]) -> list[StoredTensor]:
+    """Ties each tensor to the first that has its key, in place of any tie that it had."""
+    firsts, tied = dict[Hashable, str](), []
+    for tensor, key in zip(tensors, tie_keys, strict=True):
+        first = firsts.setdefault(key, tensor.name)
+        tied_to = None if first == tensor.name else first
+        tied.append(tensor if tied_to == tensor.tied_to else tensor._replace(tied_to=tied_to))
+    return tied
 
 
 def loading(load: Callable[[], Array]) -> Callable[[], Reader]:

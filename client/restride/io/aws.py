@@ -26,7 +26,7 @@ def store_settings(bucket: str, secrets: dict[str, str], refusal: Callable[[str]
     """The keywords of an `S3Store`. `secrets` gets what no message may show, by name, now and as keys are renewed."""
     variables = {name: value for name, value in os.environ.items() if value and name.startswith("AWS_")}
     secrets.update({name: value for name, value in variables.items() if _KEY_VARIABLE.fullmatch(name)})
-    for name in (name for name, value in secrets.items() if not value.isprintable()):
+    if name := next((name for name, value in secrets.items() if not value.isprintable()), None):
         raise refusal(f"{name} holds a line break or another control character. Remove it.")
     is_public = _is_true(variables.get("AWS_SKIP_SIGNATURE"))
     profile, provider = _profile(secrets, refusal, is_public) if "AWS_PROFILE" in variables else ({}, None)

@@ -24,6 +24,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -213,5 +214,5 @@ def _was_written(before: os.stat_result, now: os.stat_result) -> bool:
     if (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
         return True
     # A writer can put the modification time back, but not the status change time. chmod, chown and ln move that too.
-    fields = ("st_mode", "st_uid", "st_gid", "st_nlink")
-    return before.st_ctime_ns != now.st_ctime_ns and all(getattr(before, each) == getattr(now, each) for each in fields)
+    others = attrgetter("st_mode", "st_uid", "st_gid", "st_nlink")
+    return before.st_ctime_ns != now.st_ctime_ns and others(before) == others(now)

@@ -200,8 +200,8 @@ def _decoded(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:
         if not field.message_type:
             fields[field.name] = _from_base64(field.name, value)
         else:
-            for each in value if isinstance(value, list) else [value]:
-                _decoded(each, field.message_type)
+            for message in value if isinstance(value, list) else [value]:
+                _decoded(message, field.message_type)
     return fields
 
 

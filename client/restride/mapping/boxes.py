@@ -220,9 +220,10 @@ def _meet(a: _Side, b: _Side, steps: Iterator[int]) -> Iterator[tuple[int, int, 
         yield from _meet(a.row(index), b, steps)
     if inner:
         period = b_stride // math.gcd(stride, b_stride)
+        period_strides = period * other_stride, period * stride // b_stride * b_other_stride
         for index in inner[:period]:
             times = len(range(index, inner.stop, period))
-            repeat = ((times, period * other_stride, period * stride // b_stride * b_other_stride),) * (times > 1)
+            repeat = ((times, *period_strides),) if times > 1 else ()
             for a_offset, b_offset, axes in _meet(a.row(index), b, steps):
                 yield a_offset, b_offset, repeat + axes
     for index in range(inner.stop, stop):

@@ -8,13 +8,11 @@ from restride.errors import InputError, sanitize
 from restride.mapping.boxes import Box, Boxes, chained, run
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import slabs
-from restride.mapping.windows import ArrayReader, gather
+from restride.mapping.windows import SLAB_ELEMENTS, ArrayReader, gather
 from restride.reasons import Reason
 from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import Array, DType
 from restride.tensors.views import contiguous_strides
-
-_SLAB_ELEMENTS = 1 << 20
 
 
 def check_inputs(conversion: Conversion) -> None:
@@ -61,7 +59,7 @@ def _agree(found: _Held, expected: _Held, boxes: Boxes) -> bool:
     Replicas of two dtypes were each rounded on their own, so they agree if one number can give both.
     """
     for box in boxes:
-        for elements in slabs(box.shape, _SLAB_ELEMENTS):
+        for elements in slabs(box.shape, SLAB_ELEMENTS):
             first, second = found.values(box.inverse(), elements), expected.values(box, elements)
             if found.dtype is expected.dtype and not any((*found.error, *expected.error)):
                 if first.tobytes() != second.tobytes():

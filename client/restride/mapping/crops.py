@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, product
 from operator import mul
 from typing import NamedTuple
 
 from restride.mapping.boxes import Box, Boxes, cartesian_product, chained
+from restride.mapping.pieces import Region
 from restride.mapping.tensor_map import Output, Part
 from restride.tensors.spec import Shape
 from restride.tensors.views import contiguous_strides
@@ -20,6 +21,12 @@ class Crop(NamedTuple):
     @property
     def shape(self) -> Shape:
         return tuple(sum(map(len, runs)) for runs in self.runs)
+
+    def rectangles(self) -> Iterator[tuple[Shape, Region]]:
+        """For each rectangle that is kept: where it starts in the cropped tensor, and where it lies in the whole."""
+        for choice in product(*map(_placed, self.runs)):
+            region = Region(tuple(run.start for run, _ in choice), tuple(len(run) for run, _ in choice))
+            yield tuple(place for _, place in choice), region
 
 
 class Cut(NamedTuple):
@@ -66,7 +73,7 @@ def _cropped(boxes: Boxes, crop: Crop) -> Boxes:
     """Layers that are alike share the result."""
     axes = zip(crop.runs, contiguous_strides(crop.whole_shape, 1), contiguous_strides(crop.shape, 1), strict=True)
     factors = [
-        [Box((len(run),), run.start * whole, (whole,), place * own, (own,)) for run, place in placed(runs)]
+        [Box((len(run),), run.start * whole, (whole,), place * own, (own,)) for run, place in _placed(runs)]
         for runs, whole, own in axes
     ]
     return chained(boxes, cartesian_product(factors))
@@ -79,8 +86,8 @@ def _chunk(span: range, index: int, count: int) -> range:
 
 def _within(runs: Sequence[range], span: range) -> Iterator[range]:
     """The indices that have these places among those of the runs."""
-    return filter(None, (run[max(span.start - place, 0) : max(span.stop - place, 0)] for run, place in placed(runs)))
+    return filter(None, (run[max(span.start - place, 0) : max(span.stop - place, 0)] for run, place in _placed(runs)))
 
 
-def placed(runs: Sequence[range]) -> Iterator[tuple[range, int]]:
+def _placed(runs: Sequence[range]) -> Iterator[tuple[range, int]]:
     return zip(runs, accumulate(map(len, runs), initial=0), strict=False)

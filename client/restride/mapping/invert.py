@@ -104,7 +104,8 @@ def _undone(source: TensorSpec, padding: tuple[Boxes, ...], reads: tuple[Boxes, 
     for read, boxes in enumerate(reads):
         new, count = inverses(boxes), len(supplied)
         extents = [box.extent() for box in new]
-        start, stop = min((each.start for each in extents), default=0), max((each.stop for each in extents), default=0)
+        start = min((extent.start for extent in extents), default=0)
+        stop = max((extent.stop for extent in extents), default=0)
         near = [supplied[at] for at in np.flatnonzero((starts[:count] < stop) & (start < stops[:count]))]
         met = [(supplier, taken, same) for supplier, taken in near if (same := chained(taken, boxes))]
         replicas += [(read, supplier, same) for supplier, _, same in met]

@@ -45,8 +45,8 @@ def digits_of(layout: Layout, sizes: Mapping[str, int]) -> Digits:
             axes[letter].append((length, place_value, stride))
             stride *= length
     digits = {}
-    for letter, each in axes.items():
-        shape, place_values, strides = zip(*each, strict=True)
+    for letter, own in axes.items():
+        shape, place_values, strides = zip(*own, strict=True)
         digits[letter] = simplified(Box(shape, 0, place_values, 0, strides))
     return digits
 
@@ -81,8 +81,8 @@ def fills(
         if gaps.get(letter):
             values, strides = (zero, {}) if letter in padding.letters else (padding.values, value_strides)
             factors = [
-                [_scaled(box, strides.get(each, 0)) for box in chained(boxes, [target[each]])]
-                for each, boxes in {**ranges, letter: gaps[letter]}.items()
+                [_scaled(box, strides.get(other, 0)) for box in chained(boxes, [target[other]])]
+                for other, boxes in {**ranges, letter: gaps[letter]}.items()
             ]
             limits.RAGGED_PIECES.check(math.prod(map(len, factors)) // math.prod(len(r) or 1 for r in ranges.values()))
             if boxes := cartesian_product(factors):

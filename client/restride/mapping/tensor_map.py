@@ -26,7 +26,7 @@ from restride import limits
 from restride.errors import InputError, sanitize
 from restride.mapping.boxes import Boxes, chained, run
 from restride.reasons import Reason
-from restride.tensors.dtypes import DType
+from restride.tensors.dtypes import UINT8, DType
 from restride.tensors.spec import Shape, TensorSpec
 from restride.tensors.ties import Ties, ties_of
 
@@ -77,6 +77,10 @@ class TensorMap(NamedTuple):
     def tie_key(self, output: Output) -> Hashable:
         """Equal for outputs that are the same change of the same memory."""
         return output.spec, tuple((self.untied(at) if isinstance(at, int) else at, boxes) for at, boxes in output.parts)
+
+    def uncast_tie_key(self, output: Output) -> Hashable:
+        """As `tie_key`, whatever the dtype. Of tied outputs, only the one that has a destination may be cast."""
+        return self.tie_key(output._replace(spec=output.spec.as_dtype(UINT8)))
 
     def ties(self) -> Ties:
         """Of the outputs."""
@@ -160,13 +164,11 @@ def too_many_pieces(tensor_count: int, most: int) -> InputError:
 def check_names(names: Sequence[str]) -> None:
     limits.TENSORS.check(len(names))
     limits.NAME_LENGTH.check(max(map(len, names), default=0))
-    seen = set()
-    for name in names if len(set(names)) < len(names) else ():
-        if name in seen:
-            raise InputError(
-                Reason.DUPLICATE_NAME, f"two tensors are named {sanitize(name)}. Each needs a name of its own."
-            )
-        seen.add(name)
+    if len(set(names)) < len(names):
+        name = next(names[at] for at, first in enumerate(ties_of(names)) if first != at)
+        raise InputError(
+            Reason.DUPLICATE_NAME, f"two tensors are named {sanitize(name)}. Each needs a name of its own."
+        )
 
 
 def restrict(output: Output, elements: range) -> Output:

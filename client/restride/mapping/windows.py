@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
 from restride.mapping.boxes import Box, Boxes, chained, run, simplified
 from restride.mapping.interfaces import Conversion, Reader, Window
-from restride.mapping.tensor_map import Output, Part, TensorMap
+from restride.mapping.tensor_map import Output, Part, TensorMap, slabs
 from restride.tensors.dtypes import Array
 from restride.tensors.views import compacted, contiguous_strides, has_whole_strides
+
+SLAB_ELEMENTS = 1 << 20
 
 
 class ArrayReader:
@@ -92,6 +95,16 @@ def gather(tensor: Reader, boxes: Boxes, out: Array) -> Array:
     for window, box in windows(tensor, boxes):
         tensor.read(window, view(out, box.shape, box.offset, box.strides))
     return out
+
+
+def read_run(tensor: Reader, elements: range, dtype: DTypeLike) -> Array:
+    """A copy of consecutive elements, counted in C order."""
+    return gather(tensor, run(elements.start, 0, len(elements)), np.empty(len(elements), dtype))
+
+
+def read_slabs(tensor: Reader, dtype: DTypeLike) -> Iterator[Array]:
+    """All the elements in C order, a few megabytes at a time."""
+    return (read_run(tensor, elements, dtype) for elements in slabs(tensor.shape, SLAB_ELEMENTS))
 
 
 def scattered(tensor: Reader, begin: int, values: Array) -> Iterator[tuple[Window, Array]]:

@@ -25,9 +25,8 @@ from restride.mapping.interfaces import Engine, Reader
 from restride.pipeline.configs import TOKENIZER_SETTINGS
 from restride.pipeline.evidence import remembered_manifest
 from restride.pipeline.heads import are_equal, with_tied_head
-from restride.recipes.config import ModelConfig, parse_config_json, sections_of
+from restride.recipes.config import TIES_KEY, ModelConfig, parse_config_json, sections_of, stated_ties
 from restride.tensors.casts import is_wide_float
-from restride.tensors.spec import checked_spec
 from restride.values.lora import USE_PEFT, LoraConfig, base_names, mismatch, parse_key, unsupported
 from restride.values.low_rank import Update, transposed, updated, values_of
 
@@ -163,7 +162,7 @@ class _Merge:
     def _imply_head(self, changes: Mapping[str, _Change]) -> str | None:
         """Adds the head that a file leaves out because it is tied, and gives its name."""
         sections, classes = sections_of(self._model), str(self._model.get("architectures"))
-        ties = [section.get("tie_word_embeddings") for section in sections]
+        ties = stated_ties(self._model)
         if any(map(_is_head_weight, self._tensors)) or (False in ties and True not in ties):
             return None
         tables = [own for name, own in self._tensors.items() if is_embedding(name) and own.shape and not own.tied_to]
@@ -247,8 +246,8 @@ class _Merge:
         return tensor._replace(is_merged=True)
 
     def _open(self, tensor: StoredTensor, base: StoredTensor, updates: Sequence[Callable[[], Update]]) -> Reader:
-        spec, values = checked_spec(tensor.dtype, tensor.shape), values_of(base.open(), base.dtype)
-        return updated(tensor.name, spec, values, [update() for update in updates], self._engine())
+        values = values_of(base.open(), base.dtype)
+        return updated(tensor.name, tensor.spec, values, [update() for update in updates], self._engine())
 
     def _check_base(self, tensor: StoredTensor) -> None:
         if tensor.format or tensor.quantization or not is_wide_float(tensor.dtype):
@@ -310,7 +309,7 @@ def with_tensors(source: Source, tensors: Sequence[StoredTensor], *, is_untied: 
     text = source.config_json
     if is_untied and text:
         for section in sections_of(config := ModelConfig(text).root):
-            section["tie_word_embeddings"] = False
+            section[TIES_KEY] = False
         text = json.dumps(config, indent=2)
     return replace(source, tensors=tensors, config_json=text, safetensors_header=None, made_by=None)
 

@@ -18,8 +18,9 @@ from restride.recipes.config import main_float, parse_config_json, stating_dtype
 from restride.recipes.quantized.layers import QUANTIZED
 from restride.v1.map_pb2 import MapSource
 from restride.v1.tensor_pb2 import NamedTensor
-from restride.values.layers import is_modules_weight, weight_of
+from restride.values.layers import weight_of
 from restride.values.schemes import SIDE_FILES, without_quantization
+from restride.values.table import is_modules_weight
 
 File = TypeVar("File")
 _Tensors = Collection[NamedTensor] | Collection[MapSource]

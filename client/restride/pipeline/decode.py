@@ -6,16 +6,16 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from restride.cancellation import Cancellation
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
-from restride.formats.source import Source, StoredTensor
+from restride.formats.source import Source, StoredTensor, with_ties
 from restride.mapping.interfaces import Engine
 from restride.pipeline.describe import describe
 from restride.reasons import Reason
-from restride.recipes.config import parse_config_json, sections_of, stating_dtype
+from restride.recipes.config import ModelConfig, parse_config_json, sections_of, stating_dtype
 from restride.recipes.quantized.layers import QUANTIZED, quantized_layers, siblings, stray_scales
 from restride.recipes.rules import dequantizes, quantizes
 from restride.tensors import casts, dtypes
@@ -24,8 +24,9 @@ from restride.v1.pack_pb2 import Manifest, PackOptions
 from restride.values import schemes
 from restride.values.arithmetic import FLOAT32
 from restride.values.decoding import open_decoded, package_decoder
-from restride.values.layers import StoredLayer, beside, is_modules_weight, scales_of, stored_layer, weight_of
+from restride.values.layers import StoredLayer, scales_of, stored_layer, weight_of
 from restride.values.schemes import SIDE_FILES
+from restride.values.table import beside, is_modules_weight
 
 _RESULT_DTYPES = ("float32", "bfloat16", "float16")
 _ACTIVATION_ENDINGS = (
@@ -47,14 +48,14 @@ def wants_decoding(options: PackOptions) -> bool:
     return dequantizes(options) or quantizes(options)
 
 
-def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], stop: Cancellation) -> Source:
+def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], stop: Cancellation | None) -> Source:
     """The source itself, unless the options ask to decode and it has a quantized layer, or its config says so.
 
-    `engine` is called whenever a decoded tensor is opened, and never while planning.
+    `engine` is called when the first decoded tensor is opened, and never while planning.
     """
     if not wants_decoding(options):
         return source
-    finder = _Finder(source)
+    finder, engine, stop = _Finder(source), cache(engine), stop or Cancellation()
     with error_context(source.title):
         layers, others = finder.split()
         if not (layers or finder.states_format):
@@ -71,6 +72,7 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
             dtype = _rounded_to(destination.name, options) if destination else asked
             dtype = dtype or (stated if layer.scheme.scales else FLOAT32)
             tensors.append(_plain(layer, tensor, dtype, engine, stop))
+            # Two layers stay tied only if they share their scales too.
             parts = (finder.tensors[part.name] for role, part in layer.parts.items() if role != "shape")
             tie_keys.append((layer.scheme, layer.shape, *(part.tied_to or part.name for part in parts)))
         elif tensor.name in others:
@@ -85,7 +87,7 @@ def decoded(source: Source, options: PackOptions, engine: Callable[[], Engine], 
     paths = {name: path for name, path in source.companions.paths.items() if name not in SIDE_FILES}
     return replace(
         source,
-        tensors=_tied(tensors, tie_keys),
+        tensors=with_ties(tensors, tie_keys),
         # Values that are decoded to a dtype are not cast to it, so nothing later would state it.
         config_json=stating_dtype(config_json, asked.name if asked else ""),
         safetensors_header=None,
@@ -111,7 +113,7 @@ class _Finder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return parse_config_json(self._source.config_json) if self._source.config_json else {}
+        return ModelConfig(self._source.config_json).root
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -277,16 +279,6 @@ def _plain(
     layout = codes.layout if layer.scheme.order == schemes.ROWS else ""
     reader = partial(open_decoded, layer, dtype, engine, stop)
     return StoredTensor(layer.name, dtype, layer.shape, reader, layout=layout, decoded_from=layer.scheme.name)
-
-
-def _tied(tensors: Sequence[StoredTensor], tie_keys: Sequence[Hashable]) -> list[StoredTensor]:
-    """Two layers stay tied only if they share their scales too."""
-    firsts, tied = dict[Hashable, str](), []
-    for tensor, key in zip(tensors, tie_keys, strict=True):
-        first = firsts.setdefault(key, tensor.name)
-        tied_to = None if first == tensor.name else first
-        tied.append(tensor if tied_to == tensor.tied_to else tensor._replace(tied_to=tied_to))
-    return tied
 
 
 def _layouts_manifest(manifest: Manifest, layers: Mapping[str, StoredLayer], others: Mapping[str, object]) -> Manifest:

@@ -9,29 +9,22 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 
-import numpy as np
-
 from restride.errors import InputError
 from restride.formats.source import Source, StoredTensor
 from restride.manifest.entries import sources_of, unencoded
-from restride.mapping.boxes import run
-from restride.mapping.tensor_map import slabs
-from restride.mapping.windows import gather
+from restride.mapping.windows import read_slabs
 from restride.recipes.arithmetic import TOKEN_TABLE
-from restride.recipes.config import ModelConfig, sections_of
+from restride.recipes.config import ModelConfig, stated_ties
 from restride.v1.pack_pb2 import Manifest
 
 _TABLE = re.compile(r"embed|(^|\.)(wte|shared|lm_head|output|proj_out|decoder|head)\.weight$")
-_MOST_TABLES, _SLAB_ELEMENTS = 32, 1 << 20
+_MOST_TABLES = 32
 
 
 def with_tied_head(model: Source) -> Source:
     """Ties the tables whose bits are equal, unless the config says that its head is its own."""
     tables = [tensor for tensor in model.tensors if len(tensor.shape) == 2 and _TABLE.search(tensor.name)]
-    if len(tables) < 2:
-        return model
-    sections = sections_of(ModelConfig(model.config_json).root)
-    if any(section.get("tie_word_embeddings") is False for section in sections):
+    if len(tables) < 2 or any(tie is False for tie in stated_ties(ModelConfig(model.config_json).root)):
         return model
     firsts: dict[str, str] = {}
     for first, second in combinations((table for table in tables[:_MOST_TABLES] if not table.tied_to), 2):
@@ -50,7 +43,7 @@ def without_tied_head(model: Source, manifest: Manifest, like: Container[str] | 
     made = [entry.name for entry in unencoded(manifest) if sources_of(entry) == [index]]
     if not made or any(name in (like or ()) for name in made):
         return None
-    ties = [section.get("tie_word_embeddings") for section in sections_of(ModelConfig(model.config_json).root)]
+    ties = stated_ties(ModelConfig(model.config_json).root)
     # Where the key is missing, its default depends on the family, and only `like` shows it.
     if False in ties or not (True in ties or (like and model.config_json)):
         return None
@@ -66,11 +59,6 @@ def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     if not is_alike or first.dtype.has_blocks:
         return False
     with suppress(InputError):  # `like` need not have data.
-        readers = first.open(), second.open()
-        for elements in slabs(first.shape, _SLAB_ELEMENTS):
-            boxes = run(elements.start, 0, len(elements))
-            own, other = (gather(reader, boxes, np.empty(len(elements), first.dtype.carrier)) for reader in readers)
-            if own.tobytes() != other.tobytes():
-                return False
-        return True
+        pairs = zip(*(read_slabs(tensor.open(), tensor.dtype.carrier) for tensor in (first, second)), strict=True)
+        return all(own.tobytes() == other.tobytes() for own, other in pairs)
     return False

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Hashable, ItemsView, Mapping, Sequence
+from collections.abc import ItemsView, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from restride.arrays.pytorch import is_on_device, is_torch
 from restride.arrays.trees import flattened, is_module, is_pairs, unwrapped
 from restride.errors import Error, InputError, error_context, prefixed, sanitize
 from restride.formats.opening import noting_placeholders
-from restride.formats.source import Source, StoredTensor
+from restride.formats.source import Source, StoredTensor, with_ties
 from restride.io.watching import watch_with
 from restride.mapping.interfaces import Reader
 from restride.mapping.windows import ArrayReader
@@ -115,16 +115,15 @@ def checked_source(tensors: Mapping[str, Any]) -> Source:
 
 def memory_source(tensors: Mapping[str, Any]) -> Source:
     """Nothing is copied. A tensor of another library than NumPy, torch or MLX is not looked at until it is read."""
-    stored = []
-    firsts: dict[Hashable, str] = {}
+    stored, tie_keys = [], []
     for name, value in tensors.items():
         try:
             tensor, array = _stored(name, value)
-            first = firsts.setdefault(gate.tie_key(value, array), name)
-            stored.append(tensor if first == name else tensor._replace(tied_to=first))
+            stored.append(tensor)
+            tie_keys.append(gate.tie_key(value, array))
         except InputError as error:
             raise prefixed(name, error) from None
-    return Source(stored, given=tensors)
+    return Source(with_ties(stored, tie_keys), given=tensors)
 
 
 def _stored(name: str, value: Any) -> tuple[StoredTensor, Array | None]:

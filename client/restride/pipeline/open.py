@@ -31,7 +31,7 @@ from restride.reasons import Reason
 from restride.recipes.config import cast_dtype, stating_dtype
 from restride.remote.protocol.operations import FILL_PARAMETERS
 from restride.remote.transport.interface import Session
-from restride.tensors.spec import spec_of
+from restride.tensors.spec import quantization_in, spec_of
 from restride.v1.fill_pb2 import FillParametersRequest, Net
 from restride.v1.graph_pb2 import Graph
 from restride.v1.pack_pb2 import Manifest
@@ -188,9 +188,8 @@ def _run_init_net(session: Session, init_net: Graph) -> dict[str, StoredTensor]:
     blobs = {}
     for named, buffer in zip(response.tensors, buffers, strict=True):
         tensor, (dtype, shape, _) = named.tensor, spec_of(named.tensor)
-        quantization = tensor.quantization if tensor.HasField("quantization") else None
         reader = partial(ArrayReader, operands.typed(buffer, tensor))
-        blobs[named.name] = StoredTensor(named.name, dtype, shape, reader, quantization)
+        blobs[named.name] = StoredTensor(named.name, dtype, shape, reader, quantization_in(tensor))
     return blobs
 
 

@@ -60,8 +60,8 @@ def checked_options(
     options: Options, *, device: Any = None, alignment: int | None = None, max_bucket_size: int | None = None
 ) -> CheckedOptions:
     """The keywords are those of the calls that place tensors in buckets."""
-    for keyword in options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {keyword!r}, which is not among restride.Options")
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}, which is not among restride.Options")
     message = PackOptions(recipe=load_recipe(options.get("preset"), options.get("recipe")))
     if alignment is not None:
         message.alignment_bytes = arguments.as_int("alignment", alignment)

@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from restride import arguments
 from restride.arrays.trees import is_pairs
-from restride.cancellation import Cancellation
 from restride.errors import InputError, error_context, warn
 from restride.formats.source import Source
 from restride.mapping.interfaces import Conversion
@@ -26,6 +24,7 @@ from restride.pipeline.reverse import plan_backwards
 from restride.pipeline.sinks import Into
 from restride.pipeline.targets import Like, with_copies
 from restride.reasons import Reason
+from restride.recipes.config import TIES_KEY
 from restride.recipes.rules import dequantizes, quantizes
 from restride.remote.transport.interface import Session
 from restride.v1.pack_pb2 import Manifest, PackOptions
@@ -90,7 +89,7 @@ def _plan_forwards(
     if into:
         into.describe(message)
         model = into.guarded(model)
-    model = decoded(model, message, cache(session.engine), session.cancellation or Cancellation())
+    model = decoded(model, message, session.engine, session.cancellation)
     model, files = merged(model, given.adapter, session.engine, with_companions=with_companions)
     model = applied(model, given.apply)
     evidence = evidence_of(model) if message.recipe.preset or quantizes(message) or model.manifest else None
@@ -98,7 +97,7 @@ def _plan_forwards(
         plan = plan_model(describe(model, evidence), message)
     like = None if options.like is None else Like(session, options.like)
     # A recipe that speaks of the tie may undo it, and then needs the head.
-    is_saved = model.is_of_ranks and with_companions and "tie_word_embeddings" not in message.recipe.config_json
+    is_saved = model.is_of_ranks and with_companions and TIES_KEY not in message.recipe.config_json
     may_drop = (like and like.target) or (is_saved and not message.HasField("shard"))
     if may_drop and (headless := without_tied_head(model, plan.manifest, like.target if like else None)):
         with suppress(InputError):  # A rule may require the head.

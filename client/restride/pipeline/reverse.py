@@ -51,9 +51,10 @@ def plan_backwards(
     given: list[tuple[int, StoredTensor]] = []
     undone: dict[int, Computed] = {}
     for rank, shard in enumerate(shards):
-        _, manifest, warnings, forwards, *_ = _plan_forwards(original, options, rank, len(shards))
-        for warning in warnings if rank == 0 else ():
-            warn(warning)
+        _, manifest, warnings, forwards, *_ = _plan_of_rank(original, options, rank, len(shards))
+        if rank == 0:
+            for warning in warnings:
+                warn(warning)
         with error_context(shard.title or (f"shard {rank}" if len(shards) > 1 else "the source")):
             pairs = _paired(
                 forwards, stored_ties(manifest), _without_extras(shard, forwards, options.recipe), len(shards)
@@ -111,7 +112,7 @@ def _as_undone(source: Input, undone: Computed) -> Input:
     return source._replace(spec=source.spec.as_dtype(FLOAT32), error=error)
 
 
-def _plan_forwards(original: Description, options: PackOptions, rank: int, world: int) -> Plan:
+def _plan_of_rank(original: Description, options: PackOptions, rank: int, world: int) -> Plan:
     own = PackOptions()
     own.CopyFrom(options)
     own.ClearField("dtype")
@@ -193,7 +194,7 @@ def _without_extras(source: Source, forwards: TensorMap, recipe: Recipe) -> Sour
 
 def _paired(forwards: TensorMap, ties: Ties, source: Source, world: int) -> list[tuple[Output, StoredTensor]]:
     """Each of the recipe's outputs with the tensor that stands for it. Of outputs that are tied, one is enough."""
-    outputs, tensors = forwards.outputs, {each.name: each for each in source.tensors}
+    outputs, tensors = forwards.outputs, {tensor.name: tensor for tensor in source.tensors}
     expected = {}
     for output, tied_to in zip(outputs, ties, strict=True):
         dtype, found = output.spec.dtype, tensors.get(output.name)
@@ -201,8 +202,8 @@ def _paired(forwards: TensorMap, ties: Ties, source: Source, world: int) -> list
         expected[output.name] = TargetTensor(output.spec.shape, tied_to, None if is_castable else dtype)
     reference = f"one of the {world} shards that the recipe makes" if world > 1 else "what the recipe makes"
     check_same(target_of(source), expected, "it", f"{reference} of like")
-    present = {tied_to: tensors[each.name] for each, tied_to in zip(outputs, ties, strict=True) if each.name in tensors}
-    return [(each, tensors.get(each.name, present[tied_to])) for each, tied_to in zip(outputs, ties, strict=True)]
+    present = {tied_to: tensors[name] for (name, *_), tied_to in zip(outputs, ties, strict=True) if name in tensors}
+    return [(output, tensors.get(output.name, present[tied_to])) for output, tied_to in zip(outputs, ties, strict=True)]
 
 
 def _check_can_run(inverse: TensorMap, given_count: int, like: Source) -> None:
@@ -277,10 +278,10 @@ def _check_made_by(source: Source, forwards: TensorMap, planned: Manifest) -> No
         names += _made_otherwise(source.made_by, forwards)
     else:
         names = _in_other_layouts(source, forwards, [entry.layout for entry in planned.tensors])
-    for name in names:
+    if names:
         raise InputError(
             Reason.TARGET_MISMATCH,
-            f"its manifest says that {sanitize(name)} was made by another recipe than this one, so reverse would "
+            f"its manifest says that {sanitize(names[0])} was made by another recipe than this one, so reverse would "
             "misplace its values. Use the recipe that made it, or restore.",
         )
 

@@ -17,7 +17,6 @@ from restride.formats.source import Source, StoredTensor
 from restride.io.aliases import FileMapping, aliases, is_mapped, written_files
 from restride.io.watching import watched_files
 from restride.mapping import windows
-from restride.mapping.boxes import run
 from restride.mapping.crops import Crop, cropped
 from restride.mapping.interfaces import Conversion, Reader
 from restride.mapping.tensor_map import Output, TensorMap
@@ -73,7 +72,7 @@ class MemorySink:
         begin, count = offset_bytes // tensor.itemsize, size_bytes // tensor.itemsize
         if isinstance(tensor, StagedTensor) or _has_windows(tensor):
             reader = tensor if isinstance(tensor, StagedTensor) else ArrayReader(tensor)
-            return views.as_bytes(windows.gather(reader, run(begin, 0, count), np.empty(count, f"V{tensor.itemsize}")))
+            return views.as_bytes(windows.read_run(reader, range(begin, begin + count), f"V{tensor.itemsize}"))
         return views.as_bytes(tensor.flat[begin : begin + count].astype(tensor.dtype.newbyteorder("=")))
 
     def write(self, index: int, offset_bytes: int, data: Array) -> None:

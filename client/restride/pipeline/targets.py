@@ -24,7 +24,6 @@ from restride.recipes.matching import matching_any
 from restride.remote.transport.interface import Session
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
-from restride.tensors.spec import checked_spec
 from restride.tensors.tensor import Tensor
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.values.ggml import value_shape
@@ -94,12 +93,10 @@ def check_fits(manifest: Manifest, target: Target, subject: str, reference: str)
     entries = manifest.tensors
     keys: Sequence[Hashable] = [entry.name for entry in entries]
     if any(name not in target for name in keys):
-        # Only the name that the target has was cast to its dtype, so the manifest may not call the two tied.
         made_by = read_manifest(manifest).tensor_map
-        uncast = (output._replace(spec=output.spec.as_dtype(dtypes.UINT8)) for output in made_by.outputs)
         keys = [
-            (made_by.tie_key(output), entry.arithmetic.SerializeToString()) if output.sources else output.name
-            for output, entry in zip(uncast, entries, strict=True)
+            (made_by.uncast_tie_key(output), entry.arithmetic.SerializeToString()) if output.sources else output.name
+            for output, entry in zip(made_by.outputs, entries, strict=True)
         ]
     found = {
         entry.name: TargetTensor(_whole(entry), key, dtypes.of_message(entry))
@@ -133,7 +130,7 @@ def with_copies(
 ) -> Conversion:
     """Adds tensors of `like` to a conversion and to its manifest."""
     tensor_map, count = conversion.tensor_map, len(conversion.tensor_map.inputs)
-    inputs = [Input(tensor.name, checked_spec(tensor.dtype, tensor.shape)) for tensor in copied]
+    inputs = [Input(tensor.name, tensor.spec) for tensor in copied]
     outputs = [Output(name, spec, whole(index, spec)) for index, (name, spec, *_) in enumerate(inputs, count)]
     ties = [*stored_ties(manifest), *range(len(tensor_map.outputs), len(tensor_map.outputs) + len(outputs))]
     tensor_map = tensor_map._replace(inputs=[*tensor_map.inputs, *inputs], outputs=[*tensor_map.outputs, *outputs])
@@ -156,8 +153,8 @@ def check_same(found: Target, expected: Target, subject: str, reference: str) ->
     """Never pairs tensors by itself: it only offers the nearest names."""
     shared = [name for name in expected if name in found]
     covered, used = {expected[name].tie_key for name in shared}, {found[name].tie_key for name in shared}
-    missing = [name for name, each in expected.items() if each.tie_key not in covered]
-    left_over = [name for name, each in found.items() if each.tie_key not in used]
+    missing = [name for name, tensor in expected.items() if tensor.tie_key not in covered]
+    left_over = [name for name, tensor in found.items() if tensor.tie_key not in used]
     misshapen = [name for name in shared if found[name].shape != expected[name].shape]
     mistyped = [name for name in shared if len({found[name].dtype, expected[name].dtype} - {None}) > 1]
     if not (missing or left_over or misshapen or mistyped):
@@ -202,5 +199,5 @@ def _nearest(name: str, others: Sequence[str]) -> str:
     """Among the names that share most parts with this one, since comparing characters is slow."""
     parts = set(name.split("."))
     likely = sorted(others[:_NAMES_TO_COMPARE], key=lambda other: -len(parts.intersection(other.split("."))))
-    nearest = difflib.get_close_matches(sanitize(name), [sanitize(each) for each in likely[:_LISTED]], n=1, cutoff=0.4)
+    nearest = difflib.get_close_matches(sanitize(name), map(sanitize, likely[:_LISTED]), n=1, cutoff=0.4)
     return f", nearest {nearest[0]}" if nearest else ""

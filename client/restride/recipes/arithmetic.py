@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from restride.errors import InputError, sanitize
 from restride.mapping.tensor_map import Input
 from restride.reasons import Reason
-from restride.recipes.config import ModelConfig, sections_of
+from restride.recipes.config import TIES_KEY, ModelConfig, stated_ties
 from restride.recipes.quantized.companions import Made
 from restride.recipes.quantized.layers import QuantizedLayer
 from restride.recipes.rules import invalid
@@ -17,7 +17,6 @@ from restride.values.arithmetic import FLOAT32, Arithmetic
 TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|shared|(word|tok|token)_embeddings?)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|output|output_layer|predictions\.decoder)\.(weight|kernel)$")
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|MaskedLM")
-_TIES = "tie_word_embeddings"
 
 
 def with_arithmetic(
@@ -60,7 +59,7 @@ def check_keeps_head(made: Sequence[Made], inputs: Sequence[Input], config: Mode
             raise invalid(
                 f"{rule.title}: it changes {sanitize(output.name)}, which the config ties to the head, so the head "
                 'would change too. Copy it first, by a rule with rename = "lm_head.weight" and keep = true, and set '
-                f"{_TIES} = false in [config]."
+                f"{TIES_KEY} = false in [config]."
             )
 
 
@@ -74,11 +73,11 @@ def check_unties_head(config: Mapping[str, object], entries: Sequence[ManifestEn
         raise InputError(
             Reason.REQUIREMENT_NOT_MET,
             f"the config ties {sanitize(heads[-1].name)} to {sanitize(tables[0].name)}, but a rule scales or shifts "
-            f"only one of them, and a loader would drop one. Set {_TIES} = false in [config].",
+            f"only one of them, and a loader would drop one. Set {TIES_KEY} = false in [config].",
         )
 
 
 def _ties_head(config: Mapping[str, object]) -> bool:
     """transformers 4 leaves the key out where it is true."""
-    stated = next((section[_TIES] for section in sections_of(config) if _TIES in section), None)
+    stated = next(iter(stated_ties(config)), None)
     return bool(_GENERATES.search(str(config.get("architectures"))) if stated is None else stated)

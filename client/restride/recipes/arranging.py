@@ -20,7 +20,7 @@ from restride.tensors import layout
 from restride.tensors import quantization as quantized
 from restride.tensors.device import checked, from_message
 from restride.tensors.layout import Axis, Layout, LayoutChange, check_rank, letters_in, logical_sizes, shape_of
-from restride.tensors.spec import Shape, TensorSpec, packed_data, spec_of
+from restride.tensors.spec import Shape, TensorSpec, packed_data, quantization_in, spec_of
 from restride.v1.tensor_pb2 import NamedTensor, Quantization, Tensor
 from restride.values.arithmetic import Arithmetic
 
@@ -64,7 +64,7 @@ class Arrangement(NamedTuple):
     """Of each output, if indices move along the letters of a layout."""
 
 
-class _Member(NamedTuple):
+class _Source(NamedTuple):
     name: str
     tensor: Tensor
     spec: TensorSpec
@@ -99,7 +99,7 @@ def stated_sizes(tensor: Tensor, steps: Steps) -> dict[str, int]:
     return dict(zip(letters_in(source, own, "sizes"), own.values(), strict=True)) | stated
 
 
-def _checked(named: NamedTensor, read_as: Layout | None) -> _Member:
+def _checked(named: NamedTensor, read_as: Layout | None) -> _Source:
     tensor = named.tensor
     with error_context(named.name):
         spec, label = spec_of(tensor), layout.parse(tensor.layout) if tensor.layout else None
@@ -115,10 +115,10 @@ def _checked(named: NamedTensor, read_as: Layout | None) -> _Member:
                 f"its layout is {sanitize(tensor.layout)}, but the change starts from {read_as.text}. If it was "
                 "converted already, convert its original, or go back with restore or reverse.",
             )
-    return _Member(named.name, tensor, spec, label, tensor.quantization if tensor.HasField("quantization") else None)
+    return _Source(named.name, tensor, spec, label, quantization_in(tensor))
 
 
-def _unchanged(steps: Steps, source: _Member) -> Arrangement:
+def _unchanged(steps: Steps, source: _Source) -> Arrangement:
     _, tensor, spec, label, quantization = source
     stated = dict(tensor.sizes)
     if steps.source:
@@ -139,7 +139,7 @@ def _unchanged(steps: Steps, source: _Member) -> Arrangement:
     return Arrangement([Output("", spec, whole(0, spec))], [explanation], [()])
 
 
-def _relaid(steps: Steps, source: _Member) -> Arrangement:
+def _relaid(steps: Steps, source: _Source) -> Arrangement:
     """A change of layout alone can carry scales and zero points that run along an axis."""
     _, tensor, spec, label, quantization = source
     before, after = _layouts(steps)
@@ -165,7 +165,7 @@ def _relaid(steps: Steps, source: _Member) -> Arrangement:
     )
 
 
-def _moved(steps: Steps, sources: Sequence[_Member], stack_length: int) -> Arrangement:
+def _moved(steps: Steps, sources: Sequence[_Source], stack_length: int) -> Arrangement:
     first, quantization = sources[0], _common_quantization(sources)
     lettered, rest = _on_first_axis(steps, sources) if steps.on_first_axis else (steps, None)
     before, after = _layouts(lettered)
@@ -205,7 +205,7 @@ def _moved(steps: Steps, sources: Sequence[_Member], stack_length: int) -> Arran
     )
 
 
-def _on_first_axis(steps: Steps, sources: Sequence[_Member]) -> tuple[Steps, Shape | None]:
+def _on_first_axis(steps: Steps, sources: Sequence[_Source]) -> tuple[Steps, Shape | None]:
     """The same steps with a letter for the first axis. If they have no layouts, also the shape that `_REST` has."""
     shape = sources[0].spec.shape
     if steps.unstack:
@@ -230,7 +230,7 @@ def unlike(name: str, found: object, first_name: str, expected: object) -> Input
     )
 
 
-def _sizes(steps: Steps, source: _Member, rest: Shape | None) -> dict[str, int]:
+def _sizes(steps: Steps, source: _Source, rest: Shape | None) -> dict[str, int]:
     """Of each letter that the source is read in."""
     before, _ = _layouts(steps)
     with error_context(source.name):
@@ -266,9 +266,9 @@ def _hidden_sizes(target: Layout, selection: Selection) -> dict[str, int]:
 
 def _moves_no_index(steps: Steps, selection: Selection) -> bool:
     """As when a tensor already has the size that `resize` gives."""
-    return len(selection.pieces) == 1 and all(
-        list(selection.pieces[0].indices[letter]) == [range(size)[:: -1 if letter in steps.flip else 1]]
-        for letter, size in selection.pieces[0].source_sizes.items()
+    return len(selection.shares) == 1 and all(
+        list(selection.shares[0].indices[letter]) == [range(size)[:: -1 if letter in steps.flip else 1]]
+        for letter, size in selection.shares[0].source_sizes.items()
     )
 
 
@@ -296,7 +296,7 @@ def _with_vector_length(
     return {**sizes, letters: length} if length <= padded else sizes
 
 
-def _common_quantization(sources: Sequence[_Member]) -> Quantization | None:
+def _common_quantization(sources: Sequence[_Source]) -> Quantization | None:
     """Checks that tensors can be cut apart or put together, and gives the quantization that they share."""
     first = sources[0]
     for name, _, spec, _, own in sources:

@@ -18,6 +18,8 @@ from restride.v1.pack_pb2 import Manifest
 from restride.v1.recipe_pb2 import Recipe
 from restride.v1.tensor_pb2 import Tensor
 
+TIES_KEY = "tie_word_embeddings"
+
 _OPERATOR = re.compile(r"([*/])")
 _INTEGER = re.compile(r"[0-9]{1,19}")
 _DECIMAL = re.compile(r"[0-9]{1,19}(\.[0-9]{1,19})?(e-?[0-9]{1,2})?")
@@ -47,6 +49,11 @@ def parse_config_json(text: str, title: str = "config.json") -> dict[str, Any]:
 def sections_of(config: Mapping[str, Any]) -> list[Any]:
     """The config, and that of its language model if it is composite."""
     return [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
+
+
+def stated_ties(config: Mapping[str, Any]) -> list[Any]:
+    """What each section that has the key says of whether the head is tied to the embedding."""
+    return [section[TIES_KEY] for section in sections_of(config) if TIES_KEY in section]
 
 
 def cast_dtype(manifest: Manifest) -> str:
@@ -250,7 +257,7 @@ class ModelConfig:
                 f"the recipe needs {named} from the model's config, but there is none. {advice}",
             )
         known = list(_keys(self.root))
-        nested = [f" Did you mean {sanitize(each)}?" for key in keys for each in known if each.endswith(f".{key}")]
+        nested = [f" Did you mean {sanitize(path)}?" for key in keys for path in known if path.endswith(f".{key}")]
         hint = next(filter(None, [*nested, *(did_you_mean(key, known) for key in keys)]), "")
         return InputError(Reason.UNKNOWN_CONFIG_KEY, f"the model's config does not set {named}.{hint}")
 

@@ -1,13 +1,11 @@
 """Cuts a plan down to the parts of its results that one rank holds."""
 
-from collections.abc import Hashable
 from itertools import pairwise
 
 from restride.errors import InputError, error_context
 from restride.mapping.crops import Crop, cropped
 from restride.reasons import Reason
 from restride.recipes.planner import ExplainedMap
-from restride.tensors import dtypes
 from restride.v1 import pack_pb2
 from restride.values.table import format_named
 
@@ -28,15 +26,10 @@ def _read_crop(message: pack_pb2.Crop) -> Crop:
 def with_crops(explained: ExplainedMap, options: pack_pb2.PackOptions) -> ExplainedMap:
     tensor_map, outputs, explanations = explained.tensor_map, list(explained.tensor_map.outputs), []
     crops = {name: _read_crop(message) for name, message in options.crops.items()}
-    # Of tied results, `into` needs only one. They differ in dtype if only that one is cast.
-    keys: list[Hashable] = [tensor_map.tie_key(own._replace(spec=own.spec.as_dtype(dtypes.UINT8))) for own in outputs]
+    keys = list(map(tensor_map.uncast_tie_key, outputs))  # Of tied results, `into` needs only one.
     of_ties = {key: crops[own.name] for key, own in zip(keys, outputs, strict=True) if own.name in crops}
     for index, (output, explanation) in enumerate(zip(tensor_map.outputs, explained.explanations, strict=True)):
-        crop = (
-            crops.get(output.name)
-            if output.name in options.dtypes
-            else crops.get(output.name, of_ties.get(keys[index]))
-        )
+        crop = crops.get(output.name, None if output.name in options.dtypes else of_ties.get(keys[index]))
         with error_context(output.name):
             if explanation.quantize and crops.keys() & set(format_named(explanation.quantize).names(output.name)):
                 raise InputError(

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from restride.recipes.presets import Preset
-from restride.recipes.roles.candidates import Role, Shape
+from restride.recipes.roles.candidates import Role
+from restride.tensors.spec import Shape
 
 _PYTORCH_GATES = "rzn"
 _PYTORCH = re.compile(r"(.*\.|)weight_hh((?:_l\d+)?(?:_reverse)?)", re.DOTALL)
@@ -26,14 +27,16 @@ class Cell(NamedTuple):
 def gru_cells(shapes: Mapping[str, Shape]) -> Iterator[Cell]:
     """An LSTM has four gates, and a plain RNN one."""
     fitting = {shape for shape in set(shapes.values()) if len(shape) == 2 and 0 < 3 * min(shape) == max(shape)}
-    for name, shape in shapes.items() if fitting else ():
+    if not fitting:
+        return
+    for name, shape in shapes.items():
         if shape not in fitting:
             continue
         if found := _PYTORCH.fullmatch(name):
             module, suffix = found.groups()
             if f"{module}weight_hr{suffix}" not in shapes:  # An LSTM's projection can give it this shape.
                 weights, biases = (
-                    [each for side in ("ih", "hh") if (each := f"{module}{kind}_{side}{suffix}") in shapes]
+                    [own for side in ("ih", "hh") if (own := f"{module}{kind}_{side}{suffix}") in shapes]
                     for kind in ("weight", "bias")
                 )
                 yield Cell(weights, biases, _PYTORCH_GATES, "(GH)I" if shape[0] > shape[1] else "I(GH)")

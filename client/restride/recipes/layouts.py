@@ -16,7 +16,7 @@ from restride.recipes.presets import (
     transform_for,
 )
 from restride.recipes.quantized.layers import QUANTIZED, QuantizedLayer, quantized_layers, stray_scales
-from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role, unknown
+from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role, roles_of, unknown
 from restride.recipes.roles.conventions import CONVENTIONS
 from restride.recipes.roles.inference import RoleInference, weight_rank
 from restride.recipes.roles.layers import MAGNITUDES, split_name
@@ -73,10 +73,10 @@ def decide_layouts(
     if not options.recipe.preset:
         by_role = {role: LayoutDecision(None, role.role.value, role.reason) for role in set(stated.values())}
         return dict.fromkeys(wanted, LayoutDecision()) | {position: by_role[role] for position, role in stated.items()}
-    return _Planner(inventory_of(tensors), options, stated).decide(sorted({*stated, *wanted}))
+    return _Decider(inventory_of(tensors), options, stated).decide(sorted({*stated, *wanted}))
 
 
-class _Planner:
+class _Decider:
     def __init__(self, tensors: Inventory, options: PackOptions, stated: Mapping[int, StatedRole]) -> None:
         self._preset = load_preset(options.recipe.preset)
         self._tensors = tensors
@@ -133,7 +133,7 @@ class _Planner:
         if not self._has_graph and any(tensor.dtype in QUANTIZED for tensor in self._tensors.descriptions):
             self._doubt_strays()
         if self._undecided:
-            raise refusal([each for _, each in sorted(self._undecided.items())], self._names, self._preset.name)
+            raise refusal([tensor for _, tensor in sorted(self._undecided.items())], self._names, self._preset.name)
         return self._decisions
 
     def _already_done(self, position: int) -> LayoutDecision | None:
@@ -151,7 +151,7 @@ class _Planner:
         elif position in self._quantized and self._quantized[position].is_packed:
             role = Role.OTHER.value
         else:
-            role = " or ".join(dict.fromkeys(each.role.value for each in self._inference.infer(name).candidates))
+            role = " or ".join(dict.fromkeys(roles_of(self._inference.infer(name).candidates)))
         return LayoutDecision(
             None, role, f"it is laid out for {self._preset.name} already", origin.groups if origin else 0
         )
@@ -206,10 +206,10 @@ class _Planner:
             return ""
         if layer.is_packed:
             return "its elements may each pack several values"
-        if any(each.is_opaque for each in layer.companions.values()):
+        if any(companion.is_opaque for companion in layer.companions.values()):
             return "the shapes do not show how its scales follow it"
-        has_grid = any(each.is_grid for each in layer.companions.values())
-        if has_grid and not all(_is_permutation(each) for each in transforms.values()):
+        has_grid = any(companion.is_grid for companion in layer.companions.values())
+        if has_grid and not all(map(_is_permutation, transforms.values())):
             return "its scales cannot be split or blocked with it"
         return ""
 
@@ -259,7 +259,7 @@ class _Planner:
                 f"it is a {transform.layer} ({reason}), and the preset {preset} has no layer for that. "
                 'Give it a rule with from and to, or with role = "other" to leave it alone.',
             )
-        roles = dict.fromkeys(each.role.value for each, change in transforms.items() if not isinstance(change, Lacking))
+        roles = dict.fromkeys(own.role for own, change in transforms.items() if not isinstance(change, Lacking))
         if len(roles) > 1:
             reason += f"; {preset} treats {' and '.join(roles)} alike"
         if transform and (source := self._inference.stored_for(name)):
@@ -297,7 +297,7 @@ def _is_settled(transforms: _Transforms) -> bool:
             for candidate, transform in transforms.items()
             if candidate.role == Role.CONV_TRANSPOSE or candidate.groups == 1 or not isinstance(transform, Lacking)
         }
-    return len({effect(each) if isinstance(each, Transform) else each for each in transforms.values()}) == 1
+    return len({effect(change) if isinstance(change, Transform) else change for change in transforms.values()}) == 1
 
 
 def _is_permutation(transform: Transform | Lacking | None) -> bool:

@@ -74,7 +74,7 @@ def match_rules(rules: Sequence[CheckedRule], names: Sequence[str]) -> Matches:
                 for part in found
             ]
             if not any(free) and not rule.message.optional:
-                rivals = (takers[position] for each in found for position in each)
+                rivals = (takers[position] for part in found for position in part)
                 raise _shadowed(next(rivals)) if any(found) else _unmatched(rule.patterns[0], names)
             groups += _groups(rule, free, names)
         if not rule.message.keep:
@@ -175,7 +175,7 @@ def _stacks(rule: CheckedRule, found: Sequence[dict[int, Captures]], names: Sequ
         for pattern, stacked in zip(rule.patterns, parts, strict=True):
             if len(stacked) < count:
                 number = next(number for number in range(count) if number not in stacked)
-                present = next(position for each in parts for position in each.values())
+                present = next(position for numbered in parts for position in numbered.values())
                 raise _missing(rule, pattern, captures, number, names[present], names)
         yield Group(rule, tuple([part[number] for part in parts for number in range(count)]), captures)
 
@@ -233,7 +233,7 @@ class Renamer:
                     f"[names] has the key '{sanitize(key)}'. A key is whole parts of a name, with no dot at its ends."
                 )
             lengths[parts[0]].add(len(parts))
-        self._lengths = {first: sorted(each, reverse=True) for first, each in lengths.items()}
+        self._lengths = {first: sorted(own, reverse=True) for first, own in lengths.items()}
         self._templates = ByName(self._template, names)
 
     def rename(self, name: str) -> str:

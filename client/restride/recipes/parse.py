@@ -58,9 +58,9 @@ def load_recipe(preset: str | None, recipe: RecipeArgument) -> Recipe:
 
 def did_you_mean(word: str, known: Collection[str]) -> str:
     """A sentence that offers the nearest of the known words, or nothing if none is near."""
-    spellings, word = {each.lower(): each for each in known}, sanitize(word).lower()
+    spellings, word = {spelling.lower(): spelling for spelling in known}, sanitize(word).lower()
     # An abbreviation, such as num_heads, is nearer to its long form than to a word that only looks like it.
-    longer = [each for each in spellings if set(word.split("_")) < set(each.split("_"))]
+    longer = [spelling for spelling in spellings if set(word.split("_")) < set(spelling.split("_"))]
     nearest = difflib.get_close_matches(word, longer, n=1) or difflib.get_close_matches(word, spellings, n=1)
     return f" Did you mean {sanitize(spellings[nearest[0]])}?" if nearest else ""
 
@@ -134,8 +134,8 @@ def _check_config_table(table: Mapping[str, Any]) -> None:
     for key, value in _table("config", table, "a table").items():
         if key in SETTINGS and key not in table and not str(value).startswith("{"):
             raise misplaced(key, "config", f" If the config needs it too, give {key} in both places.")
-    for key in _table("gguf", table, "a table").keys() & SETTINGS:
-        raise misplaced(key, "gguf")
+    if settings := _table("gguf", table, "a table").keys() & SETTINGS:
+        raise misplaced(min(settings), "gguf")
 
 
 def _recipe(preset: str | None, table: Mapping[str, Any]) -> Recipe:
@@ -201,7 +201,7 @@ def _rule(table: object) -> Rule:
     fields |= {key: _factor(key, table[key]) for key in _FACTOR_KEYS if key in table}
     for key, plural in (("match", "matches"), ("rename", "renames")):
         if isinstance(value := table.get(key), list | tuple) and value:
-            fields[plural] = [_text(f"an item of {key}", each) for each in value]
+            fields[plural] = [_text(f"an item of {key}", item) for item in value]
         elif key in table:
             fields[key] = _text(key, value)
     rule = Rule(**fields)
@@ -220,7 +220,7 @@ def _rule(table: object) -> Rule:
         rule.resize[letter].CopyFrom(_size(f"resize.{sanitize(letter)}", size))
     for letter, order in _by_letter("order", table, "a table such as { G = [1, 0, 2] }"):
         key = f"order.{sanitize(letter)}"
-        rule.order[letter].indices.extend(_count(key, each) for each in _list(key, order, "a list such as [1, 0, 2]"))
+        rule.order[letter].indices.extend(_count(key, index) for index in _list(key, order, "a list such as [1, 0, 2]"))
     rule.parts.extend(_size("parts", size) for size in _list("parts", table.get("parts", []), "a list of sizes"))
     return rule
 
@@ -228,7 +228,7 @@ def _rule(table: object) -> Rule:
 def _size(key: str, value: object) -> Size:
     options = value if isinstance(value, list | tuple) and value else [value]
     return Size(
-        alternatives=[_text(key, each) if isinstance(each, str) else str(_count(key, each)) for each in options]
+        alternatives=[_text(key, option) if isinstance(option, str) else str(_count(key, option)) for option in options]
     )
 
 

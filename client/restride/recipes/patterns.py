@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -181,10 +180,11 @@ class Template:
     def filled(self, captures: Captures) -> str:
         if self._plain:
             return str(self._format % self._plain(captures))
-        for braces in self._malformed:
+        if self._malformed:
             raise InputError(
                 Reason.UNKNOWN_PLACEHOLDER,
-                f"rename has {sanitize(braces)}, but a placeholder is written as {{n}}, {{n+1}} or {{n-1}}.",
+                f"rename has {sanitize(self._malformed[0])}, but a placeholder is written as {{n}}, {{n+1}} or "
+                "{n-1}.",
             )
         return self._format % tuple(self._value(token, index, captures) for token, index in self._slots)
 
@@ -242,10 +242,11 @@ class NameIndex:
     def _holding(self, part: str) -> list[int]:
         """The positions of the names that have this whole part."""
         if (skeleton := skeleton_of(part)) not in self._holders:
-            groups, holders = self._by_part.get(skeleton, ()), defaultdict(list)
-            if b"0" not in skeleton:
-                holders[part] = list(chain.from_iterable(positions for positions, _ in groups))
-            for positions, slices in groups if b"0" in skeleton else ():
+            groups, holders = self._by_part.get(skeleton, ()), defaultdict[str, list[int]](list)
+            for positions, slices in groups:
+                if b"0" not in skeleton:
+                    holders[part] += positions
+                    continue
                 for position in positions:
                     for own in {self._names[position][place] for place in slices}:
                         holders[own].append(position)

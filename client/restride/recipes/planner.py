@@ -38,7 +38,7 @@ from restride.recipes.presets import load_preset
 from restride.recipes.quantized.choosing import with_encodings, with_format
 from restride.recipes.quantized.companions import Made, check_companions, check_cuts, check_outer_scales
 from restride.recipes.quantized.layers import QUANTIZED, QuantizedLayer, quantized_layers
-from restride.recipes.roles import Role
+from restride.recipes.roles.candidates import Role
 from restride.recipes.rules import CheckedRule, checked_rules, invalid, quantizes, stated_groups, steps_of
 from restride.recipes.steps import Steps, changing_layout, check_total
 from restride.tensors.inventory import Inventory, inventory_of

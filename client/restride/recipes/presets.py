@@ -21,17 +21,10 @@ from restride.errors import InputError, sanitize
 from restride.reasons import Reason
 from restride.recipes import data
 from restride.recipes.parse import did_you_mean
-from restride.recipes.roles.candidates import (
-    CONVOLUTIONS,
-    RANKS,
-    WINDOW_LETTERS,
-    CandidateRole,
-    Role,
-    Shape,
-    pytorch_order,
-)
+from restride.recipes.roles.candidates import CONVOLUTIONS, RANKS, WINDOW_LETTERS, CandidateRole, Role, pytorch_order
 from restride.tensors import layout
 from restride.tensors.layout import Axis
+from restride.tensors.spec import Shape
 from restride.v1.evidence_pb2 import TensorOrigin
 from restride.v1.recipe_pb2 import Transform
 from restride.v1.tensor_pb2 import Tensor
@@ -163,7 +156,7 @@ def remaining(applied: Transform | None, wanted: Transform | None) -> Transform 
         wanted = Transform(source_layout=applied.source_layout, target_layout=applied.source_layout)
     ours: dict[str, str] = {}
     theirs: dict[str, str] = {}
-    for own, other in zip(*(layout.parse(each.source_layout).axes for each in (applied, wanted)), strict=True):
+    for own, other in zip(*(layout.parse(change.source_layout).axes for change in (applied, wanted)), strict=True):
         if len(own.letters) == len(other.letters):
             ours.update(zip(own.letters, other.letters, strict=True))
         elif len(own.letters) == 1:

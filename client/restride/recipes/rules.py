@@ -10,7 +10,7 @@ from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.recipes.parse import did_you_mean
 from restride.recipes.patterns import placeholders_in
-from restride.recipes.roles import CONVOLUTIONS, RANKS, Role
+from restride.recipes.roles.candidates import CONVOLUTIONS, RANKS, Role
 from restride.recipes.selections import as_ranges
 from restride.recipes.steps import Steps
 from restride.recipes.undecided import UNCHOSEN
@@ -67,7 +67,7 @@ def dequantizes(options: PackOptions) -> bool:
     return options.dequantize if options.HasField("dequantize") else options.recipe.dequantize
 
 
-def stated_sizes(rule: Rule, config: ModelConfig) -> dict[str, int]:
+def _sizes_of(rule: Rule, config: ModelConfig) -> dict[str, int]:
     """By letters in upper case."""
     sizes = {letter: config.size(f"sizes.{letter}", size.alternatives) for letter, size in sorted(rule.sizes.items())}
     return {letter.upper(): size for letter, size in {**rule.transform.sizes, **sizes}.items()}
@@ -79,7 +79,7 @@ def steps_of(rule: CheckedRule, config: ModelConfig, rank: int, world: int) -> S
     return Steps(
         source=rule.source,
         target=rule.target,
-        sizes=stated_sizes(message, config),
+        sizes=_sizes_of(message, config),
         flip="".join(message.transform.flip).upper(),
         resize={letter.upper(): config.size(f"resize.{letter}", size.alternatives) for letter, size in resize},
         order={letter.upper(): as_ranges(order.indices[:]) for letter, order in sorted(message.order.items())},
@@ -98,7 +98,7 @@ def steps_of(rule: CheckedRule, config: ModelConfig, rank: int, world: int) -> S
 
 
 def stated_groups(rule: Rule, config: ModelConfig) -> int | None:
-    groups = None if rule.stack.upper() == "G" else stated_sizes(rule, config).get("G")
+    groups = None if rule.stack.upper() == "G" else _sizes_of(rule, config).get("G")
     if groups is not None and groups < 1:
         raise invalid(f"sizes gives {groups} groups, but a convolution has 1 or more.")
     return groups
@@ -242,7 +242,7 @@ def _check_steps(rule: Rule, source: Layout, target: Layout) -> None:
         _check_letters(key, filter(None, letters), source.letters, of_source)
     for key, letter in (("join", rule.join), ("split", rule.split), ("shard", rule.shard)):
         if letter:
-            _check_letters(key, [letter], source.letters + stack + target.letters * (key == "join"), of_either)
+            _check_letters(key, [letter], source.letters + (target.letters if key == "join" else "") + stack, of_either)
         if letter and letter.upper() == unstack:
             raise invalid(f"{unstack} is unstacked, so it cannot also be the letter of {key}.")
     if stack and stack not in target.letters and stack != rule.split.upper():

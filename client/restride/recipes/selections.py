@@ -5,7 +5,7 @@ ranges. Two operations then give all the steps. `cut` takes runs out of a letter
 `concatenate` lays selections end to end, which joins and stacks. A change of layout alone selects every index.
 
 For example, let `q` have H = 4 heads and `k` have 2. Rank 1 of 2 takes heads 2 to 3 of `q` and head 1 of `k`, and
-concatenates them. The result has H = 3, and two pieces: `q` with H = [range(2, 4)] at offset 0, and `k` with
+concatenates them. The result has H = 3, and two shares: `q` with H = [range(2, 4)] at offset 0, and `k` with
 H = [range(1, 2)] at offset 2. An index past the end of its source stands for padding.
 """
 
@@ -24,7 +24,7 @@ Indices = Sequence[range]
 _UNIT: Indices = (range(1),)
 
 
-class Piece(NamedTuple):
+class Share(NamedTuple):
     """What one source gives to a selection. A letter that it doesn't list has one index, at offset 0."""
 
     source: int
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 class Selection(NamedTuple):
     sizes: Mapping[str, int]
-    pieces: Sequence[Piece]
+    shares: Sequence[Share]
 
     def size(self, letter: str) -> int:
         return self.sizes.get(letter, 1)
@@ -43,7 +43,7 @@ class Selection(NamedTuple):
     @property
     def spare_boxes(self) -> int:
         """How many boxes it will need at least, beyond the 16 for each part that any model may have."""
-        return sum(math.prod(map(len, piece.indices.values())) - 16 for piece in self.pieces)
+        return sum(math.prod(map(len, share.indices.values())) - 16 for share in self.shares)
 
 
 def as_ranges(indices: Sequence[int]) -> Indices:
@@ -61,43 +61,43 @@ def as_ranges(indices: Sequence[int]) -> Indices:
 
 def cut(selection: Selection, letter: str, edges: Sequence[int]) -> list[Selection]:
     """The runs of a letter between each two neighbouring edges, which ascend. It passes over the indices only once."""
-    runs: list[list[Piece]] = [[] for _ in edges[1:]]
-    for piece in selection.pieces:
-        offset = at = piece.offsets.get(letter, 0)
+    runs: list[list[Share]] = [[] for _ in edges[1:]]
+    for share in selection.shares:
+        offset = at = share.offsets.get(letter, 0)
         kept: dict[int, list[range]] = {}
-        for indices in piece.indices.get(letter, _UNIT):
+        for indices in share.indices.get(letter, _UNIT):
             first, stop = max(bisect_right(edges, at) - 1, 0), min(bisect_left(edges, at + len(indices)), len(runs))
             for number in range(first, stop):
                 if inside := indices[max(edges[number] - at, 0) : edges[number + 1] - at]:
                     kept.setdefault(number, []).append(inside)
             at += len(indices)
         for number, own in kept.items():
-            offsets = {**piece.offsets, letter: max(offset - edges[number], 0)}
-            runs[number].append(piece._replace(indices={**piece.indices, letter: own}, offsets=offsets))
+            offsets = {**share.offsets, letter: max(offset - edges[number], 0)}
+            runs[number].append(share._replace(indices={**share.indices, letter: own}, offsets=offsets))
     lengths = (end - begin for begin, end in pairwise(edges))
     return [Selection({**selection.sizes, letter: length}, own) for length, own in zip(lengths, runs, strict=True)]
 
 
 def concatenate(selections: Sequence[Selection], letter: str) -> Selection:
     """They agree in the sizes of all other letters."""
-    pieces, at = [], 0
+    shares, at = [], 0
     for selection in selections:
-        for piece in selection.pieces:
-            pieces.append(piece._replace(offsets={**piece.offsets, letter: at + piece.offsets.get(letter, 0)}))
+        for share in selection.shares:
+            shares.append(share._replace(offsets={**share.offsets, letter: at + share.offsets.get(letter, 0)}))
         at += selection.size(letter)
-    return Selection({**selections[0].sizes, letter: at}, pieces)
+    return Selection({**selections[0].sizes, letter: at}, shares)
 
 
 def parts_of(selection: Selection, source: Layout, target: Layout, padding: Padding, zero: bytes) -> Iterator[Part]:
     """The selection in the layout `target`, from sources in the layout `source`."""
     sizes = {letter: selection.size(letter) for letter in target.letters}
     after = digits_of(target, sizes)
-    for piece in selection.pieces:
+    for share in selection.shares:
         data, gaps = {}, {}
         for letter in dict.fromkeys(source.letters + target.letters):
-            indices, offset = piece.indices.get(letter, _UNIT), piece.offsets.get(letter, 0)
-            data[letter], gaps[letter] = _boxes(indices, offset, piece.source_sizes.get(letter, 1))
-        yield Part(piece.source, moves(digits_of(source, piece.source_sizes), after, data))
+            indices, offset = share.indices.get(letter, _UNIT), share.offsets.get(letter, 0)
+            data[letter], gaps[letter] = _boxes(indices, offset, share.source_sizes.get(letter, 1))
+        yield Part(share.source, moves(digits_of(source, share.source_sizes), after, data))
         if any(gaps.values()):
             places = {letter: tuple(place for box in boxes for place in _place(box)) for letter, boxes in data.items()}
             # A letter that the target lacks has one index, which may be padding too.
@@ -108,15 +108,15 @@ def parts_of(selection: Selection, source: Layout, target: Layout, padding: Padd
 def _boxes(indices: Indices, offset: int, source_size: int) -> tuple[Boxes, Boxes]:
     """From the source's indices to their places, and from the places of padding to themselves."""
     data, gaps = [], list[Box]()
-    for each in indices:
-        ascending = each if each.step > 0 else each[::-1]
+    for stretch in indices:
+        ascending = stretch if stretch.step > 0 else stretch[::-1]
         count = len(range(ascending.start, min(ascending.stop, source_size), ascending.step))
-        first = 0 if each.step > 0 else len(each) - count
+        first = 0 if stretch.step > 0 else len(stretch) - count
         if count:
-            data.append(simplified(Box((count,), each[first], (each.step,), offset + first, (1,))))
-        gap = offset + count * (each.step > 0)
-        gaps += run(gap, gap, len(each) - count)
-        offset += len(each)
+            data.append(simplified(Box((count,), stretch[first], (stretch.step,), offset + first, (1,))))
+        gap = offset + count if stretch.step > 0 else offset
+        gaps += run(gap, gap, len(stretch) - count)
+        offset += len(stretch)
     return tuple(data), tuple(gaps)
 
 

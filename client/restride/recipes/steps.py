@@ -7,7 +7,7 @@ from typing import NamedTuple
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.reasons import Reason
-from restride.recipes.selections import Indices, Piece, Selection, concatenate, cut
+from restride.recipes.selections import Indices, Selection, Share, concatenate, cut
 from restride.tensors import layout
 from restride.tensors.layout import Layout, letters_in
 from restride.v1.recipe_pb2 import Transform
@@ -109,7 +109,7 @@ def _selected(steps: Steps, member: Member) -> Selection:
         indices[letter] = order
     for letter in steps.flip:
         indices[letter] = [run[::-1] for run in reversed(indices[letter])]
-    return Selection(sizes, [Piece(member.number, member.sizes, indices, {})])
+    return Selection(sizes, [Share(member.number, member.sizes, indices, {})])
 
 
 def _concatenated(selections: Sequence[Selection], letter: str, sources: Sequence[Member]) -> Selection:

@@ -10,7 +10,8 @@ from restride.reasons import Reason
 from restride.recipes.gates import Cell, target_gates, target_layout
 from restride.recipes.patterns import NameIndex
 from restride.recipes.presets import Preset
-from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role, Shape
+from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role
+from restride.tensors.spec import Shape
 
 UNCHOSEN = "?"
 """Stands for the role in a rule that is printed."""
@@ -31,7 +32,7 @@ class Undecided(NamedTuple):
 
 def for_roles(position: int, shape: Shape, result: InferenceResult) -> Undecided:
     """The rule has no valid role until the user picks one, so it cannot be pasted unread."""
-    *others, last = dict.fromkeys(_in_words(each, shape) for each in result.candidates)
+    *others, last = dict.fromkeys(_in_words(candidate, shape) for candidate in result.candidates)
     choices = f"{', '.join(others)} or {last}" if others else last
     return Undecided(position, shape, result.reason, f'role = "{UNCHOSEN}"  # {choices}')
 
@@ -63,7 +64,7 @@ def for_gates(position: int, shape: Shape, cell: Cell, is_bias: bool, preset: Pr
 
 def refusal(undecided: Sequence[Undecided], names: Sequence[str], preset: str) -> InputError:
     """From its second line on, the message is valid TOML."""
-    if any(UNCHOSEN in each.keys for each in undecided):
+    if any(UNCHOSEN in tensor.keys for tensor in undecided):
         message = (
             f"cannot tell the role of {_tensors(len(undecided))}, and the preset {preset} needs it. Add the rules "
             f"below to a recipe, and replace each {UNCHOSEN} with the role that the model's code shows. In Python, "

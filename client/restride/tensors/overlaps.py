@@ -65,7 +65,7 @@ def overlapping_pair(views: Iterable[AddressedView]) -> tuple[str, str] | None:
 def _clusters(views: Iterable[AddressedView]) -> Iterator[list[AddressedView]]:
     """Groups whose extents intersect, each in the order of its addresses."""
     cluster, reach = list[AddressedView](), ("", 0)
-    for (device, begin, end), view in sorted((each.extent, each) for each in views):
+    for (device, begin, end), view in sorted((view.extent, view) for view in views):
         if (device, begin) >= reach:
             yield cluster
             cluster = []
@@ -75,12 +75,12 @@ def _clusters(views: Iterable[AddressedView]) -> Iterator[list[AddressedView]]:
 
 
 def _collision(cluster: Sequence[AddressedView]) -> tuple[str, str] | None:
-    start, stop = cluster[0].extent[1], max(each.extent[2] for each in cluster)
-    geometries = [(each.extent[1] - start, *_runs(each)) for each in cluster]
+    start, stop = cluster[0].extent[1], max(view.extent[2] for view in cluster)
+    geometries = [(view.extent[1] - start, *_runs(view)) for view in cluster]
     cell = math.gcd(*(math.gcd(offset, run, *strides) for offset, run, _, strides in geometries))
     bitmap = np.zeros((stop - start) // cell, bool)
     marks: list[NDArray[np.bool_]] = [
-        np.ndarray((*shape, run // cell), bool, bitmap, offset // cell, (*(each // cell for each in strides), 1))
+        np.ndarray((*shape, run // cell), bool, bitmap, offset // cell, (*(stride // cell for stride in strides), 1))
         for offset, run, shape, strides in geometries
     ]
     for later, own in enumerate(marks):

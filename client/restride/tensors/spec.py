@@ -10,7 +10,7 @@ from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import ManifestEntry
-from restride.v1.tensor_pb2 import Tensor
+from restride.v1.tensor_pb2 import Quantization, Tensor
 
 Shape = tuple[int, ...]
 
@@ -55,6 +55,10 @@ def checked_spec(dtype: DType, shape: Shape) -> TensorSpec:
 
 def spec_of(tensor: Tensor | ManifestEntry) -> TensorSpec:
     return checked_spec(dtypes.of_message(tensor), tuple(tensor.shape[:]))
+
+
+def quantization_in(tensor: Tensor | ManifestEntry) -> Quantization | None:
+    return tensor.quantization if tensor.HasField("quantization") else None
 
 
 def copy_description(source: Tensor, into: Tensor) -> None:

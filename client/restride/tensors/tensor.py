@@ -132,7 +132,7 @@ def quantization_of(message: tensor_pb2.Quantization) -> Quantization:
 def _vector(name: str, value: Any) -> list[Any]:
     values = value.tolist() if hasattr(value, "tolist") else value
     values = list(values) if isinstance(values, list | tuple | range) else [values]
-    numbers = [each.item() if isinstance(each, np.generic) else each for each in values]
+    numbers = [item.item() if isinstance(item, np.generic) else item for item in values]
     if not all(isinstance(number, int | float) for number in numbers):
         raise InputError(Reason.INVALID_QUANTIZATION, f"{name} must be a number, or a vector of numbers.")
     return numbers

@@ -53,6 +53,10 @@ def describe_view(dtype: DType, shape: Sequence[int], strides_bytes: Sequence[in
     message.offset_bytes, message.size_bytes = -begin, end - begin
 
 
+def round_up(size_bytes: int, alignment_bytes: int) -> int:
+    return size_bytes + -size_bytes % alignment_bytes
+
+
 def aligned(room: Array, size_bytes: int, alignment_bytes: int) -> Array:
     """The first bytes of `room` that start on a multiple of the alignment. It must be large enough."""
     return np.ndarray(size_bytes, np.uint8, room, -room.ctypes.data % alignment_bytes)

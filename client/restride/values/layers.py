@@ -10,6 +10,7 @@ from restride.tensors.dtypes import DType
 from restride.tensors.spec import Shape
 from restride.values import ggml
 from restride.values.schemes import AWQ, GPT_OSS, GPTQ, ROWS, WHOLE, Scheme
+from restride.values.table import beside
 
 _WIDE_FLOATS = ("float32", "bfloat16", "float16")
 _SCALE_DTYPES = (*_WIDE_FLOATS, "float8_e4m3fn", "float8_e8m0fnu")
@@ -64,17 +65,6 @@ def weight_of(codes: str) -> str:
     if f".{codes}".endswith(".qweight"):
         return codes.removesuffix("qweight") + "weight"
     return codes.removesuffix("_packed") if codes.endswith("_packed") else codes.removesuffix("_blocks")
-
-
-def is_modules_weight(weight: str) -> bool:
-    return weight == "weight" or weight.endswith(".weight")
-
-
-def beside(weight: str, ending: str) -> str:
-    """The name of another tensor of the weight's layer, as in `QuantizedFormat.names`."""
-    if ending.startswith("weight"):
-        return weight + ending.removeprefix("weight")
-    return weight.removesuffix("weight") + ending if is_modules_weight(weight) else f"{weight}.{ending}"
 
 
 def scales_of(weight: str, scheme: Scheme, tensors: Mapping[str, Stored]) -> Stored | None:

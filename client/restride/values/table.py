@@ -59,10 +59,20 @@ class QuantizedFormat(NamedTuple):
         return [*self.coded_specs(weight), *shape]
 
     def names(self, weight: str) -> list[str]:
-        """Of `specs`. A weight with another name than "weight", such as a stack of experts, keeps it in each."""
+        """Of `specs`."""
         endings = [ending for ending, _ in self.tensors] + ([self.shape_name] if self.shape_name else [])
-        module = weight.removesuffix("weight") if f".{weight}".endswith(".weight") else f"{weight}."
-        return [weight + end.removeprefix("weight") if end.startswith("weight") else module + end for end in endings]
+        return [beside(weight, ending) for ending in endings]
+
+
+def is_modules_weight(weight: str) -> bool:
+    return weight == "weight" or weight.endswith(".weight")
+
+
+def beside(weight: str, ending: str) -> str:
+    """The name of another tensor of the weight's layer. One not named "weight", such as a stack, keeps its name."""
+    if ending.startswith("weight"):
+        return weight + ending.removeprefix("weight")
+    return weight.removesuffix("weight") + ending if is_modules_weight(weight) else f"{weight}.{ending}"
 
 
 _E4M3 = ("weight", "float8_e4m3fn")

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arrays.operands import as_array, is_copied_by_torch, mark_written
+from restride.arrays.gate import is_copied_by_torch
+from restride.arrays.operands import as_array, mark_written
 from restride.arrays.pytorch import is_torch, to_torch
 from restride.errors import InputError
 from restride.remote.protocol.operations import Operation, Request, Response

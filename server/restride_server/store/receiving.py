@@ -12,7 +12,6 @@ import numpy as np
 import xxhash
 
 from restride.errors import Error, InputError, error_context, sanitize
-from restride.formats.safetensors.bundle import round_up
 from restride.formats.safetensors.header import LENGTH_BYTES, METADATA, Entry, entry_for, framed, header_json
 from restride.mapping.pieces import Region
 from restride.reasons import Reason
@@ -20,6 +19,7 @@ from restride.remote.protocol import frames
 from restride.remote.protocol.models import DIGEST_BYTES, Item
 from restride.tensors.dtypes import Array
 from restride.tensors.spec import Shape, TensorSpec
+from restride.tensors.views import round_up
 from restride.values import differences
 from restride_server.store import records
 from restride_server.store.assembly import LISTING_LENGTH_BYTES, ByteStream, Segments

@@ -29,7 +29,6 @@ from restride.pipeline.targets import Like, with_copies
 from restride.remote.protocol.models import check_file_name
 from restride.remote.transport.interface import Session
 from restride.tensors.device import device_of
-from restride.tensors.spec import checked_spec
 from restride.v1.pack_pb2 import Manifest
 
 
@@ -140,7 +139,7 @@ def fetch(
 def _copies(tensors: Sequence[StoredTensor], framework: str, device: Any) -> dict[str, Any]:
     copies = {}
     for tensor in tensors:
-        spec = checked_spec(tensor.dtype, tensor.shape).addressable()
+        spec = tensor.spec.addressable()
         bits = tensor.open().read(None, np.empty(spec.shape, spec.dtype.carrier))
         copies[tensor.name] = to_framework(bits, spec.dtype, framework, device)
     return copies

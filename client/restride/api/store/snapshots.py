@@ -6,10 +6,11 @@ the publish.
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate, product
+from itertools import accumulate
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,10 @@ from restride.arrays import gate
 from restride.arrays.distributed import is_dtensor, local_part
 from restride.arrays.pytorch import is_torch, to_torch
 from restride.errors import error_context
-from restride.formats.safetensors.bundle import round_up
 from restride.formats.source import Source, StoredTensor
-from restride.mapping.crops import placed
-from restride.mapping.interfaces import Conversion, Reader, Window
+from restride.mapping.interfaces import Conversion, Window
 from restride.mapping.pieces import Region
-from restride.mapping.tensor_map import Input, identity
+from restride.mapping.tensor_map import Input, TensorMap, identity
 from restride.pipeline.describe import describe, plan_model
 from restride.pipeline.memory import memory_source
 from restride.pipeline.run import Runner
@@ -32,8 +31,8 @@ from restride.pipeline.sinks import BytesSink
 from restride.recipes.config import main_float, stating_dtype
 from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import Array, DType
-from restride.tensors.spec import TensorSpec, checked_spec
-from restride.tensors.views import aligned
+from restride.tensors.spec import TensorSpec
+from restride.tensors.views import aligned, round_up
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.tensor_pb2 import Tensor
 
@@ -127,9 +126,9 @@ class Snapshot(NamedTuple):
 
 def take_snapshot(model: Source, runner: Runner, spare: Callable[[], Array | None]) -> Snapshot:
     """Of the untied tensors that have bytes. `spare` gives up memory that may be used again."""
-    model.check_has_data(identity([Input(own.name, checked_spec(own.dtype, own.shape)) for own in model.tensors]))
+    model.check_has_data(_copying(model.tensors))
     held = [(own, *piece) for own in model.tensors if not own.tied_to for piece in _pieces_of(own, model)]
-    sizes_bytes = [math.prod(region.shape) * _addressable(own).dtype.width_bytes for own, region, _ in held]
+    sizes_bytes = [math.prod(region.shape) * own.spec.addressable().dtype.width_bytes for own, region, _ in held]
     starts = [0, *accumulate(round_up(size, _ALIGNMENT_BYTES) for size in sizes_bytes)]
     if (memory := spare()) is None or len(memory) != starts[-1]:
         del memory
@@ -137,29 +136,25 @@ def take_snapshot(model: Source, runner: Runner, spare: Callable[[], Array | Non
     pieces, others = list[Piece](), list[tuple[StoredTensor, int]]()
     for (tensor, region, value), start, size_bytes in zip(held, starts, sizes_bytes, strict=False):
         data = memory[start : start + size_bytes]
-        pieces.append(Piece(tensor.name, checked_spec(tensor.dtype, tensor.shape), region, data))
+        pieces.append(Piece(tensor.name, tensor.spec, region, data))
         if value is None:
             others.append((tensor, start))
         elif not _copied_by_torch(value, tensor.dtype, data):
             others.append((_cast(memory_source({tensor.name: value}).tensors[0], tensor.dtype), start))
-
-    def reader(index: int) -> Reader:
-        return others[index][0].open()
-
     if others:
-        inputs = [Input(own.name, checked_spec(own.dtype, own.shape)) for own, _ in others]
+        conversion = Conversion(_copying(own for own, _ in others), lambda index: others[index][0].open())
         sink = BytesSink(range(len(others)), [memory] * len(others), [start for _, start in others])
-        runner.fill(Conversion(identity(inputs), reader), sink)
+        runner.fill(conversion, sink)
     return Snapshot(pieces, memory)
 
 
-def _addressable(tensor: StoredTensor) -> TensorSpec:
-    return checked_spec(tensor.dtype, tensor.shape).addressable()
+def _copying(tensors: Iterable[StoredTensor]) -> TensorMap:
+    return identity([Input(tensor.name, tensor.spec) for tensor in tensors])
 
 
 def _pieces_of(tensor: StoredTensor, model: Source) -> Iterator[tuple[Region, Any]]:
     """Each with the torch tensor that has its values before any cast, if one has."""
-    value, shape = None if tensor.is_merged else model.given.get(tensor.name), _addressable(tensor).shape
+    value, shape = None if tensor.is_merged else model.given.get(tensor.name), tensor.spec.addressable().shape
     if 0 in shape:
         return
     if not is_dtensor(value):
@@ -168,9 +163,8 @@ def _pieces_of(tensor: StoredTensor, model: Source) -> Iterator[tuple[Region, An
     with error_context(tensor.name):
         local, crop = local_part(value)
     if value is not None and value.device_mesh.get_coordinate() is not None:
-        for runs in product(*map(placed, crop.runs)):
-            region = Region(tuple(run.start for run, _ in runs), tuple(len(run) for run, _ in runs))
-            yield region, local.detach()[tuple(slice(place, place + len(run)) for run, place in runs)]
+        for start, region in crop.rectangles():
+            yield region, local.detach()[tuple(map(slice, start, map(add, start, region.shape)))]
 
 
 def _copied_by_torch(value: Any, dtype: DType, data: Array) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from restride.errors import InputError, error_context, sanitize
 from restride.formats.caffe2.graph import parse_net
-from restride.formats.model import Encoding, Model, ModelFile, opened
+from restride.formats.model import Model, ModelFile, Syntax, opened
 from restride.formats.source import Opening, Source
 from restride.reasons import Reason
 from restride.v1.graph_pb2 import GRAPH_FORMAT_CAFFE2, Graph
@@ -21,7 +21,7 @@ _SUFFIXES = (".pb", ".pbtxt", ".prototxt", ".txt")
 def read_net(net: ModelFile) -> Model:
     """One net, which may have no operators."""
     with opened(net) as content:
-        if content.encoding is Encoding.ONNX:
+        if content.syntax is Syntax.ONNX:
             raise InputError(Reason.NOT_A_MODEL, "found an ONNX model, but expected a Caffe2 net.")
         return parse_net(content)
 

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from restride import limits
 from restride.errors import InputError, error_context, sanitize
 from restride.formats import wire
-from restride.formats.model import Content, Describer, Encoding, Model, checked_shape, not_a_model
+from restride.formats.model import Content, Describer, Model, Syntax, checked_shape, not_a_model
 from restride.formats.schemas.caffe2_pb2 import Caffe2Argument, Caffe2Net, Caffe2Operator
 from restride.formats.source import StoredTensor, loading
 from restride.reasons import Reason
@@ -128,7 +128,7 @@ def chosen_dtype(node: Node, default: DType, allowed: Collection[str]) -> DType:
     if code == _STRING:
         raise strings_refused()
     if _TYPE_NAMES.get(code) not in allowed:
-        known = ", ".join(f"{each} ({name})" for each, name in _TYPE_NAMES.items() if name in allowed)
+        known = ", ".join(f"{listed} ({name})" for listed, name in _TYPE_NAMES.items() if name in allowed)
         raise InputError(Reason.UNSUPPORTED_DTYPE, f"its dtype is {code}. Expected one of {known}.")
     return DTYPES[code]
 
@@ -174,9 +174,9 @@ def _check_fit(name: str, least: int, most: int, dtype: DType) -> None:
 
 
 def parse_net(content: Content) -> Model:
-    if content.encoding is Encoding.CAFFE2_TEXT:
+    if content.syntax is Syntax.CAFFE2_TEXT:
         parsed = wire.Parsed(parse_text(content.data))
-    elif content.encoding is Encoding.CAFFE2_BINARY:
+    elif content.syntax is Syntax.CAFFE2_BINARY:
         parsed = wire.parse(content.data, _SCHEMA)
     else:
         raise not_a_model("the content is of another format")

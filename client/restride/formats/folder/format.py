@@ -33,6 +33,7 @@ from restride.io.watching import watching_sources
 from restride.manifest import text as manifest_text
 from restride.mapping.interfaces import Fill
 from restride.reasons import Reason
+from restride.tensors.views import round_up
 from restride.v1.pack_pb2 import Manifest
 
 _STEM = re.compile(r"\w[\w.+ -]{0,49}|[A-Za-z0-9_][A-Za-z0-9_.+ -]{0,199}")
@@ -158,7 +159,7 @@ def _write_shards(folder: Path, stem: str, shards: Sequence[range], manifest: Ma
         with error_context(name):
             header = header_json(entries, dict(sorted(manifest.file.metadata.items())))
             limits.HEADER_BYTES.check(len(header))
-        data_start = bundle.round_up(LENGTH_BYTES + len(header), bundle.file_alignment_bytes(manifest))
+        data_start = round_up(LENGTH_BYTES + len(header), bundle.file_alignment_bytes(manifest))
         offsets_bytes = {index: entries[manifest.tensors[index].name].begin for index in indices}
         with new_file(folder / name, ends_reading=number == len(shards)) as file:
             write_at_start(file.fileno(), framed(header, data_start))

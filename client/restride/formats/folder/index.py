@@ -61,7 +61,8 @@ class Index(NamedTuple):
         return counted
 
     def check_complete(self, found: set[str]) -> None:
-        for name in sorted(self.homes.keys() - found):
+        if missing := self.homes.keys() - found:
+            name = min(missing)
             raise InputError(
                 Reason.MISSING_SHARD,
                 f"{sanitize(self.path)}: the index puts {sanitize(name)} in {sanitize(self.homes[name])}, which lacks "
@@ -106,7 +107,7 @@ def _read_index(path: Path) -> Index:
             raise InputError(
                 Reason.INVALID_FILE, f"expected an index of shards: JSON with a {WEIGHT_MAP} of names to files."
             )
-        files = {each: _relative_name(each) for each in set(homes.values())}
+        files = {spelled: _relative_name(spelled) for spelled in set(homes.values())}
     metadata = fields.get("metadata")
     if any(spelled != file for spelled, file in files.items()):
         homes = {name: files[spelled] for name, spelled in homes.items()}

@@ -21,6 +21,7 @@ from restride.mapping.interfaces import Fill
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import Array
+from restride.tensors.views import round_up
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 from restride.values import ggml, table
 
@@ -152,9 +153,9 @@ def write(path: Path, manifest: Manifest, fill: Fill, contents: Contents) -> Non
     entries, data_bytes = [], 0
     for tensor in manifest.tensors:
         entries.append(Entry(tensor.name, dtypes.of_message(tensor), tuple(tensor.shape), tensor.format, data_bytes))
-        data_bytes += header.aligned(tensor.size_bytes, alignment_bytes)
+        data_bytes += round_up(tensor.size_bytes, alignment_bytes)
     start = header.pack_header(contents.gguf_metadata, entries)
-    start = start.ljust(header.aligned(len(start), alignment_bytes), b"\0")
+    start = start.ljust(round_up(len(start), alignment_bytes), b"\0")
     offsets_bytes = {index: entry.offset_bytes for index, entry in enumerate(entries)}
     with replacing(path) as file:
         write_at_start(file.fileno(), start)

@@ -16,6 +16,7 @@ from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import Shape
+from restride.tensors.views import round_up
 from restride.values import ggml
 
 MAGIC = b"GGUF"
@@ -87,7 +88,7 @@ def parse_header(data: memoryview) -> Header:
         metadata[key] = bytes(data[start : cursor.position])
     entries = [_entry(cursor) for _ in range(tensor_count)]
     alignment_bytes = alignment_of(metadata)
-    data_start = aligned(cursor.position, alignment_bytes)
+    data_start = round_up(cursor.position, alignment_bytes)
     _check_places(entries, alignment_bytes, max(len(data) - data_start, 0))
     return Header(metadata, entries, data_start)
 
@@ -131,10 +132,6 @@ def alignment_of(metadata: Metadata) -> int:
         raise InputError(Reason.INVALID_ALIGNMENT, f"{ALIGNMENT_KEY} is {sanitize(alignment)}. Expected a power of 2.")
     limits.ALIGNMENT_BYTES.check(alignment)
     return alignment
-
-
-def aligned(size_bytes: int, alignment_bytes: int) -> int:
-    return size_bytes + -size_bytes % alignment_bytes
 
 
 def _packed_text(text: str) -> bytes:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from restride.errors import InputError
 from restride.formats import wire
-from restride.formats.model import Content, Encoding, Model, ModelFile, not_a_model, opened
+from restride.formats.model import Content, Model, ModelFile, Syntax, not_a_model, opened
 from restride.formats.onnx.graph import convert
 from restride.formats.onnx.tensors import BULK_FIELDS, TensorDecoder
 from restride.formats.schemas.onnx_pb2 import OnnxGraph, OnnxModel, OnnxTensor
@@ -47,7 +47,7 @@ def parse_onnx(content: Content) -> Model:
 
 
 def _parse(content: Content) -> wire.Parsed:
-    if content.encoding is not Encoding.ONNX:
+    if content.syntax is not Syntax.ONNX:
         raise not_a_model("the content is not ONNX")
     parsed = wire.parse(content.data, _SCHEMA)
     if not parsed.root.HasField("graph"):

@@ -54,7 +54,7 @@ class _Scope:
 
 
 def convert(model: OnnxModel, decoder: TensorDecoder) -> Model:
-    opset = max((each.version for each in model.operator_sets if each.domain in _DEFAULT_DOMAINS), default=1)
+    opset = max((used.version for used in model.operator_sets if used.domain in _DEFAULT_DOMAINS), default=1)
     graph = Graph(format=GRAPH_FORMAT_ONNX, opset=opset)
     converter = _Converter(model, decoder)
     limits.GRAPH_NODES.check(converter.count_nodes(model.graph.nodes, 0))
@@ -68,7 +68,7 @@ class _Converter:
         self.unreadable: Error | None = None
         self._decoder = decoder
         self._describer = Describer()
-        self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self._functions = {(callee.domain, callee.name, callee.overload): callee for callee in model.functions}
         self._function_nodes: dict[int, int] = {}
         self._taken = {name for node in model.graph.nodes for name in node.outputs}
         self._nodes = self._inlined_bytes = 0

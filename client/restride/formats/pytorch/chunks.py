@@ -8,24 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from restride import limits
 from restride.errors import InputError, prefixed, sanitize
 from restride.formats.source import StoredTensor
 from restride.io.ranges import each_read
-from restride.mapping.boxes import run
 from restride.mapping.interfaces import Reader
 from restride.mapping.pieces import Pieces, Region, Tiling, tiling
-from restride.mapping.tensor_map import slabs
-from restride.mapping.windows import gather
+from restride.mapping.windows import read_slabs
 from restride.reasons import Reason
 from restride.tensors.dtypes import DType
 from restride.tensors.spec import Shape
 
 # Each rank's BatchNorm sees other data. DistributedDataParallel also keeps the first rank's statistics.
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_SLAB_ELEMENTS = 1 << 20
 
 Result = TypeVar("Result")
 
@@ -93,9 +88,7 @@ class _Chunks(Pieces):
 
     def _checksum(self, chunk: Chunk) -> int:
         if not (checksum := self._named(chunk, chunk.checksum)):
-            reader = self._named(chunk, chunk.open)
-            for slab in slabs(chunk.region.shape, _SLAB_ELEMENTS):
-                values = gather(reader, run(slab.start, 0, len(slab)), np.empty(len(slab), self.carrier))
+            for values in read_slabs(self._named(chunk, chunk.open), self.carrier):
                 checksum = zlib.crc32(values.data, checksum)
         return checksum
 

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import product
 from operator import mul
 from pathlib import Path
 from typing import NamedTuple
@@ -20,9 +19,9 @@ from restride.formats.pytorch.chunks import Chunk, chunked_tensor, saved_by
 from restride.formats.pytorch.loading import Archive, Saved, attribute, counts, parsing
 from restride.formats.pytorch.nesting import model_tensors
 from restride.formats.pytorch.unpickling import Opaque
-from restride.formats.source import Opening, Source, StoredTensor
+from restride.formats.source import Opening, Source, StoredTensor, with_ties
 from restride.io.ranges import each_read
-from restride.mapping.crops import Cut, crop_of, placed
+from restride.mapping.crops import Cut, crop_of
 from restride.mapping.pieces import Region
 from restride.reasons import Reason
 from restride.tensors.spec import Shape
@@ -45,7 +44,7 @@ class _Share(NamedTuple):
 
 
 def read(path: Path, opening: Opening) -> Source:
-    shares, left_out, firsts = dict[str, list[_Share]](), dict[str, None](), dict[object, str]()
+    shares, left_out = dict[str, list[_Share]](), dict[str, None]()
     with saved_by(len(paths := files(path))):
         ranks = each_read(partial(_read_rank, opening.key), paths)
     for found, others in ranks:
@@ -61,10 +60,10 @@ def read(path: Path, opening: Opening) -> Source:
                 "with reverse if they are shards, or use one if each rank saved the whole model.",
             )
         for name, own in shares.items():
-            first = firsts.setdefault(tuple((*share[2:], share.archive, share.local.memory) for share in own), name)
             with error_context(name):
-                tensors.append(_joined(name, own)._replace(tied_to=None if first == name else first))
-    return Source(tensors, metadata={"format": "pt"}, left_out=list(left_out), is_of_ranks=True)
+                tensors.append(_joined(name, own))
+    tie_keys = (tuple((*share[2:], share.archive, share.local.memory) for share in own) for own in shares.values())
+    return Source(with_ties(tensors, tie_keys), metadata={"format": "pt"}, left_out=list(left_out), is_of_ranks=True)
 
 
 def files(path: Path) -> list[Path]:
@@ -156,8 +155,4 @@ def _parts(
     cuts = [Cut(placement[0], rank, ranks, placement[1]) for placement, ranks, rank in axes if placement]
     _STRETCHES.check(math.prod(cut.groups or 1 for cut in cuts))
     crop = crop_of(shape, cuts)
-    parts = [
-        (tuple(at for _, at in own), Region(tuple(run.start for run, _ in own), tuple(len(run) for run, _ in own)))
-        for own in product(*map(placed, crop.runs))
-    ]
-    return crop.shape, parts
+    return crop.shape, list(crop.rectangles())

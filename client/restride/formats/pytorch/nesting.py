@@ -215,7 +215,8 @@ def _choose(checkpoint: Mapping[Any, Any], key: str) -> tuple[Any, list[str]] | 
         elif name and key.startswith(f"{name}.") and isinstance(value, Mapping):
             inner = _choose(value, key.removeprefix(f"{name}."))
         if inner:
-            return inner[0], [*(other for other in entries if other != name), *(f"{name}.{each}" for each in inner[1])]
+            beside = [other for other in entries if other != name]
+            return inner[0], beside + [f"{name}.{other}" for other in inner[1]]
     prefix = f"{key}."
     chosen = {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
     return (chosen, [name for name in entries if not name.startswith(prefix)]) if holds_tensors(chosen) else None

@@ -11,6 +11,7 @@ from restride.manifest import text as manifest_text
 from restride.reasons import Reason
 from restride.tensors import dtypes
 from restride.tensors.spec import spec_of
+from restride.tensors.views import round_up
 from restride.v1.pack_pb2 import Manifest, ManifestEntry
 
 FORMATS = ("bundle", "safetensors")
@@ -82,10 +83,6 @@ def frame(manifest: Manifest) -> Frame:
         f"{len(manifest.tensors)} tensors at an alignment of {alignment_bytes} need a header of {data_start} bytes, "
         f"but safetensors allows {limits.HEADER_BYTES.most}.",
     )
-
-
-def round_up(size_bytes: int, alignment_bytes: int) -> int:
-    return -(-size_bytes // alignment_bytes) * alignment_bytes
 
 
 def _header_json(manifest: Manifest, placement: Placement, text: str) -> bytes:

@@ -30,7 +30,7 @@ from restride.mapping.tensor_map import TensorMap
 from restride.mapping.windows import ArrayReader
 from restride.reasons import Reason
 from restride.tensors.dtypes import Array, DType
-from restride.tensors.spec import Shape
+from restride.tensors.spec import Shape, quantization_in
 from restride.v1.pack_pb2 import Manifest
 
 INDEX_FORMATS = ("safetensors",)
@@ -94,7 +94,7 @@ class Prepared:
                 spec.dtype,
                 spec.shape,
                 partial(self.open, index),
-                entry.quantization if entry.HasField("quantization") else None,
+                quantization_in(entry),
                 None if tied_to == index else outputs[tied_to].name,
             )
             for index, (entry, (name, spec, _), tied_to) in enumerate(
@@ -192,8 +192,8 @@ def of_index(index: Index, map_file: MapFile = map_read_only) -> Prepared:
     with error_context(index.path):
         manifest, tensor_map = _read(index.metadata, "index", INDEX_FORMATS)
         expected = bundle.named_entries(manifest.tensors)
-        for name in sorted(expected.keys() ^ index.homes.keys()):
-            raise damaged(f"it and the manifest disagree on {sanitize(name)}.", "index")
+        if unshared := expected.keys() ^ index.homes.keys():
+            raise damaged(f"it and the manifest disagree on {sanitize(min(unshared))}.", "index")
     wanted: dict[str, dict[str, Entry]] = {name: {} for name in index.files}
     for name, home in index.homes.items():
         wanted[home][name] = expected[name]

@@ -12,10 +12,11 @@ from typing import Any
 from restride.errors import InputError, sanitize
 from restride.mapping.tensor_map import Output, with_dtype
 from restride.reasons import Reason
-from restride.recipes.config import ModelConfig
+from restride.recipes.config import TIES_KEY, ModelConfig
 from restride.recipes.quantized.companions import Made
 from restride.recipes.quantized.loaders import unreadable_layers
-from restride.recipes.roles import Role, vocabulary
+from restride.recipes.roles import vocabulary
+from restride.recipes.roles.candidates import Role, roles_of
 from restride.recipes.roles.inference import RoleInference
 from restride.recipes.roles.layers import split_name
 from restride.recipes.rules import model_wide_format
@@ -88,7 +89,7 @@ def with_encodings(
 
 
 def _is_tied(config: Mapping[str, Any]) -> bool:
-    return config.get("tie_word_embeddings") is True
+    return config.get(TIES_KEY) is True
 
 
 def _is_tied_head(made: Made, tensors: Sequence[NamedTensor]) -> bool:
@@ -175,7 +176,7 @@ class _Chooser:
         if len(shape) != 2:
             roles = [self._stack_role(source.name, shape)]
         elif not roles:
-            roles = [candidate.role for candidate in self._inference.infer(source.name).candidates]
+            roles = roles_of(self._inference.infer(source.name).candidates)
         modules = [split_name(name)[0] for name in (source.name, output.name)]
         if any(map(self._is_router, modules)):
             return [_Kind.ROUTER]

@@ -37,10 +37,10 @@ from restride.recipes.quantized.layers import (
     stray_scales,
 )
 from restride.recipes.roles import vocabulary
-from restride.recipes.roles.candidates import Shape
 from restride.recipes.rules import CheckedRule
-from restride.recipes.selections import Piece, Selection
+from restride.recipes.selections import Selection, Share
 from restride.tensors.layout import Layout, LayoutChange
+from restride.tensors.spec import Shape
 from restride.v1.tensor_pb2 import NamedTensor
 
 _MOST_LOOKUPS = 1 << 24
@@ -86,7 +86,7 @@ def _agree(weight: _Probed, companion: _Probed, reading: Axes, placement: Axes, 
         return False
     pairs = list(zip(weight.source_shapes, companion.source_shapes, strict=True))
     for pair in set(pairs):
-        chosen = np.isin(layers, [layer for layer, each in enumerate(pairs) if each == pair])
+        chosen = np.isin(layers, [layer for layer, shapes in enumerate(pairs) if shapes == pair])
         ratios = _ratios(*pair, reading, prefers_equal)
         if ratios is None or (_followers(origins[chosen], *pair, reading, ratios) != own_origins[chosen]).any():
             return False
@@ -118,13 +118,13 @@ def _followers(
 
 
 def _probes(weight: _Probed, companion: _Probed, axes: Axes, ratios: Sequence[tuple[int, int]]) -> _Integers:
-    corners = np.array([each for _, box in companion.boxes for each in _corners(box)], np.int64)
+    corners = np.array([corner for _, box in companion.boxes for corner in _corners(box)], np.int64)
     indices = [np.zeros_like(corners)] * len(weight.shape)
     own_indices = np.unravel_index(corners, companion.shape) if companion.shape else ()
     for axis, index, (theirs, own) in zip(axes, own_indices, ratios, strict=True):
         if axis is not None:
             indices[axis] = index // own * theirs
-    own_corners = np.array([each for _, box in weight.boxes for each in _corners(box)], np.int64)
+    own_corners = np.array([corner for _, box in weight.boxes for corner in _corners(box)], np.int64)
     probes = np.union1d(own_corners, np.ravel_multi_index(indices, weight.shape))
     return probes[:: 1 + len(probes) * (len(weight.boxes) + len(companion.boxes)) // _MOST_LOOKUPS]
 
@@ -159,14 +159,14 @@ def check_cuts(
     inputs: Sequence[Input],
     layers: Mapping[int, QuantizedLayer],
 ) -> None:
-    """The pieces' sources are indices of `members`."""
-    for piece in selection.pieces:
-        position = members[piece.source]
+    """The shares' sources are indices of `members`."""
+    for share in selection.shares:
+        position = members[share.source]
         if position not in layers:
             continue
         for number, axis in enumerate(layout.axes):
             block = layers[position].blocks[position][number]
-            for cut in () if axis.block else _cuts(selection, piece, axis.letters):
+            for cut in () if axis.block else _cuts(selection, share, axis.letters):
                 if cut % block:
                     raise InputError(
                         Reason.QUANTIZED_LAYER_CUT,
@@ -176,17 +176,17 @@ def check_cuts(
                     )
 
 
-def _cuts(selection: Selection, piece: Piece, letters: str) -> Iterator[int]:
+def _cuts(selection: Selection, share: Share, letters: str) -> Iterator[int]:
     """The indices of an array axis at which neighbours are parted, or get a new neighbour."""
     for at, letter in enumerate(letters):
-        size, indices = piece.source_sizes[letter], piece.indices[letter]
-        inner = math.prod(piece.source_sizes[each] for each in letters[at + 1 :])
+        size, indices = share.source_sizes[letter], share.indices[letter]
+        inner = math.prod(share.source_sizes[later] for later in letters[at + 1 :])
         if list(indices) == [range(size)] and selection.size(letter) == size:
             continue
-        if at or piece.offsets.get(letter, 0) + sum(map(len, indices)) < selection.size(letter):
+        if at or share.offsets.get(letter, 0) + sum(map(len, indices)) < selection.size(letter):
             yield size * inner
-        for each in indices:
-            borders = (each.start, each.start + len(each)) if each.step == 1 or len(each) == 1 else (1,)
+        for run in indices:
+            borders = (run.start, run.start + len(run)) if run.step == 1 or len(run) == 1 else (1,)
             yield from (border * inner for border in borders if border < size)
 
 
@@ -210,18 +210,18 @@ def check_outer_scales(
 ) -> None:
     """A wrapper can keep `q.scale` beside `q.linear.weight`. If a rule moves that weight, one must name the scales."""
     moved = {
-        source: each
-        for each in made
-        if each.is_by_rule and (each.explanation.steps or each.explanation.change)
-        for source in each.output.sources
+        source: result
+        for result in made
+        if result.is_by_rule and (result.explanation.steps or result.explanation.change)
+        for source in result.output.sources
         if lacks_scales(tensors[source], layers.get(source))
     }
     wrappers: dict[str, list[int]] = defaultdict(list)
     for source in moved:
         wrappers[split_module(split_module(tensors[source].name)[0])[0]].append(source)
     wrappers.pop("", None)
-    for each in made if wrappers else ():
-        for source in () if each.is_by_rule or each.has_role else each.output.sources:
+    for result in made if wrappers else ():
+        for source in () if result.is_by_rule or result.has_role else result.output.sources:
             weights = wrappers.get(split_module(tensors[source].name)[0], ())
             for _, weight in stray_scales(tensors, layers, weights, [source]):
                 raise _refusal(
@@ -232,21 +232,23 @@ def check_outer_scales(
 
 
 def check_companions(inputs: Sequence[Input], made: Sequence[Made], layers: Mapping[int, QuantizedLayer]) -> None:
+    if not layers:
+        return
     results: dict[int, list[Made]] = defaultdict(list)
-    for each in made if layers else ():
-        for source in layers.keys() & each.output.sources:
-            results[source].append(each)
+    for result in made:
+        for source in layers.keys() & result.output.sources:
+            results[source].append(result)
     for layer in (layers[position] for position in results if layers[position].weight == position):
         _check_keeps_scales(layer, inputs, results)
-    if not any(each.is_by_rule for own in results.values() for each in own):
+    if not any(result.is_by_rule for own in results.values() for result in own):
         return
     checker = _Checker(inputs, layers, results)
     checked: set[str] = set()
     for position, own in results.items():
-        for number, each in enumerate(own) if layers[position].weight == position else ():
-            if each.output.name not in checked:
-                checked.add(each.output.name)
-                checker.check(each, number)
+        for number, result in enumerate(own) if layers[position].weight == position else ():
+            if result.output.name not in checked:
+                checked.add(result.output.name)
+                checker.check(result, number)
 
 
 def _check_keeps_scales(layer: QuantizedLayer, inputs: Sequence[Input], kept: Container[int]) -> None:
@@ -268,7 +270,7 @@ class _Checker:
         self, inputs: Sequence[Input], layers: Mapping[int, QuantizedLayer], results: Mapping[int, Sequence[Made]]
     ) -> None:
         self._inputs, self._layers, self._results = inputs, layers, results
-        self._by_name = {at: sorted(own, key=lambda each: each.output.name) for at, own in results.items()}
+        self._by_name = {at: sorted(own, key=lambda result: result.output.name) for at, own in results.items()}
 
     def check(self, weight: Made, number: int) -> None:
         """`number` counts the outputs of the weight's source."""
@@ -287,7 +289,7 @@ class _Checker:
                     "another way, or not at all. Leave them apart, or add dequantize.",
                 )
         for key in members[0]:
-            positions = [each[key] for each in members]
+            positions = [own[key] for own in members]
             kept = [at for at in positions if at in self._results]
             # Flags and group numbers are the same for layers that share their input, so one may stand for all.
             if kept and (kept == positions or self._has_values(positions[0])):
@@ -297,14 +299,14 @@ class _Checker:
         if not (weight.is_by_rule or companion.is_by_rule):
             return
         kinds = [self._layers[at].companions[at] for at in positions]
-        readings = [each for each in kinds[0].readings if all(each in kind.readings for kind in kinds)]
-        readings = [each for each in readings if _shares_letters(weight, companion, each)] or readings
+        readings = [reading for reading in kinds[0].readings if all(reading in kind.readings for kind in kinds)]
+        readings = [reading for reading in readings if _shares_letters(weight, companion, reading)] or readings
         is_stated = companion.has_role or bool(companion.rule and companion.rule.source)
         if not (weight.explanation.steps or companion.explanation.steps):
             # Only layouts change. A rule may give a companion whichever one a kernel wants.
             if companion.has_role or (not readings and (is_stated or weight.explanation.change is None)):
                 return
-            is_in_order = readings and all(_keeps_order(weight.explanation.change, each) for each in readings)
+            is_in_order = readings and all(_keeps_order(weight.explanation.change, reading) for reading in readings)
             if is_in_order and (is_stated or not kinds[0].is_grid):
                 return
         has_all = companion.output.sources == positions
@@ -325,7 +327,7 @@ class _Checker:
                 self._probed(weight.output, weight.output.sources),
                 self._probed(companion.output, positions),
             )
-            verdicts = [are_alike(*pair, each) for each in readings]
+            verdicts = [are_alike(*pair, reading) for reading in readings]
         if all(verdicts) or (any(verdicts) and is_stated):
             return
         if any(verdicts):
@@ -345,9 +347,9 @@ class _Checker:
     def _nearest(self, weight: Made, number: int, companion: int) -> Made:
         """The companion's output that a loader would pair with this one: by name, and else by their order."""
         own, by_name, name = self._results[companion], self._by_name[companion], weight.output.name
-        at = bisect_left(by_name, name, key=lambda each: each.output.name)
+        at = bisect_left(by_name, name, key=lambda result: result.output.name)
         choices = [own[min(number, len(own) - 1)], *by_name[max(at - 1, 0) : at + 1]]
-        return max(choices, key=lambda each: _common_length(name, each.output.name))
+        return max(choices, key=lambda result: _common_length(name, result.output.name))
 
     def _is_about_output(self, key: str, position: int) -> bool:
         """Such a number says nothing of the weight's values, so it stays true when the weight is joined to others."""
@@ -390,7 +392,7 @@ def _shares_letters(weight: Made, companion: Made, reading: Axes) -> bool:
         return False
     theirs, own = weight.rule.source.axes, companion.rule.source.axes
     return all(
-        axis is None or {*each.letters} & {*theirs[axis].letters} for axis, each in zip(reading, own, strict=True)
+        axis is None or {*named.letters} & {*theirs[axis].letters} for axis, named in zip(reading, own, strict=True)
     )
 
 

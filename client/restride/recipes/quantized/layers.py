@@ -25,10 +25,10 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from restride.recipes.roles import vocabulary
-from restride.recipes.roles.candidates import Shape
 from restride.recipes.roles.layers import split_name
 from restride.tensors import dtypes
 from restride.tensors.inventory import inventory_of
+from restride.tensors.spec import Shape
 from restride.v1.tensor_pb2 import NamedTensor, Tensor
 
 WORDS = {dtypes.from_name(name).code for name in ("int16", "uint16", "int32", "uint32")}
@@ -66,11 +66,11 @@ class _Siblings:
         self._counts = [math.prod(named.tensor.shape) for named in tensors]
         # bitsandbytes can store its packed bytes in a float tensor, whose state is then named under it.
         holders = {prefix for position in narrow for prefix in _prefixes(self._names[position], ".")}
-        weights = [each for each in narrow if _may_be_weight(tensors[each])]
-        weights += [each for each, name in enumerate(self._names) if name in holders and name.endswith("weight")]
-        names = {self._names[each] for each in weights}
-        weights = [each for each in set(weights) if names.isdisjoint(_prefixes(self._names[each]))]
-        self._weights = sorted(weights, key=lambda each: (-self._counts[each], self._names[each]))
+        weights = [at for at in narrow if _may_be_weight(tensors[at])]
+        weights += [at for at, name in enumerate(self._names) if name in holders and name.endswith("weight")]
+        names = {self._names[at] for at in weights}
+        weights = [at for at in set(weights) if names.isdisjoint(_prefixes(self._names[at]))]
+        self._weights = sorted(weights, key=lambda at: (-self._counts[at], self._names[at]))
 
     def gather(self) -> dict[int, list[int]]:
         owners = self._by_name()
@@ -82,14 +82,14 @@ class _Siblings:
                 continue
             module = split_module(name)[0]
             # Such as q_proj_scale, which is named after the module q_proj but lies outside it.
-            outside = (each for each in _prefixes(name, "_") if len(each) > len(module) and each in heads)
+            outside = (prefix for prefix in _prefixes(name, "_") if len(prefix) > len(module) and prefix in heads)
             module = next(outside, module)
             # A module with no weight of its own, such as q_proj.input_quantizer, is a part of the one above it.
             above = (module, *islice(_prefixes(module, "./"), _MOST_LEVELS))
-            module = next((each for each in above if each in heads or each in with_weight), module)
+            module = next((holder for holder in above if holder in heads or holder in with_weight), module)
             if heads.get(module, position) != position:
                 owners[position] = heads[module]
-        members: dict[int, list[int]] = {each: [] for each in self._weights if each not in owners}
+        members: dict[int, list[int]] = {weight: [] for weight in self._weights if weight not in owners}
         for position, owner in sorted(owners.items()):
             while owner in owners:
                 owner = owners[owner]
@@ -98,7 +98,7 @@ class _Siblings:
 
     def _by_name(self) -> dict[int, int]:
         """The weight `a_b` owns `a_b_scale`, and also `a_scale`."""
-        whole = {self._names[each]: each for each in self._weights}
+        whole = {self._names[weight]: weight for weight in self._weights}
         stems: dict[str, int] = {}
         for position in self._weights:
             stem, _, last = self._names[position].rpartition("_")
@@ -221,7 +221,7 @@ def block_sizes(length: int, count: int) -> list[int]:
 
 def is_packing(length: int, values: int) -> bool:
     """Whether `length` elements can pack this many values."""
-    return any(length * each == values for each in _VALUES_PER_ELEMENT)
+    return any(length * count == values for count in _VALUES_PER_ELEMENT)
 
 
 def placements(shape: Shape, rank: int) -> list[Axes]:
@@ -238,39 +238,39 @@ def _layer(tensors: Sequence[NamedTensor], weight: int, others: Sequence[int]) -
     module, own = split_module(name)
     shapes = {position: tuple(tensors[position].tensor.shape) for position in (weight, *others)}
     shape = shapes[weight]
-    biases = [each for each in others if _is_bias(tensors[each], len(shape))]
-    grids = [each for each in others if is_grid(shapes[each], shape)]
+    biases = [at for at in others if _is_bias(tensors[at], len(shape))]
+    grids = [at for at in others if is_grid(shapes[at], shape)]
     is_packed = (
         _has_packed_dtype(tensor)
-        or any(max(map(int.__sub__, shapes[each], shape)) > 0 for each in grids)
-        or any(len(shapes[each]) == 1 and shapes[each][0] not in shape and len(shape) == 2 for each in biases)
+        or any(max(map(int.__sub__, shapes[grid], shape)) > 0 for grid in grids)
+        or any(len(shapes[bias]) == 1 and shapes[bias][0] not in shape and len(shape) == 2 for bias in biases)
     )
     coarsest = [
         min((length for length in column if length > 1), default=0)
-        for column in zip(shape, *(shapes[each] for each in grids), strict=True)
+        for column in zip(shape, *(shapes[grid] for grid in grids), strict=True)
     ]
     companions = {
-        each: _companion(tensors[each].tensor, shape, [shapes[grid] for grid in grids], is_packed)
-        for each in others
-        if each not in biases
+        at: _companion(tensors[at].tensor, shape, [shapes[grid] for grid in grids], is_packed)
+        for at in others
+        if at not in biases
     }
     if not module:  # Everything in the model is beside such a weight.
-        companions = {at: each for at, each in companions.items() if each.readings or tensors[at].name.startswith(name)}
+        companions = {at: part for at, part in companions.items() if part.readings or tensors[at].name.startswith(name)}
     is_evident = tensor.HasField("quantization") or "quantized" in vocabulary.kinds("parameter", own)
     if not is_evident and not any(
-        is_weights_name(own) or (each.readings and may_be_scale(tensors[at].tensor, tensor))
-        for at, each in companions.items()
+        is_weights_name(own) or (companion.readings and may_be_scale(tensors[at].tensor, tensor))
+        for at, companion in companions.items()
     ):
         return None
 
     blocks = {position: (1,) * len(shapes[position]) for position in (weight, *companions, *biases)}
     if grids:
-        blocks |= {each: tuple(map(_block, shapes[each], coarsest)) for each in (weight, *grids)}
+        blocks |= {at: tuple(map(_block, shapes[at], coarsest)) for at in (weight, *grids)}
     elif is_packed:  # Only an axis with a scale for each index is known not to be the packed one.
         free = {
             axis
-            for at, each in companions.items()
-            for reading in each.readings
+            for at, companion in companions.items()
+            for reading in companion.readings
             for axis, length in zip(reading, shapes[at], strict=True)
             if axis is not None and length == shape[axis]
         }
@@ -293,7 +293,7 @@ def _companion(tensor: Tensor, weight: Shape, grids: Sequence[Shape], is_packed:
     ]
     if is_packed and grids and len(shape) == 1 and tensor.dtype not in _FLOATS | NARROW:
         grouped = {(axis,) for axis, length in enumerate(weight) if all(grid[axis] < length for grid in grids)}
-        return Companion(tuple(each for each in readings if each in grouped), holds_groups=True)
+        return Companion(tuple(reading for reading in readings if reading in grouped), holds_groups=True)
     return Companion(tuple(readings))
 
 
@@ -336,10 +336,10 @@ def stray_scales(
     tensors: Sequence[NamedTensor], layers: Mapping[int, QuantizedLayer], changed: Iterable[int], left: Iterable[int]
 ) -> Iterator[tuple[int, int]]:
     """Each position in `left` that fits a weight in `changed` which has no scales of its own, with that weight."""
-    weights = _by_kind(tensors, (each for each in changed if lacks_scales(tensors[each], layers.get(each))))
+    weights = _by_kind(tensors, (at for at in changed if lacks_scales(tensors[at], layers.get(at))))
     if not weights:
         return
-    others = _by_kind(tensors, (each for each in left if each not in layers and not _is_table(tensors[each].name)))
+    others = _by_kind(tensors, (at for at in left if at not in layers and not _is_table(tensors[at].name)))
     by_rank = defaultdict(list)
     for (_, shape), (first, *_) in weights.items():
         by_rank[len(shape)].append((shape, first))

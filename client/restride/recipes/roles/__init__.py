@@ -16,7 +16,3 @@ finds 32 / 32 = 1 group. The layer mix has no bias and no known word in its name
 candidates: dense, embedding and dense_io. The preset channels-last changes none of the three, and the job goes on.
 The preset flax transposes only the first, so the job stops and asks for a rule.
 """
-
-from restride.recipes.roles.candidates import CONVOLUTIONS, RANKS, Role
-
-__all__ = ["CONVOLUTIONS", "RANKS", "Role"]

@@ -1,10 +1,11 @@
 """What a tensor can be to its model, and what the evidence leaves open."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from restride.tensors.spec import Shape as Shape
+from restride.tensors.spec import Shape
 
 NAME_EVIDENCE = "its name says"
 """In the reason for every role that rests on a name alone, and in no other."""
@@ -41,6 +42,14 @@ class CandidateRole(NamedTuple):
     """The order of its axes, if that is not PyTorch's."""
     is_stated: bool = False
     """Set if the tensor itself states that layout. In a target's layout, it is then taken to be flipped already."""
+
+
+def having(candidates: Iterable[CandidateRole], *roles: Role) -> list[CandidateRole]:
+    return [candidate for candidate in candidates if candidate.role in roles]
+
+
+def roles_of(candidates: Iterable[CandidateRole]) -> list[Role]:
+    return [candidate.role for candidate in candidates]
 
 
 @dataclass(frozen=True, slots=True)

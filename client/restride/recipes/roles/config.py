@@ -16,7 +16,7 @@ _FAMILIES = {
 
 
 @dataclass(slots=True)
-class Config:
+class ConfigFacts:
     given: bool = False
     families: list[str] = field(default_factory=list)
     """The known ones among the model types of the model and its parts."""
@@ -27,9 +27,9 @@ class Config:
         family, fact = self._fact(layer)
         return single(Role(fact), f"config.json names the family {family}") if isinstance(fact, str) else None
 
-    def without_orders(self) -> "Config":
+    def without_orders(self) -> "ConfigFacts":
         """For a model that has left PyTorch, and with it the order in which its family stores matrices there."""
-        kept = [each for each in self.families if all(fact != Role.DENSE_IO for _, fact in _FAMILIES[each])]
+        kept = [family for family in self.families if all(fact != Role.DENSE_IO for _, fact in _FAMILIES[family])]
         return replace(self, families=kept)
 
     def family_groups(self, layer: str) -> int | None:
@@ -45,10 +45,10 @@ class Config:
         return "", None
 
 
-def parse_config(text: str) -> Config:
+def facts_of(text: str) -> ConfigFacts:
     if not text:
-        return Config()
-    config = Config(given=True)
+        return ConfigFacts()
+    config = ConfigFacts(given=True)
     pending: list[tuple[str, Any]] = [("", parse_config_json(text))]
     while pending:
         key, value = pending.pop()

@@ -10,15 +10,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from restride.recipes.roles import vocabulary
-from restride.recipes.roles.candidates import (
-    WINDOW_LETTERS,
-    CandidateRole,
-    InferenceResult,
-    Role,
-    Shape,
-    by_name,
-)
+from restride.recipes.roles.candidates import WINDOW_LETTERS, CandidateRole, InferenceResult, Role, by_name, roles_of
 from restride.recipes.roles.layers import split_name
+from restride.tensors.spec import Shape
 
 
 class Convention(NamedTuple):
@@ -81,7 +75,7 @@ class ForeignWeights:
         if self._is_depthwise(name):
             return InferenceResult((CandidateRole(Role.DEPTHWISE, shape[-2]),), "it is a depthwise kernel")
         candidates = result.candidates
-        if convention.splits_depthwise and shape[-1] == 1 < shape[-2] and self._bias(name) != (1,):
+        if convention.splits_depthwise and shape[-1] == 1 and shape[-2] > 1 and self._bias(name) != (1,):
             return InferenceResult(
                 (*candidates, CandidateRole(Role.DEPTHWISE, shape[-2])), "a depthwise kernel has the same shape"
             )
@@ -97,12 +91,12 @@ class ForeignWeights:
             return by_name(Role.EMBEDDING, f"{own}, which is what its framework calls a table")
         if not convention.window_first:
             return result
-        roles = [each.role for each in result.candidates]
+        roles = roles_of(result.candidates)
         if own == "kernel" and roles[0] != Role.DENSE_IO and roles != [Role.DENSE]:
             return by_name(Role.DENSE, "kernel, which is what its framework calls a dense layer's weight")
         # The matrix was shown transposed, so one that looked like (in, out) is stored (out, in).
         outputs_first = CandidateRole(Role.DENSE, layout="OI")
-        candidates = (outputs_first if each.role == Role.DENSE_IO else each for each in result.candidates)
+        candidates = (outputs_first if own.role == Role.DENSE_IO else own for own in result.candidates)
         return InferenceResult(tuple(candidates), result.reason)
 
     def _is_depthwise(self, name: str) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 
 from restride.recipes.roles import vocabulary
-from restride.recipes.roles.candidates import InferenceResult, Role, Shape, by_name, either, single
-from restride.recipes.roles.config import Config
+from restride.recipes.roles.candidates import InferenceResult, Role, by_name, either, roles_of, single
+from restride.recipes.roles.config import ConfigFacts
 from restride.recipes.roles.layers import Layer
+from restride.tensors.spec import Shape
 
 _BOTH = (Role.CONV, Role.CONV_TRANSPOSE)
 _RISING = ("enlarging", "decoding")
@@ -16,7 +17,7 @@ _MOST_IMAGE_CHANNELS = 4
 
 
 class Convolutions:
-    def __init__(self, layers: Collection[Layer], config: Config, shows_transposed: bool = True) -> None:
+    def __init__(self, layers: Collection[Layer], config: ConfigFacts, shows_transposed: bool = True) -> None:
         """`shows_transposed` is false where both kinds are stored with their outputs first, as in MLX."""
         self._config = config
         self._shows_transposed = shows_transposed
@@ -81,7 +82,7 @@ class Convolutions:
         if is_even and trend == "enlarging":
             return by_name(Role.CONV_TRANSPOSE, f"{path[trend]}, and its window is even")
         if is_even and trend == "decoding":
-            if any(_is_alike(layer, each, Role.CONV_TRANSPOSE) for each in (layer.earlier, layer.later)):
+            if _is_beside_alike(layer, Role.CONV_TRANSPOSE):
                 return single(Role.CONV_TRANSPOSE, "it has the even window of the transposed convolution beside it")
             reason = f"an even window under {path[trend]} may be a transposed convolution's"
             return either((*_BOTH[::-1], *_or_no_convolution(layer, own, path)), reason)
@@ -110,14 +111,14 @@ class Convolutions:
         self, layer: Layer, own: dict[str, str], path: dict[str, str], result: InferenceResult
     ) -> InferenceResult:
         """Many models call both kinds conv, so that word counts for nothing against a sign of the other kind."""
-        if [candidate.role for candidate in result.candidates] != [Role.CONV] or layer.is_pointwise:
+        if roles_of(result.candidates) != [Role.CONV] or layer.is_pointwise:
             return result
         first, second = layer.weight[:2]
         if namesake := self._transposed.get(_namesakes(layer)):
             return either(_BOTH[::-1], f"its shapes do not tell, and {namesake} is a transposed convolution")
         if (twin := self._suspects.get(_twins(layer, path))) and not path.keys() & {"reducing", "input"}:
             return either(_BOTH, f"its shapes do not tell, and it has the even window of {twin}")
-        if _trend(path) in _RISING and all(each and each.is_pointwise for each in (layer.earlier, layer.later)):
+        if _trend(path) in _RISING and all(other and other.is_pointwise for other in (layer.earlier, layer.later)):
             return either(_BOTH, f"the middle of a bottleneck under {path[_trend(path)]} may be of either kind")
         if word := _transposed_parent(layer):
             return either(_BOTH[::-1], f"its shapes do not tell, and it is under {word}")
@@ -145,7 +146,7 @@ def _by_own_name(layer: Layer, own: dict[str, str], path: dict[str, str]) -> Inf
 
 def _depthwise_upsampler(layer: Layer, own: dict[str, str], path: dict[str, str]) -> InferenceResult | None:
     """A depthwise layer has the same shapes whichever kind it is, so its bias is no evidence."""
-    if not layer.weight[1] == 1 < layer.weight[0] or layer.is_pointwise:
+    if layer.weight[1] != 1 or layer.weight[0] < 2 or layer.is_pointwise:
         return None
     place = path.get("enlarging") or _transposed_parent(layer)
     if layer.has_even_window:
@@ -174,7 +175,7 @@ def _by_chain(layer: Layer) -> InferenceResult | None:
     if len(roles) != 1:
         return None
     (role,) = roles
-    is_confirmed = layer.is_numbered and any(_is_alike(layer, each, role) for each in (layer.earlier, layer.later))
+    is_confirmed = layer.is_numbered and _is_beside_alike(layer, role)
     if is_confirmed or (role == Role.CONV and not layer.own_name):
         return single(role, "its channels chain with those of the layer beside it")
     if role == Role.CONV_TRANSPOSE and layer.has_even_window:
@@ -204,12 +205,16 @@ def _is_alike(layer: Layer, other: Layer | None, role: Role) -> bool:
     return other is not None and other.weight[2:] == layer.weight[2:] and _shown(other) == role
 
 
+def _is_beside_alike(layer: Layer, role: Role) -> bool:
+    return _is_alike(layer, layer.earlier, role) or _is_alike(layer, layer.later, role)
+
+
 def _run_before(layer: Layer) -> dict[Layer, bool]:
     run, earlier = [], layer.earlier
     while earlier and earlier.weight[:2] == (layer.weight[1],) * 2:
         run.append(earlier)
         earlier = earlier.earlier
-    one_window = _is_alike(layer, earlier, Role.CONV) and all(each.weight[2:] == layer.weight[2:] for each in run)
+    one_window = _is_alike(layer, earlier, Role.CONV) and all(member.weight[2:] == layer.weight[2:] for member in run)
     return dict.fromkeys(run, one_window)
 
 

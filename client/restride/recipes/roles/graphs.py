@@ -3,6 +3,7 @@
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from restride import limits
@@ -15,11 +16,11 @@ from restride.recipes.roles.candidates import (
     CandidateRole,
     InferenceResult,
     Role,
-    Shape,
     pytorch_order,
     single,
     unknown,
 )
+from restride.tensors.spec import Shape
 from restride.v1.graph_pb2 import Attribute, Graph, GraphFormat, Node
 
 _SWAPPED = {Role.DENSE: Role.DENSE_IO, Role.DENSE_IO: Role.DENSE}
@@ -71,7 +72,7 @@ def operator_set(graph_format: int) -> OperatorSet:
 
 def attribute(node: Node, name: str) -> Attribute:
     """An empty one if the node has none of this name."""
-    return next((each for each in node.attributes if each.name == name), Attribute())
+    return next((own for own in node.attributes if own.name == name), Attribute())
 
 
 def _matrix(node: Node, entry: dict[str, Any], position: int, shape: Shape, reason: str) -> InferenceResult:
@@ -142,9 +143,7 @@ class GraphInference:
         uses = self._uses.get(name)
         if not uses:
             return None
-        candidates = sorted(
-            dict.fromkeys(each for use in uses for each in use), key=lambda each: each.role not in RANKS
-        )
+        candidates = sorted(dict.fromkeys(chain(*uses)), key=lambda candidate: candidate.role not in RANKS)
         return InferenceResult(tuple(candidates), ", and also ".join(list(uses.values())[:3]))
 
     def _walk(self, graph: Graph, scope: _Scope, depth: int) -> None:
@@ -155,7 +154,7 @@ class GraphInference:
             scope.setdefault(named.name, _Computed("", []))
         for node in graph.nodes:
             branches = []
-            for subgraph in (each for holder in node.attributes for each in holder.graphs):
+            for subgraph in (inner for holder in node.attributes for inner in holder.graphs):
                 formal = () if self._overwrites else (value.name for value in subgraph.inputs)
                 inner = scope.new_child(dict.fromkeys(formal))
                 self._walk(subgraph, inner, depth + 1)
@@ -167,7 +166,7 @@ class GraphInference:
             if node.op_type == "If" and not self._overwrites:
                 # Which branch runs is open, so a weight that comes out of one is only known to be some weight.
                 for name, *choices in zip(node.outputs, *branches, strict=False):
-                    constants = [each for each in choices if each]
+                    constants = [choice for choice in choices if choice]
                     scope[name] = _Computed(node.op_type, constants) if len(constants) == len(choices) else None
 
     def _visit(self, node: Node, operands: list[_View | _Computed | None]) -> _View | _Computed | None:
@@ -209,7 +208,8 @@ class GraphInference:
         result = self._operators.read(node, position, tuple(stored[axis] for axis in view.axes))
         candidates, reason = result.candidates, result.reason
         if list(view.axes) != sorted(view.axes):
-            candidates, reason = tuple(_as_stored(each, view.axes) for each in candidates), f"{reason}, after Transpose"
+            candidates = tuple(_as_stored(candidate, view.axes) for candidate in candidates)
+            reason += ", after Transpose"
         self._uses[view.stored].setdefault(candidates, reason)
 
     def _note_indirect(self, node: Node, weight: _Computed) -> None:

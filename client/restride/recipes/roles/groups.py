@@ -8,17 +8,17 @@ from collections.abc import Collection
 
 from restride.recipes.roles import vocabulary
 from restride.recipes.roles.candidates import CandidateRole, InferenceResult, Role
-from restride.recipes.roles.config import Config
+from restride.recipes.roles.config import ConfigFacts
 from restride.recipes.roles.layers import Layer
 
-_MOST_IMAGE_CHANNELS = 3
+_COLOUR_CHANNELS = 3
 
 _Groupings = tuple[list[int], str]
 """The numbers of groups that are possible, the likeliest first, and the evidence."""
 
 
 class Groups:
-    def __init__(self, layers: Collection[Layer], config: Config, shows_transposed: bool = True) -> None:
+    def __init__(self, layers: Collection[Layer], config: ConfigFacts, shows_transposed: bool = True) -> None:
         self._config = config
         self._shows_transposed = shows_transposed
         self._stated = {n for key, values in config.numbers.items() if "groups" in key for n in values if n > 1}
@@ -41,15 +41,15 @@ class Groups:
             self._outputs.add(layer.weight[0])
             if len(layer.weight) > 2:
                 self._convolutions[layer.weight[0]] += 1
-                self._reads_images |= layer.weight[1] == _MOST_IMAGE_CHANNELS
+                self._reads_images |= layer.weight[1] == _COLOUR_CHANNELS
             if layer.is_pointwise:
                 self._pointwise_inputs.add(layer.weight[1])
                 for place in _places(layer):
                     self._pointwise[place].add(layer.weight[0])
             else:
                 self._window_inputs.add(layer.weight[1])
-        fewest = min((each.weight[1] for each in layers if len(each.weight) > 2 and each.weight[1] > 1), default=0)
-        self._image_channels = min(fewest, _MOST_IMAGE_CHANNELS + 1)
+        fewest = min((layer.weight[1] for layer in layers if len(layer.weight) > 2 and layer.weight[1] > 1), default=0)
+        self._image_channels = min(fewest, _COLOUR_CHANNELS + 1)
         """Four channels are an image's too, in a model where no layer reads fewer."""
         self._grouped_namesakes: dict[str, tuple[int, str]] = {}
         for layer in layers:
@@ -142,7 +142,7 @@ class Groups:
         is_first = not earlier and (
             "input" in path or inputs == self._image_channels or ("." not in layer.name and layer.later is not None)
         )
-        if inputs > _MOST_IMAGE_CHANNELS and inputs not in self._widths and not is_first and inputs != 2 * outputs:
+        if inputs > _COLOUR_CHANNELS and inputs not in self._widths and not is_first and inputs != 2 * outputs:
             counts = [n for n in _factors(outputs) if self._convolutions[inputs * n] > (inputs * n == outputs)]
             if counts:
                 return [1, *counts], f"no layer has {inputs} outputs, so it may have groups"
@@ -169,7 +169,7 @@ def _transposed(layer: Layer) -> _Groupings:
     if outputs:
         groups = max(outputs // outputs_in_group, 1)
         return [groups], f"{witness} makes that {groups} groups" if groups > 1 else ""
-    if outputs_in_group == 1 < inputs:
+    if outputs_in_group == 1 and inputs > 1:
         if layer.is_numbered and layer.earlier and not layer.later and layer.earlier.weight[1] == inputs:
             return [1], ""
         counts = [inputs, 1] if "enlarging" in vocabulary.kinds("path", layer.name) else [1, inputs]

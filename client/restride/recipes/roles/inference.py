@@ -16,23 +16,24 @@ from restride.recipes.roles.candidates import (
     CandidateRole,
     InferenceResult,
     Role,
-    Shape,
+    having,
     pytorch_order,
+    roles_of,
     single,
     unknown,
 )
-from restride.recipes.roles.config import parse_config
+from restride.recipes.roles.config import facts_of
 from restride.recipes.roles.conventions import ForeignWeights
 from restride.recipes.roles.graphs import GraphInference
-from restride.recipes.roles.layers import MAGNITUDES, WEIGHTS, split_name
+from restride.recipes.roles.layers import PARAMETERS, split_name
 from restride.recipes.roles.names import NameInference
 from restride.tensors import layout as grammar
+from restride.tensors.spec import Shape
 from restride.v1.evidence_pb2 import KnownLayer, TensorOrigin
 from restride.v1.pack_pb2 import PackOptions
 from restride.v1.recipe_pb2 import Transform
 
 _RANK_BY_LETTERS = {frozenset(pytorch_order(Role.CONV, rank)): rank for rank in WINDOW_LETTERS}
-_PARAMETERS = {*WEIGHTS, *MAGNITUDES, "weight_mask"}
 _ROLES = {role.value: role for role in Role}
 _MOST_PREFIX_PARTS = 3
 
@@ -65,7 +66,7 @@ class RoleInference:
         self._foreign = ForeignWeights(shapes, self._presets)
         spelled = [self._spelled(name) for name in shapes] if evidence.layers else []
         self._module = ModuleInference(evidence.layers, spelled) if evidence.layers else None
-        self._config = parse_config(options.config_json)
+        self._config = facts_of(options.config_json)
         self._graph = GraphInference(options.graph, shapes) if options.graph.nodes else None
 
     @cached_property
@@ -75,7 +76,7 @@ class RoleInference:
         return NameInference(
             {self._spelled(name): self.in_pytorch_order(name) for name in self._shapes} if is_changed else self._shapes,
             self._config.without_orders() if conventions else self._config,
-            shows_transposed=all(each.shows_transposed for each in conventions),
+            shows_transposed=all(convention.shows_transposed for convention in conventions),
             has_module=self._module is not None,
         )
 
@@ -126,14 +127,14 @@ class RoleInference:
                 f"shape is {shape}. Narrow the rule's pattern.",
             )
         candidates = self.infer(name).candidates
-        alike = [each for each in candidates if each.role == role]
+        alike = having(candidates, role)
         if self._graph and role in CONVOLUTIONS:
-            alike = alike or [each for each in candidates if each.role in CONVOLUTIONS]
+            alike = alike or having(candidates, *CONVOLUTIONS)
         known = alike[0] if alike else CandidateRole(role)
         if groups is None and role == Role.DEPTHWISE:
             groups = known.groups if known.groups > 1 else shape[0]
         elif groups is None:
-            groups = min((each.groups for each in alike), default=1)
+            groups = min((candidate.groups for candidate in alike), default=1)
         layout = grammar.parse(layout).text if layout else known.layout
         if role == Role.DEPTHWISE and not layout and shape[1] != 1 and known not in candidates:
             raise InputError(
@@ -184,25 +185,23 @@ class RoleInference:
         is_plain = grammar.parse(layout).is_plain
         candidates = self._from_model(name).candidates if is_plain or rank is None else ()
         if rank is None:
-            if is_plain and all(each.role in RANKS for each in candidates):
+            if is_plain and all(candidate.role in RANKS for candidate in candidates):
                 raise _foreign_layout(layout)
             return single(Role.OTHER, f"{reason}, which has other letters than a layer's weight")
         inputs_first = layout.index("I") < layout.index("O")
         if rank == 2:
-            if [each.role for each in candidates] == [Role.EMBEDDING]:
+            if roles_of(candidates) == [Role.EMBEDDING]:
                 return self._from_model(name)
             return InferenceResult(
                 (CandidateRole(Role.DENSE_IO if inputs_first else Role.DENSE, layout=layout),), reason
             )
-        convolutions = [each for each in candidates if each.role in CONVOLUTIONS] or [CandidateRole(Role.CONV)]
+        ordinary, transposed = having(candidates, Role.CONV, Role.DEPTHWISE), having(candidates, Role.CONV_TRANSPOSE)
         is_named = "transposed" in vocabulary.kinds("module", name) and not self._from_module(name, self._shapes[name])
-        if is_named or layout.startswith("I") or all(each.role == Role.CONV_TRANSPOSE for each in convolutions):
-            convolutions = [each for each in convolutions if each.role == Role.CONV_TRANSPOSE] or [
-                CandidateRole(Role.CONV_TRANSPOSE)
-            ]
+        if is_named or layout.startswith("I") or (transposed and not ordinary):
+            kept = transposed or [CandidateRole(Role.CONV_TRANSPOSE)]
         else:
-            convolutions = [each for each in convolutions if each.role != Role.CONV_TRANSPOSE]
-        return InferenceResult(tuple(each._replace(layout=layout, is_stated=True) for each in convolutions), reason)
+            kept = ordinary or [CandidateRole(Role.CONV)]
+        return InferenceResult(tuple(candidate._replace(layout=layout, is_stated=True) for candidate in kept), reason)
 
     def in_pytorch_order(self, name: str) -> Shape:
         """The shape that the names are read with: a convolution's, if a stated layout allows one."""
@@ -231,7 +230,7 @@ def _recalled(origin: TensorOrigin, result: InferenceResult) -> InferenceResult:
     role = Role.DENSE if (origin.preset, origin.role) == ("mlx", Role.DENSE_IO) else Role(origin.role)
     if origin.groups > 1:
         return InferenceResult((CandidateRole(role, origin.groups),), sanitize(origin.reason))
-    alike = tuple(each for each in result.candidates if each.role == role and not each.layout)
+    alike = tuple(candidate for candidate in result.candidates if candidate.role == role and not candidate.layout)
     if role == Role.DEPTHWISE and not alike:
         return result
     return InferenceResult(alike or (CandidateRole(role),), sanitize(origin.reason))
@@ -254,7 +253,7 @@ class ModuleInference:
                 raise InputError(
                     Reason.UNKNOWN_ROLE, f"the module's layer {sanitize(layer.name)} has no valid role and groups."
                 )
-        stored = {layer for layer, parameter in map(split_name, names) if parameter in _PARAMETERS}
+        stored = {layer for layer, parameter in map(split_name, names) if parameter in PARAMETERS}
         known = {layer.name: layer for layer in layers}
         own, other = _prefixes(known.keys(), stored, {split_name(name)[0] for name in names})
         self._layers = {other + name[len(own) :]: layer for name, layer in known.items() if name.startswith(own)}
@@ -263,7 +262,7 @@ class ModuleInference:
         """None for a tensor that is not the weight of a known layer."""
         layer_name, parameter = split_name(name)
         layer = self._layers.get(layer_name)
-        if layer is None or parameter not in _PARAMETERS:
+        if layer is None or parameter not in PARAMETERS:
             return None
         role, own_shape = _ROLES[layer.role], tuple(layer.shape)
         reason = f"its layer is of class {sanitize(layer.class_name)}"
@@ -271,8 +270,9 @@ class ModuleInference:
         is_permuted = shape != own_shape and sorted(shape) == sorted(own_shape)
         if is_permuted or len(shape) not in RANKS.get(role, (len(shape),)):
             return unknown(shape, f"{reason}, whose weight has another shape{f', {own_shape}' if own_shape else ''}")
-        groups = max(layer.groups, 1)
-        return InferenceResult((CandidateRole(role, groups),), reason + f" with {groups} groups" * (groups > 1))
+        if layer.groups > 1:
+            reason += f" with {layer.groups} groups"
+        return InferenceResult((CandidateRole(role, max(layer.groups, 1)),), reason)
 
 
 def _prefixes(known: Collection[str], weighted: Collection[str], stored: Collection[str]) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from restride.recipes.roles import vocabulary
-from restride.recipes.roles.candidates import Shape
+from restride.tensors.spec import Shape
 
 WEIGHTS = (
     "weight",
@@ -19,6 +19,8 @@ WEIGHTS = (
 """The names of a layer's weight: plain, under pruning or spectral norm, and under weight norm."""
 MAGNITUDES = ("weight_g", "parametrizations.weight.original0")
 """Weight norm's other half, which must keep its axes in step with the weight."""
+PARAMETERS = frozenset((*WEIGHTS, *MAGNITUDES, "weight_mask"))
+"""All that have the axes of a layer's weight."""
 
 _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,9})(\D*)$")
 
@@ -127,8 +129,8 @@ def _pair_norms(layers: Iterable[Layer]) -> None:
     pairs = defaultdict(list)
     for members in siblings.values():
         convolution, norm = (
-            max(members, key=lambda each: len(each.weight)),
-            min(members, key=lambda each: len(each.weight)),
+            max(members, key=lambda member: len(member.weight)),
+            min(members, key=lambda member: len(member.weight)),
         )
         if len(members) == 2 and len(convolution.weight) > 2 and len(norm.weight) == 1:
             pairs[vocabulary.without_numbers(norm.own_name)].append((convolution, norm.weight[0]))
@@ -136,7 +138,7 @@ def _pair_norms(layers: Iterable[Layer]) -> None:
         telling = [
             (convolution, length)
             for convolution, length in alike
-            if 1 != convolution.weight[1] != convolution.weight[0]
+            if convolution.weight[1] not in (1, convolution.weight[0])
         ]
         follows = Counter(length == convolution.weight[0] for convolution, length in telling)
         # No pointwise layer is transposed, so one whose norm does not fit its first axis has the norm before it.

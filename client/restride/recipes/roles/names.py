@@ -10,11 +10,12 @@ from functools import cached_property
 
 from restride.recipes.patterns import skeleton_of
 from restride.recipes.roles import vocabulary
-from restride.recipes.roles.candidates import InferenceResult, Role, Shape, by_name, either, single, unknown
-from restride.recipes.roles.config import Config
+from restride.recipes.roles.candidates import InferenceResult, Role, by_name, either, roles_of, single, unknown
+from restride.recipes.roles.config import ConfigFacts
 from restride.recipes.roles.convolutions import Convolutions
 from restride.recipes.roles.groups import Groups
-from restride.recipes.roles.layers import MAGNITUDES, WEIGHTS, Layer, gather_layers, link_layers, split_name
+from restride.recipes.roles.layers import PARAMETERS, Layer, gather_layers, link_layers, split_name
+from restride.tensors.spec import Shape
 
 _TORCH_MATRICES = re.compile(r"(in|q|k|v)_proj_weight|weight_(ih|hh|hr)(_l\d+)?(_reverse)?")
 """The matrices of MultiheadAttention and of the recurrent layers, which PyTorch applies as Linear does."""
@@ -28,7 +29,7 @@ _BY_KIND = {"dense": Role.DENSE, "embedding": Role.EMBEDDING, "norm": Role.OTHER
 
 class NameInference:
     def __init__(
-        self, shapes: Mapping[str, Shape], config: Config, *, shows_transposed: bool = True, has_module: bool = False
+        self, shapes: Mapping[str, Shape], config: ConfigFacts, *, shows_transposed: bool, has_module: bool
     ) -> None:
         self._has_module = has_module
         self._shapes = shapes
@@ -42,7 +43,7 @@ class NameInference:
         """For a tensor of 2 to 5 axes."""
         layer_name, parameter = split_name(name)
         layer = self._layers[layer_name]
-        if parameter in (*WEIGHTS, *MAGNITUDES, "weight_mask") and len(shape) == len(layer.weight):
+        if parameter in PARAMETERS and len(shape) == len(layer.weight):
             return self._weight(layer)
         if len(shape) == 2 and _TORCH_MATRICES.fullmatch(parameter):
             return by_name(Role.DENSE, "that it is a matrix of PyTorch's attention or recurrent layers")
@@ -107,7 +108,7 @@ class NameInference:
 
 
 class Spellings:
-    def __init__(self, shapes: Mapping[str, Shape], config: Config) -> None:
+    def __init__(self, shapes: Mapping[str, Shape], config: ConfigFacts) -> None:
         claims = defaultdict(list)
         for name in shapes:
             if respelled := _in_pytorchs_spelling(name):
@@ -176,7 +177,7 @@ def _may_begin_with_window(layer: Layer) -> bool:
 
 
 class Matrices:
-    def __init__(self, layers: Collection[Layer], config: Config) -> None:
+    def __init__(self, layers: Collection[Layer], config: ConfigFacts) -> None:
         self._config = config
         # For GPT-2's names and for all others: the orders that this model shows, each with a layer that shows it.
         self._orders: dict[bool, dict[Role, str]] = {True: {}, False: {}}
@@ -200,7 +201,7 @@ class Matrices:
         result = self._by_name(layer)
         example = self._orders[False].get(Role.DENSE_IO)
         if example is not None and result.candidates[0].role == Role.DENSE:
-            roles = (Role.DENSE_IO, *(candidate.role for candidate in result.candidates))
+            roles = (Role.DENSE_IO, *roles_of(result.candidates))
             return either(roles, f"no bias tells its order, and {example} is stored (in, out)")
         return result
 
@@ -227,16 +228,10 @@ class Matrices:
         if _is_chained(layer):
             return single(Role.DENSE, "its axes chain with those of the layer beside it")
         rows, columns = layer.weight
-        later = layer.later
-        if (
-            not layer.own_name
-            and not layer.earlier
-            and later
-            and later.bias_length
-            and rows != columns == later.weight[1]
-        ):
+        later, is_first = layer.later, not (layer.own_name or layer.earlier)
+        if is_first and later and later.bias_length and rows != columns and later.weight[1] == columns:
             return single(Role.EMBEDDING, "it begins a series whose next layer reads one of its rows")
-        is_tall = "subject" in own or (rows > columns and self._inputs[columns] > 1 > self._inputs[rows])
+        is_tall = "subject" in own or (rows > columns and self._inputs[columns] > 1 and not self._inputs[rows])
         roles = (Role.EMBEDDING, Role.DENSE) if is_tall else (Role.DENSE, Role.EMBEDDING)
         return either((*roles, Role.DENSE_IO), "it has no bias, and its name is not a known one")
 
