@@ -146,6 +146,15 @@ def strips(rng):
     return permutation(rng, width, [window, columns, rows], order, irregular=rng.random() < 0.1)
 
 
+def few_columns(rng):
+    """Short rows that adjoin, as a convolution's window, to columns that crowd the memory's banks, or are odd."""
+    width = int(rng.choice([1, 2, 4, 4, 8, 16]))
+    step = max(1, int(rng.choice([1, 64, 512, 1024])) // width)
+    rows = step * math.ceil(2 ** rng.uniform(7, 13) / width / step)
+    shape = [rng.integers(1, 4), 2 ** rng.uniform(1, 6.2), rows]
+    return permutation(rng, width, shape, (0, 2, 1), irregular=rng.random() < 0.15)
+
+
 def long_pixels(rng):
     """Runs of pixels that take several tiles of a walked schedule: to planes, from planes, or as they are."""
     width = int(rng.choice([1, 1, 2, 3, 4, 8]))
@@ -179,6 +188,7 @@ KINDS = {
     broadcasts: 60,
     matrices: 60,
     strips: 40,
+    few_columns: 60,
     long_pixels: 60,
     scattered_pixels: 20,
     large: 1,

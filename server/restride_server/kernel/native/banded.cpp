@@ -22,19 +22,19 @@ constexpr Index kShortRunBytes = 768;  // In a tile. Half of it for single bytes
 // Direct bands. Memory takes scattered lines half again as fast in pairs as one by one.
 constexpr Index kLeastBandBlocks = 2, kWideBandBytes = 512;
 // Of a row. Two tiles of the tallest band, 128 rows, take half of a small second-level cache.
-constexpr Index kChunkBytes = 2 << 10, kWideChunkBytes = 8 << 10;
+constexpr Index kChunkBytes = 2 << 10, kRunChunkBytes = 1 << 10, kWideChunkBytes = 8 << 10;
 constexpr Index kLeastTileBytes = 32 << 10;
 constexpr Index kRowsPerColumn = 4;  // Long columns matter more than long rows: they have fewer seams.
 
 // Staged bands. Lines whose addresses differ by multiples of this compete for the same banks of the memory. Scattered,
 // they are written at a third of its speed in pairs, and at full speed only in runs of this length.
 constexpr Index kBankBytes = 512;
-constexpr Index kFewColumns = 32;  // They make a strip too short to pay for its tables.
+constexpr Index kFewColumns = 63;  // They make a strip too short to pay for its tables.
 // Rows that are multiples of this apart fall into so few sets of the caches that a line of each does not stay there.
 constexpr Index kCrowdedRowBytes = 2 << 10;
 constexpr Index kAheadLines = 128;  // Of the prefetch in a strip: what is read while the memory answers, and some more.
 constexpr Index kMostSlots = 256;   // Columns that wait at once for the ones that continue them.
-static_assert(StagedStrip::kMostBlocks * kLineBytes == kBankBytes);
+static_assert(StagedStrip::kMostBlocks * kLineBytes == kBankBytes && Band::kRunBlocks * kLineBytes == kBankBytes);
 
 // The offsets on one side of `count` indices of `axes`, from `first`. After the last index comes the first.
 void list_offsets(const Axes& axes, Index Axis::*stride, Index first, Index count, Index* offsets) {
@@ -112,7 +112,7 @@ bool outweighs_slow_stores(const LineCopy& copy, Index row_bytes, const Machine&
 
 class DirectBands : public Schedule {
  public:
-  DirectBands(const LineCopy& copy, Matrices matrices, BandKernel kernel, const LineKernels& kernels)
+  DirectBands(const LineCopy& copy, Matrices matrices, BandKernel kernel, bool writes_runs, const LineKernels& kernels)
       : copy_(copy), matrices_(std::move(matrices)), kernel_(kernel), kernels_(kernels) {
     const Index width = copy.width_bytes, source_width = copy.source_width_bytes;
     is_wide_ = width >= kLineBytes;
@@ -121,16 +121,19 @@ class DirectBands : public Schedule {
     column_count_ = volume(matrices_.columns);
     block_count_ = divide_up(row_count_, block_rows_);
 
-    const Index wanted_columns =
-        std::clamp<Index>((is_wide_ ? kWideChunkBytes : kChunkBytes) / source_width, 1, Workspace::kBandColumns / 2);
+    const Index chunk_bytes = is_wide_ ? kWideChunkBytes : writes_runs ? kRunChunkBytes : kChunkBytes;
+    const Index wanted_columns = std::clamp<Index>(chunk_bytes / source_width, 1, Workspace::kBandColumns / 2);
     const Index chunks = std::max<Index>(1, (column_count_ + wanted_columns / 2) / wanted_columns);
     chunk_columns_ = std::min(column_count_, round_up(divide_up(column_count_, chunks), block_rows_));
     const Index block_bytes = block_rows_ * chunk_columns_ * source_width;
-    const Index least_blocks = is_wide_ ? divide_up(kWideBandBytes, width) : kLeastBandBlocks;
+    const Index least_blocks = is_wide_      ? divide_up(kWideBandBytes, width)
+                               : writes_runs ? Band::kRunBlocks
+                                             : kLeastBandBlocks;
     band_blocks_ = std::min(
         {std::max(least_blocks, kLeastTileBytes / block_bytes), block_count_, Workspace::kBandRows / 2 / block_rows_});
+    band_blocks_ = divide_up(block_count_, divide_up(block_count_, band_blocks_));
+    if (writes_runs) band_blocks_ = std::min(round_up(band_blocks_, Band::kRunBlocks), block_count_);
     band_count_ = divide_up(block_count_, band_blocks_);
-    band_blocks_ = divide_up(block_count_, band_count_);
     chunk_count_ = divide_up(column_count_, chunk_columns_);
 
     for (const Axis& axis : matrices_.others) loops_.push_back(loop_along(axis, 1));
@@ -483,13 +486,22 @@ bool is_large_enough(const Matrices& matrices, Index width, Index least_column_b
          row_bytes * volume(matrices.rows) >= least_matrix_bytes;
 }
 
-// Whether writing straight from registers is slow, where a line takes two of them. A cast then loads its source in
-// lanes, and a join goes through the stack, which only the few shuffles of wide elements leave time for.
-bool gains_by_staging(const LineCopy& copy, const Matrices& matrices) {
-  if (copy.cast) return true;
-  const bool crowds_banks = matrices.columns[0].destination_stride % kBankBytes == 0;
-  const bool joins = copy.width_bytes < kLaneBytes / 2 && !share_misalignment(matrices, copy.width_bytes);
-  return volume(matrices.columns) > kFewColumns && (crowds_banks || joins);
+enum class Writing { kFromRegisters, kInRuns, kStaged };
+
+// Where a line takes two registers, writing straight from them can be slow. A cast then loads its source in lanes, and
+// a join goes through the stack.
+Writing fastest_writing(const LineCopy& copy, const Matrices& matrices) {
+  if (copy.cast) return Writing::kStaged;
+  const Index row_stride = matrices.rows[0].source_stride, column_stride = matrices.columns[0].destination_stride;
+  const bool has_few_columns = volume(matrices.columns) <= kFewColumns;
+  const bool joins = !share_misalignment(matrices, copy.width_bytes);
+  // A few columns can share two places among the banks.
+  const bool crowds_banks = column_stride % (has_few_columns ? 2 * kBankBytes : kBankBytes) == 0;
+  if (!joins && !crowds_banks) return Writing::kFromRegisters;
+  if (has_few_columns) return Writing::kInRuns;
+  // Runs beat strips if their squares fit the registers, and their rows stay in the cache.
+  const bool suits_runs = copy.width_bytes >= kLaneBytes / 4 && row_stride % kCrowdedRowBytes != 0;
+  return suits_runs ? Writing::kInRuns : Writing::kStaged;
 }
 
 }  // namespace
@@ -511,22 +523,31 @@ std::unique_ptr<Schedule> banded_schedule(const LineCopy& copy, const Machine& m
   const bool has_cheap_seams = is_wide || copy.cast || share_misalignment(matrices, width);
   const Index least_adjoining_bytes = has_cheap_seams ? 2 * kLineBytes : kLongColumnBytes;
   const Index least_apart_bytes = copy.cast || is_wide ? kLongColumnBytes : 2 * kLongColumnBytes;
-  const bool can_be_direct = is_large_enough(matrices, width, adjoins ? least_adjoining_bytes : least_apart_bytes,
-                                             copy.cast ? kLaneBytes : kLineBytes, kLeastMatrixBytes);
   const bool rows_adjoin = matrices.rows[0].source_stride == volume(matrices.columns) * copy.source_width_bytes;
-  const bool can_be_staged = reader->transpose_strip && !is_wide && !machine.prefers_cached_runs() &&
-                             is_large_enough(matrices, width, adjoins ? 2 * kLineBytes : least_apart_bytes,
-                                             rows_adjoin ? 2 * kLaneBytes : kLineBytes, kLeastMatrixBytes);
+  const bool may_buffer = reader->transpose_strip && !is_wide && !machine.prefers_cached_runs();
+  // Rows under a line waste no reads if they adjoin. Only runs join so few columns quickly, and groups of single bytes
+  // would overlap too much.
+  const bool may_be_narrow =
+      rows_adjoin && width > 1 && !machine.prefers_cached_runs() && (has_cheap_seams || may_buffer);
+  const Index least_row_bytes = copy.cast ? kLaneBytes : may_be_narrow ? kLaneBytes + 1 : kLineBytes;
+  const bool can_be_direct = is_large_enough(matrices, width, adjoins ? least_adjoining_bytes : least_apart_bytes,
+                                             least_row_bytes, kLeastMatrixBytes);
+  const bool can_be_staged =
+      may_buffer && is_large_enough(matrices, width, adjoins ? 2 * kLineBytes : least_apart_bytes,
+                                    rows_adjoin ? 2 * kLaneBytes : kLineBytes, kLeastMatrixBytes);
+  const Writing writing = may_buffer && can_be_direct ? fastest_writing(copy, matrices) : Writing::kFromRegisters;
   // What is too short for direct bands is left to the tiled schedule for as long as that keeps it in the cache.
   if (can_be_staged &&
-      (can_be_direct ? gains_by_staging(copy, matrices) : machine.may_bypass_cache(copy.bytes(), kNonTemporalBytes))) {
+      (can_be_direct ? writing == Writing::kStaged : machine.may_bypass_cache(copy.bytes(), kNonTemporalBytes))) {
     return std::make_unique<StagedBands>(copy, std::move(matrices), reader->transpose_strip, machine);
   }
   if (!can_be_direct) return nullptr;
   if (machine.prefers_cached_runs() && !outweighs_slow_stores(copy, volume(matrices.columns) * width, machine)) {
     return nullptr;
   }
-  return std::make_unique<DirectBands>(copy, std::move(matrices), is_wide ? reader->move : reader->transpose, kernels);
+  const bool writes_runs = writing == Writing::kInRuns;
+  const BandKernel kernel = is_wide ? reader->move : writes_runs ? reader->transpose_in_runs : reader->transpose;
+  return std::make_unique<DirectBands>(copy, std::move(matrices), kernel, writes_runs, kernels);
 }
 
 }  // namespace restride

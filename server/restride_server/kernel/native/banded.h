@@ -22,11 +22,14 @@
 // Direct bands are written straight from registers. A tile is a band across a chunk of the columns, and the next tile
 // is prefetched meanwhile. A block that is to be joined is carried to the next band.
 //
-// Staged bands serve AVX2 where that is slow: casts, joins, and columns that lie a multiple of 512 bytes apart, which
-// compete for the memory's banks unless each gets a long run at once. A tile is a strip: up to 256 columns of a band of
-// eight blocks. It is read row by row. Each group of rows that fills a lane is transposed inside the lanes, and stored
-// in a buffer as it is. While the next strip is read, this one is written column by column: a line is four lanes, from
-// four groups. A band whose lines are joined reads one block of the band before again.
+// On AVX2 that is slow for casts, for joins, and for columns that lie a multiple of 512 bytes apart, which compete for
+// the memory's banks unless each gets a long run at once. There a direct band of wide elements or of few columns is
+// written in runs: eight blocks of a few columns go to a small buffer, and from there to memory column by column.
+//
+// Staged bands serve the rest, where reading and writing must take turns more often. A tile is a strip: up to 256
+// columns of a band of eight blocks. It is read row by row. Each group of rows that fills a lane is transposed inside
+// the lanes, and stored in a buffer as it is. While the next strip is read, this one is written column by column: a
+// line is four lanes, from four groups. A band whose lines are joined reads one block of the band before again.
 //
 // Example: a group of float32 is 4 rows. Its first 8 columns are staged as 4 vectors, and so are the next 8.
 //

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
-#include <tuple>
+#include <optional>
 #include <utility>
 
 namespace restride {
@@ -42,13 +42,18 @@ constexpr Index kShuffleCost = 6, kLaneLoadCost = 2, kLaneStoreCost = 3;
 constexpr Index kBroadShuffleCost = 8, kBroadLaneLoadCost = 3;     // Two blocks, which share one turn of the loop.
 constexpr Index kSquareShuffleCost = 12, kSquareLaneLoadCost = 5;  // Four.
 
+struct Transpose {
+  Kernel kernel = nullptr;
+  Index block_count = 1, block_columns = 0, cost = std::numeric_limits<Index>::max();
+};
+
 // The transpose that does the least work, where a block that overlaps its neighbour costs as much as a whole one.
-std::pair<Kernel, Index> cheapest_transpose(const Kernels& kernels, Index side, Index rows, Index columns) {
-  std::pair<Kernel, Index> best{nullptr, 1};  // With its number of blocks.
-  Index best_cost = std::numeric_limits<Index>::max();
+Transpose cheapest_transpose(const Kernels& kernels, Index side, Index rows, Index columns) {
+  Transpose best;
   const auto consider = [&](Kernel kernel, Index block_rows, Index block_columns, Index block_cost) {
     const Index blocks = divide_up(rows, block_rows) * divide_up(columns, block_columns), cost = blocks * block_cost;
-    if (rows >= block_rows && columns >= block_columns && cost < best_cost) best = {kernel, blocks}, best_cost = cost;
+    if (rows >= block_rows && columns >= block_columns && cost < best.cost)
+      best = {kernel, blocks, block_columns, cost};
   };
   for (Index i = 0; i < kernels.vector_count; ++i) {
     const VectorKernels& vectors = kernels.vectors[i];
@@ -64,6 +69,34 @@ std::pair<Kernel, Index> cheapest_transpose(const Kernels& kernels, Index side, 
     }
   }
   return best;
+}
+
+// A box as sides. Rows are counted by the axes that are contiguous in the destination, and columns by those that are
+// so in the source.
+struct Sides {
+  Axes rows, columns, others;
+  Offsets origin;
+  Transpose transpose;
+};
+
+enum class Favoured { kShorter, kRows, kColumns };
+
+// An axis that could serve both sides goes to `favoured`.
+std::optional<Sides> sides_of(const Axes& axes, Offsets origin, Index width, Favoured favoured,
+                              const Kernels& kernels) {
+  Sides sides{{}, {}, axes, origin, {}};
+  Axes &rows = sides.rows, &columns = sides.columns;
+  const auto add_rows = [&] { return extend(rows, sides.others, &Axis::destination_stride, width, sides.origin); };
+  const auto add_columns = [&] { return extend(columns, sides.others, &Axis::source_stride, width, sides.origin); };
+  if (!add_rows() || !add_columns()) return {};
+  const auto favours_rows = [&] {
+    return favoured == Favoured::kShorter ? volume(rows) < volume(columns) : favoured == Favoured::kRows;
+  };
+  while (favours_rows() ? add_rows() || add_columns() : add_columns() || add_rows()) {
+  }
+  sides.transpose = cheapest_transpose(kernels, kLaneBytes / width, volume(rows), volume(columns));
+  if (sides.transpose.kernel) sides.transpose.cost *= volume(sides.others);
+  return sides;
 }
 
 // The kernels with the widest vectors that a plane of this size fills, if any.
@@ -124,18 +157,22 @@ bool Microkernel::choose_transpose(Axes axes, Offsets origin, const Kernels& ker
   const Index width = microtile_.width_bytes;
   if (width >= kLaneBytes || !is_power_of_two(width)) return false;
 
-  // Rows are counted by the axes that are contiguous in the destination, and columns by those that are so in the
-  // source. An axis that could serve both goes to the side that is shorter.
-  Axes row_axes, column_axes;
-  const auto add_rows = [&] { return extend(row_axes, axes, &Axis::destination_stride, width, origin); };
-  const auto add_columns = [&] { return extend(column_axes, axes, &Axis::source_stride, width, origin); };
-  if (!add_rows() || !add_columns()) return false;
-  while (volume(row_axes) < volume(column_axes) ? add_rows() || add_columns() : add_columns() || add_rows()) {
+  // Even sides are best, unless others fill the blocks better: 8 x 72 needs no overlap, where 64 x 9 does.
+  std::optional<Sides> best = sides_of(axes, origin, width, Favoured::kShorter, kernels);
+  if (!best) return false;
+  if (best->rows.size() + best->columns.size() > 2) {
+    for (const Favoured favoured : {Favoured::kColumns, Favoured::kRows}) {
+      std::optional<Sides> other = sides_of(axes, origin, width, favoured, kernels);
+      if (other->transpose.cost < best->transpose.cost) best = std::move(other);
+    }
   }
+  const Axes &row_axes = best->rows, &column_axes = best->columns;
   const Index rows = microtile_.rows = volume(row_axes), columns = microtile_.columns = volume(column_axes);
+  axes = best->others, origin = best->origin;
 
-  std::tie(kernel_, block_count_) = cheapest_transpose(kernels, kLaneBytes / width, rows, columns);
+  kernel_ = best->transpose.kernel, block_count_ = best->transpose.block_count;
   if (kernel_) {
+    reads_whole_lines_ = best->transpose.block_columns * width >= kLineBytes;
     row_offsets_ = offsets_of(row_axes, &Offsets::source);
     column_offsets_ = offsets_of(column_axes, &Offsets::destination);
     repeats_ = enumerate(axes, origin);

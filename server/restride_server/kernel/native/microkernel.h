@@ -31,6 +31,9 @@ class Microkernel {
   // Whether no transpose or fill fits, so that elements go one by one.
   bool moves_elements() const { return moves_elements_; }
 
+  // Whether each block takes a line's worth of each of its rows, so that no line need stay in the cache for the next.
+  bool reads_whole_lines() const { return reads_whole_lines_; }
+
   // How often `write` and `write_nontemporal` advance the pipeline.
   Index block_count() const { return block_count_; }
   Index nontemporal_block_count() const { return nontemporal_block_count_; }
@@ -42,7 +45,7 @@ class Microkernel {
   void choose_move(Axes axes, Offsets origin, const Kernels& kernels);
 
   Kernel kernel_ = nullptr, nontemporal_kernel_ = nullptr;
-  bool moves_elements_ = false;
+  bool moves_elements_ = false, reads_whole_lines_ = false;
   std::uintptr_t nontemporal_mask_ = 0;
   Index block_count_ = 1, nontemporal_block_count_ = 1;
   Microtile microtile_{};

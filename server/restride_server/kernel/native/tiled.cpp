@@ -103,7 +103,10 @@ TiledSchedule::TiledSchedule(const Axes& axes, const Machine& machine) : kernels
   is_nontemporal_ = tiling.is_nontemporal;
   place_tiles(axes, tiling.tile);
   place_microtiles(axes, tiling.tile, tiling.microtile);
-  if (!plan_two_passes(tiling.microtile) && tiling.packs) plan_packing(tiling.microtile);
+  if (!plan_two_passes(tiling.microtile) && tiling.packs &&
+      !Microkernel(tiling.microtile, kernels_).reads_whole_lines()) {
+    plan_packing(tiling.microtile);
+  }
   plan_writing(tiling.microtile);
   if (tiling.prefetches) plan_prefetching(tiling.tile, tiling.tile[0].size);
 }

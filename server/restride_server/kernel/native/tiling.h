@@ -16,7 +16,7 @@
 //   the cheapest box of 128 KiB: the tile       256 x 128          512 B            1,024 B
 //
 // The microtile's 32 rows are 4 KiB apart, so they fall into one set of the first-level cache, which holds only 8
-// lines. They are therefore copied to a packing buffer before the microkernel reads them.
+// lines. They are therefore copied to a packing buffer first, unless the microkernel reads each line at one go.
 #pragma once
 
 #include "axes.h"
@@ -29,7 +29,7 @@ namespace restride {
 struct Tiling {
   Axes tile;
   Axes microtile;
-  bool packs = false;  // Each microtile is first copied to the packing buffer, because its rows would evict each other.
+  bool packs = false;  // The rows of a microtile would evict each other, which the packing buffer prevents.
   bool prefetches = false;
   bool is_nontemporal = false;  // The destination is written with non-temporal stores.
 };

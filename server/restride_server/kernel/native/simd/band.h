@@ -48,30 +48,31 @@ RESTRIDE_INLINE void count_up(Body body) {
 }
 
 // A block as wide as it is tall. It is made of four groups of columns, a lane each. All four are loaded before any is
-// transposed, so a line of the source is fetched once even if the rows evict each other.
-template <class Reader>
+// transposed, so a line of the source is fetched once even if the rows evict each other. Where a band has too few
+// columns for that, one group stands alone.
+template <class Reader, int kGroups = kLineLanes>
 class Square {
  public:
   static constexpr int kSide = kLaneBytes / Reader::kTargetBytes, kRows = kLineLanes * kSide;
   // A larger square takes so long to read that half of its prefetches are issued meanwhile.
-  static constexpr bool kFitsRegisters = kSide <= 4;
+  static constexpr bool kFitsRegisters = kSide * kGroups <= 16 && kSide < 16;
 
-  // Group g starts at the column `start_of(g)`.
-  template <class StartOf>
-  RESTRIDE_INLINE void read(const Byte* source, const Index* rows, int group_count, StartOf start_of,
-                            RowPrefetcher& prefetcher, CastState& state) {
+  // Group g starts at the column `start_of(g)`. `prefetch(lines)` is called between the rows of a large square.
+  template <class StartOf, class Prefetch>
+  RESTRIDE_INLINE void read(const Byte* source, const Index* rows, int group_count, StartOf start_of, Prefetch prefetch,
+                            CastState& state) {
     count_up<kSide, kFitsRegisters>([&](int i) {
       count_up<kLineParts, true>([&](int part) {
         const Byte* from[RESTRIDE_LANES];
         count_up<RESTRIDE_LANES, true>(
             [&](int lane) { from[lane] = source + rows[(part * RESTRIDE_LANES + lane) * kSide + i]; });
-        count_up<kLineLanes, true>([&](int group) {
+        count_up<kGroups, true>([&](int group) {
           const Index offset = start_of(group) * Reader::kSourceBytes;
           if (group >= group_count) return;
           groups_[group][part][i] = Reader::read_lanes([&](int lane) { return from[lane] + offset; }, state);
         });
       });
-      if (!kFitsRegisters) prefetcher.advance(group_count / 2);
+      if (!kFitsRegisters) prefetch(group_count / 2);
     });
   }
 
@@ -87,7 +88,7 @@ class Square {
   }
 
  private:
-  Widest::Type groups_[kLineLanes][kLineParts][kSide];
+  Widest::Type groups_[kGroups][kLineParts][kSide];
 };
 
 // Writes the line that ends in a column's block, which is at `to`, unless fewer than `least_carried` of that line's
@@ -98,31 +99,99 @@ RESTRIDE_INLINE void write_joined(const Line& block, Byte* carried, Byte* to, In
   block.store(carried);
 }
 
-// Nearly all the work: whole squares with no seam, from `block` on, straight from registers.
-template <class Reader, bool kIsSkewed>
-__attribute__((noinline)) RESTRIDE_KERNEL transpose_inside(const Band& band, Index column, Index block,
+// Nearly all the work: the blocks of `count` columns from `block` on, which have no seam, straight from registers. It
+// takes a whole square at a time, or else one group, of which the last may overlap the columns before.
+template <class Reader, bool kIsSkewed, bool kIsSquare>
+__attribute__((noinline)) RESTRIDE_KERNEL transpose_inside(const Band& band, Index column, Index count, Index block,
                                                            const Byte* source, Byte* destination,
                                                            RowPrefetcher& prefetcher, CastState& state) {
-  using Block = Square<Reader>;
+  constexpr int kGroups = kIsSquare ? kLineLanes : 1;
+  using Block = Square<Reader, kGroups>;
+  constexpr int kColumns = kGroups * Block::kSide;
+  constexpr bool kPrefetchesInside = kIsSquare && !Block::kFitsRegisters;
+  if (kIsSquare) count = kColumns;
   source += column * Reader::kSourceBytes;
   if (kIsSkewed) destination -= past_line(destination);
   const Index* const columns = band.columns + column;
   const auto carried = band.carried + column;
   for (; block < band.block_count; ++block) {
+    const Index at = (band.first_block + block) * kLineBytes, least_carried = at + kLineBytes - band.column_bytes;
+    for (Index done = 0; done < count; done += kColumns) {
+      const Index first = done + kColumns < count ? done : count - kColumns;
+      Block square;
+      square.read(
+          source + first * Reader::kSourceBytes, band.rows + block * Block::kRows, kGroups,
+          [](int group) { return group * Block::kSide; }, [&](int lines) { prefetcher.advance(lines); }, state);
+      count_up<kGroups, Block::kFitsRegisters>([&](int group) {
+        square.transpose(group, [&](Index i, const Line& line) {
+          i += first + group * Block::kSide;
+          if (!kIsSquare && i < done) return;
+          Byte* const to = destination + at + columns[i];
+          kIsSkewed ? line.store_nontemporal(to) : write_joined(line, carried[i], to, least_carried);
+        });
+        if (kPrefetchesInside) prefetcher.advance(Block::kSide / 2);
+      });
+      if (!kPrefetchesInside) prefetcher.advance(first + kColumns - done);
+    }
+  }
+}
+
+// Transposes `block_count` blocks of kGroups groups into a buffer, and writes each column from `done` on as one run. A
+// join is then only a load that is not aligned.
+template <class Reader, int kGroups>
+__attribute__((noinline)) RESTRIDE_KERNEL transpose_run(const Band& band, Index done, Index block, Index block_count,
+                                                        const Byte* source, Byte* destination,
+                                                        RowPrefetcher& prefetcher, CastState& state) {
+  using Block = Square<Reader, kGroups>;
+  constexpr int kColumns = kGroups * Block::kSide;
+  const Index first = done + kColumns < band.column_count ? done : band.column_count - kColumns, skipped = done - first;
+  const bool is_joined = !band.is_skewed;
+  const auto carried = band.carried + done;
+  const Index* const rows = band.rows + block * Block::kRows;
+  source += first * Reader::kSourceBytes;
+
+  alignas(kLineBytes) Byte runs[kColumns][(1 + Band::kRunBlocks) * kLineBytes];  // The block before comes first.
+  for (Index i = skipped; is_joined && i < kColumns; ++i) Line::load(carried[i - skipped]).store(runs[i]);
+  for (Index at = 0; at < block_count; ++at) {
     Block square;
     square.read(
-        source, band.rows + block * Block::kRows, kLineLanes, [](int group) { return group * Block::kSide; },
-        prefetcher, state);
-    const Index at = (band.first_block + block) * kLineBytes, least_carried = at + kLineBytes - band.column_bytes;
-    count_up<kLineLanes, Block::kFitsRegisters>([&](int group) {
-      square.transpose(group, [&](int i, const Line& line) {
-        i += group * Block::kSide;
-        Byte* const to = destination + at + columns[i];
-        kIsSkewed ? line.store_nontemporal(to) : write_joined(line, carried[i], to, least_carried);
-      });
-      if (!Block::kFitsRegisters) prefetcher.advance(Block::kSide / 2);
+        source, rows + at * Block::kRows, kGroups, [](int group) { return group * Block::kSide; }, [](int) {}, state);
+    count_up<kGroups, true>([&](int group) {
+      square.transpose(
+          group, [&](int i, const Line& line) { line.store(runs[group * Block::kSide + i] + (1 + at) * kLineBytes); });
     });
-    if (Block::kFitsRegisters) prefetcher.advance(Block::kRows);
+    prefetcher.advance((kColumns - skipped + at % 2) / 2);
+  }
+
+  const Index begin = (band.first_block + block) * kLineBytes, run_bytes = block_count * kLineBytes;
+  const Index rest_bytes = band.column_bytes - begin;
+  const Index* const columns = band.columns + done;
+  for (Index i = skipped; i < kColumns; ++i) {
+    Byte* const to = destination + columns[i - skipped] + begin;
+    const Index early_bytes = past_line(to);
+    const Byte* const from = runs[i] + kLineBytes - (is_joined ? early_bytes : 0);
+    // A line that the column does not fill is left to the seam.
+    const Index bytes = run_bytes - (run_bytes - early_bytes > rest_bytes ? kLineBytes : 0);
+    for (Index at = 0; at < bytes; at += kLineBytes) Line::load(from + at).store_nontemporal(to - early_bytes + at);
+    if (is_joined) Line::load(runs[i] + run_bytes).store(carried[i - skipped]);
+    prefetcher.advance((block_count + 1) / 2);
+  }
+}
+
+// As `transpose_inside` for all columns, but in runs.
+template <class Reader>
+void transpose_runs(const Band& band, Index block, const Byte* source, Byte* destination, RowPrefetcher& prefetcher,
+                    CastState& state) {
+  constexpr int kGroups = Square<Reader>::kFitsRegisters ? kLineLanes : 1, kSide = Square<Reader>::kSide;
+  for (; block < band.block_count; block += Band::kRunBlocks) {
+    const Index blocks = band.block_count - block < Band::kRunBlocks ? band.block_count - block : Band::kRunBlocks;
+    Index done = 0;
+    for (; done + kGroups * kSide <= band.column_count; done += kGroups * kSide) {
+      transpose_run<Reader, kGroups>(band, done, block, blocks, source, destination, prefetcher, state);
+    }
+    for (; done < band.column_count; done += kSide) {
+      transpose_run<Reader, 1>(band, done, block, blocks, source, destination, prefetcher, state);
+    }
   }
 }
 
@@ -134,17 +203,18 @@ __attribute__((noinline)) RESTRIDE_KERNEL transpose_to(Byte (*lines)[kLineBytes]
   const int group_count = int(count + kSide - 1) / kSide;
   const auto start_of = [&](int group) { return (group + 1) * kSide < count ? group * kSide : count - kSide; };
   Square<Reader> square;
-  square.read(source, rows, group_count, start_of, prefetcher, state);
+  square.read(source, rows, group_count, start_of, [&](int lines) { prefetcher.advance(lines); }, state);
   for (int group = 0; group < group_count; ++group) {
     const auto first = lines + start_of(group);
     square.transpose(group, [&](int i, const Line& line) { line.store(first[i]); });
   }
 }
 
-template <class Reader>
+template <class Reader, bool kWritesRuns = false>
 void transpose_band(const Band& band, const Byte* source, Byte* destination, LineState& state) {
   constexpr int kSide = Square<Reader>::kSide, kRows = Square<Reader>::kRows;
   const bool has_seam = band.first_block == 0 && (!band.is_skewed || past_line(destination));
+  const Index first_inside = has_seam ? 1 : 0;
   RowPrefetcher prefetcher(band.prefetch);
   alignas(kLineBytes) Byte buffer[kSide + kRows][kLineBytes];
   const auto lines = buffer + kSide;
@@ -161,7 +231,6 @@ void transpose_band(const Band& band, const Byte* source, Byte* destination, Lin
     };
 
     if (!band.continues) for_each_line(-1, [&](Index i, const Line& line) { line.store(carried[i]); });
-    Index block = 0;
     const Index column_bytes = band.column_bytes;
     if (has_seam && band.is_skewed) {
       // A line has its column's last bytes, and then its first.
@@ -170,7 +239,7 @@ void transpose_band(const Band& band, const Byte* source, Byte* destination, Lin
       Line before = Line::load(combining.tails[0]);
       Byte* before_end = combining.tail_ends[0];
       const auto hold = [&] { before.store(combining.tails[0]), combining.tail_ends[0] = before_end; };
-      for_each_line(block++, [&](Index i, const Line& line) {
+      for_each_line(0, [&](Index i, const Line& line) {
         Byte* const start = destination + columns[i];
         if (start == before_end) {
           blend(before, line, tail_bytes).store_nontemporal(start - tail_bytes);
@@ -182,28 +251,20 @@ void transpose_band(const Band& band, const Byte* source, Byte* destination, Lin
       });
       hold();
     } else if (has_seam) {
-      for_each_line(block++, [&](Index i, const Line& head) {
+      for_each_line(0, [&](Index i, const Line& head) {
         write_seam(state, head, Line::load(carried[i]), destination + columns[i], column_bytes);
         head.store(carried[i]);
       });
     }
-    if (count == kRows) {
-      const auto inside = band.is_skewed ? transpose_inside<Reader, true> : transpose_inside<Reader, false>;
-      inside(band, column, block, source, destination, prefetcher, state.cast);
-      continue;
-    }
-    for (; block < band.block_count; ++block) {
-      const Index at = (band.first_block + block) * kLineBytes, least_carried = at + kLineBytes - band.column_bytes;
-      Byte* const to = destination + at;
-      if (band.is_skewed) {
-        for_each_line(block,
-                      [&](Index i, const Line& line) { line.store_nontemporal(to - past_line(to) + columns[i]); });
-      } else {
-        for_each_line(
-            block, [&](Index i, const Line& line) { write_joined(line, carried[i], to + columns[i], least_carried); });
-      }
+    if constexpr (!kWritesRuns) {
+      const auto inside =
+          band.is_skewed
+              ? (count == kRows ? transpose_inside<Reader, true, true> : transpose_inside<Reader, true, false>)
+              : (count == kRows ? transpose_inside<Reader, false, true> : transpose_inside<Reader, false, false>);
+      inside(band, column, count, first_inside, source, destination, prefetcher, state.cast);
     }
   }
+  if constexpr (kWritesRuns) transpose_runs<Reader>(band, first_inside, source, destination, prefetcher, state.cast);
 }
 
 // Each element writes the lines that end in it. Only the first of them needs bytes of the element before.

@@ -13,19 +13,25 @@
 namespace restride {
 namespace {
 
-template <class Reader>
 #if RESTRIDE_LANES == 2
+template <class Reader>
+constexpr BandKernel kRunKernel = transpose_band<Reader, true>;
+template <class Reader>
 constexpr StripKernel kStripKernel = transpose_strip<Reader>;
 #else
+template <class Reader>
+constexpr BandKernel kRunKernel = nullptr;
+template <class Reader>
 constexpr StripKernel kStripKernel = nullptr;
 #endif
 
-template <int kBytes>
-constexpr ReaderKernels kPlain = {transpose_band<PlainReader<kBytes>>, kStripKernel<PlainReader<kBytes>>,
+template <int kBytes, class Reader = PlainReader<kBytes>>
+constexpr ReaderKernels kPlain = {transpose_band<Reader>, kRunKernel<Reader>, kStripKernel<Reader>,
                                   move_band<PlainReader<1>>, walk_run<PlainReader<1>>};
 
 template <DType kSource, DType kTarget, class Reader = CastReader<kSource, kTarget>>
-constexpr ReaderKernels kCasting = {transpose_band<Reader>, kStripKernel<Reader>, move_band<Reader>, walk_run<Reader>};
+constexpr ReaderKernels kCasting = {transpose_band<Reader>, nullptr, kStripKernel<Reader>, move_band<Reader>,
+                                    walk_run<Reader>};
 
 const ReaderKernels* for_copy(Index width_bytes) {
   static constexpr ReaderKernels kTable[] = {kPlain<1>, kPlain<2>, kPlain<4>, kPlain<8>, kPlain<16>};

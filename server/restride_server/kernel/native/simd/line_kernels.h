@@ -20,6 +20,8 @@ struct RowPrefetch {
 // Some rows and columns of a matrix whose rows are contiguous in the source, and whose columns are so in the
 // destination (see banded.h). A block is the rows that fill one line of each column, or one row of wide elements.
 struct Band {
+  static constexpr Index kRunBlocks = 8;
+
   const Index* rows;  // Offsets in the source. The block before the first is at negative indices.
   Index first_block, block_count;
   const Index* columns;  // Offsets in the destination.
@@ -114,9 +116,10 @@ using WalkKernel = void (*)(const Walk& walk, const Byte* source, Byte* destinat
 // The kernels that read their source in one way: as it is, or through a cast.
 struct ReaderKernels {
   BandKernel transpose;
-  StripKernel transpose_strip;  // Null where a line is one register.
-  BandKernel move;              // For elements of a line or more.
-  WalkKernel run;               // For a source that is contiguous too.
+  BandKernel transpose_in_runs;  // Null for a cast, and where a line is one register.
+  StripKernel transpose_strip;   // Null where a line is one register.
+  BandKernel move;               // For elements of a line or more.
+  WalkKernel run;                // For a source that is contiguous too.
 };
 
 struct LineKernels {
