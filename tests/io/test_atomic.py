@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -22,6 +23,31 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         raise OSError(errno.ENOSPC, "No space left on device")
     assert caught.value.reason == "DISK_FULL" and str(path) in caught.value.message
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux syncs early")
+def test_a_failure_that_only_an_early_sync_sees_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(descriptor):
+        has_failed.set()
+        raise OSError(errno.EIO, "Input/output error")
+
+    has_failed, path = threading.Event(), tmp_path / "model"
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, "fdatasync", fail)
+    monkeypatch.setattr(os, "major", lambda device: 8)
+    with pytest.raises(restride.Error, match="Input/output error"), replacing(path) as file:
+        file.write(os.urandom(4 << 20))
+        assert has_failed.wait(60)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_a_program_can_save_as_it_exits(tmp_path):
+    path = tmp_path / "w.safetensors"
+    program = "import atexit, sys, numpy, restride; weights = {'w': numpy.arange(3)}; "
+    program += "restride.prepare(weights, sys.argv[1]); weights['w'] += 1; "
+    program += "atexit.register(restride.prepare, weights, sys.argv[1])"
+    subprocess.run([sys.executable, "-c", program, path], check=True)
+    assert safetensors.numpy.load_file(path)["w"].tolist() == [1, 2, 3]
 
 
 def test_a_private_file_stays_private(tmp_path):

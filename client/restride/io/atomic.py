@@ -13,9 +13,11 @@ import shutil
 import socket
 import stat
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -29,6 +31,7 @@ from restride.reasons import Reason
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NAME = re.compile(r"\.restride-(?P<host>[0-9a-f]{8})[0-9a-f]{8,16}\.partial")
 _IDLE_SECONDS = 24 * 3600
+_SYNC_POLL_SECONDS, _LEAST_SYNC_BYTES = 0.002, 1 << 20
 _INNER_NAME = re.compile(r"([^./\\:][^/\\:]*/)*[^./\\:][^/\\:]*")
 
 
@@ -113,10 +116,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """
     target = output_path(path)
     with _writing(path), partial_output(target.parent, _create_file) as temporary:
-        with temporary.open("r+b") as file:
+        with temporary.open("r+b") as file, _synced(file, ends_reading=True):
             _copy_permissions(target, temporary)
             yield file
-            _sync(file, ends_reading=True)
         finish_watching()
         os.replace(temporary, target)
 
@@ -157,9 +159,8 @@ def new_file(path: Path, *, ends_reading: bool = False) -> Iterator[BinaryIO]:
     `ends_reading` says that the job reads no tensors after this file.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x+b") as file:
+    with path.open("x+b") as file, _synced(file, ends_reading=ends_reading):
         yield file
-        _sync(file, ends_reading=ends_reading)
 
 
 @contextmanager
@@ -190,12 +191,35 @@ def _copy_permissions(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(status.st_mode))
 
 
-def _sync(file: BinaryIO, *, ends_reading: bool) -> None:
-    file.flush()
-    if ends_reading and sys.platform == "linux":  # The last bytes travel while the sources' pages are unmapped.
-        libc.start_writeback(file.fileno(), 0, 0)
-        unmap_sources()
+@contextmanager
+def _synced(file: BinaryIO, *, ends_reading: bool) -> Iterator[None]:
+    """Syncs what the block writes. A disk's own cache fills until a sync, so a thread keeps emptying it meanwhile."""
+    is_written, early_syncs = threading.Event(), None
+    with ThreadPoolExecutor(1, "restride-sync") as pool:
+        try:
+            with suppress(RuntimeError):  # A program that saves as it exits gets no new thread.
+                early_syncs = pool.submit(_sync_as_it_grows, file.fileno(), is_written)
+            yield
+        finally:
+            is_written.set()
+        file.flush()
+        if ends_reading and sys.platform == "linux":  # The last bytes travel while the sources' pages are unmapped.
+            libc.start_writeback(file.fileno(), 0, 0)
+            unmap_sources()
+        if early_syncs:
+            early_syncs.result()  # Linux reports a failed write to only one sync.
     os.fsync(file.fileno())
+
+
+def _sync_as_it_grows(descriptor: int, is_written: threading.Event) -> None:
+    # Only on a block device. A file system on an object store may upload the whole file at each sync.
+    if sys.platform != "linux" or os.major(os.fstat(descriptor).st_dev) == 0:
+        return
+    synced_bytes = 0
+    while not is_written.wait(_SYNC_POLL_SECONDS):
+        if (held_bytes := os.fstat(descriptor).st_blocks * 512) >= synced_bytes + _LEAST_SYNC_BYTES:
+            os.fdatasync(descriptor)
+            synced_bytes = held_bytes
 
 
 def _sync_folder(folder: Path) -> None:
