@@ -50,6 +50,19 @@ def test_a_program_can_save_as_it_exits(tmp_path):
     assert safetensors.numpy.load_file(path)["w"].tolist() == [1, 2, 3]
 
 
+def test_a_daemon_thread_that_is_writing_does_not_keep_its_program_from_ending(tmp_path):
+    program = """
+import sys, threading, numpy, restride
+def stall(*_):
+    is_writing.set()
+    threading.Event().wait()
+is_writing, job = threading.Event(), ({"w": numpy.arange(3)}, sys.argv[1])
+threading.Thread(target=restride.prepare, args=job, kwargs={"progress": stall}, daemon=True).start()
+is_writing.wait()
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path / "w.safetensors"], check=True, timeout=30)
+
+
 def test_a_private_file_stays_private(tmp_path):
     path = tmp_path / "model"
     path.touch(0o600)

@@ -17,7 +17,6 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -194,32 +193,41 @@ def _copy_permissions(old: Path, new: Path) -> None:
 @contextmanager
 def _synced(file: BinaryIO, *, ends_reading: bool) -> Iterator[None]:
     """Syncs what the block writes. A disk's own cache fills until a sync, so a thread keeps emptying it meanwhile."""
-    is_written, early_syncs = threading.Event(), None
-    with ThreadPoolExecutor(1, "restride-sync") as pool:
-        try:
-            with suppress(RuntimeError):  # A program that saves as it exits gets no new thread.
-                early_syncs = pool.submit(_sync_as_it_grows, file.fileno(), is_written)
-            yield
-        finally:
-            is_written.set()
+    is_written, failures = threading.Event(), list[OSError]()
+    # A daemon, since the block may run in one, which must not keep its program from ending.
+    syncer = threading.Thread(
+        target=_sync_as_it_grows, name="restride-sync", args=(file.fileno(), is_written, failures), daemon=True
+    )
+    try:
+        with suppress(RuntimeError):  # A program that saves as it exits gets no new thread.
+            syncer.start()
+        yield
+        is_written.set()
         file.flush()
         if ends_reading and sys.platform == "linux":  # The last bytes travel while the sources' pages are unmapped.
             libc.start_writeback(file.fileno(), 0, 0)
             unmap_sources()
-        if early_syncs:
-            early_syncs.result()  # Linux reports a failed write to only one sync.
+    finally:
+        is_written.set()
+        if syncer.is_alive():
+            syncer.join()
+    if failures:
+        raise failures[0]  # Linux reports a failed write to only one sync.
     os.fsync(file.fileno())
 
 
-def _sync_as_it_grows(descriptor: int, is_written: threading.Event) -> None:
-    # Only on a block device. A file system on an object store may upload the whole file at each sync.
-    if sys.platform != "linux" or os.major(os.fstat(descriptor).st_dev) == 0:
-        return
-    synced_bytes = 0
-    while not is_written.wait(_SYNC_POLL_SECONDS):
-        if (held_bytes := os.fstat(descriptor).st_blocks * 512) >= synced_bytes + _LEAST_SYNC_BYTES:
-            os.fdatasync(descriptor)
-            synced_bytes = held_bytes
+def _sync_as_it_grows(descriptor: int, is_written: threading.Event, failures: list[OSError]) -> None:
+    try:
+        # Only on a block device. A file system on an object store may upload the whole file at each sync.
+        if sys.platform != "linux" or os.major(os.fstat(descriptor).st_dev) == 0:
+            return
+        synced_bytes = 0
+        while not is_written.wait(_SYNC_POLL_SECONDS):
+            if (held_bytes := os.fstat(descriptor).st_blocks * 512) >= synced_bytes + _LEAST_SYNC_BYTES:
+                os.fdatasync(descriptor)
+                synced_bytes = held_bytes
+    except OSError as error:
+        failures.append(error)
 
 
 def _sync_folder(folder: Path) -> None:
