@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -121,3 +122,12 @@ def test_an_error_is_wrapped_on_a_terminal_and_one_line_in_a_log(run_cli):
     shown, logged = on_terminal("recipes", "whisper"), run_cli("recipes", "whisper").stderr
     assert shown.split() == logged.split() and logged.count("\n") == 1
     assert max(map(len, shown.splitlines())) <= 80 < len(logged)
+
+
+def test_the_rules_in_an_error_can_be_pasted_from_a_terminal(tmp_path):
+    name = "a_block_with_a_very_long_name." * 3 + "weight"
+    np.savez(path := tmp_path / "m.npz", **{name: np.zeros((8, 8), np.float32)})
+    shown = on_terminal("prepare", str(path), "--preset", "flax", "--dry-run")
+    prose, heading, rule = shown[shown.index("restride: ROLE_UNDECIDED") :].partition("[[rule]]")
+    assert tomllib.loads(heading + rule) == {"rule": [{"match": name, "role": "?"}]}
+    assert max(map(len, prose.replace(str(path), "").splitlines())) <= 80

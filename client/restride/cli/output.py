@@ -35,9 +35,12 @@ def print_text(text: Text) -> None:
 
 def print_message(*lines: str) -> None:
     """For a warning or an error. In a log or a pipe, its lines are not wrapped, so that they can be searched."""
+    wraps = sys.stderr.isatty()
     for line in lines:
+        if line.startswith("["):  # The rest is TOML, which must stay valid when it is pasted into a recipe.
+            wraps = False
         indent = len(line) - len(line.lstrip(" "))
-        print(wrapped(line, indent) if sys.stderr.isatty() else printable(line), file=sys.stderr)
+        print(wrapped(line, indent) if wraps else printable(line), file=sys.stderr)
 
 
 def wrapped(text: Text, indent: int = 0) -> str:
