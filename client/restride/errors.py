@@ -1,7 +1,7 @@
 """The one family of exceptions that Restride raises, embedded and remote."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +75,11 @@ def sanitize(value: object) -> str:
     """A user's name, path or value, made printable and short enough for a message."""
     text = str(value)
     return printable(text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")
+
+
+def abridged(names: Sequence[str], most: int) -> list[str]:
+    """The first `most` names, and then one item such as "and 3 more" if there are others."""
+    return [*names[:most], f"and {len(names) - most:,} more"] if len(names) > most else list(names)
 
 
 def prefixed(subject: object, error: Error) -> Error:

@@ -14,7 +14,7 @@ import numpy as np
 from restride.arrays.frameworks import check_framework, to_framework, torch_device
 from restride.arrays.pytorch import torch_view
 from restride.bulk import pausing_gc
-from restride.errors import InputError, prefixed, sanitize
+from restride.errors import InputError, abridged, prefixed, sanitize
 from restride.formats.folder.format import check_companions
 from restride.formats.folder.index import Index, is_index, read_index
 from restride.formats.locate import locate
@@ -243,11 +243,8 @@ def verify(path: str | os.PathLike[str], *, progress: Progress | None = None) ->
             progress(done_bytes, total_bytes)
     if damaged:
         (_, first), *others = damaged
-        names = ", ".join(sanitize(name) for name, _ in others[:_NAMED_TENSORS])
-        more = f" and {len(others) - _NAMED_TENSORS} more" if len(others) > _NAMED_TENSORS else ""
-        raise InputError(
-            first.reason, first.message + (f" Also damaged: {names}{more}." if others else ""), first.status
-        )
+        names = ", ".join(abridged([sanitize(name) for name, _ in others], _NAMED_TENSORS))
+        raise InputError(first.reason, first.message + (f" Also damaged: {names}." if others else ""), first.status)
     stored.check_padding()
     if is_folder(folder := source_path(path)):
         check_companions(folder, stored.manifest)

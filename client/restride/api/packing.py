@@ -13,7 +13,7 @@ from restride.arrays import gate, operands
 from restride.arrays.operands import Operand, Wrapping
 from restride.arrays.pytorch import is_torch, to_torch, torch_view
 from restride.arrays.trees import check_module, is_extra_state
-from restride.errors import InputError, error_context, prefixed, sanitize, warn
+from restride.errors import InputError, abridged, error_context, prefixed, sanitize, warn
 from restride.manifest.read import StoredMap, read_pack, with_ties_of
 from restride.manifest.write import plan_pack
 from restride.mapping.windows import from_arrays, readable
@@ -410,8 +410,7 @@ def _check_names(subject: str, missing: Sequence[str], given: Mapping[Any, Any],
     faults = []
     for kind, names in ("Missing", missing), ("Not in the pack", [name for name in given if name not in packed]):
         if names:
-            more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
-            faults.append(f"{kind}: {', '.join(map(sanitize, names[:_SHOWN_NAMES]))}{more}.")
+            faults.append(f"{kind}: {', '.join(map(sanitize, abridged(names, _SHOWN_NAMES)))}.")
     if faults:
         raise InputError(Reason.TARGET_MISMATCH, f"{subject} and the pack must have the same names. {' '.join(faults)}")
 

@@ -15,6 +15,7 @@ from restride.cli.options import Config, Json, Key, open_client
 from restride.cli.output import Row, Text, counted, listed, print_json, print_table, print_text, progress_bar, wrapped
 from restride.cli.stores import Store, StoreServer, open_store, parse_model
 from restride.compare.names import grouped, layer_kind_of, layer_numbers, pattern_of
+from restride.errors import abridged
 
 if TYPE_CHECKING:
     from restride.api.client import Client
@@ -119,8 +120,8 @@ def _rows(result: "Diff", show_all: bool) -> Iterator[Row]:
             sources = list(map(pattern_of, grouped(origins, mask)))
             if first.sources != names[:1]:
                 most = len(sources) if show_all else _MOST_SOURCES
-                notes += (["from", source] for source in sources[:most])
-                notes += [f"and {len(sources) - most:,} more"] if len(sources) > most else []
+                lines = abridged(sources, most)
+                notes += [*(["from", source] for source in lines[:most]), *lines[most:]]
             notes.append(first.how)
         yield Row([[pattern_of(names)], first.status, *errors], notes, len(names))
     for names in grouped(result.unused, mask):

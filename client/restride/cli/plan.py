@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from restride.cli.output import Row, Text, counted, format_bytes, listed, print_json, print_table, print_text
 from restride.compare.names import grouped, kind_of, layer_kind_of, pattern_of
-from restride.errors import sanitize
+from restride.errors import abridged, sanitize
 from restride.formats.safetensors import bundle
 from restride.manifest.entries import sources_of, stored_losses, unencoded
 from restride.manifest.marks import SHARD_KEY, stated_metadata
@@ -180,8 +180,8 @@ def _remarks(manifest: Manifest) -> Iterator[Text]:
     if (files := manifest.file.folder_files) and not ("config.json" in files or "adapter_config.json" in files):
         yield "The folder has no config.json, which loaders need. --config takes one, or a model's folder."
     if names := manifest.file.left_out:
-        more = [f"and {len(names) - _SHOWN_FILES:,} more,", "which --json lists"] if len(names) > _SHOWN_FILES else []
-        yield ["Left out, as no part of the model:", *listed(names[:_SHOWN_FILES]), *more]
+        hint = ["which --json lists"] if len(names) > _SHOWN_FILES else []
+        yield ["Left out, as no part of the model:", *listed([*abridged(names, _SHOWN_FILES), *hint])]
 
 
 def print_as_json(manifest: Manifest, **more: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from restride.compare.folding import Folded, Step
 from restride.compare.names import grouped, kind_of, pattern_of
-from restride.errors import printable
+from restride.errors import abridged, printable
 
 _LISTED_KINDS = 20
 _LINE_COLUMNS = 80
@@ -45,8 +45,7 @@ def _setting(key: str, value: Any) -> str:
 
 def _listed(title: str, names: Sequence[str]) -> list[str]:
     patterns = [printable(pattern_of(group)) for group in grouped(names, kind_of)]
-    more = [f"and {len(patterns) - _LISTED_KINDS} more"] if len(patterns) > _LISTED_KINDS else []
-    return [f"# {title}", *(f"#   {line}" for line in (*patterns[:_LISTED_KINDS], *more))] if names else []
+    return [f"# {title}", *(f"#   {line}" for line in abridged(patterns, _LISTED_KINDS))] if names else []
 
 
 def _comment(keys: Mapping[str, Any], steps: Sequence[Step]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from restride import limits
-from restride.errors import InputError, error_context, sanitize
+from restride.errors import InputError, abridged, error_context, sanitize
 from restride.formats.model import SMALL_BYTES, Model, checked_shape
 from restride.formats.source import StoredTensor
 from restride.reasons import Reason
@@ -223,12 +223,11 @@ def _blobs(names: Sequence[str], tensors: _Tensors, seed: int) -> list[Blob]:
 
 def _refuse_unsized(names: Sequence[str]) -> None:
     if names := list(dict.fromkeys(names)):
-        more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
         raise InputError(
             Reason.MISSING_SHAPE,
-            f"the model gives no shape for {', '.join(map(sanitize, names[:_MOST_LISTED]))}{more}. Give each as in "
-            f"--shape {sanitize(names[0])}=SIZE,SIZE,..., or in Python with shapes=. A Caffe2 net's parameters can "
-            "come from --init-net instead.",
+            f"the model gives no shape for {', '.join(map(sanitize, abridged(names, _MOST_LISTED)))}. Give each as "
+            f"in --shape {sanitize(names[0])}=SIZE,SIZE,..., or in Python with shapes=. A Caffe2 net's parameters "
+            "can come from --init-net instead.",
         )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from restride.errors import InputError, sanitize
+from restride.errors import InputError, abridged, sanitize
 from restride.mapping.tensor_map import Output, with_dtype
 from restride.reasons import Reason
 from restride.recipes.config import TIES_KEY, ModelConfig
@@ -234,11 +234,10 @@ def _fused_key(name: str) -> Hashable:
 
 def _undecided(names: Sequence[str], format: QuantizedFormat) -> InputError:
     patterns = list(dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names))
-    more = f" and {len(patterns) - _SHOWN_NAMES} more" if len(patterns) > _SHOWN_NAMES else ""
     return InputError(
         Reason.ROLE_UNDECIDED,
         f"the names and shapes do not show whether these are the weights of linear layers, stored outputs first: "
-        f"{', '.join(map(sanitize, patterns[:_SHOWN_NAMES]))}{more}. Give each a rule, with quantize = "
+        f"{', '.join(map(sanitize, abridged(patterns, _SHOWN_NAMES)))}. Give each a rule, with quantize = "
         f'"{format.name}" if it is, and with quantize = "none" if not. In Python, module= also tells.',
     )
 
