@@ -9,6 +9,7 @@ import numpy as np
 from restride.api.convert import convert
 from restride.cancellation import Cancellation
 from restride.errors import InputError, warn
+from restride.formats.pytorch.nesting import EntryUndecidedError
 from restride.formats.source import Source, StoredTensor, loading, within_memory
 from restride.io.watching import check_sources, watching_sources
 from restride.pipeline.decode import decoded, stored_parts
@@ -148,9 +149,9 @@ def _open(session: Session, given: Any, key: str | None, config: ConfigArgument 
 def _open_target(session: Session, given: Any, key: str | None) -> Source:
     try:
         return _open(session, given, key)
-    except InputError as error:
-        message = error.message.replace("--key (key= in Python)", "--target-key (target_key= in Python)")
-        raise error if message == error.message else InputError(error.reason, message) from None
+    except EntryUndecidedError as error:
+        advice = "For this second model, the option is --target-key (target_key= in Python)."
+        raise InputError(error.reason, f"{error.message} {advice}") from None
 
 
 def _decoded(session: Session, source: Source) -> Source | InputError:

@@ -1,6 +1,5 @@
 """Shows a manifest to a person, grouped by pattern, or to a program."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -14,8 +13,11 @@ from restride.manifest.entries import sources_of, stored_losses, unencoded
 from restride.manifest.marks import SHARD_KEY, stated_metadata
 from restride.manifest.text import to_fields
 from restride.mapping.validate import LossKind, describe_losses
+from restride.pipeline.reverse import BACKWARDS
 from restride.recipes.casting import SPARED
+from restride.recipes.planner import NO_RULE
 from restride.recipes.roles.candidates import NAME_EVIDENCE
+from restride.recipes.rules import RULE_NUMBER, RULE_TITLE
 from restride.tensors import dtypes
 from restride.tensors.device import Device
 from restride.v1.device_pb2 import DeviceOption
@@ -25,9 +27,6 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry
 # What a file keeps in order to be restored or prepared again is long, and no part of the plan.
 _BULKY_FIELDS = ("source_header", "config_json", "converted_config_json", "graph")
 _SHOWN_FILES, _SHOWN_TENSORS = 50, 3
-_RULE_PATTERNS = re.compile(r"^(rule \d+) \(.*?\)(?=;|$)")
-_RULE = re.compile(r"^rule \d+")
-_BACKWARDS = re.compile(r"the recipe backwards, (from .*)")
 _IRREVERSIBLE = {
     LossKind.CAST: "the narrowing casts",
     LossKind.DROP: "the drops",
@@ -67,7 +66,7 @@ def _summary(manifest: Manifest, changes: Sequence["Change"]) -> list[str]:
         parts[-1] += f" from {format_bytes(manifest.source_bytes)}"
     if guessed := sum(map(_rests_on_name, unencoded(manifest))):
         parts.insert(2, f"{counted(guessed, 'role')} from names alone")
-    if spared := sum(entry.reason.endswith(SPARED.partition("}")[2]) for entry in manifest.tensors):
+    if spared := sum(entry.reason.endswith(SPARED) for entry in manifest.tensors):
         parts.append(f"{counted(spared, 'vector')} kept wider, as the model has them")
     parts += _rank(manifest)
     if manifest.preset:
@@ -266,7 +265,7 @@ def _joined(*phrases: str) -> str:
 
 def _kind(change: Change, mask: Callable[[str], str]) -> Hashable:
     sources = tuple(dict.fromkeys(mask(source) for source in change.sources))
-    reason = kind_of(change.reason), *_RULE.findall(change.reason)
+    reason = kind_of(change.reason), *RULE_NUMBER.findall(change.reason)
     return sources, mask(change.result), change.steps, change.cast, reason
 
 
@@ -312,8 +311,8 @@ def _titled(name: str, shape: Sequence[int]) -> str:
 def _change(entry: ManifestEntry, sources: Sequence[MapSource], all_roles: bool) -> Change:
     result, dtype, change = _titled(entry.name, entry.shape), dtypes.of_message(entry), entry.transform
     cast = dtype.name if any(dtypes.of_message(source.tensor) is not dtype for source in sources) else ""
-    if backwards := _BACKWARDS.fullmatch(entry.reason):
-        return Change((), result, "the recipe backwards", cast, backwards[1])
+    if entry.reason.startswith(BACKWARDS):
+        return Change((), result, BACKWARDS, cast, entry.reason.removeprefix(f"{BACKWARDS}, "))
     steps = entry.steps
     if not steps and entry.HasField("transform"):
         flip = f", {' and '.join(change.flip)} reversed" if change.flip else ""
@@ -321,10 +320,10 @@ def _change(entry: ManifestEntry, sources: Sequence[MapSource], all_roles: bool)
     elif not steps and [source.name for source in sources] != [entry.name] and not entry.arithmetic.magnitudes:
         steps = "renamed" if sources else "added"
     steps = _joined(*_arithmetic(entry, sources), steps)
-    reason = _RULE_PATTERNS.sub(r"\1", entry.reason.removeprefix("no rule matches it"))
+    reason = RULE_TITLE.sub(r"\1", entry.reason.removeprefix(NO_RULE))
     facts = [f"{entry.role} ({reason})" if entry.role else reason]
     if entry.role and steps == "renamed" and not all_roles:
-        facts = _RULE.findall(reason)
+        facts = RULE_NUMBER.findall(reason)
     if entry.left_alone:
         facts.append(f"left alone: {entry.left_alone}")
     if entry.HasField("tied_to"):

@@ -141,10 +141,9 @@ def _noting_conversion(model: Source) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if error.reason not in (Reason.RULE_MATCHES_NOTHING, Reason.MISSING_PART, Reason.QUANTIZED_LAYER_CUT):
+        if error.reason not in (Reason.RULE_MATCHES_NOTHING, Reason.MISSING_PART):
             raise
-        is_quantized = any(tensor.format for tensor in model.tensors) or '"quantization_config"' in model.config_json
-        if is_quantized and "dequantize" not in error.message:
+        if any(tensor.format for tensor in model.tensors) or '"quantization_config"' in model.config_json:
             advice = "The model is quantized: if the recipe is for plain weights, add dequantize."
             raise InputError(error.reason, f"{error.message} {advice}") from None
         if error.reason != Reason.RULE_MATCHES_NOTHING or not model.made_by or keeps_tensors(model.made_by):

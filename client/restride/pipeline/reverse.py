@@ -34,6 +34,8 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackOptions
 from restride.v1.recipe_pb2 import Recipe
 from restride.values.arithmetic import FLOAT32, Computed, computed_reader
 
+BACKWARDS = "the recipe backwards"
+"""Starts the reason of each tensor that is made from the source. A comma and its origin follow."""
 _NAMED_SOURCES = 3
 
 
@@ -255,7 +257,7 @@ def _origin(result: Output, given: Sequence[tuple[int, StoredTensor]]) -> str:
     names = list(dict.fromkeys(given[source][1].name for source in result.sources if source < len(given)))
     if not names:
         return COPIED
-    words = f"the recipe backwards, from {_listed(names)}"
+    words = f"{BACKWARDS}, from {_listed(names)}"
     return f"{words} and from like" if max(result.sources) >= len(given) else words
 
 

@@ -48,7 +48,8 @@ from restride.v1.pack_pb2 import PackOptions
 from restride.v1.tensor_pb2 import NamedTensor
 
 _NO_STEPS = Steps()
-_NO_RULE = "no rule matches it"
+NO_RULE = "no rule matches it"
+"""The reason of a tensor that neither a rule nor the preset speaks of."""
 
 
 class ExplainedMap(NamedTuple):
@@ -244,7 +245,7 @@ class _Planner:
         decided, recipe = self._decisions.layouts[""][position], self._options.recipe
         arrangement = self._by_preset(decided, "", [position])
         [output], [explanation] = arrangement.outputs, arrangement.explanations
-        if reason := decided.reason or (_NO_RULE if recipe.preset or recipe.rules else ""):
+        if reason := decided.reason or (NO_RULE if recipe.preset or recipe.rules else ""):
             explanation = explanation._replace(role=decided.role, groups=decided.groups, reason=reason)
         made = self._finished(output, self._inputs[position].name, [position], None, explanation)
         return self._shared(made, output, arrangement)
@@ -337,7 +338,7 @@ class _Planner:
         except InputError as error:
             raise prefixed(name, error) from None
         if dtype is output.spec.dtype and not rule_dtype and self._casting.spares(output):
-            reasons = filter(None, [explanation.reason.removeprefix(_NO_RULE), SPARED.format(dtype.name)])
+            reasons = filter(None, [explanation.reason.removeprefix(NO_RULE), f"kept in {dtype.name}, {SPARED}"])
             explanation = explanation._replace(reason="; ".join(reasons))
         return Made(with_dtype(output, dtype), explanation, rule)
 

@@ -21,6 +21,9 @@ from restride.v1.recipe_pb2 import Recipe, Rule
 from restride.values import table
 
 KEEP_DTYPE = "keep"
+RULE_NUMBER = re.compile(r"^rule \d+")
+RULE_TITLE = re.compile(rf"({RULE_NUMBER.pattern}) \(.*?\)(?=;|$)")
+"""Finds the title that `checked_rules` gives a rule, at the start of a tensor's reason."""
 _WEIGHT_NORM = "weight_norm"
 _ROLES = [role.value for role in Role]
 # In a Python string that is not raw, \1 is a control character.

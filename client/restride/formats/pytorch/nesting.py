@@ -37,6 +37,10 @@ _NAME_CHARACTERS = limits.Limit("name_characters", limits.HEADER_BYTES.most, "ch
 _VISITS = limits.Limit("visits", 10 * limits.TENSORS.most, "objects beside the model")
 
 
+class EntryUndecidedError(InputError):
+    """Several entries of a checkpoint could be the model, so it needs a key."""
+
+
 def model_tensors(checkpoint: Any, key: str | None) -> tuple[list[tuple[str, Saved]], list[str]]:
     """The model's tensors with their flat names, and the names of all that is left out."""
     weights, left_out = unwrap(checkpoint, key)
@@ -160,7 +164,7 @@ def _check_no_other_layers(checkpoint: Mapping[Any, Any], wrapper: str, visits: 
             if shapes and not (_COPY.search(name) and shapes <= own):
                 others.append(name)
     if others:
-        raise InputError(
+        raise EntryUndecidedError(
             Reason.AMBIGUOUS_SOURCE,
             f"the checkpoint has layers under {wrapper}, and others under {sanitize(', '.join(others))}. Choose an "
             f'entry with --key (key= in Python): "{wrapper}" takes only that one, and "" takes everything.',

@@ -48,6 +48,7 @@ _MOST_LOOKUPS = 1 << 24
 
 _OUTPUT_WORDS = frozenset({"q", "k", "v", "kv", "query", "key", "value", "cache", "prob", "output"})
 """They mark a number that belongs to what a layer computes, as k_scale does to the cached keys."""
+_FOR_PLAIN_WEIGHTS = "If the recipe is for plain weights, add dequantize."
 _SCALE_WORDS = frozenset({"scale", "scales", "biases", "absmax", "scb"})
 
 _Integers = NDArray[np.int64]
@@ -172,7 +173,7 @@ def check_cuts(
                         Reason.QUANTIZED_LAYER_CUT,
                         f"{sanitize(inputs[position].name)}: axis {number} would be cut at index {cut}, but in this "
                         f"quantized layer each {block} indices share a scale or a packed word. Cut at multiples of "
-                        f"{block}, or along another axis.",
+                        f"{block}, or along another axis. {_FOR_PLAIN_WEIGHTS}",
                     )
 
 
@@ -335,7 +336,7 @@ class _Checker:
             raise self._mismatch(weight, companion, positions, "more than one of its axes fits", "", advice)
         advice = "Give the two tensors like rules"
         if len(positions) > 1 and is_single:
-            advice = "Each part has a value of its own, so join or stack those too, or add dequantize"
+            advice = "Each part has a value of its own, so join or stack those too"
         raise self._mismatch(weight, companion, positions, "the same is not done to", "", advice)
 
     def _companions(self, weight: int) -> dict[str, int]:
@@ -380,7 +381,8 @@ class _Checker:
         if not weight.is_by_rule:
             changed, other, weight = other, changed, companion
         fault = f"{before} {other} {after}".rstrip()
-        return _refusal(weight, f"it changes {changed}, but {fault}. They are parts of one quantized layer. {advice}.")
+        cause = f"it changes {changed}, but {fault}. They are parts of one quantized layer."
+        return _refusal(weight, f"{cause} {advice}. {_FOR_PLAIN_WEIGHTS}")
 
     def _name(self, position: int) -> str:
         return sanitize(self._inputs[position].name)
