@@ -216,6 +216,16 @@ def test_like_is_compared_before_encoding_and_into_after_it(embedded):
         embedded.convert(model, quantize="int4", into=into)
 
 
+@pytest.mark.parametrize("format", IN_FOLDERS)
+def test_a_quantized_like_is_named_as_the_cause_and_fits_once_it_is_dequantized(embedded, format, tmp_path):
+    embedded.prepare(model := llama(), tmp_path / "codes", quantize=format, config=CONFIG)
+    for quantize in format, "int4":
+        with refused("TARGET_MISMATCH", "`like` is quantized", "before that is encoded", "dequantize"):
+            embedded.convert(model, quantize=quantize, like=tmp_path / "codes")
+    embedded.prepare(tmp_path / "codes", tmp_path / "plain", dequantize=True)
+    embedded.convert(model, quantize=format, like=tmp_path / "plain")
+
+
 def test_an_encoded_model_neither_restores_nor_runs_backwards(embedded, tmp_path):
     embedded.prepare(model := llama(), tmp_path / "out", quantize="fp8-row")
     with refused("NOT_REVERSIBLE", "dequantize"):

@@ -66,6 +66,7 @@ class Like:
     def check(self, manifest: Manifest, subject: str) -> set[str]:
         """Compares a result before it is encoded. Gives the names that `from_like` takes from here."""
         found = {own.name: TargetTensor(_shape(own.format, _whole(own)), own.name) for own in unencoded(manifest)}
+        _check_not_encoded(manifest, [name for name in self.target if name not in found])
         return _check_rest(manifest, found, self.target, subject, "`like`")
 
     def tensors(self, names: Container[str]) -> list[StoredTensor]:
@@ -103,6 +104,20 @@ def check_fits(manifest: Manifest, target: Target, subject: str, reference: str)
         for entry, key in zip(entries, keys, strict=True)
     }
     _check_rest(manifest, found, target, subject, reference)
+
+
+def _check_not_encoded(manifest: Manifest, missing: Sequence[str]) -> None:
+    """Refuses a `like` that has scales beside a weight which the result encodes."""
+    modules = {encoding.weight.name.rpartition(".")[0] for encoding in manifest.encodings}
+    for name in missing:
+        module, _, own = name.rpartition(".")
+        if module in modules and "scale" in own and not matching_any(manifest.from_like, [name]):
+            raise InputError(
+                Reason.TARGET_MISMATCH,
+                f"`like` is quantized, as its {sanitize(name)} shows, but it is compared with the result before that "
+                "is encoded. Give a plain model as `like`, which dequantize makes of this one. Or leave it out, and "
+                "compare the result with `restride diff`.",
+            )
 
 
 def _check_rest(manifest: Manifest, found: Target, target: Target, subject: str, reference: str) -> set[str]:
