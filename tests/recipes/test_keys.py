@@ -224,6 +224,7 @@ def test_a_quantized_layer_is_sharded_along_its_blocks(embedded):
         (QKV, rules({"match": "l.{n}.q", "rename": "{n/2}"}), {}, "UNKNOWN_PLACEHOLDER", ["rule 1", "{n/2}"]),
         (QKV, rules({"match": "*.q", "rename": r"\1.query"}), {}, "INVALID_RECIPE", ["rule 1", r"\1", '"h.{n}.*"']),
         (QKV, rules({"match": "*.q", "rename": "\1.query"}), {}, "INVALID_RECIPE", ["regular expressions"]),
+        (QKV, rules({"match": "*.q", "rename": "$1.query"}), {}, "INVALID_RECIPE", ["$1", "regular expressions"]),
         (QKV, rules(SPLIT | {"rename": ["a", "b", r"\g<n>"]}), {}, "INVALID_RECIPE", [r"\g<n>"]),
         (QKV, rules({"match": "*", "transpose": True}), {}, "UNKNOWN_RECIPE_KEY", ['from = "OI" and to = "IO"']),
         (QKV, rules({"match": "*", "permute": [1, 0]}), {}, "UNKNOWN_RECIPE_KEY", ['from = "OI" and to = "IO"']),

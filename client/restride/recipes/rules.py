@@ -27,7 +27,7 @@ RULE_TITLE = re.compile(rf"({RULE_NUMBER.pattern}) \(.*?\)(?=;|$)")
 _WEIGHT_NORM = "weight_norm"
 _ROLES = [role.value for role in Role]
 # In a Python string that is not raw, \1 is a control character.
-_BACKREFERENCE = re.compile(r"\\[0-9]|\\g<\w+>|[\x01-\x07]")
+_BACKREFERENCE = re.compile(r"[\\$][0-9]|\\g<\w+>|[\x01-\x07]")
 
 
 class CheckedRule(NamedTuple):
