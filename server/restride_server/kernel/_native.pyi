@@ -78,6 +78,9 @@ def kernel_path() -> str:
 def thread_count() -> int:
     """The most threads that work on one run, the caller's included. `RESTRIDE_THREADS` sets it."""
 
+def cgroup_cpus(membership: str, root: str, /) -> int:
+    """The CPUs that a cgroup's quotas allow, or 0. The paths are like `/proc/self/cgroup` and `/sys/fs/cgroup`."""
+
 def bytes_to_boundary(buffer: object, alignment_bytes: int, /) -> int:
     """The distance from the buffer's lowest address to the next multiple of `alignment_bytes`."""
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from restride_server.kernel._native import bytes_to_boundary
 
-HUGE_PAGE_BYTES = 2 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _BYTE = np.dtype(np.uint8)
 
 
@@ -26,8 +26,8 @@ def allocate(size_bytes: int, alignment_bytes: int = 64) -> NDArray[np.uint8]:
 
 def reservation(size_bytes: int, alignment_bytes: int = 64) -> tuple[int, int]:
     """The bytes to ask NumPy for, and the boundary inside them at which to start."""
-    if size_bytes >= HUGE_PAGE_BYTES:
+    if size_bytes >= _HUGE_PAGE_BYTES:
         # NumPy asks Linux for huge pages from 4 MiB up, but only whole, aligned ones are granted.
-        alignment_bytes = max(alignment_bytes, HUGE_PAGE_BYTES)
-        size_bytes += -size_bytes % HUGE_PAGE_BYTES
+        alignment_bytes = max(alignment_bytes, _HUGE_PAGE_BYTES)
+        size_bytes += -size_bytes % _HUGE_PAGE_BYTES
     return size_bytes + alignment_bytes, alignment_bytes

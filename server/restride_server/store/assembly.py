@@ -225,10 +225,10 @@ def _range_of(piece: StoredPiece) -> ObjectRange:
     return ObjectRange(piece.object, piece.offset_bytes, piece.offset_bytes + piece.size_bytes)
 
 
-def segments_of(bundle: PagedBundle, index: int, region: Region) -> Segments:
-    """The segments of a rectangle of one of a bundle's tensors."""
+def segments_of(bundle: PagedBundle, index: int, region: Region | None = None) -> Segments:
+    """The segments of one of a bundle's tensors, or of a rectangle of it."""
     whole = bundle.bits(index)
-    array = whole[_slices(region)] if whole.ndim else whole
+    array = whole[_slices(region)] if region and whole.ndim else whole
     spread = math.prod(whole.shape[1:]) // math.prod(array.shape[1:])
     for segment in differences.segments(array.nbytes):
         bundle.pages.used((segment.stop - segment.start) * spread)

@@ -24,6 +24,7 @@ from restride.v1.model_pb2 import Differences
 from restride.v1.pack_pb2 import ManifestEntry, PackOptions, PreparedFile
 from restride.v1.tensor_pb2 import NamedTensor
 from restride.values import differences
+from restride_server.store.assembly import segments_of
 from restride_server.store.bundles import BundleWriter, PagedBundle, header_bytes, open_bundle
 from restride_server.store.cache import CacheEntry, Remembered, entry_name
 from restride_server.store.catalog import Version
@@ -131,7 +132,10 @@ class DifferenceFiles:
             with self._stored(versions, tick, planner) as stored:
                 listing = _write_differences(old, new, stored, data).SerializeToString()
             sizes_bytes = {"listing": len(listing), "differences": data.tell()}
-            tensors = [NamedTensor(name=name, tensor={"shape": [n], **UINT8.fields}) for name, n in sizes_bytes.items()]
+            tensors = [
+                NamedTensor(name=name, tensor={"shape": [size_bytes], **UINT8.fields})
+                for name, size_bytes in sizes_bytes.items()
+            ]
             manifest = plan_model(Description(tensors, PreparedFile()), PackOptions()).manifest
             writer = BundleWriter(file, manifest, bundle.frame(manifest))
             data.seek(0)
@@ -155,7 +159,7 @@ def _write_differences(old: PagedBundle, new: PagedBundle, stored: _Stored, data
             if differences.are_unrelated(_sampled(old, base_index), _sampled(new, index), spec.dtype.width_bytes):
                 continue
             encode = partial(differences.encode, width_bytes=spec.dtype.width_bytes)
-            data.writelines(stored(base, entry) or map(encode, _segments(old, base_index), _segments(new, index)))
+            data.writelines(stored(base, entry) or map(encode, segments_of(old, base_index), segments_of(new, index)))
         if (size_bytes := data.tell() - begin) < entry.size_bytes or not size_bytes:
             listing.tensors.add(tensor=index, base_digest=base.digest, offset_bytes=begin, size_bytes=size_bytes)
             listing.saved_bytes += entry.size_bytes - size_bytes
@@ -167,10 +171,3 @@ def _write_differences(old: PagedBundle, new: PagedBundle, stored: _Stored, data
 def _sampled(form: PagedBundle, index: int) -> Array:
     form.pages.used(min(form.manifest.tensors[index].size_bytes, _SAMPLED_BYTES))
     return as_bytes(form.bits(index))
-
-
-def _segments(form: PagedBundle, index: int) -> Iterator[Array]:
-    stored = as_bytes(form.bits(index))
-    for segment in differences.segments(form.manifest.tensors[index].size_bytes):
-        form.pages.used(segment.stop - segment.start)
-        yield stored[segment]

@@ -234,9 +234,6 @@ class Receiver:
                 pass
         self._end(slot, kind, sum(sizes_bytes))
 
-    def _whole(self, slot: Slot) -> Iterator[Array]:
-        return self._new.whole(slot, (np.frombuffer(part, np.uint8) for part in self._stream.parts(slot.size_bytes)))
-
     def finish(self) -> None:
         if self._stream.has_more():
             raise InputError(Reason.DATA_SIZE_MISMATCH, "the chunks hold more bytes than the header declares.")
@@ -246,6 +243,9 @@ class Receiver:
         if kind > max(Item) or (kind != Item.WHOLE and not has_base):
             raise frames.malformed(f"the item of {sanitize(name)} starts with {kind}, which its base does not allow.")
         return kind
+
+    def _whole(self, slot: Slot) -> Iterator[Array]:
+        return self._new.whole(slot, (np.frombuffer(part, np.uint8) for part in self._stream.parts(slot.size_bytes)))
 
     def _difference(self, slot: Slot, sizes_bytes: list[int], *, stores: bool = True) -> Iterator[bytes]:
         for segment in differences.segments(slot.size_bytes):

@@ -93,8 +93,8 @@ struct Fp8Block : Plain<kType> {
     const Floats multiplier = block.high > 0 ? 1 / block.high * 448 : splat(1);
     return {1 / multiplier, multiplier};
   }
-  // Under about 1.3e-36 the multiplier is infinite and the scale 0. The reference then makes NaN of a zero, and this
-  // 448.
+  // Under about 1.3e-36 the multiplier is infinite and the scale 0. A zero then becomes NaN in the reference,
+  // and 448 here.
   static RESTRIDE_INLINE Codes codes(const Run& values, Floats multiplier, Floats) {
     const Codes signs = bytes_of<true>(values, [](Floats x) RESTRIDE_LAMBDA { return SignedWords(x); });
     return (signs & 0x80) | bytes_of<true>(values, [&](Floats x) RESTRIDE_LAMBDA { return e4m3(x * multiplier); });

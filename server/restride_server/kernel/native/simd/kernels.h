@@ -113,7 +113,7 @@ struct VectorKernels {
   Kernel tall[4];          // A block of `lanes` squares, one under the other.
   Kernel wide[4];          // The same, side by side.
   Kernel broad[2];         // Two tall blocks side by side, for the squares that are too small to pay for a loop.
-  Kernel square[2];        // Four of them.
+  Kernel square[2];        // Four tall blocks side by side, which take a whole line of each row.
   Kernel deinterleave[4];  // Few columns, from a dense source: pixels to planes.
   Kernel interleave[4];    // Few rows, to a dense destination: planes to pixels.
 };
