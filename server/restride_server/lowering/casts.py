@@ -1,40 +1,47 @@
 """Checks the cast of a layout call, and adds it to the call's copies.
 
 A cast with vectors has a third operand: each copy also needs strides into `scale` and `shift`. The planners know only
-two, and merge and split axes freely. So the index into the vectors rides along in the high bits of the source's
-addresses, which Python's integers have to spare. Whatever a planner does to the source's strides then happens to the
-vectors' strides too, and it merges two axes only if that is right for both.
+two. So they plan from a stand-in for the source, which lies in C order. Each of their copies is then intersected with
+two boxes that lead to that order: one from the source's memory, and one from the vectors.
 
-For example, scale uint8 `HWC` pixels of shape (4, 5, 3) along C. With T for `_TAG`, the strides (15, 3, 1) become
-(15, 3, T + 1). H and W merge, but C no longer merges with them. The copy has the shape (20, 3) and the strides
-(3, T + 1), which are (3, 1) in the source and (0, 1) in the vectors.
+For example, scale uint8 `HWC` pixels of shape (4, 5, 3) along C. H and W merge, but C stays apart, so the stand-in has
+the shape (20, 3). A copy of its 60 elements gets the strides (3, 1) in the source, and (0, 1) in the vectors.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 
 from restride.errors import InputError, sanitize
+from restride.mapping.boxes import Box, intersect
 from restride.reasons import Reason
 from restride.tensors import casts, dtypes, layout
 from restride.tensors.dtypes import DType
 from restride.tensors.layout import Axis, Layout, extents, letters_in
 from restride.tensors.spec import TensorSpec
+from restride.tensors.views import contiguous_strides
 from restride.v1 import layout_pb2
 from restride.v1.tensor_pb2 import Tensor
 from restride_server.kernel import Cast, Constant, Copy, CopyPlan, Input, View
 from restride_server.lowering.relayout import StridedView
 
-_TAG = 1 << 80
 _FACTOR_BYTES = 4
 
 
-class _Indexed(NamedTuple):
-    """A source whose addresses carry an index into the vectors."""
+class _SourceAxis(NamedTuple):
+    size: int
+    stride_bytes: int
+    step: int
+    """Its stride in the vectors, in elements."""
 
-    source: StridedView
+
+class _Indexed(NamedTuple):
+    """How the source's axes walk the vectors."""
+
+    axes: list[_SourceAxis]
     length: int | None
     """Of the vectors. None if no axis is named."""
 
@@ -79,34 +86,62 @@ def plan_with_cast(
     factors = Constant(scale + shift)
     unscaled = Cast(dtypes.from_code(tensor.dtype).name, target.name, casts.checked_overflow(cast.overflow))
 
-    def with_cast(copy: Copy) -> Copy:
-        if not isinstance(copy.source.buffer, Input):
-            return copy
-        first, offset_bytes = _untagged(copy.source.offset_bytes)
-        pairs = [_untagged(stride) for stride in copy.source.strides_bytes]
-
+    def with_cast(copy: Copy, first: int, steps: tuple[int, ...]) -> Copy:
         def view(values: bytes, start_bytes: int) -> View | None:
             step_bytes = _FACTOR_BYTES if len(values) > _FACTOR_BYTES else 0
-            strides_bytes = tuple(step * step_bytes for step, _ in pairs)
+            strides_bytes = tuple(step * step_bytes for step in steps)
             return View(factors, start_bytes + first * step_bytes, strides_bytes) if values else None
 
-        return copy._replace(
-            source=View(copy.source.buffer, offset_bytes, tuple(stride for _, stride in pairs)),
-            cast=unscaled._replace(scale=view(scale, 0), shift=view(shift, len(scale))),
-        )
+        if not isinstance(copy.source.buffer, Input):
+            return copy
+        return copy._replace(cast=unscaled._replace(scale=view(scale, 0), shift=view(shift, len(scale))))
 
-    has_vectors = max(len(scale), len(shift)) > _FACTOR_BYTES
-    return tuple(map(with_cast, plan(indexed.source if has_vectors else source)))
+    if max(len(scale), len(shift)) > _FACTOR_BYTES:
+        return tuple(starmap(with_cast, _indexed_copies(source, indexed.axes, plan)))
+    return tuple(with_cast(copy, 0, (0,) * len(copy.shape)) for copy in plan(source))
+
+
+def _indexed_copies(
+    source: StridedView, axes: Iterable[_SourceAxis], plan: Callable[[StridedView], Iterable[Copy]]
+) -> Iterator[tuple[Copy, int, tuple[int, ...]]]:
+    """Each copy that `plan` makes, with its offset and its strides in the vectors."""
+    buffer, offset_bytes, _ = source.view
+    shape, strides_bytes, steps = zip(*_merged(axes), strict=True)
+    order = contiguous_strides(shape, source.width_bytes)
+    in_memory, in_vectors = Box(shape, offset_bytes, strides_bytes, 0, order), Box(shape, 0, steps, 0, order)
+    stand_in = StridedView(source.width_bytes, shape, View(buffer, 0, order), keeps_axes=True)
+    for copy in plan(stand_in):
+        read, written = copy.source, copy.destination
+        if read.buffer != buffer:
+            yield copy, 0, ()
+            continue
+        if (copy.shape, read) == (shape, stand_in.view):  # Most relayouts are one such copy, and intersecting is slow.
+            yield copy._replace(source=View(buffer, offset_bytes, strides_bytes)), 0, steps
+            continue
+        box = Box(copy.shape, read.offset_bytes, read.strides_bytes, written.offset_bytes, written.strides_bytes)
+        # The sides that meet are the same in both, so the results pair up.
+        for data, indices in zip(intersect(in_memory, box), intersect(in_vectors, box), strict=True):
+            piece = copy._replace(
+                shape=data.shape,
+                source=View(buffer, data.source_offset, data.source_strides),
+                destination=View(written.buffer, data.offset, data.strides),
+            )
+            yield piece, indices.source_offset, indices.source_strides
+
+
+def _merged(axes: Iterable[_SourceAxis]) -> list[_SourceAxis]:
+    """Merges neighbours wherever one stride walks both, in the source and in the vectors."""
+    merged: list[_SourceAxis] = []
+    for size, stride_bytes, step in axes:
+        if merged and (merged[-1].stride_bytes, merged[-1].step) == (size * stride_bytes, size * step):
+            size *= merged.pop().size
+        if size != 1:
+            merged.append(_SourceAxis(size, stride_bytes, step))
+    return merged
 
 
 def _is_affine(cast: layout_pb2.Cast) -> bool:
     return cast.HasField("scale") or cast.HasField("shift")
-
-
-def _untagged(address: int) -> tuple[int, int]:
-    """An index into the vectors, and bytes in the source. Either may be negative."""
-    index = (address + _TAG // 2) // _TAG
-    return index, address - index * _TAG
 
 
 def _factor_bytes(cast: layout_pb2.Cast, name: str, length: int | None) -> bytes:
@@ -140,7 +175,7 @@ def _indexed(cast: layout_pb2.Cast, tensor: Tensor, source: StridedView, sizes: 
             )
         return _along_position(source, cast.axis_index % rank)
     if not cast.axis:
-        return _Indexed(source, None)
+        return _Indexed([], None)
     if not tensor.layout:
         raise InputError(
             Reason.UNKNOWN_AXIS,
@@ -158,22 +193,20 @@ def _indexed(cast: layout_pb2.Cast, tensor: Tensor, source: StridedView, sizes: 
 
 
 def _along_position(source: StridedView, position: int) -> _Indexed:
-    strides = list(source.view.strides_bytes)
-    strides[position] += _TAG
-    return _Indexed(source._replace(view=source.view._replace(strides_bytes=tuple(strides))), source.shape[position])
+    axes = [_SourceAxis(size, stride, 0) for size, stride in zip(source.shape, source.view.strides_bytes, strict=True)]
+    axes[position] = axes[position]._replace(step=1)
+    return _Indexed(axes, source.shape[position])
 
 
 def _along_letter(source: StridedView, parsed: Layout, sizes: Mapping[str, int], letter: str) -> _Indexed:
-    """Merged axes are taken apart, and each digit of the letter is tagged with its place value."""
-    shape, strides, block_place_value = list[int](), list[int](), 1
+    """Takes merged axes apart. Each digit of the letter steps through the vectors by its place value."""
+    axes, block_place_value = list[_SourceAxis](), 1
     for axis, stride in zip(parsed.axes[::-1], source.view.strides_bytes[::-1], strict=True):
         for own_letter, length in zip(axis.letters[::-1], extents(parsed, axis, sizes)[::-1], strict=True):
             place_value = 0
             if own_letter == letter:
                 place_value = block_place_value if axis.block else math.prod(parsed.blocks(letter))
                 block_place_value *= axis.block or 1
-            shape.insert(0, length)
-            strides.insert(0, stride + _TAG * place_value)
+            axes.insert(0, _SourceAxis(length, stride, place_value))
             stride *= length
-    view = source.view._replace(strides_bytes=tuple(strides))
-    return _Indexed(StridedView(source.width_bytes, tuple(shape), view), sizes[letter])
+    return _Indexed(axes, sizes[letter])

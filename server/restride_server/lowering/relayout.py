@@ -23,6 +23,8 @@ class StridedView(NamedTuple):
     width_bytes: int
     shape: Shape
     view: View
+    keeps_axes: bool = False
+    """Set if it stands in for a view whose axes cannot be merged, whatever its own strides allow."""
 
 
 def contiguous(spec: TensorSpec, buffer: Buffer, offset_bytes: int = 0) -> StridedView:
@@ -163,7 +165,7 @@ def _runs(strided: StridedView) -> list[tuple[int, int]]:
     """The size and stride of each axis, with neighbours merged wherever one stride walks both."""
     runs: list[tuple[int, int]] = []
     for size, stride in zip(strided.shape, strided.view.strides_bytes, strict=True):
-        if runs and runs[-1][1] == size * stride:
+        if runs and runs[-1][1] == size * stride and not strided.keeps_axes:
             runs[-1] = runs[-1][0] * size, stride
         elif size > 1:
             runs.append((size, stride))

@@ -80,7 +80,7 @@ def _placing_job(
 
     def run(inputs: Sequence[Array], outputs: Sequence[Array], cancel: CancelFlag | None) -> None:
         def reader(index: int) -> ArrayReader:
-            _, shape, (buffer, offset_bytes, strides_bytes) = sources[index]
+            shape, (buffer, offset_bytes, strides_bytes) = sources[index].shape, sources[index].view
             assert isinstance(buffer, kernel.Input)
             memory, carrier = views.span(inputs[buffer.index]), tensor_map.inputs[index].spec.dtype.carrier
             return ArrayReader(np.ndarray(shape, carrier, memory, offset_bytes, strides_bytes))
