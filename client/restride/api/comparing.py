@@ -9,8 +9,7 @@ import numpy as np
 from restride.api.convert import convert
 from restride.cancellation import Cancellation
 from restride.errors import InputError, warn
-from restride.formats.pytorch.nesting import EntryUndecidedError
-from restride.formats.source import Source, StoredTensor, loading, within_memory
+from restride.formats.source import EntryUndecidedError, Source, StoredTensor, loading, within_memory
 from restride.io.watching import check_sources, watching_sources
 from restride.pipeline.decode import decoded, stored_parts
 from restride.pipeline.describe import describe

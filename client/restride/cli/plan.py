@@ -13,11 +13,7 @@ from restride.manifest.entries import sources_of, stored_losses, unencoded
 from restride.manifest.marks import SHARD_KEY, stated_metadata
 from restride.manifest.text import to_fields
 from restride.mapping.validate import LossKind, describe_losses
-from restride.pipeline.reverse import BACKWARDS
-from restride.recipes.casting import SPARED
-from restride.recipes.planner import NO_RULE
-from restride.recipes.roles.candidates import NAME_EVIDENCE
-from restride.recipes.rules import RULE_NUMBER, RULE_TITLE
+from restride.recipes.phrases import BACKWARDS, NAME_EVIDENCE, NO_RULE, RULE_NUMBER, RULE_TITLE, SPARED
 from restride.tensors import dtypes
 from restride.tensors.device import Device
 from restride.v1.device_pb2 import DeviceOption

@@ -29,6 +29,10 @@ Files = Mapping[str, Callable[[], Iterable[bytes]]]
 """What reads each of a model's other files, by its name."""
 
 
+class EntryUndecidedError(InputError):
+    """Several entries of a checkpoint could be the model, so it needs a key."""
+
+
 class StoredTensor(NamedTuple):
     name: str
     dtype: DType

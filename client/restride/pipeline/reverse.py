@@ -24,6 +24,7 @@ from restride.reasons import Reason
 from restride.recipes.casting import check_not_quantized
 from restride.recipes.config import stating_dtype
 from restride.recipes.matching import matched_names, matching_any
+from restride.recipes.phrases import BACKWARDS
 from restride.recipes.quantized.layers import quantized_layers
 from restride.recipes.rules import KEEP_DTYPE
 from restride.tensors import casts, layout
@@ -34,8 +35,6 @@ from restride.v1.pack_pb2 import Manifest, ManifestEntry, PackOptions
 from restride.v1.recipe_pb2 import Recipe
 from restride.values.arithmetic import FLOAT32, Computed, computed_reader
 
-BACKWARDS = "the recipe backwards"
-"""Starts the reason of each tensor that is made from the source. A comma and its origin follow."""
 _NAMED_SOURCES = 3
 
 

@@ -13,9 +13,6 @@ from restride.tensors import casts, dtypes
 from restride.tensors.dtypes import DType
 from restride.v1.pack_pb2 import PackOptions
 
-SPARED = "which this 16-bit model chose for a vector"
-"""Ends the reason of each tensor that a model-wide cast spares."""
-
 
 class Casting:
     def __init__(

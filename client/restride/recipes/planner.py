@@ -29,11 +29,12 @@ from restride.mapping.tensor_map import (
 from restride.reasons import Reason
 from restride.recipes.arithmetic import check_keeps_head, with_arithmetic
 from restride.recipes.arranging import Arrangement, Explanation, arrange, stated_sizes, unlike
-from restride.recipes.casting import SPARED, Casting
+from restride.recipes.casting import Casting
 from restride.recipes.config import ModelConfig
 from restride.recipes.layouts import LayoutDecision, StatedRole, decide_layouts
 from restride.recipes.matching import Group, Renamer, folded, match_rules, template_of
 from restride.recipes.patterns import Template, as_glob, has_wildcard
+from restride.recipes.phrases import NO_RULE, SPARED
 from restride.recipes.presets import load_preset
 from restride.recipes.quantized.choosing import with_encodings, with_format
 from restride.recipes.quantized.companions import Made, check_companions, check_cuts, check_outer_scales
@@ -48,8 +49,6 @@ from restride.v1.pack_pb2 import PackOptions
 from restride.v1.tensor_pb2 import NamedTensor
 
 _NO_STEPS = Steps()
-NO_RULE = "no rule matches it"
-"""The reason of a tensor that neither a rule nor the preset speaks of."""
 
 
 class ExplainedMap(NamedTuple):

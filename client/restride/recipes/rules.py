@@ -10,6 +10,7 @@ from restride.reasons import Reason
 from restride.recipes.config import ModelConfig
 from restride.recipes.parse import did_you_mean
 from restride.recipes.patterns import placeholders_in
+from restride.recipes.phrases import rule_title
 from restride.recipes.roles.candidates import CONVOLUTIONS, RANKS, Role
 from restride.recipes.selections import as_ranges
 from restride.recipes.steps import Steps
@@ -21,9 +22,6 @@ from restride.v1.recipe_pb2 import Recipe, Rule
 from restride.values import table
 
 KEEP_DTYPE = "keep"
-RULE_NUMBER = re.compile(r"^rule \d+")
-RULE_TITLE = re.compile(rf"({RULE_NUMBER.pattern}) \(.*?\)(?=;|$)")
-"""Finds the title that `checked_rules` gives a rule, at the start of a tensor's reason."""
 _WEIGHT_NORM = "weight_norm"
 _ROLES = [role.value for role in Role]
 # In a Python string that is not raw, \1 is a control character.
@@ -48,7 +46,7 @@ def checked_rules(recipe: Recipe) -> list[CheckedRule]:
     rules = []
     for number, rule in enumerate(recipe.rules, 1):
         patterns = tuple(filter(None, rule.matches or [rule.match]))
-        title = f"rule {number} ({', '.join(patterns)})" if patterns else f"rule {number}"
+        title = rule_title(number, patterns)
         with error_context(title):
             rules.append(_checked(rule, sanitize(title), patterns, recipe.preset))
     return rules

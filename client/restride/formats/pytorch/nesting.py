@@ -11,6 +11,7 @@ from restride.errors import InputError, sanitize
 from restride.formats.folder.listing import NAME_RANKS
 from restride.formats.pytorch.loading import Saved
 from restride.formats.pytorch.unpickling import Key, Opaque, needs_code
+from restride.formats.source import EntryUndecidedError
 from restride.reasons import Reason
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
@@ -35,10 +36,6 @@ _DEEPEST_NESTING = 32
 _NAME_CHARACTERS = limits.Limit("name_characters", limits.HEADER_BYTES.most, "characters in a checkpoint's names")
 # A pickle can hold one large object under each of many keys.
 _VISITS = limits.Limit("visits", 10 * limits.TENSORS.most, "objects beside the model")
-
-
-class EntryUndecidedError(InputError):
-    """Several entries of a checkpoint could be the model, so it needs a key."""
 
 
 def model_tensors(checkpoint: Any, key: str | None) -> tuple[list[tuple[str, Saved]], list[str]]:

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from restride.recipes.phrases import NAME_EVIDENCE
 from restride.tensors.spec import Shape
-
-NAME_EVIDENCE = "its name says"
-"""In the reason for every role that rests on a name alone, and in no other."""
 
 
 class Role(StrEnum):
