@@ -499,8 +499,10 @@ Writing fastest_writing(const LineCopy& copy, const Matrices& matrices) {
   const bool crowds_banks = column_stride % (has_few_columns ? 2 * kBankBytes : kBankBytes) == 0;
   if (!joins && !crowds_banks) return Writing::kFromRegisters;
   if (has_few_columns) return Writing::kInRuns;
-  // Runs beat strips if their squares fit the registers, and their rows stay in the cache.
-  const bool suits_runs = copy.width_bytes >= kLaneBytes / 4 && row_stride % kCrowdedRowBytes != 0;
+  // Runs beat strips if their squares fit the registers, and their rows stay in the cache. A square of 16 bits does not
+  // fit, and takes each line in four visits. That pays only for joins, if the rows use every set of the first cache.
+  const bool suits_runs = copy.width_bytes >= 4 ? row_stride % kCrowdedRowBytes != 0
+                                                : copy.width_bytes == 2 && joins && row_stride % (2 * kLineBytes) != 0;
   return suits_runs ? Writing::kInRuns : Writing::kStaged;
 }
 
