@@ -34,3 +34,17 @@ def test_a_shard_leaves_the_rest_on_the_disk(embedded, tmp_path, axis):
 
     np.testing.assert_array_equal(shard()["w"], np.split(matrix, 8, axis)[3])
     assert bytes_read(path, shard) < matrix.nbytes / 3
+
+
+def test_a_fingerprint_that_is_taken_after_the_shard_reads_only_its_samples(embedded, tmp_path):
+    path, matrix = tmp_path / "model.safetensors", np.ones((2048, 8192), np.float32)
+    save_file({"w": matrix}, path)
+    if bytes_read(path, path.read_bytes) < matrix.nbytes:
+        pytest.skip("the temporary folder is not on a disk that counts its reads")
+    recipe = {"rule": [{"match": "w", "from": "OI", "shard": "I"}]}
+
+    def shard():
+        embedded.prepare(path, tmp_path / "shard.safetensors", recipe=recipe, shard=(0, 4))
+
+    shard()
+    assert bytes_read(path, shard) < matrix.nbytes / 2  # A quarter of a row touches 3 of its 8 pages.

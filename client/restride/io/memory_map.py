@@ -135,14 +135,17 @@ def _map(file: BinaryIO, access: int, alignment_bytes: int) -> Array:
     return data
 
 
-def read_ahead(view: Array) -> None:
-    """Starts to read the pages of a view that has no negative stride, unless they seem to be in memory."""
+def read_ahead(view: Array, *, is_partly_read: bool = False) -> None:
+    """Starts to read the pages of a view that has no negative stride, unless they seem to be in memory.
+
+    One page tells that for all, except in a tensor of which another part has been read.
+    """
     if sys.platform == "win32":
         return
     address, page = view.ctypes.data, mmap.PAGESIZE
     axes = sorted(zip(view.strides, view.shape, strict=True))
     middle = address + sum(stride * (length // 2) for stride, length in axes)
-    if libc.is_resident(middle - middle % page):
+    if not is_partly_read and libc.is_resident(middle - middle % page):
         return
     run_bytes = view.itemsize
     while axes and axes[0][0] < run_bytes + page:

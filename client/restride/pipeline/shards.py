@@ -62,7 +62,7 @@ def _sample(reader: Reader, spec: TensorSpec, world: int, most_runs: int) -> byt
     if isinstance(reader, ArrayReader) and reader.strides_elements is None:
         runs = reader.read(Window((count, length), (step - length) // 2, (step, 1)))
         if count > 1:
-            read_ahead(runs)
+            read_ahead(runs, is_partly_read=True)
         return runs.tobytes()
     boxes = tuple(box for at in range(count) for box in run(at * step + (step - length) // 2, at * length, length))
     with fetching([(reader, boxes)]):
