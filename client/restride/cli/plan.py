@@ -176,7 +176,7 @@ def _remarks(manifest: Manifest) -> Iterator[Text]:
         yield "The folder has no config.json, which loaders need. --config takes one, or a model's folder."
     if names := manifest.file.left_out:
         hint = ["which --json lists"] if len(names) > _SHOWN_FILES else []
-        yield ["Left out, as no part of the model:", *listed([*abridged(names, _SHOWN_FILES), *hint])]
+        yield ["Left out, not part of the model:", *listed([*abridged(names, _SHOWN_FILES), *hint])]
 
 
 def print_as_json(manifest: Manifest, **more: object) -> None:
