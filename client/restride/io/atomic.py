@@ -199,8 +199,10 @@ def _synced(file: BinaryIO, *, ends_reading: bool) -> Iterator[None]:
         target=_sync_as_it_grows, name="restride-sync", args=(file.fileno(), is_written, failures), daemon=True
     )
     try:
-        with suppress(RuntimeError):  # A program that saves as it exits gets no new thread.
-            syncer.start()
+        # Only on a block device. A file system on an object store may upload the whole file at each sync.
+        if sys.platform == "linux" and os.major(os.fstat(file.fileno()).st_dev) != 0:
+            with suppress(RuntimeError):  # A program that saves as it exits gets no new thread.
+                syncer.start()
         yield
         is_written.set()
         file.flush()
@@ -217,11 +219,8 @@ def _synced(file: BinaryIO, *, ends_reading: bool) -> Iterator[None]:
 
 
 def _sync_as_it_grows(descriptor: int, is_written: threading.Event, failures: list[OSError]) -> None:
+    synced_bytes = 0
     try:
-        # Only on a block device. A file system on an object store may upload the whole file at each sync.
-        if sys.platform != "linux" or os.major(os.fstat(descriptor).st_dev) == 0:
-            return
-        synced_bytes = 0
         while not is_written.wait(_SYNC_POLL_SECONDS):
             if (held_bytes := os.fstat(descriptor).st_blocks * 512) >= synced_bytes + _LEAST_SYNC_BYTES:
                 os.fdatasync(descriptor)
