@@ -1,7 +1,7 @@
 """The one family of exceptions that Restride raises, embedded and remote."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +80,12 @@ def sanitize(value: object) -> str:
 def abridged(names: Sequence[str], most: int) -> list[str]:
     """The first `most` names, and then one item such as "and 3 more" if there are others."""
     return [*names[:most], f"and {len(names) - most:,} more"] if len(names) > most else list(names)
+
+
+def alternatives(words: Iterable[str]) -> str:
+    """One or more words, as in "a, b or c"."""
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def prefixed(subject: object, error: Error) -> Error:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from restride.cli.output import Row, Text, counted, format_bytes, listed, print_json, print_table, print_text
 from restride.compare.names import grouped, kind_of, layer_kind_of, pattern_of
-from restride.errors import abridged, sanitize
+from restride.errors import abridged, alternatives, sanitize
 from restride.formats.safetensors import bundle
 from restride.manifest.entries import sources_of, stored_losses, unencoded
 from restride.manifest.marks import SHARD_KEY, stated_metadata
@@ -165,8 +165,7 @@ def _done(manifest: Manifest, changes: Sequence["Change"], request: Request) -> 
 def _irreversible(manifest: Manifest) -> Iterator[Text]:
     kinds = {loss.kind for loss in stored_losses(manifest)}
     if phrases := [phrase for kind, phrase in _IRREVERSIBLE.items() if kind in kinds]:
-        *others, last = phrases
-        yield "`restride restore` cannot undo " + (f"{', '.join(others)} or {last}." if others else f"{last}.")
+        yield f"`restride restore` cannot undo {alternatives(phrases)}."
 
 
 def _remarks(manifest: Manifest) -> Iterator[Text]:

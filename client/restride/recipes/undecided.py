@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from restride.errors import InputError, sanitize
+from restride.errors import InputError, alternatives, sanitize
 from restride.reasons import Reason
 from restride.recipes.gates import Cell, target_gates, target_layout
 from restride.recipes.patterns import NameIndex
@@ -32,8 +32,7 @@ class Undecided(NamedTuple):
 
 def for_roles(position: int, shape: Shape, result: InferenceResult) -> Undecided:
     """The rule has no valid role until the user picks one, so it cannot be pasted unread."""
-    *others, last = dict.fromkeys(_in_words(candidate, shape) for candidate in result.candidates)
-    choices = f"{', '.join(others)} or {last}" if others else last
+    choices = alternatives(dict.fromkeys(_in_words(candidate, shape) for candidate in result.candidates))
     return Undecided(position, shape, result.reason, f'role = "{UNCHOSEN}"  # {choices}')
 
 
